@@ -1,0 +1,1 @@
+"""The static core, switches, types, IR, tracer, schedules and reference interpreter."""

@@ -1,0 +1,1 @@
+"""Torch functions over the shipped kernels."""

@@ -1,0 +1,1 @@
+"""Bundles, argument checks, dispatch and launch. Needs no compiler."""

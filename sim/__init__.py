@@ -1,0 +1,1 @@
+"""A PTX simulator: a second device behind the launcher."""

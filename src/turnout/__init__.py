@@ -1,0 +1,1 @@
+"""Turnout: GPU kernels written once, over static layouts and switch axes."""
