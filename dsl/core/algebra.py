@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from turnout.dsl.core import tuples
-from turnout.dsl.core.integers import Integer, ceil_div, floordiv, is_constant, is_static, known, mul
+from turnout.dsl.core.integers import Integer, ceil_div, floordiv, is_constant, is_static, known, mul, static_result
 from turnout.dsl.core.layout import Layout, Mode, as_layout, column_major, from_modes
 from turnout.dsl.core.swizzle import AnyLayout, SwizzledLayout, keeps_swizzle
 from turnout.dsl.core.tuples import IntTuple, leaves, show
@@ -32,17 +32,11 @@ def merge_modes(modes: Sequence[Mode]) -> list[Mode]:
     for size, stride in reversed(modes):
         if is_constant(size, 1):
             continue
-        if merged and all(map(is_static, merged[0])) and _ends_at(size, stride, merged[0][1]):
+        if merged and all(map(is_static, merged[0])) and static_result("mul", size, stride) == merged[0][1]:
             merged[0] = mul(size, merged[0][0]), stride
         else:
             merged.insert(0, (size, stride))
     return merged
-
-
-def _ends_at(size: Integer, stride: Integer, end: int) -> bool:
-    if is_static(size) and is_static(stride):
-        return size * stride == end
-    return end == 0 and (is_constant(size, 0) or is_constant(stride, 0))
 
 
 @keeps_swizzle

@@ -46,8 +46,8 @@ class Dynamic:
     __and__, __rand__ = _method("and"), _method("and", True)
     __or__, __ror__ = _method("or"), _method("or", True)
     __xor__, __rxor__ = _method("xor"), _method("xor", True)
-    __lshift__, __rlshift__ = _method("lshift"), _method("lshift", True)
-    __rshift__, __rrshift__ = _method("rshift"), _method("rshift", True)
+    __lshift__, __rlshift__ = _method("shl"), _method("shl", True)
+    __rshift__, __rrshift__ = _method("shr"), _method("shr", True)
     __pos__, __neg__, __invert__, __abs__ = _method("pos"), _method("neg"), _method("invert"), _method("abs")
     __eq__, __ne__ = _method("eq"), _method("ne")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
@@ -121,19 +121,35 @@ def _rshift(a: int, count: int) -> int:
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, f"__{name}__")
-    for names in ("add sub mul floordiv mod", "and or xor lshift rshift", "pos neg invert", "eq ne lt le gt ge")
-    for name in names.split()
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "pos": operator.pos,
+    "neg": operator.neg,
+    "invert": operator.invert,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
 }
 
 OPERATIONS: dict[str, Callable[..., int]] = {
     **_OPERATORS,
-    "lshift": _lshift,
-    "rshift": _rshift,
+    "shl": _lshift,
+    "shr": _rshift,
     "logical_and": lambda a, b: bool(a and b),
     "logical_or": lambda a, b: bool(a or b),
     "logical_not": operator.not_,
-    "select": lambda condition, a, b: a if condition else b,
+    "where": lambda condition, a, b: a if condition else b,
     "min": min,
     "max": max,
     "abs": abs,
@@ -149,11 +165,11 @@ OPERATIONS: dict[str, Callable[..., int]] = {
     "shiftl": lambda a, count: _lshift(a, count) if count >= 0 else _rshift(a, -count),
     "shiftr": lambda a, count: _rshift(a, count) if count >= 0 else _lshift(a, -count),
 }
-"""What each operation gives on known values. Python's operators go by their names in `operator`."""
+"""What each operation gives on known values. "floordiv" and "mod" are Python's; the "trunc" pair is C's."""
 
 _DIVISIONS = frozenset({"floordiv", "mod", "trunc_div", "trunc_rem", "safe_div", "div_up", "round_up"})
 _ZERO_IF_EITHER_IS = frozenset({"mul", "and"})
-_ZERO_IF_FIRST_IS = _DIVISIONS - {"safe_div"} | {"lshift", "rshift"}
+_ZERO_IF_FIRST_IS = _DIVISIONS - {"safe_div"} | {"shl", "shr"}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "xor": 0, "mul": 1, "floordiv": 1}
 _LEFT_IDENTITY = {"add": 0, "mul": 1}
 
@@ -169,8 +185,11 @@ def static_result(op: str, *args: Integer) -> int | bool | None:
     """The result of an operation on integers if it is static, and otherwise None.
 
     It is static when all operands are, or when the static ones settle it, as in `0 * n` or `n % 1`. The rules hold
-    for integers and truth values only: `0 * x` is not zero for every float. Division by a static zero raises.
+    for integers and truth values only: `0 * x` is not zero for every float. Division by a static zero raises,
+    and an operation that is not in `OPERATIONS` has no static result.
     """
+    if op not in OPERATIONS:
+        return None
     if all(isinstance(arg, int) for arg in args):
         return _fold(op, *args)
     first, last = args[0], args[-1]
@@ -180,7 +199,7 @@ def static_result(op: str, *args: Integer) -> int | bool | None:
         return 0
     if op in ("mod", "trunc_rem") and (is_constant(last, 1) or is_constant(last, -1)):
         return 0
-    if op == "select":
+    if op == "where":
         outcomes = [args[1] if first else last] if is_static(first) else args[1:]
         outcome = outcomes[0]
         return outcome if is_static(outcome) and is_constant(outcomes[-1], outcome) else None
@@ -196,7 +215,7 @@ def apply(op: str, *args: Integer) -> Integer:
     """One of `OPERATIONS` on any mix of static, known and foreign integers."""
     if (result := static_result(op, *args)) is not None:
         return result
-    if op == "select" and is_static(args[0]):
+    if op == "where" and is_static(args[0]):
         return args[1] if args[0] else args[2]
     operands: list[Integer] = [arg.value if isinstance(arg, Dynamic) else arg for arg in args]
     foreign = [operand for operand in operands if not is_static(operand)]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from turnout.dsl.core import tuples
+from turnout.dsl.core import pictures, tuples
 from turnout.dsl.core.integers import BITS, Integer, add, apply, floordiv, is_constant, is_static, known, mul
 from turnout.dsl.core.tuples import IntTuple, leaves, show, wrap
 from turnout.dsl.errors import LayoutError
@@ -115,6 +115,9 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"{show(self.shape)}:{show(self.stride)}"
+
+    def _repr_svg_(self) -> str | None:
+        return pictures.for_notebook(self)
 
     def _spelling(self) -> object:
         return tuples.spelling((self.shape, self.stride))

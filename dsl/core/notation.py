@@ -77,8 +77,7 @@ def _compose(layout: Any, tiler: Any) -> Any:
     if not isinstance(layout, Swizzle):
         return composition(layout, tiler)
     if isinstance(tiler, _Pointer):
-        in_bytes = layout @ Layout(1)
-        return recast.upcast(tiler.bits // 8, in_bytes).swizzle
+        return recast.upcast(tiler.bits // 8, layout @ Layout(1)).swizzle
     return layout if is_constant(_parameter(tiler), 0) else layout @ tiler
 
 

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from turnout.dsl.core import pictures
 from turnout.dsl.core.integers import BITS, Integer, apply, ceil_div, is_static, mul
 from turnout.dsl.core.layout import Layout, as_layout
 from turnout.dsl.core.tuples import IntTuple, as_integer
@@ -48,7 +49,7 @@ class Swizzle:
         else:
             offset = as_integer(offset, "an offset")
         field = apply("and", offset, ((1 << self.bits) - 1) << (self.base + max(self.shift, 0)))
-        return apply("xor", offset, apply("rshift" if self.shift >= 0 else "lshift", field, abs(self.shift)))
+        return apply("xor", offset, apply("shr" if self.shift >= 0 else "shl", field, abs(self.shift)))
 
     def __matmul__(self, layout: Layout) -> SwizzledLayout:
         return SwizzledLayout(self, layout)
@@ -100,6 +101,9 @@ class SwizzledLayout:
     def __repr__(self) -> str:
         # CuTe prints an offset between the two; here it is always zero.
         return f"{self.swizzle} o _0 o {self.layout}"
+
+    def _repr_svg_(self) -> str | None:
+        return pictures.for_notebook(self)
 
 
 AnyLayout: TypeAlias = Layout | SwizzledLayout

@@ -31,12 +31,14 @@ def as_integer(value: object, what: str) -> Integer:
     return value
 
 
-def normalize(value: object, what: str, leaf: Callable[[Any, str], Any] = as_integer) -> IntTuple:
-    """A user's nested lists, tuples or NumPy arrays as nested tuples, with `leaf` checking each leaf."""
+def _as_integers(value: object, what: str) -> IntTuple:
+    return normalize(value.tolist(), what, as_integer) if isinstance(value, np.ndarray) else as_integer(value, what)
+
+
+def normalize(value: object, what: str, leaf: Callable[[Any, str], Any] = _as_integers) -> IntTuple:
+    """A user's nested lists and tuples as nested tuples. `leaf` checks all else: by default, integers and arrays."""
 
     def visit(item: object, level: int) -> IntTuple:
-        if isinstance(item, np.ndarray) and leaf is as_integer:
-            item = item.tolist()
         if not isinstance(item, tuple | list):
             return leaf(item, what)
         if level == MAX_DEPTH:
