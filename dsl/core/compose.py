@@ -52,7 +52,7 @@ def compose(outer: Layout, inner: Layout, *, exact: bool) -> Layout:
     # The last mode has no end, so it stays even if its size is 1.
     *leading, (last_size, last_stride) = outer.flat_modes or [(1, 0)]
     *bounded, (_, last_stride) = merge_modes([*leading, (2 if is_constant(last_size, 1) else last_size, last_stride)])
-    reach = [0] * len(bounded)
+    reach = [0] * len(bounded)  # The largest coordinate that the leaves together give each bounded mode.
 
     def refuse(reason: str) -> LayoutError:
         return LayoutError(f"cannot compose {outer} with {inner}: {reason}")
@@ -62,6 +62,8 @@ def compose(outer: Layout, inner: Layout, *, exact: bool) -> Layout:
         extent, n, d = known(bounded[position][0]), known(count), known(step)
         if extent == 0:
             raise refuse("the first layout is empty")
+        if d == 0:
+            raise refuse("a dynamic stride of 0 leads to a division by zero; make it static")
         if extent is None or n is None or d is None or n <= 1 or d % extent == 0:
             return
         d = abs(d)
@@ -76,8 +78,18 @@ def compose(outer: Layout, inner: Layout, *, exact: bool) -> Layout:
                 f"and {fit} does not divide {n}"
             )
         reach[position] += (fit - 1) * d
-        if exact and reach[position] >= extent:
-            raise refuse(f"the second layout's modes add up to {reach[position]} within a mode of size {extent}")
+
+    def check_carries() -> None:
+        """The leaves are composed one by one, which is right only if their sum stays within each mode."""
+        carry = 0
+        following = [*(stride for _, stride in bounded[1:]), last_stride]
+        for (size, stride), next_stride, total in zip(bounded, following, reach):
+            extent, step = known(size), known(stride)
+            total += carry
+            carry = total // extent if extent else 0
+            # Dynamic modes stay apart even where one continues the other, and there a carry does no harm.
+            if extent and carry and (step is None or extent * step != known(next_stride)):
+                raise refuse(f"the second layout's modes add up to {total} within a mode of size {extent}")
 
     def visit(part: Layout) -> Layout:
         if part.depth:
@@ -100,4 +112,7 @@ def compose(outer: Layout, inner: Layout, *, exact: bool) -> Layout:
             modes.append((count, mul(step, last_stride)))
         return from_modes(modes)
 
-    return visit(inner)
+    result = visit(inner)
+    if exact:
+        check_carries()
+    return result

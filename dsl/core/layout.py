@@ -33,7 +33,7 @@ class Layout:
 
     def __init__(self, shape: IntTuple, stride: IntTuple | None = None) -> None:
         shape = tuples.as_shape(shape)
-        stride = column_major(shape) if stride is None else tuples.normalize(stride, "a stride")
+        stride = tuples.normalize(column_major(shape) if stride is None else stride, "a stride")
         if not tuples.congruent(shape, stride):
             raise LayoutError(
                 f"the shape {show(shape)} and the stride {show(stride)} are not congruent: they must be nested alike"

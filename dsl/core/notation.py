@@ -81,7 +81,7 @@ def _compose(layout: Any, tiler: Any) -> Any:
     return layout if is_constant(_parameter(tiler), 0) else layout @ tiler
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "size": lambda layout: _layout_of(layout).size,
     "cosize": lambda layout: _layout_of(layout).cosize,
     "rank": lambda layout: _layout_of(layout).rank,
@@ -148,8 +148,8 @@ class _Reader:
             result = function(*args)
             if isinstance(result, int | Dynamic):
                 tuples.as_integer(result, "the value")
-            if isinstance(result, AnyLayout) and len(tuples.leaves(result.shape)) > MAX_MODES:
-                raise LayoutError(f"the layout has more than {MAX_MODES} modes")
+            if len(tuples.leaves(result.shape if isinstance(result, AnyLayout) else result)) > MAX_MODES:
+                raise LayoutError(f"the value has more than {MAX_MODES} modes")
         except LayoutError as error:
             raise self.error(token, str(error)) from None
         return result
@@ -167,7 +167,7 @@ class _Reader:
     def value(self) -> Any:
         token = self.next
         if token.text in ("(", "<"):
-            return self.group(token.text)
+            return self.call(token, tuple, self.group(token.text))
         if token.kind not in ("integer", "pointer", "name"):
             raise self.expected("an integer, a tuple or a function")
         self.position += 1
@@ -179,7 +179,7 @@ class _Reader:
         return self.application(token)
 
     def application(self, name: _Token) -> Any:
-        function, opening = (_swizzle, "<") if name.text == "Sw" else (_FUNCTIONS.get(name.text), "(")
+        function, opening = (_swizzle, "<") if name.text == "Sw" else (FUNCTIONS.get(name.text), "(")
         if function is None:
             raise self.error(name, f"unknown function {name.text[:_EXCERPT]!r}; {_suggest(name.text)}")
         args = self.group(opening)
@@ -188,7 +188,7 @@ class _Reader:
             signature.bind(*args)
         except TypeError:
             wanted = ", ".join(signature.parameters)
-            raise self.error(name, f"{name.text} takes ({wanted}), but got {len(args)} arguments") from None
+            raise self.error(name, f"{name.text} takes ({wanted}), but got {len(args)}") from None
         return self.call(name, function, *args)
 
     def group(self, opening: str) -> tuple[Any, ...]:
@@ -208,8 +208,8 @@ class _Reader:
 
 
 def _suggest(name: str) -> str:
-    close = difflib.get_close_matches(name, _FUNCTIONS, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"there are {', '.join(sorted(_FUNCTIONS))}"
+    close = difflib.get_close_matches(name, FUNCTIONS, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"there are {', '.join(sorted(FUNCTIONS))}"
 
 
 def evaluate(text: str) -> Any:

@@ -48,8 +48,9 @@ def _offsets(layout: AnyLayout) -> list[list[int]]:
 
 
 def offset_grid(layout: AnyLayout) -> Grid:
-    """The offset of each coordinate."""
-    return [[Cell(str(offset), offset) for offset in row] for row in _offsets(layout)]
+    """The offset of each coordinate. A run of offsets that a swizzle moves together has one colour."""
+    run = 1 << layout.swizzle.base if hasattr(layout, "swizzle") else 1
+    return [[Cell(str(offset), offset // run) for offset in row] for row in _offsets(layout)]
 
 
 def thread_value_grid(layout: AnyLayout, rows: int, columns: int) -> Grid:
@@ -101,11 +102,11 @@ def svg(grid: Grid, title: str) -> str:
     width, height = margin + step * len(grid[0]) + 1, _CELL_HEIGHT * (len(grid) + 1) + 1
 
     def label(x: int, y: int, text: object, colour: str) -> str:
-        return f'<text x="{x}" y="{y + _CELL_HEIGHT * 2 // 3}" fill="{colour}">{text}</text>'
+        return f'<text x="{x}" y="{y + _CELL_HEIGHT * 2 // 3}" text-anchor="middle" fill="{colour}">{text}</text>'
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
-        ' font-family="monospace" font-size="12" text-anchor="middle">',
+        ' font-family="monospace" font-size="12">',
         f"<title>{html.escape(title)}</title>",
         f'<rect width="{width}" height="{height}" fill="white"/>',
         *(label(margin + step * column + step // 2, 0, column, "gray") for column in range(len(grid[0]))),

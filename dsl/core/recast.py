@@ -6,7 +6,7 @@ from typing import cast
 from turnout.dsl.core.integers import Integer, apply, ceil_div, floordiv, is_constant, is_static, known, mul
 from turnout.dsl.core.layout import Layout, Mode, as_layout, concatenate
 from turnout.dsl.core.swizzle import L, Swizzle, SwizzledLayout
-from turnout.dsl.core.tuples import as_integer, show
+from turnout.dsl.core.tuples import as_integer
 from turnout.dsl.errors import LayoutError
 
 
@@ -42,10 +42,11 @@ def upcast(factor: int, layout: L) -> L:
     def widen(size: Integer, stride: Integer) -> Mode:
         if (known(stride) or 0) % factor == 0:
             return size, floordiv(stride, factor)
-        if is_static(stride) and factor % stride == 0:
-            return ceil_div(size, factor // abs(stride)), apply("signum", stride)
-        relation = "a multiple or a divisor" if is_static(stride) else "a multiple, being dynamic,"
-        raise LayoutError(f"upcast of {layout}: the stride {show(stride)} must be {relation} of {factor}")
+        if not is_static(stride):
+            raise LayoutError(f"upcast of {layout}: the dynamic stride {stride} must be a multiple of {factor}")
+        if factor % stride:
+            raise LayoutError(f"upcast of {layout}: the stride _{stride} must be a multiple or a divisor of {factor}")
+        return ceil_div(size, factor // abs(stride)), apply("signum", stride)
 
     return cast(L, _map_modes(widen, as_layout(layout, "upcast")))
 
