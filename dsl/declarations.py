@@ -1,0 +1,76 @@
+"""What a kernel declares about its arguments. The tracer reads these from annotations, the runtime from a manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from turnout.dsl.dtypes import DType
+from turnout.dsl.errors import KernelError
+from turnout.dsl.switches import AxisValue, Switch
+
+Choice = Mapping[str, AxisValue]
+"""One value for each of a kernel's axes."""
+
+
+def options(item: Any) -> tuple[Any, ...]:
+    """The values that a part of a declaration can take."""
+    return item.values if isinstance(item, Switch) else (item,)
+
+
+def chosen(item: Any, choice: Choice) -> Any:
+    return choice[item.name] if isinstance(item, Switch) else item
+
+
+@dataclass(frozen=True)
+class Strides:
+    """Which dimension has stride 1, by number or name, and how many bytes each row along it is aligned to.
+
+    `unit=None` takes any strides. Either field may be a switch, which takes the first value that fits the argument.
+    """
+
+    unit: int | str | Switch | None = -1
+    align: int | Switch = 16
+
+    def __post_init__(self) -> None:
+        if not all(align in (1, 2, 4, 8, 16) for align in options(self.align)):
+            raise KernelError(f"tn.Strides aligns to 1, 2, 4, 8 or 16 bytes, not {self.align}")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    role: str  # "In", "Out" or "InOut"
+    dtype: DType | Switch
+    dimensions: tuple[str | int | Switch, ...]  # a name for a run-time size, or a static size
+    strides: Strides = Strides()
+
+    def dimension(self, unit: int | str | None) -> int | None:
+        """The number of the dimension that `Strides.unit` means."""
+        rank = len(self.dimensions)
+        if unit is None or not rank:
+            return None
+        if isinstance(unit, str) and unit in self.dimensions:
+            return self.dimensions.index(unit)
+        if type(unit) is int and -rank <= unit < rank:
+            return unit % rank
+        raise KernelError(f"{self.name} has no dimension {unit!r} to give a unit stride: it has {self.dimensions}")
+
+    def geometry(self, choice: Choice) -> tuple[int | None, int]:
+        """The unit dimension and the alignment in bytes, for one variant."""
+        unit, size = self.dimension(chosen(self.strides.unit, choice)), chosen(self.dtype, choice).bytes
+        return unit, size if unit is None else max(chosen(self.strides.align, choice), size)
+
+    @property
+    def switches(self) -> list[Switch]:
+        parts = (self.dtype, *self.dimensions, self.strides.unit, self.strides.align)
+        return [part for part in parts if isinstance(part, Switch)]
+
+
+@dataclass(frozen=True)
+class ScalarType:
+    name: str
+    dtype: DType
+    default: bool | int | float | None = None
+
+
+Parameter = TensorType | ScalarType

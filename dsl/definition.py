@@ -1,0 +1,129 @@
+"""A kernel as its author wrote it: a function, its signature and its schedule. Tracing one variant gives a program."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from turnout.dsl.arch import Arch
+from turnout.dsl.core import Layout
+from turnout.dsl.declarations import Choice, ScalarType, TensorType, chosen, options
+from turnout.dsl.dtypes import DType, boolean, i32, i64
+from turnout.dsl.ir.expressions import Expr, Input, Value, mistake
+from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, each
+from turnout.dsl.ir.verifier import verify
+from turnout.dsl.schedule import Schedule
+from turnout.dsl.signature import read_signature, source_of
+from turnout.dsl.switches import AxisValue, Switch, spell_all
+from turnout.dsl.tracing.builder import Builder
+from turnout.dsl.tracing.tiles import Tile, operand
+from turnout.dsl.tracing.views import View
+
+
+class Pick(NamedTuple):
+    """A traced `pick` function: host arithmetic, then one answer or a condition for each value."""
+
+    body: Block
+    answer: Expr | dict[AxisValue, Expr]
+
+
+class Definition:
+    def __init__(self, function: Callable[..., None], schedule: Schedule | Callable[..., Schedule]) -> None:
+        self.function, self.schedule = function, schedule
+        self.name = function.__name__
+        self.signature = read_signature(function)
+
+    def plan(self, arch: Arch, choice: Choice) -> Schedule:
+        plan = self.schedule
+        if callable(plan):
+            known = {"arch": arch, **choice}
+            plan = plan(**{name: known[name] for name in _wanted(plan, list(known))})
+        if not isinstance(plan, Schedule):
+            raise mistake(source_of(self.function), f"the schedule for {arch} must be a tn.Schedule, not {plan!r}")
+        return plan
+
+    def trace(self, arch: Arch, choice: Choice) -> Program:
+        """One variant's program. Raises `RuledOut` if the kernel or its schedule says that there is none."""
+        plan = self.plan(arch, choice)
+        trace = Builder()
+        with trace.active() as body:
+            arguments = _Arguments(trace, self.signature.parameters, choice)
+            static: dict[str, Any] = {name: choice[name] for name in self.signature.keywords}
+            if self.signature.plan:
+                static[self.signature.plan] = plan
+            result: object = self.function(**arguments.traced, **static)
+        if result is not None:
+            raise mistake(source_of(self.function), f"{self.name} returns a value; a kernel writes with tn.store")
+        if not each(Tiles, body):
+            raise mistake(source_of(self.function), f"{self.name} launches nothing: it has no tn.tiles loop")
+        verify(body, "tracing")
+        return Program(self.name, arch, plan, tuple(arguments.tensors), body)
+
+    def pick(self, switch: Switch) -> Pick:
+        """Traces an axis's `pick`. It sees every size as a run-time value, and earlier numeric axes as scalars."""
+        assert switch.pick is not None
+        trace = Builder()
+        with trace.active() as body:
+            arguments = _Arguments(trace, self.signature.parameters, None)
+            for earlier in self.signature.axes.values():
+                if earlier is switch:
+                    break
+                if all(isinstance(value, int) for value in earlier.values):
+                    arguments.add_scalar("axis", earlier.name, boolean if isinstance(earlier.values[0], bool) else i32)
+            wanted = _wanted(switch.pick, list(arguments.traced))
+            answer = switch.pick(**{name: arguments.traced[name] for name in wanted})
+            if isinstance(answer, Mapping):
+                return Pick(body, {switch.parse(value): operand(holds) for value, holds in answer.items()})
+            return Pick(body, operand(answer))
+
+
+def _wanted(function: Callable[..., Any], known: list[str]) -> list[str]:
+    """The names that a schedule or a pick asks for."""
+    parameters = inspect.signature(function).parameters
+    for name, parameter in parameters.items():
+        if name not in known and parameter.default is parameter.empty:
+            source = source_of(function) if inspect.isfunction(function) else None
+            raise mistake(source, f"this function asks for {name!r}, but can take only {spell_all(known)}")
+    return [name for name in parameters if name in known]
+
+
+class _Arguments:
+    """The views and scalars that stand for a call's arguments. With no `choice`, axes are not known yet."""
+
+    def __init__(self, trace: Builder, parameters: list[TensorType | ScalarType], choice: Choice | None) -> None:
+        self.trace, self.choice = trace, choice
+        self.sizes: dict[str, Value] = {}
+        self.tensors: list[Tensor] = []
+        self.traced: dict[str, View | Tile] = {}
+        for parameter in parameters:
+            if isinstance(parameter, ScalarType):
+                self.add_scalar("scalar", parameter.name, parameter.dtype)
+            else:
+                self.add_tensor(parameter)
+
+    def given(self, name: str, kind: str, argument: str, dimension: int, dtype: DType) -> Value:
+        value = Value(name, dtype)
+        self.trace.emit(Assign(value, Input(kind, argument, dimension, dtype)))
+        return value
+
+    def add_scalar(self, kind: str, name: str, dtype: DType) -> None:
+        self.traced[name] = Tile(self.given(name, kind, name, 0, dtype))
+
+    def add_tensor(self, declared: TensorType) -> None:
+        name = declared.name
+        choice = self.choice or {switch.name: options(switch)[0] for switch in declared.switches}
+        unit, align = declared.geometry(choice)
+        extents = [self.extent(name, n, dimension) for n, dimension in enumerate(declared.dimensions)]
+        strides = [1 if n == unit else self.given(f"{name}_stride{n}", "stride", name, n, i64) for n in range(len(extents))]
+        address = self.given(f"{name}_address", "address", name, 0, i64)
+        tensor = Tensor(name, chosen(declared.dtype, choice), Layout(extents, strides), address, unit, align)
+        self.tensors.append(tensor)
+        self.traced[name] = View._of(tensor, declared.role)
+
+    def extent(self, argument: str, n: int, dimension: str | int | Switch) -> Value | int:
+        if isinstance(dimension, Switch) and self.choice is None:
+            dimension = dimension.name
+        if not isinstance(dimension, str):
+            return int(chosen(dimension, self.choice or {}))
+        if dimension not in self.sizes:
+            self.sizes[dimension] = self.given(dimension, "extent", argument, n, i32)
+        return self.sizes[dimension]

@@ -1,0 +1,117 @@
+"""The reference interpreter: what a traced program means, in NumPy, with no layout, thread or schedule."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from turnout.dsl.dtypes import DType
+from turnout.dsl.errors import ArgumentError
+from turnout.dsl.ir import statements as ir
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
+from turnout.dsl.operations import OPERATIONS
+
+Array = np.ndarray[Any, Any]
+_FOLDS = {"add": np.add, "max": np.fmax, "min": np.fmin}
+
+
+def interpret(program: ir.Program, arguments: Mapping[str, Any]) -> None:
+    """Runs a program on NumPy arrays and Python scalars, by name. Stores change the arrays in place."""
+    with np.errstate(all="ignore"):
+        _Machine(arguments).run(program.body)
+
+
+def _typed(value: Any, dtype: DType) -> Array:
+    if dtype.kind == "int" and np.asarray(value).dtype.kind == "f":  # The hardware saturates, and NaN gives 0.
+        limits = np.iinfo(dtype.numpy)
+        value = np.clip(np.nan_to_num(np.float64(value)), limits.min, limits.max)
+    return np.asarray(value).astype(dtype.numpy, copy=False)
+
+
+class _Machine:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.arguments = arguments
+        self.values: dict[Value, Array] = {}
+
+    def run(self, block: ir.Block) -> None:
+        for stmt in block:
+            self.execute(stmt)
+
+    def execute(self, stmt: ir.Stmt) -> None:
+        match stmt:
+            case ir.Declare():
+                pass
+            case ir.Assign() | ir.Share() | ir.Total():
+                self.set(stmt.target, self.evaluate(stmt.value))
+            case ir.Load(target=target, access=access):
+                point, inside = self.locate(access)
+                tile = np.zeros(target.shape, target.dtype.numpy)
+                tile[inside] = self.arguments[access.tensor.name][point]
+                self.set(target, tile)
+            case ir.Store(access=access, value=value):
+                point, inside = self.locate(access)
+                if inside.any():
+                    self.arguments[access.tensor.name][point] = self.evaluate(value)[inside].squeeze()
+            case ir.Matmul(target=target, a=a, b=b):
+                self.set(target, self.evaluate(a).astype(np.float32) @ self.evaluate(b).astype(np.float32))
+            case ir.Reduce(target=target, op=op, value=value, axis=axis):
+                self.set(target, _FOLDS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
+            case ir.Require(condition=condition, message=message):
+                if not self.evaluate(condition):
+                    raise ArgumentError(message)
+            case ir.When(condition=condition, body=body):
+                if self.evaluate(condition):
+                    self.run(body)
+            case ir.Loop(target=index, body=body):
+                trips = range(int(self.evaluate(stmt.start)), int(self.evaluate(stmt.stop)))
+                for trip in reversed(trips) if stmt.reverse else trips:
+                    self.set(index, trip)
+                    self.run(body)
+            case ir.Tiles(target=coordinates, extents=extents, body=body):
+                for item in itertools.product(*(range(int(self.evaluate(extent))) for extent in extents)):
+                    for coordinate, number in zip(coordinates, item):
+                        self.set(coordinate, number)
+                    self.run(body)
+            case _:
+                raise AssertionError(f"{type(stmt).__name__} is not a statement of the language")
+
+    def set(self, target: Value, value: Any) -> None:
+        self.values[target] = np.broadcast_to(_typed(value, target.dtype), target.shape)
+
+    def evaluate(self, expr: Expr) -> Array:
+        match expr:
+            case Value():
+                return self.values[expr]
+            case Const(value=value):
+                return _typed(value, expr.dtype)
+            case Input(kind="scalar", argument=name):
+                return _typed(self.arguments[name], expr.dtype)
+            case Input(kind=kind, argument=name, dimension=n):
+                # Arrays are indexed by coordinate here, so strides and addresses are never read.
+                return _typed(self.arguments[name].shape[n] if kind == "extent" else 0, expr.dtype)
+            case Apply(op="iota"):
+                return np.arange(max(expr.shape), dtype=np.int32).reshape(expr.shape)
+            case Apply(op="rearrange", args=(tile,), detail=tuple(axes)):
+                kept = [axis for axis in axes if axis is not None]
+                dropped = [axis for axis in range(len(tile.shape)) if axis not in kept]
+                return self.evaluate(tile).transpose(kept + dropped).reshape(expr.shape)
+        assert isinstance(expr, Apply)
+        return _typed(OPERATIONS[expr.op].evaluate(*map(self.evaluate, expr.args)), expr.dtype)
+
+    def locate(self, access: ir.Box | ir.Gather) -> tuple[tuple[Array, ...], Array]:
+        """The tensor coordinates of the elements that exist, and which elements those are."""
+        inside = np.ones(access.shape, bool)
+        if isinstance(access, ir.Gather):
+            point = [self.evaluate(coordinate) for coordinate in access.coordinates]
+            inside &= self.evaluate(access.inside)
+        else:
+            point = [self.evaluate(start) for start in access.origin]
+            for dimension, steps in zip(access.dimensions, np.indices(access.shape, sparse=True)):
+                point[dimension] = point[dimension] + steps
+            for window in access.windows:
+                at = point[window.dimension]
+                inside &= (at >= self.evaluate(window.start)) & (at < self.evaluate(window.stop))
+        for at, extent in zip(point, self.arguments[access.tensor.name].shape):
+            inside &= (at >= 0) & (at < extent)
+        return tuple(np.broadcast_to(at, access.shape)[inside] for at in point), inside

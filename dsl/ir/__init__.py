@@ -1,0 +1,1 @@
+"""One structured IR: statements with nested bodies, over pure expression trees."""

@@ -1,0 +1,93 @@
+"""The IR as text. Equal programs print alike, whatever their files, comments and history."""
+
+import dataclasses
+from collections import Counter
+
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
+from turnout.dsl.ir.statements import Assign, Block, Box, Node, Program, Region, Stmt, Tensor
+from turnout.dsl.operations import OPERATIONS
+
+
+def show(program: Program) -> str:
+    printer = _Printer()
+    lines = [f"kernel {program.name} for {program.arch}"]
+    lines += [f"  tensor {printer.tensor(tensor)}" for tensor in program.tensors]
+    return "\n".join(lines + printer.block(program.body, "  "))
+
+
+def show_block(block: Block, named: bool = True) -> str:
+    return "\n".join(_Printer(named).block(block, ""))
+
+
+class _Printer:
+    def __init__(self, named: bool = True) -> None:
+        self.named = named
+        self.names: dict[Value, str] = {}
+        self.taken: Counter[str] = Counter()
+
+    def tensor(self, tensor: Tensor) -> str:
+        return f"{tensor.name}: {tensor.dtype}{self.item(tensor.extents)}:{self.item(tensor.strides)} @{tensor.align}"
+
+    def block(self, block: Block, indent: str) -> list[str]:
+        lines = []
+        for stmt in block:
+            lines.append(indent + self.statement(stmt))
+            if isinstance(stmt, Region):
+                lines += self.block(stmt.body, indent + "  ")
+        return lines
+
+    def statement(self, stmt: Stmt) -> str:
+        targets = ", ".join(self.typed(v) if v in stmt.defines else self.item(v) for v in stmt.writes)
+        text = self.item(stmt.value) if isinstance(stmt, Assign) else self.node(stmt)
+        stage = f"  [{stmt.stage}]" if stmt.stage else ""
+        return (f"{targets} = " if targets else "") + text + ":" * isinstance(stmt, Region) + stage
+
+    def typed(self, value: Value) -> str:
+        return f"{self.item(value)}: {'shared ' * value.shared}{value.dtype}{list(value.shape) or ''}"
+
+    def node(self, node: Node) -> str:
+        parts = []
+        for field in dataclasses.fields(node):  # type: ignore[arg-type]
+            item = getattr(node, field.name)
+            if field.name in ("target", "body", "source", "stage") or item == field.default:
+                continue
+            label = "" if field.default is dataclasses.MISSING else f"{field.name}="
+            parts.append(label + self.item(item))
+        return f"{type(node).__name__.lower()}({', '.join(parts)})"
+
+    def box(self, box: Box) -> str:
+        sizes = dict(zip(box.dimensions, box.shape))
+        parts = [self.item(at) + (f":+{sizes[n]}" if n in sizes else "") for n, at in enumerate(box.origin)]
+        order = "" if list(box.dimensions) == sorted(box.dimensions) else f".permute{box.dimensions}"
+        windows = "".join(f" in {self.node(window)}" for window in box.windows)
+        return f"{box.tensor.name}[{', '.join(parts)}]{order}{windows}"
+
+    def item(self, item: object, nested: bool = False) -> str:
+        if isinstance(item, Expr):
+            return self.expr(item, nested)
+        if isinstance(item, Node):
+            return self.box(item) if isinstance(item, Box) else self.node(item)
+        if type(item) is tuple:
+            return f"({', '.join(map(self.item, item))})"
+        return item.name if isinstance(item, Tensor) else repr(item)
+
+    def expr(self, expr: Expr, nested: bool) -> str:
+        if isinstance(expr, Value):
+            if expr not in self.names:
+                name = expr.name if self.named else ""
+                self.taken[name] += 1
+                count = self.taken[name]
+                self.names[expr] = name if name and count == 1 else f"{name}%{count}"
+            return self.names[expr]
+        if isinstance(expr, Const):
+            return repr(expr.value)
+        if isinstance(expr, Input):
+            return f"{expr.kind}({expr.argument}{f', {expr.dimension}' * (expr.kind in ('extent', 'stride'))})"
+        assert isinstance(expr, Apply)
+        symbol = OPERATIONS[expr.op].symbol if expr.op in OPERATIONS else ""
+        args = [self.item(arg, nested=bool(symbol)) for arg in expr.args]
+        if symbol:
+            text = f" {symbol} ".join(args) if len(args) == 2 else symbol + args[0]
+            return f"({text})" if nested else text
+        name = expr.dtype.name if expr.op == "cast" else expr.op
+        return f"{name}({', '.join(args + [self.item(expr.detail)] * (expr.detail is not None))})"

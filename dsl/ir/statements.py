@@ -1,0 +1,303 @@
+"""The statements of a traced kernel. Lowering adds statements of its own, on the same base."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from turnout.dsl.arch import Arch
+from turnout.dsl.core import Layout
+from turnout.dsl.dtypes import DType
+from turnout.dsl.ir.expressions import Expr, Shape, Source, Value, as_expr, substitute, values_in
+from turnout.dsl.schedule import Schedule
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A tensor argument. Only the dynamic leaves of its layout can become kernel parameters."""
+
+    name: str
+    dtype: DType
+    layout: Layout
+    address: Value
+    unit: int | None  # the dimension whose stride is 1
+    align: int  # bytes that divide the address, the other strides and, past one dimension, a row's length
+
+    @cached_property
+    def extents(self) -> tuple[Expr, ...]:
+        return tuple(map(as_expr, self.layout.shape))
+
+    @cached_property
+    def strides(self) -> tuple[Expr, ...]:
+        return tuple(map(as_expr, self.layout.stride))
+
+
+class Node:
+    """A frozen dataclass whose fields may hold expressions, other nodes, or tuples of them."""
+
+    def expressions(self) -> Iterator[Expr]:
+        for name in self.__dataclass_fields__:  # type: ignore[attr-defined]
+            if name != "target":
+                yield from _expressions(getattr(self, name))
+
+    def map(self, change: Callable[[Expr], Expr]) -> Self:
+        """The same node with each expression that it reads changed. A nested body is left alone."""
+        names = self.__dataclass_fields__.keys() - {"target", "body"}  # type: ignore[attr-defined]
+        return self.but(**{name: _mapped(getattr(self, name), change) for name in sorted(names)})
+
+    def but(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
+
+def _expressions(item: object) -> Iterator[Expr]:
+    if isinstance(item, Expr):
+        yield item
+    elif isinstance(item, Node):
+        yield from item.expressions()
+    elif type(item) is tuple:
+        for part in item:
+            yield from _expressions(part)
+
+
+def _mapped(item: object, change: Callable[[Expr], Expr]) -> object:
+    if isinstance(item, Expr):
+        return change(item)
+    if isinstance(item, Node):
+        return item.map(change)
+    return tuple(_mapped(part, change) for part in item) if type(item) is tuple else item
+
+
+@dataclass(frozen=True)
+class Window(Node):
+    """Coordinates of one dimension outside `start` to `stop` are past the edge."""
+
+    dimension: int
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True)
+class Box(Node):
+    """A dense block of a tensor: axis `n` of the tile walks dimension `dimensions[n]` from `origin`."""
+
+    tensor: Tensor
+    origin: tuple[Expr, ...]
+    dimensions: tuple[int, ...]
+    shape: Shape
+    windows: tuple[Window, ...] = ()
+
+
+@dataclass(frozen=True)
+class Gather(Node):
+    """Any elements of a tensor, by a tile of coordinates for each dimension. Where `inside` is false there is none."""
+
+    tensor: Tensor
+    coordinates: tuple[Expr, ...]
+    inside: Expr
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stmt(Node):
+    """A statement reads its expressions and writes its `target`: a value, a tuple of values, or nothing."""
+
+    source: Source | None = None
+    stage: str | None = None
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(value for expr in self.expressions() for value in values_in(expr))
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        target = getattr(self, "target", ())
+        return target if isinstance(target, tuple) else (target,)
+
+    @property
+    def defines(self) -> tuple[Value, ...]:
+        """The values whose scope starts here."""
+        return tuple(value for value in self.writes if not value.mutable)
+
+    @property
+    def at(self) -> dict[str, Any]:
+        """Keywords that give a derived statement this one's line and stage."""
+        return {"source": self.source, "stage": self.stage}
+
+
+Block = list[Stmt]
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Stmt):
+    target: Value
+
+    @property
+    def defines(self) -> tuple[Value, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Stmt):
+    """`value` is broadcast to the target's shape."""
+
+    target: Value
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Stmt):
+    """What lies past an edge is zero."""
+
+    target: Value
+    access: Box | Gather
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """What lies past an edge is dropped."""
+
+    access: Box | Gather
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Share(Stmt):
+    """Puts a tile in shared memory, where any thread can read it."""
+
+    target: Value
+    value: Expr
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Stmt):
+    target: Value
+    a: Expr
+    b: Expr
+    accumulate: bool = False
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return (*values_in(self.a), *values_in(self.b), *[self.target] * self.accumulate)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stmt):
+    """Folds one axis down to size 1. A `partial` sum may stay spread over threads until a `Total` reads it."""
+
+    target: Value
+    op: str
+    value: Expr
+    axis: int
+    partial: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Stmt):
+    target: Value
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Require(Stmt):
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Region(Stmt):
+    """A statement with a body. Its targets are in scope only there."""
+
+    body: Block = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Region):
+    target: Value
+    start: Expr
+    stop: Expr
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class When(Region):
+    condition: Expr
+    split: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles(Region):
+    """One launch: the body runs once for each work item, in no fixed order."""
+
+    target: tuple[Value, ...]
+    extents: tuple[Expr, ...]
+    interleave: Expr
+
+
+@dataclass(frozen=True)
+class Program:
+    """One variant of a kernel: host arithmetic, requirements and launches."""
+
+    name: str
+    arch: Arch
+    schedule: Schedule
+    tensors: tuple[Tensor, ...]
+    body: Block
+
+
+S = TypeVar("S", bound=Stmt)
+
+
+def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, a region before its body."""
+    for stmt in block:
+        yield stmt
+        if isinstance(stmt, Region):
+            yield from walk(stmt.body)
+
+
+def each(kind: type[S], block: Iterable[Stmt]) -> list[S]:
+    return [stmt for stmt in walk(block) if isinstance(stmt, kind)]
+
+
+def reads(block: Iterable[Stmt]) -> set[Value]:
+    return {value for stmt in walk(block) for value in stmt.reads}
+
+
+def writes(block: Iterable[Stmt]) -> set[Value]:
+    return {value for stmt in walk(block) for value in stmt.writes}
+
+
+def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:
+    """Replaces each statement, bodies first, by what `rule` returns. None keeps it."""
+    result: Block = []
+    for stmt in block:
+        if isinstance(stmt, Region):
+            stmt = stmt.but(body=transform(stmt.body, rule))
+        replaced = rule(stmt)
+        result.extend([stmt] if replaced is None else replaced)
+    return result
+
+
+def replace_values(block: Block, replacements: Mapping[Value, Expr]) -> Block:
+    """Substitutes values where they are read, and where they are written."""
+
+    def replaced(stmt: Stmt) -> list[Stmt]:
+        if any(value in replacements for value in stmt.reads):
+            stmt = stmt.map(lambda expr: substitute(expr, replacements))
+        if any(value in replacements for value in stmt.writes):
+            targets = tuple(replacements.get(value, value) for value in stmt.writes)
+            stmt = stmt.but(target=targets if isinstance(stmt.target, tuple) else targets[0])  # type: ignore[attr-defined]
+        return [stmt]
+
+    return transform(block, replaced)
+
+
+def clone(block: Block, replacements: Mapping[Value, Expr] | None = None) -> Block:
+    """A copy of the block that defines values of its own."""
+    fresh = {value: dataclasses.replace(value) for stmt in walk(block) for value in stmt.defines}
+    return replace_values(block, {**fresh, **(replacements or {})})

@@ -1,0 +1,82 @@
+"""Checks scopes, types and shapes. The tracer reports users' mistakes, so a failure here is a fault in a pass."""
+
+from turnout.dsl.dtypes import HALVES, boolean, f32, i32
+from turnout.dsl.errors import CompilerError
+from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nodes
+from turnout.dsl.ir.printer import show_block
+from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Matmul, Reduce, Region, Stmt, Store, When
+from turnout.dsl.operations import COMPARISONS, OPERATIONS
+
+
+def verify(block: Block, after: str) -> None:
+    _Verifier(after).block(block, set())
+
+
+class _Verifier:
+    def __init__(self, after: str) -> None:
+        self.after = after
+        self.defined: set[Value] = set()
+
+    def block(self, block: Block, outer: set[Value]) -> None:
+        visible = set(outer)
+        for stmt in block:
+            fault = self.scope_fault(stmt, visible) or _type_fault(stmt)
+            if fault:
+                line = show_block([stmt]).splitlines()[0]
+                raise CompilerError(f"invalid IR after {self.after} (a bug in Turnout): {fault}: {line}")
+            self.defined.update(stmt.defines)
+            if isinstance(stmt, Region):
+                self.block(stmt.body, visible.union(stmt.defines))
+            else:
+                visible.update(stmt.defines)
+
+    def scope_fault(self, stmt: Stmt, visible: set[Value]) -> str | None:
+        if not visible.issuperset(stmt.reads):
+            return "a value is read outside its scope"
+        if not visible.issuperset(set(stmt.writes) - set(stmt.defines)):
+            return "a variable is written outside its scope"
+        return None if self.defined.isdisjoint(stmt.defines) else "a value is defined twice"
+
+
+def _type_fault(stmt: Stmt) -> str | None:
+    for expr in stmt.expressions():
+        for node in nodes(expr):
+            if isinstance(node, Apply) and node.op in OPERATIONS and not _well_typed(node):
+                return f"{node.op} has operands that do not fit it"
+    match stmt:
+        case Assign(target=target, value=value):
+            fits = value.dtype is target.dtype and _broadcasts(value.shape, target.shape)
+        case Load(target=value, access=access) | Store(value=value, access=access):
+            fits = (value.dtype, value.shape) == (access.tensor.dtype, access.shape)
+        case Matmul(target=target, a=a, b=b):
+            types = a.dtype is b.dtype and a.dtype in HALVES and target.dtype is f32
+            fits = types and a.shape[1] == b.shape[0] and target.shape == (a.shape[0], b.shape[1])
+        case Reduce(target=target, value=value, axis=axis):
+            fits = target.shape == (*value.shape[:axis], 1, *value.shape[axis + 1 :]) and target.dtype is value.dtype
+        case Loop(start=start, stop=stop):
+            fits = all(bound.dtype is i32 and not bound.shape for bound in (start, stop))
+        case When(condition=condition):
+            fits = condition.dtype is boolean and not condition.shape
+        case _:
+            fits = True
+    return None if fits else "types or shapes disagree"
+
+
+def _well_typed(node: Apply) -> bool:
+    operation = OPERATIONS[node.op]
+    operands: tuple[Expr, ...] = node.args[1:] if node.op == "where" else node.args
+    dtype = operands[0].dtype
+    return (
+        len(node.args) == operation.arity
+        and dtype.kind in operation.kinds
+        and (dtype not in HALVES or node.op in ("cast", "where"))
+        and all(operand.dtype is dtype for operand in operands)
+        and (node.op != "where" or node.args[0].dtype is boolean)
+        and (node.op == "cast" or node.dtype is (boolean if node.op in COMPARISONS else dtype))
+        and all(_broadcasts(arg.shape, node.shape) for arg in node.args)
+        and node.shape == broadcast(*(arg.shape for arg in node.args))
+    )
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return not shape or (len(shape) == len(to) and all(size in (1, full) for size, full in zip(shape, to)))

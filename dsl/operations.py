@@ -1,0 +1,75 @@
+"""What each pointwise operation means.
+
+The reference interpreter, the constant folder and the runtime's formulas all evaluate through this table. Each
+function takes Python numbers, NumPy scalars or arrays.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from turnout.dsl.dtypes import DType
+
+NUMBERS = ("float", "int")
+BITS = ("int", "bool")
+ANY = ("float", "int", "bool")
+
+
+class Operation(NamedTuple):
+    evaluate: Callable[..., Any]
+    arity: int
+    kinds: tuple[str, ...]  # the kinds of dtype that it accepts
+    symbol: str = ""  # Python's operator, if it has one
+
+
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return np.float32(np.float64(a) * b + c)
+
+
+COMPARISONS = {
+    "lt": Operation(operator.lt, 2, NUMBERS, "<"),
+    "le": Operation(operator.le, 2, NUMBERS, "<="),
+    "gt": Operation(operator.gt, 2, NUMBERS, ">"),
+    "ge": Operation(operator.ge, 2, NUMBERS, ">="),
+    "eq": Operation(operator.eq, 2, ANY, "=="),
+    "ne": Operation(operator.ne, 2, ANY, "!="),
+}
+OPERATIONS = COMPARISONS | {
+    "add": Operation(operator.add, 2, NUMBERS, "+"),
+    "sub": Operation(operator.sub, 2, NUMBERS, "-"),
+    "mul": Operation(operator.mul, 2, NUMBERS, "*"),
+    "div": Operation(np.divide, 2, ("float",), "/"),
+    "floordiv": Operation(operator.floordiv, 2, ("int",), "//"),
+    "mod": Operation(operator.mod, 2, ("int",), "%"),
+    # The same two, where the compiler has proved that neither operand is negative.
+    "udiv": Operation(operator.floordiv, 2, ("int",)),
+    "umod": Operation(operator.mod, 2, ("int",)),
+    "shl": Operation(operator.lshift, 2, ("int",), "<<"),
+    "shr": Operation(operator.rshift, 2, ("int",), ">>"),
+    "and": Operation(operator.and_, 2, BITS, "&"),
+    "or": Operation(operator.or_, 2, BITS, "|"),
+    "xor": Operation(operator.xor, 2, BITS, "^"),
+    "not": Operation(np.invert, 1, BITS, "~"),
+    "neg": Operation(operator.neg, 1, NUMBERS, "-"),
+    "abs": Operation(abs, 1, NUMBERS),
+    "min": Operation(np.fmin, 2, NUMBERS),
+    "max": Operation(np.fmax, 2, NUMBERS),
+    "where": Operation(np.where, 3, ANY),
+    "cast": Operation(lambda value: value, 1, ANY),
+    "fma": Operation(_fused_multiply_add, 3, ("float",)),
+    "floor": Operation(np.floor, 1, ("float",)),
+    "exp2": Operation(np.exp2, 1, ("float",)),
+    "log2": Operation(np.log2, 1, ("float",)),
+    "sqrt": Operation(np.sqrt, 1, ("float",)),
+    "rsqrt": Operation(lambda value: 1 / np.sqrt(value), 1, ("float",)),
+    "tanh": Operation(np.tanh, 1, ("float",)),
+}
+
+
+def as_scalar(value: Any, dtype: DType) -> Any:
+    """Rounds a result to its type. Integers stay exact, so that the host can see one that does not fit."""
+    if dtype.kind == "float":
+        return dtype.numpy.type(value)
+    return int(value) if dtype.kind == "int" else bool(value)

@@ -1,0 +1,93 @@
+"""A schedule is data: how a kernel runs on one architecture. It may change speed and rounding, never meaning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import Any
+
+from turnout.dsl.core import Layout, SwizzledLayout
+from turnout.dsl.errors import KernelError
+
+MAX_WARPS = 32
+MAX_CLUSTER = 8
+MAX_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Lag:
+    stage: str
+
+
+def lag(stage: str) -> Lag:
+    """In `Schedule.order`: run this stage one trip late, so that it overlaps the next trip's other stages."""
+    return Lag(stage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Tiles, warps and pipelining. Subclass it, as a frozen dataclass, to add a kernel's own tunables."""
+
+    tile: tuple[int, ...] = ()
+    """Tile sizes, for the kernel to read."""
+    warps: tuple[int, int] = (4, 1)
+    """How many warps share a tile's rows, and how many its columns."""
+    depth: int | Mapping[str | EllipsisType, int] = 1
+    """Shared-memory slots for each load in a loop, or by the load's name, with `...` for the rest."""
+    layouts: Mapping[str, Layout | SwizzledLayout] = field(default_factory=dict)
+    """The layouts of shared tiles, by name."""
+    in_registers: tuple[str, ...] = ()
+    """Matmul operands that are read from shared memory once and then stay in registers."""
+    order: tuple[str | Lag, ...] = ()
+    """The order in which a loop's stages run."""
+    turns: tuple[str, ...] = ()
+    """Stages whose matmuls the warpgroups start in turn, so that one's other work hides under another's."""
+    skip_if_one: tuple[str, ...] = ()
+    """Stages in which a warp skips `x *= factor` when all its factors are 1."""
+    persistent: bool = False
+    """One block to a multiprocessor, each taking several work items."""
+    balance: bool = False
+    """Persistent blocks draw their next item from a counter, for items of unequal cost."""
+    last_first: bool = False
+    """The first work coordinate runs downward."""
+    group: int = 0
+    """Work is walked in bands of this many values of its first coordinate, so that operands stay in L2."""
+    cluster: tuple[int, int] = (1, 1)
+    """Blocks in a cluster along the first two work coordinates. They multicast the loads that they share."""
+
+    def __post_init__(self) -> None:
+        for name in ("tile", "warps", "cluster", "in_registers", "order", "turns", "skip_if_one"):
+            value = getattr(self, name)
+            _check(isinstance(value, tuple | list), name, value, "a tuple")
+            object.__setattr__(self, name, tuple(value))
+        _check(_counts(self.tile), "tile", self.tile, "positive integers")
+        for name, limit in (("warps", MAX_WARPS), ("cluster", MAX_CLUSTER)):
+            pair = getattr(self, name)
+            fits = len(pair) == 2 and _counts(pair) and pair[0] * pair[1] <= limit
+            _check(fits, name, pair, f"two positive integers whose product is at most {limit}")
+        depths = tuple(self.depth.values()) if isinstance(self.depth, Mapping) else (self.depth,)
+        fits = _counts(depths) and max(depths, default=1) <= MAX_DEPTH
+        _check(fits, "depth", self.depth, f"an integer from 1 to {MAX_DEPTH}, or a dict of them")
+        stated = isinstance(self.layouts, Mapping) and all(
+            isinstance(layout, Layout | SwizzledLayout) for layout in self.layouts.values()
+        )
+        _check(stated, "layouts", self.layouts, "a dict of layouts")
+        _check(type(self.group) is int and self.group >= 0, "group", self.group, "0 or a positive integer")
+        _check(len(set(self.stages)) == len(self.order), "order", self.order, "stages that each appear once")
+        _check(self.persistent or not self.balance, "balance", self.balance, "False unless persistent=True")
+
+    @property
+    def stages(self) -> list[str]:
+        return [item.stage if isinstance(item, Lag) else item for item in self.order]
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps[0] * self.warps[1]
+
+
+def _counts(values: tuple[Any, ...]) -> bool:
+    return all(type(value) is int and value > 0 for value in values)
+
+
+def _check(holds: bool, name: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise KernelError(f"the schedule's {name} must be {wanted}, not {value!r}")

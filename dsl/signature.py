@@ -1,0 +1,96 @@
+"""Reads a kernel's arguments and axes from its annotations."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, get_args, get_origin
+
+from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, options
+from turnout.dsl.dtypes import DType, boolean, f32, i32
+from turnout.dsl.errors import KernelError
+from turnout.dsl.ir.expressions import Source, mistake
+from turnout.dsl.schedule import Schedule
+from turnout.dsl.switches import AxisValue, Flag, Switch
+from turnout.dsl.tracing.views import In, InOut, Out
+
+_SCALARS = {float: f32, int: i32, bool: boolean, f32: f32, i32: i32, boolean: boolean}
+
+
+@dataclass
+class Signature:
+    parameters: list[Parameter] = field(default_factory=list)
+    axes: dict[str, Switch] = field(default_factory=dict)
+    keywords: list[str] = field(default_factory=list)  # the axes that the body takes
+    defaults: dict[str, AxisValue] = field(default_factory=dict)
+    plan: str | None = None  # the parameter that takes the schedule
+
+
+def source_of(function: Callable[..., Any]) -> Source:
+    return Source(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def read_signature(function: Callable[..., None]) -> Signature:
+    signature = Signature()
+    try:
+        for parameter in inspect.signature(function, eval_str=True).parameters.values():
+            _read_parameter(parameter, signature)
+        for taken in signature.parameters:
+            if taken.name in signature.axes:
+                raise KernelError(f"{taken.name} names both an argument and an axis")
+        if not any(isinstance(taken, TensorType) for taken in signature.parameters):
+            raise KernelError("a kernel needs at least one tensor argument")
+    except (KernelError, NameError) as fault:
+        raise mistake(source_of(function), f"in the signature of {function.__name__}: {fault}") from None
+    return signature
+
+
+def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
+    name, annotation = parameter.name, parameter.annotation
+    head, *details = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+    default = None if parameter.default is parameter.empty else parameter.default
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise KernelError(f"{parameter} must be an ordinary or a keyword-only parameter")
+    if isinstance(head, type) and issubclass(head, Schedule):
+        signature.plan = name
+    elif head in (In, Out, InOut):
+        tensor = _tensor_type(name, head.__name__, details)
+        signature.parameters.append(tensor)
+        for switch in tensor.switches:
+            _add_axis(switch, signature)
+    elif (details and isinstance(details[0], Switch)) or (head is bool and parameter.kind is parameter.KEYWORD_ONLY):
+        switch = details[0] if details else Flag(name)
+        if switch.name != name:
+            raise KernelError(f"the parameter for axis {switch.name} must have that name, not {name}")
+        _add_axis(switch, signature)
+        signature.keywords.append(name)
+        if default is not None:
+            signature.defaults[name] = switch.parse(default)
+    elif head in _SCALARS:
+        signature.parameters.append(ScalarType(name, _SCALARS[head], default))
+    else:
+        raise KernelError(
+            f"{name} needs an annotation: Annotated[tn.In, dtype, *dimensions] for a tensor (or tn.Out, tn.InOut); "
+            "tn.f32, tn.i32 or tn.boolean for a scalar; Annotated[type, switch] for an axis; or tn.Schedule"
+        )
+
+
+def _tensor_type(name: str, role: str, details: list[Any]) -> TensorType:
+    if not details or not all(isinstance(dtype, DType) and dtype is not boolean for dtype in options(details[0])):
+        raise KernelError(f"{name} needs a dtype after tn.{role}: tn.f16, tn.bf16, tn.f32, tn.i32, or a switch of them")
+    dtype, *dimensions = details
+    strides = dimensions.pop() if dimensions and isinstance(dimensions[-1], Strides) else Strides()
+    for dimension in dimensions:
+        if not isinstance(dimension, str) and not all(type(size) is int and size > 0 for size in options(dimension)):
+            raise KernelError(
+                f"a dimension of {name} must be a name, a positive integer or a switch of them, not {dimension!r}"
+            )
+    tensor = TensorType(name, role, dtype, tuple(dimensions), strides)
+    for unit in options(strides.unit):
+        tensor.dimension(unit)
+    return tensor
+
+
+def _add_axis(switch: Switch, signature: Signature) -> None:
+    known = signature.axes.setdefault(switch.name, switch)
+    if known.values != switch.values or known.pick is not switch.pick:
+        raise KernelError(f"two different axes are named {switch.name}")

@@ -1,0 +1,101 @@
+"""Switch axes: the only things that select another compiled variant of a kernel."""
+
+import keyword
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from turnout.dsl.dtypes import DType
+from turnout.dsl.errors import KernelError, VariantError
+
+AxisValue = bool | int | str | DType
+
+_ALIASES = {
+    "f16": ("fp16", "float16", "half"),
+    "bf16": ("bfloat16",),
+    "f32": ("fp32", "float32", "float"),
+    "i32": ("int32",),
+    "true": ("1", "on", "yes"),
+    "false": ("0", "off", "no"),
+}
+
+
+def spell(value: object) -> str:
+    """An axis value as manifests, file names and messages write it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def spell_all(values: Iterable[object]) -> str:
+    return ", ".join(map(spell, values))
+
+
+class Switch:
+    """An axis with a few static values. Each value is compiled on its own, and a call selects one.
+
+    The value comes from the caller's keyword, else from `pick`, else from the argument whose type names the axis.
+    `pick` takes arguments by name and returns a flag, a number (the least value that holds it wins, or with `exact`
+    the equal one) or `{value: condition}` (the first true condition wins). A build leaves an `opt_in` axis at its
+    off value unless it is enabled.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *values: AxisValue,
+        pick: Callable[..., Any] | None = None,
+        exact: bool = False,
+        opt_in: bool = False,
+    ) -> None:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name == "arch":
+            raise KernelError(f"an axis needs a name that is a Python identifier other than 'arch', not {name!r}")
+        if not values or not all(isinstance(value, AxisValue) for value in values):
+            raise KernelError(f"axis {name} needs values that are flags, integers, strings or dtypes, not {values!r}")
+        if len({spell(value).lower() for value in values}) < len(values):
+            raise KernelError(f"axis {name} lists a value twice: {spell_all(values)}")
+        self.name, self.values, self.pick, self.exact, self.opt_in = name, values, pick, exact, opt_in
+        if opt_in and self.off is None:
+            raise KernelError(f"axis {name} is opt-in, so it needs an off value: False or 'none'")
+
+    def __repr__(self) -> str:
+        return f"Switch({self.name}: {spell_all(self.values)})"
+
+    @property
+    def off(self) -> AxisValue | None:
+        """The value that a build pins the axis to when it is disabled."""
+        return next((value for value in self.values if value is False or value == "none"), None)
+
+    def find(self, typed: object) -> AxisValue | None:
+        """The value that a person means by `typed`, if any."""
+        text = spell(typed).strip().lower().removeprefix("torch.")
+        by_spelling = {spell(value).lower(): value for value in self.values}
+        meant = [text, *(name for name, aliases in _ALIASES.items() if text in aliases)]
+        return next((by_spelling[name] for name in meant if name in by_spelling), None)
+
+    def parse(self, typed: object) -> AxisValue:
+        value = self.find(typed)
+        if value is None:
+            raise VariantError(f"axis {self.name} has no value {typed!r}: its values are {spell_all(self.values)}")
+        return value
+
+    def select(self, answer: Any) -> AxisValue:
+        """The value that one answer of `pick` selects."""
+        if isinstance(answer, Mapping):
+            for value, holds in answer.items():
+                if holds:
+                    return self.parse(value)
+            raise VariantError(f"axis {self.name} has no value for these arguments: none of {spell_all(answer)} holds")
+        if all(isinstance(value, bool) for value in self.values):
+            return self.parse(bool(answer))
+        if self.exact or isinstance(answer, bool) or not isinstance(answer, numbers.Real):
+            return self.parse(answer)
+        holding = [value for value in self.values if type(value) is int and answer <= value]
+        if not holding:
+            raise VariantError(f"axis {self.name} has no value that holds {answer}: it has {spell_all(self.values)}")
+        return min(holding)
+
+
+class Flag(Switch):
+    """An axis that is off or on."""
+
+    def __init__(self, name: str, *, pick: Callable[..., Any] | None = None, opt_in: bool = False) -> None:
+        super().__init__(name, False, True, pick=pick, opt_in=opt_in)

@@ -1,0 +1,1 @@
+"""The language: plain Python that records IR as it runs."""

@@ -1,0 +1,141 @@
+"""The state of one trace: where statements go, what is in scope, and which of the user's lines is running."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+
+from turnout.dsl.errors import KernelError
+from turnout.dsl.ir.expressions import Source, Value, mistake
+from turnout.dsl.ir.statements import Assign, Block, Region, Require, Stmt, Tiles
+
+MAX_STATEMENTS = 50_000
+
+_active: ContextVar["Builder | None"] = ContextVar("builder", default=None)
+
+
+@dataclass
+class Scope:
+    region: Region | None
+    block: Block = field(default_factory=list)
+    values: set[Value] = field(default_factory=set)
+    retraces: set[Value] | None = None  # When a body is traced again: what the first pass defined.
+
+
+def _user_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("turnout.dsl.", "contextlib")):
+        frame = frame.f_back
+    return frame
+
+
+def here() -> Source:
+    frame = _user_frame()
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def error(message: str) -> KernelError:
+    return mistake(here(), message)
+
+
+def builder() -> "Builder":
+    active = _active.get()
+    if active is None:
+        raise error("this works only inside a kernel, while it is traced")
+    return active
+
+
+class Traced:
+    """What a kernel holds in place of a run-time value."""
+
+    value: Value
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.scopes = [Scope(None)]
+        self.stage: str | None = None
+        self.made_at: dict[Value, tuple[Source | None, Region | None]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Block]:
+        token = _active.set(self)
+        try:
+            yield self.scopes[0].block
+        finally:
+            _active.reset(token)
+        if len(self.scopes) > 1:
+            raise self._left_early()
+
+    @property
+    def in_launch(self) -> bool:
+        return len(self.scopes) > 1
+
+    @property
+    def retracing(self) -> bool:
+        return any(scope.retraces is not None for scope in self.scopes)
+
+    def emit(self, stmt: Stmt) -> None:
+        """Appends a statement at the user's current line."""
+        stmt = self.located(stmt)
+        scope = self.scopes[-1]
+        scope.block.append(stmt)
+        if not isinstance(stmt, Region):
+            self._define(stmt, scope)
+
+    def located(self, stmt: Stmt) -> Stmt:
+        self.learn_names()
+        for value in (*stmt.reads, *(value for value in stmt.writes if value not in stmt.defines)):
+            if not any(value in scope.values for scope in self.scopes):
+                raise self._out_of_scope(value)
+        on_host = isinstance(stmt, Require | Tiles) or (isinstance(stmt, Assign) and not stmt.target.shape)
+        if not (self.in_launch or on_host):
+            raise error("this must be inside a `for ... in tn.tiles(...)` loop; outside one, only scalars are computed")
+        if len(self.made_at) > MAX_STATEMENTS:
+            raise error(f"the kernel unrolls to more than {MAX_STATEMENTS} operations; use tn.loop for long loops")
+        return stmt.but(source=stmt.source or here(), stage=self.stage)
+
+    def open(self, region: Region, retraces: set[Value] | None = None) -> Scope:
+        scope = Scope(region, retraces=retraces)
+        self.scopes.append(scope)
+        self._define(region, scope)
+        return scope
+
+    def close(self, scope: Scope) -> None:
+        self.learn_names()
+        if self.scopes[-1] is not scope:
+            raise self._left_early()
+        self.scopes.pop()
+
+    def learn_names(self) -> None:
+        """Names values after the user's variables, for messages and emitted code."""
+        for name, held in _user_frame().f_locals.items():
+            if isinstance(held, Traced) and not held.value.name:
+                held.value.name = name
+
+    def _define(self, stmt: Stmt, scope: Scope) -> None:
+        scope.values.update(stmt.defines)
+        self.made_at.update(dict.fromkeys(stmt.defines, (stmt.source, scope.region)))
+
+    def _left_early(self) -> KernelError:
+        region = self.scopes[-1].region
+        assert region is not None
+        return mistake(region.source, "a run-time loop cannot be left by `break` or `return`; use tn.when in its body")
+
+    def _out_of_scope(self, value: Value) -> KernelError:
+        what = f"`{value.name}`" if value.name else "a value"
+        if value not in self.made_at:
+            return error(f"{what} belongs to another trace; do not keep traced values between calls")
+        source, region = self.made_at[value]
+        assert region is not None
+        if any(value in (scope.retraces or ()) for scope in self.scopes):
+            return error(
+                f"{what} is rebound at {source} and read on the next trip, but a Python variable does not carry "
+                "between trips of a run-time loop. Make it a tn.var before the loop, and change it with .set() or +="
+            )
+        return error(
+            f"{what} was made at {source}, inside the block that starts at {region.source}, and does not exist "
+            "after it. Make it a tn.var before that block, and change it with .set() or +="
+        )

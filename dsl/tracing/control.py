@@ -1,0 +1,105 @@
+"""Run-time control flow. Python's own `if`, `for` and functions are the compile-time language."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from turnout.dsl.dtypes import boolean, i32
+from turnout.dsl.errors import RuledOut
+from turnout.dsl.ir.expressions import Value, mistake
+from turnout.dsl.ir.printer import show_block
+from turnout.dsl.ir.statements import Block, Loop, Region, Require, Tiles, When, walk, writes
+from turnout.dsl.tracing.builder import builder, error, here
+from turnout.dsl.tracing.tiles import Index, Tile, scalar
+
+
+def tiles(*extents: Index, interleave: Index = 1) -> Iterator[Any]:
+    """One launch. Yields the coordinates of a block's work items, as a tuple; the first runs fastest.
+
+    With `interleave=n`, n values of the later coordinates walk the first one together.
+    """
+    if builder().in_launch:
+        raise error("tn.tiles starts a launch, so it cannot be nested; use tn.loop inside one")
+    if not extents:
+        raise error("tn.tiles needs at least one extent")
+    counts = tuple(scalar(extent, i32, "an extent of tn.tiles") for extent in extents)
+    coordinates = tuple(Value("", i32) for _ in extents)
+    region = Tiles(coordinates, counts, scalar(interleave, i32, "interleave"))
+    return _traced_twice(region, tuple(map(Tile, coordinates)))
+
+
+def loop(start: Index, stop: Index | None = None, /, *, reverse: bool = False) -> Iterator[Tile]:
+    """A run-time `range`. With `reverse`, the same indices come last first."""
+    bounds = (0, start) if stop is None else (start, stop)
+    first, end = (scalar(bound, i32, "a bound of tn.loop") for bound in bounds)
+    index = Value("", i32)
+    return _traced_twice(Loop(index, first, end, bool(reverse)), Tile(index))
+
+
+def _traced_twice(region: Region, item: object) -> Iterator[Any]:
+    """Runs the body once to record it, and once more to catch Python state that leaks from trip to trip."""
+    trace = builder()
+    located = trace.located(region)
+    assert isinstance(located, Region)
+    first = trace.open(located)
+    yield item
+    trace.close(first)
+    if not trace.retracing:
+        second = trace.open(located, retraces=writes(first.block))
+        yield item
+        trace.close(second)
+        _check_same(first.block, second.block, located)
+    trace.emit(located.but(body=first.block))
+
+
+def _check_same(first: Block, second: Block, region: Region) -> None:
+    if _canonical(first) != _canonical(second):
+        raise mistake(
+            region.source,
+            "this loop's body changes a Python value that its next trip reads, but a run-time loop is recorded once. "
+            "Make that value a tn.var before the loop, or unroll with Python's `range`",
+        )
+
+
+def _canonical(block: Block) -> tuple[str, list[Value]]:
+    """The body's text with no names, and the outer values that it reads, in order."""
+    own = {value for stmt in walk(block) for value in stmt.defines}
+    return show_block(block, named=False), [value for stmt in walk(block) for value in stmt.reads if value not in own]
+
+
+@contextmanager
+def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
+    """Runs the block if a scalar holds.
+
+    With `split`, the condition compares a loop's index with a fixed bound, and the loop is compiled once for each
+    side of it.
+    """
+    trace = builder()
+    region = trace.located(When(scalar(condition, boolean, "the condition of tn.when"), bool(split)))
+    assert isinstance(region, Region)
+    scope = trace.open(region)
+    yield
+    trace.close(scope)
+    trace.emit(region.but(body=scope.block))
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Names a part of a loop's body, so that a schedule can refer to it."""
+    trace = builder()
+    if trace.stage is not None:
+        raise error(f"stage {name!r} is inside stage {trace.stage!r}; stages do not nest")
+    trace.stage = name
+    yield
+    trace.stage = None
+
+
+def require(condition: Tile | bool, message: str) -> None:
+    """A run-time condition is checked at launch, and informs the compiler. A false static one rules the variant out."""
+    if not isinstance(condition, Tile):
+        if not condition:
+            raise RuledOut(f"{message} ({here()})")
+    elif builder().in_launch:
+        raise error("tn.require is checked on the host, so it must stand outside the tn.tiles loop")
+    else:
+        builder().emit(Require(scalar(condition, boolean, "the condition of tn.require"), str(message)))

@@ -1,0 +1,128 @@
+"""The functions of the language that make and combine tiles. On Python numbers they give Python numbers."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from turnout.dsl.dtypes import DType, f32, i32
+from turnout.dsl.ir import expressions as ir
+from turnout.dsl.ir.expressions import Shape, Value
+from turnout.dsl.ir.statements import Assign, Declare, Share
+from turnout.dsl.tracing.builder import builder, error
+from turnout.dsl.tracing.tiles import Index, Tile, Var, checked_dtype, fitted, operand, pointwise, tile_of
+
+Number = Tile | float
+
+
+def static_shape(shape: object, what: str) -> Shape:
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
+        raise error(f"{what} must be static positive integers, not {sizes}")
+    return tuple(map(int, sizes))
+
+
+def full(shape: Sequence[int] | int, value: Number, dtype: DType = f32) -> Tile:
+    sizes = static_shape(shape, "a tile's sizes")
+    return tile_of(fitted(value, checked_dtype(dtype), sizes, "the tile"), sizes)
+
+
+def zeros(shape: Sequence[int] | int, dtype: DType = f32) -> Tile:
+    return full(shape, 0, dtype)
+
+
+def indices(shape: Sequence[int] | int) -> tuple[Tile, ...]:
+    """For each axis, a tile of its elements' coordinates along that axis."""
+    sizes = static_shape(shape, "a tile's sizes")
+    return tuple(tile_of(ir.iota(sizes, axis), sizes) for axis in range(len(sizes)))
+
+
+def var(initial: Number) -> Var:
+    """A variable: the one thing that carries between trips of a run-time loop, or out of a branch."""
+    value = operand(initial)
+    variable = Value("", value.dtype, value.shape, mutable=True)
+    builder().emit(Declare(variable))
+    builder().emit(Assign(variable, value))
+    return Var(variable)
+
+
+def shared(tile: Tile, name: str = "shared") -> Tile:
+    """A read-only copy in shared memory: the one way for elements to move between threads."""
+    value = operand(tile)
+    if not value.shape or value.dtype.kind == "bool":
+        raise error(f"tn.shared takes a tile of numbers, not {tile!r}")
+    result = Value("", value.dtype, value.shape, shared=True)
+    builder().emit(Share(result, value, name))
+    return Tile(result)
+
+
+def _static(*items: object) -> bool:
+    return all(isinstance(item, numbers.Real) for item in items)
+
+
+def where(condition: Tile | bool, if_true: Number, if_false: Number) -> Any:
+    if _static(condition, if_true, if_false):
+        return if_true if condition else if_false
+    return pointwise("where", condition, if_true, if_false)
+
+
+def minimum(a: Number, b: Number) -> Any:
+    """The lesser of two values. A NaN loses to a number."""
+    return min(a, b) if _static(a, b) else pointwise("min", a, b)
+
+
+def maximum(a: Number, b: Number) -> Any:
+    """The greater of two values. A NaN loses to a number."""
+    return max(a, b) if _static(a, b) else pointwise("max", a, b)
+
+
+def clamp(x: Number, low: Number, high: Number) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+def cdiv(a: Index, b: Index) -> Any:
+    """The quotient rounded up, for a positive `b`."""
+    for item in (a, b):
+        if not isinstance(item, numbers.Integral) and getattr(item, "dtype", None) is not i32:
+            raise error(f"tn.cdiv works on integers, not on {item!r}")
+    return (a + (b - 1)) // b
+
+
+def floor(x: Number) -> Tile:
+    return pointwise("floor", x)
+
+
+def exp2(x: Number) -> Tile:
+    return pointwise("exp2", x)
+
+
+def log2(x: Number) -> Tile:
+    return pointwise("log2", x)
+
+
+def exp(x: Number) -> Tile:
+    return _like(x, exp2(_widened(x) * math.log2(math.e)))
+
+
+def log(x: Number) -> Tile:
+    return _like(x, log2(_widened(x)) * math.log(2))
+
+
+def sqrt(x: Number) -> Tile:
+    return pointwise("sqrt", x)
+
+
+def rsqrt(x: Number) -> Tile:
+    return pointwise("rsqrt", x)
+
+
+def tanh(x: Number) -> Tile:
+    return pointwise("tanh", x)
+
+
+def _widened(x: Number) -> Number:
+    return x.to(f32) if isinstance(x, Tile) else x
+
+
+def _like(x: Number, result: Tile) -> Tile:
+    return result.to(x.dtype) if isinstance(x, Tile) and x.dtype.kind == "float" else result
