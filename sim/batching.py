@@ -1,0 +1,166 @@
+"""Straight-line steps → closures over a warp.
+
+NumPy costs much the same on 32 values as on 2,000, and unrolled kernels do one thing to many registers. So steps
+are sorted into levels by their dependencies, and those of one level and family run as one operation on arrays.
+"""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import numpy as np
+
+from turnout.sim.barriers import Wait
+from turnout.sim.dtypes import Array
+from turnout.sim.faults import Fault
+from turnout.sim.forms import Kind
+from turnout.sim.lanes import ALL, lane_flags
+from turnout.sim.machine import Warp
+from turnout.sim.steps import SLOTS, Operand, Step
+
+Closure = Callable[[Warp], None]
+Blocking = Callable[[Warp], Generator[Wait, None, None]]
+Selector = int | slice | Array
+Selection = tuple[int, Selector]  # a view, and rows of it
+
+# Costly steps wait for a level that is a multiple of this, so that chains of cheap ones do not split them up.
+_PHASE = 1 << 12
+
+
+def batch(steps: list[Step]) -> list[Closure]:
+    return [_closure(members) for members in _levels(steps)]
+
+
+def _levels(steps: list[Step]) -> list[list[Step]]:
+    written: dict[int, dict[int, int]] = {file: {} for file in range(9)}  # by file and slot: the last level
+    touched: dict[int, dict[int, int]] = {file: {} for file in range(9)}
+    last_load = last_store = 0
+    storing: object = None
+    batches: dict[tuple[int, object], list[Step]] = {}
+    for step in steps:
+        level = 0
+        for operands, table in ((step.reads, written), (step.writes, touched)):
+            for operand in operands:
+                levels = table[operand.file]
+                for slot in operand.slots:
+                    if slot in levels and levels[slot] >= level:
+                        level = levels[slot] + 1
+        if step.kind is Kind.LOAD:
+            level = max(level, last_store + 1)
+        elif step.kind in (Kind.STORE, Kind.ORDERED):
+            level = max(level, last_load + 1, last_store + (step.kind is Kind.ORDERED or storing != step.family))
+        if step.kind is not Kind.LANEWISE:
+            level = -(-level // _PHASE) * _PHASE
+        if step.kind is Kind.LOAD:
+            last_load = max(last_load, level)
+        elif step.kind in (Kind.STORE, Kind.ORDERED):
+            last_store, storing = level, step.family
+        for operand in step.reads:
+            levels = touched[operand.file]
+            for slot in operand.slots:
+                if levels.get(slot, -1) < level:
+                    levels[slot] = level
+        for operand in step.writes:
+            for slot in operand.slots:
+                written[operand.file][slot] = touched[operand.file][slot] = level
+        batches.setdefault((level, step.family), []).append(step)
+    return [batches[key] for key in sorted(batches, key=lambda key: key[0])]
+
+
+def _rows(slots: list[int] | tuple[int, ...]) -> slice | Array:
+    """A slice where the slots are evenly spaced, since that takes no copy."""
+    first, stride = slots[0], slots[1] - slots[0] if len(slots) > 1 else 1
+    if stride > 0 and list(slots) == list(range(first, slots[-1] + 1, stride)):
+        return slice(first, slots[-1] + 1, stride)
+    return np.array(slots)
+
+
+def _select(operands: tuple[Operand, ...], kind: Kind) -> Selection:
+    """The same operand of each step in a batch."""
+    _, view, slots, vector = operands[0]
+    if view == SLOTS:
+        return view, np.array(slots)
+    if kind in (Kind.ORDERED, Kind.BLOCKING):
+        return view, _rows(slots) if vector else slots[0]
+    if vector:
+        return view, np.array([operand.slots for operand in operands])
+    if kind is Kind.LANEWISE and all(operand.slots == slots for operand in operands):
+        return view, slots[0]
+    return view, _rows([operand.slots[0] for operand in operands])
+
+
+def _selections(steps: list[Step]) -> tuple[list[Selection], list[Selection]]:
+    kind = steps[0].kind
+    reads = [_select(operands, kind) for operands in zip(*(step.reads for step in steps))]
+    return reads, [_select(operands, kind) for operands in zip(*(step.writes for step in steps))]
+
+
+def _closure(steps: list[Step]) -> Closure:
+    if steps[0].kind in (Kind.LANEWISE, Kind.WARPWISE):
+        return _pure(steps[0].action, *_selections(steps))
+    statement, action = steps[0].statement, steps[0].action
+    reads, writes = _selections(steps)
+
+    def run(warp: Warp) -> None:
+        warp.statement = statement
+        try:
+            results = action(warp, *_gather(warp, reads))
+        except Fault:
+            if len(steps) > 1:  # one by one, to name the line at fault
+                for step in steps:
+                    _closure([step])(warp)
+            raise
+        if writes:
+            _scatter(warp, writes, results)
+
+    return run
+
+
+def blocking(step: Step) -> Blocking:
+    reads, writes = _selections([step])
+
+    def run(warp: Warp) -> Generator[Wait, None, None]:
+        results = yield from step.action(warp, *_gather(warp, reads))
+        if writes:
+            _scatter(warp, writes, results)
+
+    return run
+
+
+def _gather(warp: Warp, reads: list[Selection]) -> list[Any]:
+    views = warp.views
+    if warp.active == ALL:
+        return [rows if view == SLOTS else views[view][rows] for view, rows in reads]
+    return [rows if view == SLOTS else views[view][rows].take(warp.lanes, -1) for view, rows in reads]
+
+
+def _scatter(warp: Warp, writes: list[Selection], results: Any) -> None:
+    for (view, rows), result in zip(writes, results if len(writes) > 1 else (results,)):
+        if warp.active != ALL:
+            merged = warp.views[view][rows]
+            merged[..., warp.lanes] = result
+            result = merged
+        warp.views[view][rows] = result
+
+
+def _pure(action: Callable[..., Any], reads: list[Selection], writes: list[Selection]) -> Closure:
+    def general(warp: Warp) -> None:
+        views = warp.views
+        results = action(*[views[view][rows] for view, rows in reads])
+        for (view, rows), result in zip(writes, results if len(writes) > 1 else (results,)):
+            if warp.active != warp.live:
+                merged = views[view][rows]
+                np.copyto(merged, result, "unsafe", lane_flags(warp.active))
+                result = merged
+            views[view][rows] = result
+
+    if len(writes) != 1 or len(reads) != 2:
+        return general
+    ((view_d, d),), ((view_a, a), (view_b, b)) = writes, reads
+
+    def binary(warp: Warp) -> None:
+        if warp.active != warp.live:
+            return general(warp)
+        views = warp.views
+        views[view_d][d] = action(views[view_a][a], views[view_b][b])
+
+    return binary

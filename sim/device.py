@@ -1,0 +1,135 @@
+"""The simulator as a `Device`, with the checks that a driver makes when it loads and launches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from turnout.dsl.errors import DeviceError
+from turnout.runtime.device import Code, Span, TensorMap
+from turnout.sim import ptx
+from turnout.sim.faults import abbreviate
+from turnout.sim.machine import Launch, Resources
+from turnout.sim.memory import GlobalMemory, Memory
+from turnout.sim.program import Program
+from turnout.sim.registers import integer
+from turnout.sim.scheduler import Scheduler
+from turnout.sim.tensor_map import encode
+from turnout.sim.variables import Variables
+
+_SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448}
+_LEAST_SHARED_BYTES = 101_376  # of every other capability from 8.0 on
+_REGISTERS = 65_536
+_GRID = (2**31 - 1, 65_535, 65_535)
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Runs PTX on the CPU, as a card of this capability would. A multiprocessor holds one block at a time."""
+
+    capability: int = 90
+    multiprocessors: int = 2
+
+    def load(self, code: Code) -> "Kernel":
+        return Kernel(self, code)
+
+    def encode(self, tensor_map: TensorMap) -> bytes:
+        return encode(tensor_map)
+
+
+class Kernel:
+    """A loaded entry point."""
+
+    def __init__(self, device: Simulator, code: Code) -> None:
+        self._device, self._code, self._name = device, code, abbreviate(code.symbol, 60)
+        entry = ptx.parse(code.ptx, code.symbol)
+        self._variables = variables = Variables(entry.variables)
+        shared_bytes = variables.sizes["shared"] + code.shared_bytes
+        problem = (
+            _target_problem(entry.target, device.capability)
+            or _parameter_problem(code, variables)
+            or _block_problem(code, entry.tuning, shared_bytes, device.capability)
+            or _cluster_problem(code.cluster, entry.tuning, device.capability)
+        )
+        if problem:
+            raise DeviceError(f"Kernel `{self._name}` cannot be loaded: {problem}.")
+        self._program = program = Program(entry, variables.symbols)
+        self._resources = Resources(
+            threads=code.threads,
+            cluster=code.cluster,
+            shared_bytes=shared_bytes,
+            local_bytes=variables.sizes["local"],
+            registers=_entry_registers(entry, code.threads),
+            layout=program.layout,
+            carriers=program.carriers,
+        )
+
+    def launch(self, grid: tuple[int, int, int], parameters: bytes, stream: int, memory: Sequence[Span]) -> None:
+        """Runs to completion, so there is one stream."""
+        if problem := _launch_problem(self._code, grid, len(parameters)):
+            raise DeviceError(f"Kernel `{self._name}` cannot be launched: {problem}.")
+        buffers = GlobalMemory([*memory, *self._variables.spans])
+        packed = Memory("parameter", np.frombuffer(bytes(parameters), np.uint8), writable=False)
+        launch = Launch(self._resources, grid, {"global": buffers, "const": buffers, "param": packed})
+        with np.errstate(all="ignore"):
+            Scheduler(self._name, self._program, launch, self._device.multiprocessors).run()
+
+
+def _target_problem(target: str, capability: int) -> str | None:
+    number = int(target.removeprefix("sm_").rstrip("abcdefghijklmnopqrstuvwxyz"))
+    if number > capability or (number < capability and not target[-1].isdigit()):
+        return f"its PTX is for {target}, which does not run on compute capability {capability / 10}"
+    return None
+
+
+def _parameter_problem(code: Code, variables: Variables) -> str | None:
+    offsets, size = tuple(variables.offsets), variables.sizes["param"]
+    if (tuple(code.offsets), code.parameter_bytes) != (offsets, size):
+        return (
+            f"its PTX has {len(offsets)} parameters at offsets {offsets} in {size} bytes, and the launcher packs "
+            f"{len(code.offsets)} at {tuple(code.offsets)} in {code.parameter_bytes} bytes"
+        )
+    return f"its parameters take {size} bytes, and the limit is 32764" if size > 32_764 else None
+
+
+def _block_problem(code: Code, tuning: dict[str, tuple[int, ...]], shared_bytes: int, capability: int) -> str | None:
+    limit = _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES)
+    if not 1 <= code.threads <= 1024:
+        return f"a block has 1 to 1024 threads, not {code.threads}"
+    if "reqntid" in tuning and (*tuning["reqntid"], 1, 1)[:3] != (code.threads, 1, 1):
+        return f"its PTX requires blocks of {tuning['reqntid']} threads, not {code.threads}"
+    if "maxntid" in tuning and code.threads > math.prod(tuning["maxntid"]):
+        return f"its PTX allows {math.prod(tuning['maxntid'])} threads in a block, not {code.threads}"
+    if code.shared_bytes < 0 or shared_bytes > limit:
+        return f"it needs {shared_bytes} bytes of shared memory, and compute capability {capability / 10} has {limit}"
+    return None
+
+
+def _cluster_problem(cluster: int, tuning: dict[str, tuple[int, ...]], capability: int) -> str | None:
+    limit = min((8, *tuning.get("maxclusterrank", ())))
+    if not 1 <= cluster <= limit:
+        return f"a cluster has 1 to {limit} blocks, not {cluster}"
+    if cluster > 1 and capability < 90:
+        return "clusters need compute capability 9.0"
+    if "reqnctapercluster" in tuning and (*tuning["reqnctapercluster"], 1, 1)[:3] != (cluster, 1, 1):
+        return f"its PTX requires clusters of {tuning['reqnctapercluster']} blocks, not {cluster}"
+    return None
+
+
+def _launch_problem(code: Code, grid: tuple[int, int, int], parameter_bytes: int) -> str | None:
+    if not all(1 <= extent <= limit for extent, limit in zip(grid, _GRID)):
+        return f"the grid {tuple(grid)} is not within (1, 1, 1) to {_GRID}"
+    if grid[0] % code.cluster:
+        return f"clusters of {code.cluster} blocks do not divide the grid {tuple(grid)}"
+    if parameter_bytes != code.parameter_bytes:
+        return f"it takes {code.parameter_bytes} bytes of parameters, not {parameter_bytes}"
+    return None
+
+
+def _entry_registers(entry: ptx.Entry, threads: int) -> int:
+    """What ptxas gives a kernel with `setmaxnreg`: the largest count that it names, if its blocks leave that many."""
+    blocks = max((1, *entry.tuning.get("minnctapersm", ())))
+    share = _REGISTERS // (-(-threads // 128) * 128 * blocks) // 8 * 8
+    named = [integer(s.operands[0]) or 0 for s in entry.statements if s.opcode.startswith("setmaxnreg")]
+    return min(share, max(named, default=share), *entry.tuning.get("maxnreg", ()))

@@ -1,0 +1,35 @@
+"""How matrices lie in a warp's registers. Arrays of registers are (..., register, lane); lane 4g + t is (g, t).
+
+An operand register holds one 8-row, 16-byte tile: g is the row, and t picks 4 bytes of it.
+
+    A: registers 0 2     B, as N x K: 0 1     accumulator, 8 columns to 4 registers: 0,1  4,5  ...
+                 1 3                          (t picks two neighbouring columns)     2,3  6,7  ...
+"""
+
+import numpy as np
+
+from turnout.sim.dtypes import Array, DType
+
+
+def widen(raw: Array, dtype: DType) -> Array:
+    """Bytes or words of `dtype` values, as f32."""
+    return raw.view(dtype).astype(np.float32)
+
+
+def operand(registers: Array, tiles_down: int, dtype: DType) -> Array:
+    """The (..., rows, K) matrix of an operand whose registers walk down its rows first."""
+    *batch, count, _ = registers.shape
+    tiles = np.ascontiguousarray(registers).view("V16").reshape(-1, count // tiles_down, 8 * tiles_down)
+    return widen(np.ascontiguousarray(tiles.swapaxes(1, 2)), dtype).reshape(*batch, 8 * tiles_down, -1)
+
+
+def accumulator_matrix(registers: Array) -> Array:
+    """(batch, N / 2, 32) → (batch, 16, N)."""
+    batch, count, _ = registers.shape
+    return registers.reshape(batch, count // 4, 2, 2, 8, 4).transpose(0, 2, 4, 1, 5, 3).reshape(batch, 16, 2 * count)
+
+
+def accumulator_registers(matrix: Array) -> Array:
+    """(batch, 16, N) → (batch, N / 2, 32)."""
+    batch, _, n = matrix.shape
+    return matrix.reshape(batch, 2, 8, n // 8, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(batch, n // 2, 32)

@@ -1,0 +1,125 @@
+"""Loads, stores and the conversion of addresses."""
+
+from collections.abc import Iterator
+from types import EllipsisType
+
+import numpy as np
+
+from turnout.sim.dtypes import BITS, DTYPES, INTEGERS, Array
+from turnout.sim.faults import Fault
+from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.machine import Warp
+from turnout.sim.memory import LANE_SHIFT, RANK_SHIFT, UNITS, WINDOW_SHIFT, WINDOWS, Memory
+
+GENERIC = "generic"
+SCOPES = ("cta", "cluster", "gpu", "sys")
+_SPACES = {**{name: name for name in WINDOWS}, "shared::cta": "shared", "param::entry": "param"}
+_WINDOW_SPACES = {WINDOWS[space]: space for space in ("global", "shared::cluster", "local", "param")}
+_TYPES = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
+_EVICTION = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
+PREFETCH_SIZES = ("L2::64B", "L2::128B", "L2::256B")
+
+
+def space_of(spelling: Spelling) -> str:
+    return _SPACES.get(spelling.option(*_SPACES) or "", GENERIC)
+
+
+def cache_policy(spelling: Spelling) -> str:
+    """The signature of the operand that `.L2::cache_hint` adds."""
+    return " b64" * spelling.flag("L2::cache_hint")
+
+
+def from_generic(address: int) -> tuple[str, int]:
+    """The space that a generic address is in, and its address there."""
+    space = _WINDOW_SPACES.get(address >> WINDOW_SHIFT, "global")
+    return space, address - (WINDOWS[space] << WINDOW_SHIFT)
+
+
+def route(warp: Warp, space: str, address: Array) -> Iterator[tuple[Memory, Array | EllipsisType, Array]]:
+    """The memories that accesses go to: each with a mask of its accesses, and their addresses in it."""
+    if space in warp.spaces:
+        yield warp.spaces[space], ..., address
+    elif space == "local":
+        yield warp.local, ..., address & (1 << LANE_SHIFT) - 1 | warp.lanes << LANE_SHIFT
+    elif space == "shared::cluster":
+        ranks = address >> RANK_SHIFT
+        for rank in np.unique(ranks).tolist():
+            yield warp.block.cluster.block(rank).shared, ranks == rank, address[ranks == rank]
+    else:
+        windows = address >> WINDOW_SHIFT
+        for window in np.unique(windows).tolist():
+            mine = windows == window
+            space, first = from_generic(int(address[mine][0]))
+            # The other accesses borrow a good address, so that the array keeps its lanes.
+            within = np.where(mine, address - (int(address[mine][0]) - first), first)
+            for memory, part, _ in route(warp, space, within):
+                chosen = mine if part is ... else mine & part
+                lanes = warp.lanes << LANE_SHIFT if memory is warp.local else 0
+                yield memory, chosen, (within | lanes)[chosen]
+
+
+def load(warp: Warp, space: str, address: Array, size: int) -> Array:
+    if space in warp.spaces:
+        return warp.spaces[space].load(address, size)
+    values = np.empty(address.shape, UNITS[size])
+    for memory, part, within in route(warp, space, address):
+        values[part] = memory.load(within, size)
+    return values
+
+
+def store(warp: Warp, space: str, address: Array, values: Array) -> None:
+    for memory, part, within in route(warp, space, address):
+        memory.store(within, values[part])
+
+
+@instruction("ld", "ldu", "st")
+def _access(spelling: Spelling) -> Form:
+    space, name = space_of(spelling), spelling.one_of(*_TYPES)
+    count = int((spelling.option("v2", "v4") or "v1")[1])
+    size, policy = count * DTYPES[name].itemsize, cache_policy(spelling)
+    if size not in UNITS:
+        raise Fault("an access has at most 16 bytes")
+    # Ordering and caching change nothing where one warp runs at a time.
+    for hints in (
+        ("weak", "volatile", "relaxed", "acquire", "release"),
+        SCOPES,
+        ("nc",),
+        ("ca", "cg", "cs", "lu", "cv", "wb", "wt"),
+        [f"L1::{priority}" for priority in _EVICTION],
+        PREFETCH_SIZES,
+    ):
+        spelling.option(*hints)
+
+    def read(warp: Warp, address: Array, *_: Array) -> Array:
+        return load(warp, space, address, size)[..., None].view(DTYPES[name]).swapaxes(1, 2)
+
+    def write(warp: Warp, address: Array, values: Array, *_: Array) -> None:
+        store(warp, space, address, np.ascontiguousarray(values.swapaxes(1, 2)).view(UNITS[size])[..., 0])
+
+    if spelling.name == "st":
+        return Form(write, f"[] {name}*{count}{policy}", Kind.STORE)
+    return Form(read, f"={name}*{count} []{policy}", Kind.LOAD)
+
+
+@instruction("cvta")
+def _cvta(spelling: Spelling) -> Form:
+    outwards = not spelling.flag("to")
+    base = WINDOWS[_SPACES[spelling.one_of(*_SPACES)]] << WINDOW_SHIFT
+    spelling.require("u64")
+    return Form(lambda address: address + base if outwards else address - base, "=u64 u64")
+
+
+@instruction("mapa")
+def _mapa(spelling: Spelling) -> Form:
+    """A rank outside the cluster is a fault only when the address is used."""
+    spelling.flag("shared::cluster")
+    name = spelling.one_of("u32", "u64")
+    field = DTYPES[name].type(0xFF << RANK_SHIFT)
+    return Form(lambda address, rank: address & ~field | np.minimum(rank, 0xFF) << RANK_SHIFT, f"={name} {name} u32")
+
+
+@instruction("prefetch")
+def _prefetch(spelling: Spelling) -> Form:
+    space_of(spelling)
+    spelling.one_of("L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap")
+    return Form(nothing, "[]", Kind.ORDERED)

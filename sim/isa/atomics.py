@@ -1,0 +1,58 @@
+"""`atom` and `red`. Lanes that name one address take turns, lowest first."""
+
+import numpy as np
+
+from turnout.sim.dtypes import DTYPES, FLOATS, Array
+from turnout.sim.forms import Action, Form, Kind, Spelling, instruction
+from turnout.sim.isa.access import SCOPES, cache_policy, route, space_of
+from turnout.sim.isa.floating import maximum, minimum, paired
+from turnout.sim.machine import Warp
+from turnout.sim.memory import UNITS
+
+TYPES = ("b16", "b32", "b64", "u32", "u64", "s32", "s64", *FLOATS)
+# name → the new value, from the old one and the operands
+OPERATIONS: dict[str, Action] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
+
+
+def combiner(operation: str, type_name: str) -> Action:
+    if type_name in FLOATS and operation in ("min", "max"):
+        return paired(minimum if operation == "min" else maximum, type_name)
+    return paired(OPERATIONS[operation], type_name)
+
+
+@instruction("atom", "red")
+def _atomic(spelling: Spelling) -> Form:
+    spelling.option("relaxed", "acquire", "release", "acq_rel")
+    spelling.option(*SCOPES)
+    spelling.flag("noftz")
+    space, operation, name = space_of(spelling), spelling.one_of(*OPERATIONS), spelling.one_of(*TYPES)
+    count = int((spelling.option("v2", "v4") or "v1")[1])
+    dtype, combine, arity = DTYPES[name], combiner(operation, name), 1 + (operation == "cas")
+    size = count * dtype.itemsize
+
+    def action(warp: Warp, address: Array, *operands: Array) -> Array:
+        found = np.empty((len(address), count), dtype)
+        for memory, part, within in route(warp, space, address):
+            lanes, index = np.arange(len(address))[part], memory.locate(within, size, True)
+            while len(lanes):
+                now = np.unique(index, return_index=True)[1]
+                old = found[lanes[now]] = memory.units[size][index[now], None].view(dtype)
+                new = combine(old, *(np.ascontiguousarray(operand.T[lanes[now]]) for operand in operands[:arity]))
+                memory.units[size][index[now]] = new.view(UNITS[size])[:, 0]
+                lanes, index = np.delete(lanes, now), np.delete(index, now)
+        return found.T
+
+    value = f"{name}*{count} "
+    signature = f"={value}" * (spelling.name == "atom") + "[] " + value * arity + cache_policy(spelling)
+    return Form(action, signature, Kind.ORDERED)

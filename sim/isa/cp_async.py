@@ -1,0 +1,107 @@
+"""`cp.async`: each thread's copies of 4, 8 or 16 bytes from global to shared memory."""
+
+import numpy as np
+
+from turnout.sim.barriers import Inbound
+from turnout.sim.dtypes import Array
+from turnout.sim.faults import Fault
+from turnout.sim.forms import Form, Kind, Spelling, instruction
+from turnout.sim.groups import Copy
+from turnout.sim.isa.access import PREFETCH_SIZES, cache_policy, space_of
+from turnout.sim.isa.mbarrier import find, owner
+from turnout.sim.lanes import lane_flags
+from turnout.sim.machine import Warp
+from turnout.sim.memory import UNITS, require_aligned
+
+
+@instruction("cp.async")
+def _copy(spelling: Spelling) -> Form:
+    sizes = (16,) if spelling.one_of("ca", "cg") == "cg" else (4, 8, 16)
+    spelling.one_of("shared", "shared::cta")
+    spelling.require("global")
+    spelling.option(*PREFETCH_SIZES)
+    size, policy = spelling.literal(2), cache_policy(spelling)
+    if size not in sizes:
+        raise Fault(f"it can copy {' or '.join(map(str, sizes))} bytes, not {size}")
+    limited = len(spelling.shapes) > 3 + bool(policy)
+    ignoring = limited and spelling.shapes[3] == "p"
+
+    def action(warp: Warp, target: Array, source: Array, *rest: Array) -> None:
+        lengths = np.where(rest[0], 0, size) if ignoring else rest[0].copy() if limited else None
+        _issue(warp, target, source, size, None if lengths is None or (lengths == size).all() else lengths)
+
+    return Form(action, f"[] [] # {'pred' if ignoring else 'u32' * limited}{policy}", Kind.STORE)
+
+
+def _issue(warp: Warp, target: Array, source: Array, size: int, lengths: Array | None) -> None:
+    """`lengths` says how many bytes each copy reads, if not all. The rest are zeros."""
+    shared, memory = warp.block.shared, warp.spaces["global"]
+    to = shared.locate(target, size, True)
+    if lengths is None:
+        origin = memory.locate(source, size, False)
+    else:
+        for length in set(lengths.ravel().tolist()) - {0}:
+            if length > size:
+                raise Fault(f"a source size of {length} bytes is more than the {size} that it copies")
+            require_aligned(source[lengths == length], size, "global")
+            memory.check(source[lengths == length], length, False)
+        origin = (source - memory.origin) // size
+
+    def write(lanes: Array | slice) -> None:
+        if lengths is None:
+            values = memory.units[size].take(origin[:, lanes])
+        else:
+            kept = lengths[:, lanes]
+            values = np.zeros(kept.shape, UNITS[size])
+            values[kept > 0] = memory.units[size].take(origin[:, lanes][kept > 0])
+            values[..., None].view(np.uint8)[np.arange(size) >= kept[..., None]] = 0
+        shared.units[size].put(to[:, lanes], values)
+
+    shared.spoil(to, size)
+    warp.copies.copies.append(Copy(warp.statement, warp.lanes, warp.copies.committed, lane_flags(warp.active), write))
+
+
+def _commit(warp: Warp) -> None:
+    warp.copies.committed = warp.copies.committed + lane_flags(warp.active)
+
+
+@instruction("cp.async.commit_group")
+def _commit_group(spelling: Spelling) -> Form:
+    return Form(_commit, "", Kind.ORDERED)
+
+
+@instruction("cp.async.wait_group", "cp.async.wait_all")
+def _wait(spelling: Spelling) -> Form:
+    everything = spelling.name == "cp.async.wait_all"
+    newest = 0 if everything else spelling.literal(0)
+
+    def action(warp: Warp) -> None:
+        if everything:
+            _commit(warp)
+        limit = np.where(lane_flags(warp.active), warp.copies.committed - newest, 0)
+        warp.copies.land(warp.copies.copies, lambda copy: copy.group < limit)
+
+    return Form(action, "" if everything else "#", Kind.ORDERED)
+
+
+@instruction("cp.async.mbarrier.arrive")
+def _arrive(spelling: Spelling) -> Form:
+    counted, space = spelling.flag("noinc"), space_of(spelling)
+    spelling.require("b64")
+
+    def arrive(warp: Warp, address: int, lanes: Array) -> None:
+        mbarrier, earlier, flags = (
+            find(*owner(warp, space, address)),
+            list(warp.copies.copies),
+            lane_flags(int((1 << lanes).sum())),
+        )
+        if not counted:
+            mbarrier.pending += len(lanes)
+        land = lambda: warp.copies.land(earlier, lambda _: flags)  # noqa: E731
+        mbarrier.inbound.append(Inbound(warp.statement, land, arrivals=len(lanes)))
+
+    def action(warp: Warp, addresses: Array) -> None:
+        for address in set(addresses.tolist()):
+            arrive(warp, address, warp.lanes[addresses == address])
+
+    return Form(action, "[]", Kind.ORDERED)

@@ -1,0 +1,64 @@
+"""A warp's matrix instructions: `mma`, `ldmatrix` and `stmatrix`."""
+
+import numpy as np
+
+from turnout.sim import fragments
+from turnout.sim.dtypes import DTYPES, Array
+from turnout.sim.faults import Fault
+from turnout.sim.forms import Form, Kind, Spelling, instruction
+from turnout.sim.isa.access import load, space_of, store
+from turnout.sim.lanes import ALL, WARP
+from turnout.sim.machine import Warp
+from turnout.sim.memory import UNITS
+
+
+def require_whole(warp: Warp) -> None:
+    if warp.active != ALL:
+        raise Fault(f"it needs all {WARP} lanes, and some have exited")
+
+
+@instruction("mma")
+def _mma(spelling: Spelling) -> Form:
+    spelling.require("sync", "aligned", "row", "col")
+    depth = int(spelling.one_of("m16n8k16", "m16n8k8").partition("k")[2]) // 8  # in registers of B
+    result, source = spelling.one_of("f32", "f16"), spelling.one_of("f16", "bf16")
+    spelling.require(source, result)
+    dtype = DTYPES[source]
+
+    def action(a: Array, b: Array, c: Array) -> Array:
+        product = np.matmul(fragments.operand(a, 2, dtype), fragments.operand(b, 1, dtype).swapaxes(1, 2))
+        if result == "f32":
+            total: Array = fragments.accumulator_registers(product) + c
+            return total
+        # Packed in pairs, the accumulator lies as a 16 x 8 operand does.
+        total = product + fragments.operand(c, 2, dtype)
+        return np.reshape(total.astype(dtype).view(np.uint32), c.shape)
+
+    accumulator = "f32*4" if result == "f32" else "b32*2"
+    return Form(action, f"={accumulator} b32*{2 * depth} b32*{depth} {accumulator}", Kind.WARPWISE, aligned=True)
+
+
+def _transposed(tiles: Array) -> Array:
+    """Each register's 8 x 8 tile of 16-bit values."""
+    return np.ascontiguousarray(tiles.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2)).view(np.uint32)
+
+
+@instruction("ldmatrix", "stmatrix")
+def _move_matrices(spelling: Spelling) -> Form:
+    """Lanes 8i to 8i + 7 give the addresses of the rows of register i's tile."""
+    spelling.require("sync", "aligned", "m8n8", "b16")
+    count, transpose, space = int(spelling.one_of("x1", "x2", "x4")[1]), spelling.flag("trans"), space_of(spelling)
+
+    def read(warp: Warp, address: Array) -> Array:
+        require_whole(warp)
+        rows = load(warp, space, address[:, : 8 * count], 16)
+        return (_transposed(rows) if transpose else rows.view(np.uint32)).reshape(-1, count, WARP)
+
+    def write(warp: Warp, address: Array, registers: Array) -> None:
+        require_whole(warp)
+        rows = (_transposed(registers) if transpose else registers).view(UNITS[16])
+        store(warp, space, address[:, : 8 * count], rows.reshape(-1, 8 * count))
+
+    if spelling.name == "ldmatrix":
+        return Form(read, f"=b32*{count} []", Kind.LOAD, aligned=True)
+    return Form(write, f"[] b32*{count}", Kind.STORE, aligned=True)

@@ -1,0 +1,113 @@
+"""The `wgmma` instructions. `turnout.sim.warpgroup` holds the operations in flight."""
+
+from collections.abc import Generator
+
+from turnout.sim import fragments
+from turnout.sim.barriers import Wait
+from turnout.sim.dtypes import DTYPES, Array
+from turnout.sim.faults import Fault
+from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.isa.mma import require_whole
+from turnout.sim.isa.sync import uniform
+from turnout.sim.lanes import runs
+from turnout.sim.machine import Warp
+from turnout.sim.warpgroup import ROWS, WARPS, Issued, Multiply, Tile, redeem
+
+_SHAPES = {f"m64n{n}k{k}": (n, k) for k in (16, 32) for n in range(8, 257, 8)}
+
+
+@instruction("wgmma.mma_async")
+def _multiply(spelling: Spelling) -> Form:
+    spelling.require("sync", "aligned", "f32")
+    n, k = _SHAPES[spelling.one_of(*_SHAPES)]
+    types = ("f16", "bf16") if k == 16 else ("e4m3", "e5m2")
+    a_type, b_type = DTYPES[spelling.one_of(*types)], DTYPES[spelling.one_of(*types)]
+    in_registers = spelling.length(1) > 0
+    sign = spelling.literal(4) * spelling.literal(5)
+    flags = [bool(spelling.literal(6 + i)) for i in range(2 - in_registers if k == 16 else 0)]
+    a_mn_major, b_mn_major = (False, False, *flags)[-2:]
+
+    def action(warp: Warp, held: Array, a: Array, b: Array, accumulate: Array) -> Array:
+        require_whole(warp)
+        left = None if in_registers else Tile(uniform(a, "A's descriptor"), ROWS, a_type, a_mn_major)
+        multiply = _join(warp, left, Tile(uniform(b, "B's descriptor"), n, b_type, b_mn_major), sign)
+        queue, part, borrowed = warp.multiplies, warp.index % WARPS, None
+        if in_registers:
+            words = _words(warp)[a]
+            multiply.left[part], borrowed = fragments.operand(words, 2, a_type), (a, words.tobytes())
+        if uniform(accumulate, "whether to accumulate"):
+            multiply.addends[part] = queue.chained(held) or held.view(DTYPES["f32"]).copy()
+        else:
+            multiply.addends[part] = None
+        queue.open.append(Issued(multiply, borrowed))
+        queue.by_tag[multiply.tag] = multiply
+        return multiply.tickets()
+
+    signature = f"+b32*{n // 2} {'&b32*4' if in_registers else 'b64'} b64 pred # #" + " #" * len(flags)
+    return Form(action, signature, Kind.ORDERED, aligned=True)
+
+
+def _words(warp: Warp) -> Array:
+    return warp.views[warp.block.resources.layout.words]
+
+
+def _join(warp: Warp, a: Tile | None, b: Tile, sign: int) -> Multiply:
+    """The warp's next operation, which the first warp of the four to issue it creates."""
+    started, number = warp.group.multiplies, warp.multiplies.count
+    warp.multiplies.count += 1
+    if number not in started:
+        started[number] = Multiply(warp.statement, number, a, b, sign, warp.block.shared)
+    multiply = started[number]
+    if multiply.statement is not warp.statement:
+        raise Fault(f"another warp of the warpgroup issued {multiply.statement} instead")
+    if (multiply.a, multiply.b) != (a, b):
+        raise Fault("the warps of the warpgroup disagree on a matrix descriptor")
+    if len(multiply.addends) == WARPS - 1:
+        del started[number]
+    return multiply
+
+
+@instruction("wgmma.fence")
+def _fence(spelling: Spelling) -> Form:
+    spelling.require("sync", "aligned")
+    return Form(nothing, "", Kind.ORDERED, aligned=True)
+
+
+@instruction("wgmma.commit_group")
+def _commit(spelling: Spelling) -> Form:
+    spelling.require("sync", "aligned")
+
+    def action(warp: Warp) -> None:
+        warp.multiplies.groups.append(warp.multiplies.open)
+        warp.multiplies.open = []
+
+    return Form(action, "", Kind.ORDERED, aligned=True)
+
+
+@instruction("wgmma.wait_group")
+def _wait(spelling: Spelling) -> Form:
+    spelling.require("sync", "aligned")
+    newest = spelling.literal(0)
+
+    def action(warp: Warp) -> Generator[Wait, None, None]:
+        queue = warp.multiplies
+        due = [issued for _ in range(len(queue.groups) - newest) for issued in queue.groups.popleft()]
+        if not due:
+            return
+        last = due[-1].multiply
+        if len(last.addends) < WARPS:
+            yield Wait(lambda: len(last.addends) == WARPS, lambda: _stragglers(warp, last))
+        words = _words(warp)
+        for multiply, borrowed in due:
+            if borrowed and words[borrowed[0]].tobytes() != borrowed[1]:
+                raise Fault(f"the A registers of {multiply.statement} were written while it was in flight")
+            multiply.result()
+            del queue.by_tag[multiply.tag]
+        redeem(words, warp.block.resources.carriers, [multiply for multiply, _ in due], warp.index % WARPS)
+
+    return Form(action, "#", Kind.BLOCKING, aligned=True)
+
+
+def _stragglers(warp: Warp, multiply: Multiply) -> str:
+    absent = [warp.index // WARPS * WARPS + part for part in range(WARPS) if part not in multiply.addends]
+    return f"warps {runs(absent)} to issue {multiply.statement}"

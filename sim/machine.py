@@ -1,0 +1,151 @@
+"""The state of a launch: clusters of blocks of warps."""
+
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from turnout.sim.barriers import Barrier, MBarrier, Round, Wait
+from turnout.sim.dtypes import Array, poison
+from turnout.sim.faults import Fault
+from turnout.sim.groups import BulkQueue, CopyQueues
+from turnout.sim.lanes import WARP, lane_numbers
+from turnout.sim.memory import RANK_SHIFT, SHARED_START, LocalMemory, Memory
+from turnout.sim.ptx import Statement
+from turnout.sim.registers import Dim3, Place, RegisterLayout
+from turnout.sim.warpgroup import WARPS, Multiply, MultiplyQueue
+
+NAMED_BARRIERS = 16
+
+
+class Resources(NamedTuple):
+    """What each block of a kernel is given."""
+
+    threads: int
+    cluster: int
+    shared_bytes: int
+    local_bytes: int
+    registers: int  # each thread's at entry, as `setmaxnreg` counts them
+    layout: RegisterLayout
+    carriers: Array  # the 32-bit slots that a `wgmma` accumulator is in, or may be moved to
+
+
+class Launch(NamedTuple):
+    resources: Resources
+    grid: Dim3
+    spaces: dict[str, Memory]  # global, const and param
+
+
+@dataclass(eq=False)
+class Path:
+    """Lanes of a warp that are at the same place in the program."""
+
+    node: int
+    lanes: int
+    wait: Wait | None = None
+    task: Generator[Wait, None, None] | None = None  # the instruction that it is in the middle of
+
+
+@dataclass
+class Warpgroup:
+    """What the first of its warps to get there did, for the others to match."""
+
+    multiplies: dict[int, Multiply] = field(default_factory=dict)  # by number, until all four have issued it
+    register_requests: list[Statement] = field(default_factory=list)
+
+
+class Cluster:
+    def __init__(self, launch: Launch, first: Dim3) -> None:
+        self.running: set[int] = set()
+        self.barrier = Barrier("the cluster barrier", self.running)
+        self.blocks = [Block(launch, self, (first[0] + rank, *first[1:])) for rank in range(launch.resources.cluster)]
+
+    def block(self, rank: int) -> "Block":
+        if not 0 <= rank < len(self.blocks):
+            raise Fault(f"rank {rank} is outside the cluster of {len(self.blocks)} blocks")
+        if not self.blocks[rank].running:
+            raise Fault(f"it touches the shared memory of block {self.blocks[rank].index}, which has exited")
+        return self.blocks[rank]
+
+
+class Block:
+    def __init__(self, launch: Launch, cluster: Cluster, index: Dim3) -> None:
+        resources = launch.resources
+        self.resources, self.cluster, self.index, self.rank = resources, cluster, index, index[0] % resources.cluster
+        self.shared = Memory("shared", poison(resources.shared_bytes), (self.rank << RANK_SHIFT) + SHARED_START)
+        self.running: set[int] = set()
+        self.barriers = [Barrier(f"barrier {number}", self.running) for number in range(NAMED_BARRIERS)]
+        self.mbarriers: dict[int, MBarrier] = {}  # by offset
+        self.spare_registers = 0  # given up by `setmaxnreg`, summed over warps
+        self.warpgroups: defaultdict[int, Warpgroup] = defaultdict(Warpgroup)
+        self.warps = [Warp(launch, self, number) for number in range(-(-resources.threads // WARP))]
+
+    def check_exit(self) -> None:
+        for warp in self.warps:
+            for statement in warp.in_flight():
+                raise Fault(f"the block exits while warp {warp.index} has {statement} in flight")
+            requests = warp.group.register_requests
+            if warp.register_requests < len(requests):
+                raise Fault(f"warp {warp.index} never joined its warpgroup in {requests[warp.register_requests]}")
+        for mbarrier in self.mbarriers.values():
+            for copy in mbarrier.inbound:
+                if copy.size:
+                    raise Fault(f"the block exits with {copy.statement} in flight: no wait on {mbarrier} saw it land")
+
+
+class Warp:
+    statement: Statement  # the last that could fault
+    active: int  # the lanes that are running now
+
+    def __init__(self, launch: Launch, block: Block, index: int) -> None:
+        resources = launch.resources
+        self.block, self.index, self.group = block, index, block.warpgroups[index // WARPS]
+        self.cluster_index = block.rank * WARP + index
+        self.views = resources.layout.instantiate(
+            Place(launch.grid, block.index, resources.cluster, resources.threads, index)
+        )
+        self.spaces = {**launch.spaces, "shared": block.shared}
+        self.local = LocalMemory(resources.local_bytes, WARP)
+        self.live = (1 << min(resources.threads - WARP * index, WARP)) - 1
+        self.paths = [Path(0, self.live)]  # in program order
+        self.trips = 0  # backward branches taken
+        self.copies = CopyQueues()
+        self.bulk: defaultdict[int, BulkQueue] = defaultdict(BulkQueue)  # by lane
+        self.multiplies = MultiplyQueue()
+        self.cluster_round: Round | None = None  # between its arrival and its wait
+        self.registers, self.register_requests = resources.registers, 0
+        block.running.add(index)
+        block.cluster.running.add(self.cluster_index)
+
+    def __str__(self) -> str:
+        return f"block {self.block.index}, warp {self.index}"
+
+    @property
+    def lanes(self) -> Array:
+        """The numbers of the active lanes."""
+        return lane_numbers(self.active)
+
+    def in_flight(self) -> list[Statement]:
+        """What it has issued that still reads or writes shared memory, apart from copies counted on an mbarrier."""
+        return [
+            *(copy.statement for copy in self.copies.copies),
+            *(store.source.statement for queue in self.bulk.values() for store in queue.reading),
+            *(multiply.statement for multiply in self.multiplies.by_tag.values()),
+        ]
+
+    def exit(self, lanes: int) -> None:
+        self.live &= ~lanes
+        if not self.live:
+            self.block.running.remove(self.index)
+            self.block.cluster.running.remove(self.cluster_index)
+            for barrier in (*self.block.barriers, self.block.cluster.barrier):
+                barrier.settle()
+            if not self.block.running:
+                self.block.check_exit()
+
+    def fingerprint(self) -> int:
+        """Changes when the warp makes any progress."""
+        places = [(path.node, path.lanes) for path in self.paths]
+        return hash((*places, *(np.ascontiguousarray(view).tobytes() for view in self.views)))

@@ -1,0 +1,114 @@
+"""Runs a launch: which warp goes next, when copies land, and what to say when nothing can.
+
+The order is fixed, and chosen to make mistakes show. A warp runs until it blocks, and the one that blocked last
+resumes first, which spreads warps as far apart as their barriers allow and reverses their order at each one.
+A copy counted on an mbarrier lands only when no warp can run without it.
+"""
+
+import math
+from collections.abc import Iterator
+
+from turnout.dsl.errors import DeviceError
+from turnout.sim import interpreter
+from turnout.sim.faults import Fault
+from turnout.sim.groups import BulkQueue
+from turnout.sim.lanes import lane_numbers, runs
+from turnout.sim.machine import Cluster, Launch, Path, Warp
+from turnout.sim.program import Program
+from turnout.sim.registers import Dim3
+
+
+class Scheduler:
+    def __init__(self, name: str, program: Program, launch: Launch, multiprocessors: int) -> None:
+        self._name, self._program, self._launch = name, program, launch
+        self._capacity = max(multiprocessors // launch.resources.cluster, 1)  # in clusters
+        self._queued = _clusters(launch.grid, launch.resources.cluster)
+        self._warps: list[Warp] = []  # the last has run most recently
+        self._stores: list[BulkQueue] = []  # of warps that have exited
+        self._stalled_at: dict[Warp, int] | None = None
+
+    def run(self) -> None:
+        for _ in range(self._capacity):
+            self._admit()
+        while self._warps:
+            if chosen := self._choose():
+                self._resume(*chosen)
+            elif self._land():
+                self._stalled_at = None
+            elif not self._expire():
+                raise DeviceError(self._deadlock())
+        for queue in self._stores:
+            queue.write(math.inf)
+
+    def _admit(self) -> None:
+        if (first := next(self._queued, None)) and self._program.nodes:
+            warps = [warp for block in Cluster(self._launch, first).blocks for warp in block.warps]
+            self._warps[:0] = warps
+
+    def _choose(self) -> tuple[Warp, Path] | None:
+        for warp in reversed(self._warps):
+            if path := interpreter.runnable(warp):
+                return warp, path
+        return None
+
+    def _resume(self, warp: Warp, path: Path) -> None:
+        self._warps.remove(warp)
+        try:
+            paused = interpreter.run(self._program, warp, path)
+        except Fault as fault:
+            raise DeviceError(f"Kernel `{self._name}` faulted at {warp.statement} in {warp}: {fault}.") from None
+        if paused:
+            self._warps.sort(key=lambda other: any(path.wait and path.wait.mbarriers for path in other.paths))
+            self._warps.insert(0, warp)
+        elif warp.live:
+            self._warps.append(warp)
+        else:
+            self._stores += warp.bulk.values()
+            if not warp.block.cluster.running:
+                self._admit()
+
+    def _land(self) -> bool:
+        """Lands the copies of one mbarrier, for the warp that has waited longest."""
+        for warp in self._warps:
+            for mbarrier in (mbarrier for path in warp.paths if path.wait for mbarrier in path.wait.mbarriers):
+                try:
+                    if mbarrier.land():
+                        return True
+                except Fault as fault:
+                    copy = mbarrier.inbound[0].statement
+                    raise DeviceError(
+                        f"Kernel `{self._name}` faulted when {copy} landed for {warp}: {fault}."
+                    ) from None
+        return False
+
+    def _expire(self) -> bool:
+        """Lets every `try_wait` fail and every long loop go on, unless that changed nothing the last time."""
+        state = {warp: warp.fingerprint() for warp in self._warps}
+        if state == self._stalled_at:
+            return False
+        self._stalled_at = state
+        for path in (path for warp in self._warps for path in warp.paths):
+            if path.wait and path.wait.expires:
+                path.wait = None
+        return True
+
+    def _deadlock(self) -> str:
+        waiting: dict[tuple[Dim3, str], list[int]] = {}
+        for warp in sorted(self._warps, key=lambda warp: (warp.block.index, warp.index)):
+            for path in warp.paths:
+                assert path.wait
+                node = self._program.nodes[path.node]
+                where = node.statement if path.task or path.wait.expires else node.meeting
+                lanes = f" (lanes {runs(lane_numbers(path.lanes).tolist())})" if len(warp.paths) > 1 else ""
+                what = f"{lanes} at {where}, for {path.wait.describe()}"
+                waiting.setdefault((warp.block.index, what), []).append(warp.index)
+        clauses = [
+            f"block {block}, warp{'s' * (len(warps) > 1)} {runs(warps)}{what}"
+            for (block, what), warps in waiting.items()
+        ]
+        return f"Kernel `{self._name}` is in deadlock. These wait: {'; '.join(clauses)}."
+
+
+def _clusters(grid: Dim3, size: int) -> Iterator[Dim3]:
+    """The first block of each."""
+    return ((x, y, z) for z in range(grid[2]) for y in range(grid[1]) for x in range(0, grid[0], size))
