@@ -53,7 +53,8 @@ class Memory:
 
     def store(self, address: Array, values: Array) -> None:
         """Of two stores to one address, the later wins."""
-        self.units[values.itemsize].put(self.locate(address, values.itemsize, True), values)
+        # Not `put`, which copies the whole array if its arguments lie between the array's first and last bytes.
+        self.units[values.itemsize][self.locate(address, values.itemsize, True).ravel()] = values.ravel()
 
     def spoil(self, index: Array | slice, size: int) -> None:
         """Poisons what an asynchronous copy is about to write, since it may land at any moment."""

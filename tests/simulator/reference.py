@@ -11,8 +11,8 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
-
 from simulator.harness import Boxes, aligned, launch, nans, normal
+
 from turnout.sim import Simulator
 
 TOLERANCE = 5e-3  # of the relative error; rounding the result to bf16 alone gives about 2e-3

@@ -1,8 +1,8 @@
 """The reference kernels against float64, at ragged sizes, with several tiles to a persistent block."""
 
 import pytest
-
 from simulator import reference
+
 from turnout.sim import Simulator
 
 GEMMS = ["gemm_cluster1", "gemm_cluster2", "sm80_gemm_128x128w4", "sm80_gemm_128x256w8"]
