@@ -5,6 +5,7 @@ are sorted into levels by their dependencies, and those of one level and family 
 """
 
 from collections.abc import Callable, Generator
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from turnout.sim.faults import Fault
 from turnout.sim.forms import Kind
 from turnout.sim.lanes import ALL, lane_flags
 from turnout.sim.machine import Warp
+from turnout.sim.registers import FILES
 from turnout.sim.steps import SLOTS, Operand, Step
 
 Closure = Callable[[Warp], None]
 Blocking = Callable[[Warp], Generator[Wait, None, None]]
 Selector = int | slice | Array
 Selection = tuple[int, Selector]  # a view, and rows of it
+Reader = tuple[int, Callable[[Array], Any]]  # a view, and what picks an operand from it
 
 # Costly steps wait for a level that is a multiple of this, so that chains of cheap ones do not split them up.
 _PHASE = 1 << 12
@@ -31,8 +34,8 @@ def batch(steps: list[Step]) -> list[Closure]:
 
 
 def _levels(steps: list[Step]) -> list[list[Step]]:
-    written: dict[int, dict[int, int]] = {file: {} for file in range(9)}  # by file and slot: the last level
-    touched: dict[int, dict[int, int]] = {file: {} for file in range(9)}
+    written: dict[int, dict[int, int]] = {file: {} for file in FILES}  # by file and slot: the last level
+    touched: dict[int, dict[int, int]] = {file: {} for file in FILES}
     last_load = last_store = 0
     storing: object = None
     batches: dict[tuple[int, object], list[Step]] = {}
@@ -88,9 +91,16 @@ def _select(operands: tuple[Operand, ...], kind: Kind) -> Selection:
     return view, _rows([operand.slots[0] for operand in operands])
 
 
-def _selections(steps: list[Step]) -> tuple[list[Selection], list[Selection]]:
+def _reader(view: int, rows: Selector) -> Reader:
+    if view == SLOTS:
+        return view, lambda _: rows
+    # `take` is three times as fast as indexing by an array.
+    return view, methodcaller("take", rows, 0) if isinstance(rows, np.ndarray) else itemgetter(rows)
+
+
+def _selections(steps: list[Step]) -> tuple[list[Reader], list[Selection]]:
     kind = steps[0].kind
-    reads = [_select(operands, kind) for operands in zip(*(step.reads for step in steps))]
+    reads = [_reader(*_select(operands, kind)) for operands in zip(*(step.reads for step in steps))]
     return reads, [_select(operands, kind) for operands in zip(*(step.writes for step in steps))]
 
 
@@ -126,11 +136,12 @@ def blocking(step: Step) -> Blocking:
     return run
 
 
-def _gather(warp: Warp, reads: list[Selection]) -> list[Any]:
+def _gather(warp: Warp, reads: list[Reader]) -> list[Array]:
     views = warp.views
+    operands = [pick(views[view]) for view, pick in reads]
     if warp.active == ALL:
-        return [rows if view == SLOTS else views[view][rows] for view, rows in reads]
-    return [rows if view == SLOTS else views[view][rows].take(warp.lanes, -1) for view, rows in reads]
+        return operands
+    return [x if view == SLOTS else x.take(warp.lanes, -1) for x, (view, _) in zip(operands, reads)]
 
 
 def _scatter(warp: Warp, writes: list[Selection], results: Any) -> None:
@@ -142,10 +153,10 @@ def _scatter(warp: Warp, writes: list[Selection], results: Any) -> None:
         warp.views[view][rows] = result
 
 
-def _pure(action: Callable[..., Any], reads: list[Selection], writes: list[Selection]) -> Closure:
+def _pure(action: Callable[..., Any], reads: list[Reader], writes: list[Selection]) -> Closure:
     def general(warp: Warp) -> None:
         views = warp.views
-        results = action(*[views[view][rows] for view, rows in reads])
+        results = action(*[pick(views[view]) for view, pick in reads])
         for (view, rows), result in zip(writes, results if len(writes) > 1 else (results,)):
             if warp.active != warp.live:
                 merged = views[view][rows]
@@ -161,6 +172,6 @@ def _pure(action: Callable[..., Any], reads: list[Selection], writes: list[Selec
         if warp.active != warp.live:
             return general(warp)
         views = warp.views
-        views[view_d][d] = action(views[view_a][a], views[view_b][b])
+        views[view_d][d] = action(a(views[view_a]), b(views[view_b]))
 
     return binary

@@ -41,6 +41,7 @@ class Form(NamedTuple):
     signature: str
     kind: Kind = Kind.LANEWISE
     aligned: bool = False  # all lanes that have not exited must be here
+    carries: int = 0  # how many words at the end of the signature stand for the carry flag, which is no operand
 
 
 # What a decoder may know of an operand: an integer literal's value, a vector's length as "{4", and otherwise

@@ -89,7 +89,8 @@ def parse(ptx: str, symbol: str) -> Entry:
     if not header:
         names = ", ".join(f"`{abbreviate(name)}`" for name in re.findall(r"\.entry\s+([\w$]+)", text))
         raise DeviceError(f"The PTX has no entry point `{abbreviate(symbol)}`; it has {names or 'none'}.")
-    declarations = [part for part in (header[1] or "").split(",") if part.strip()] + _MODULE_VARIABLE.findall(text)
+    declarations = [part for part in (header[1] or "").split(",") if part.strip()]
+    declarations += _MODULE_VARIABLE.findall(text, 0, header.start())
     entry = Entry(target[1], _tuning(header[2]), [_variable(part) for part in declarations], [], set())
     _body(text, header.end(), entry)
     return entry

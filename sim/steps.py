@@ -9,13 +9,14 @@ import numpy as np
 from turnout.sim import isa
 from turnout.sim.dtypes import DTYPES, DType
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Action, Form, Kind, Shape
+from turnout.sim.forms import Action, Kind, Shape
 from turnout.sim.lanes import ALL
 from turnout.sim.memory import RANK_SHIFT
 from turnout.sim.ptx import Scope, Statement
 from turnout.sim.registers import PREDICATE, SPECIALS, Register, RegisterLayout, file_of, integer, literal_bits
 
 SLOTS = -1  # the view of an operand whose slots are passed, in place of its values
+_CARRY = "<carry>"
 _NAME = re.compile(r"[^\s{},]+")
 _SUM = re.compile(r"\s*([^\s+-]+)\s*(?:\+?\s*(-?\s*\w+))?")
 _U32, _S64 = DTYPES["u32"], DTYPES["s64"]
@@ -58,7 +59,7 @@ class Binder:
         self.layout = RegisterLayout()
         self.every_lane = self.layout.constant(4, ALL).slot
         self._symbols = symbols
-        self._registers: dict[tuple[Scope | None, str], Register] = {}
+        self._registers: dict[tuple[Scope | None, str], Register] = {(None, _CARRY): self.layout.fresh(PREDICATE)}
         self._operands: dict[tuple[Scope, str, bool, DType, int], Operand] = {}
         self._shapes: dict[tuple[Scope, str], Shape] = {}
         self._steps: list[Step] = []
@@ -69,11 +70,11 @@ class Binder:
         shapes = tuple([self._shape(scope, text) for text in statement.operands])
         form, literals = isa.decode(statement.opcode, shapes)
         words = _words(form.signature)
-        if len(words) != len(shapes):
-            raise Fault(f"it has {len(shapes)} operands, and the simulator expects {len(words)}")
+        if len(words) != len(shapes) + form.carries:
+            raise Fault(f"it has {len(shapes)} operands, and the simulator expects {len(words) - form.carries}")
         reads, writes = [], []
         members = self.every_lane if form.aligned else None
-        for text, (role, dtype, length) in zip(statement.operands, words):
+        for text, (role, dtype, length) in zip(statement.operands + [_CARRY] * form.carries, words):
             if role == "[":
                 reads.append(self._address(statement, text))
             elif text[0] == "!":
@@ -86,17 +87,15 @@ class Binder:
                     reads.append(operand._replace(view=SLOTS) if role == "&" else operand)
                 if role == "@":
                     members = reads[-1].slots[0]
-        family = self._family(statement, form, literals, reads + writes)
+        family = statement.opcode, form.signature, literals, *[operand.view for operand in reads + writes]
         return [*self._steps, Step(statement, form.action, form.kind, reads, writes, family, members)]
-
-    @staticmethod
-    def _family(statement: Statement, form: Form, literals: tuple[int, ...], operands: list[Operand]) -> object:
-        return statement.opcode, form.signature, literals, *[operand.view for operand in operands]
 
     def operand(self, scope: Scope, text: str, dtype: DType, length: int = 0, write: bool = False) -> Operand:
         key = scope, text, write, dtype, length
         if found := self._operands.get(key):
             return found
+        if not length and (register := self._declared(scope, text)) and register.file == file_of(dtype):
+            return Operand(register.file, self.layout.view(register.file, dtype), (register.slot,))
         names = _NAME.findall(text.lstrip("|"))
         if len(names) != (length or 1) or text[0] == "[":
             raise Fault(f"`{text}` should be {f'a vector of {length} values' if length else 'a single value'}")
@@ -114,9 +113,8 @@ class Binder:
         return operand
 
     def _declared(self, scope: Scope | None, name: str) -> Register | None:
-        if scope is None:
-            return None
-        if found := self._registers.get((scope, name)):
+        found = self._registers.get((scope, name))
+        if found or scope is None:
             return found
         if declared := scope.register_type(name):
             found = self._registers[scope, name] = self.layout.fresh(file_of(DTYPES[declared]))

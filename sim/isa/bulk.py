@@ -81,8 +81,11 @@ def _deliver(
 
     def send(receiver: Block) -> None:
         index, mbarrier = tile.chunks(receiver, offset, True), find(receiver, signal_offset)
+
+        def land() -> None:
+            receiver.shared.units[16][index] = read().view(UNITS[16])
+
         receiver.shared.spoil(index, 16)
-        land = lambda: receiver.shared.units[16].put(index, read().view(UNITS[16]))  # noqa: E731
         mbarrier.inbound.append(Inbound(warp.statement, land, tile.size))
 
     for rank in ranks:

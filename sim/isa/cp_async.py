@@ -1,5 +1,7 @@
 """`cp.async`: each thread's copies of 4, 8 or 16 bytes from global to shared memory."""
 
+from functools import partial
+
 import numpy as np
 
 from turnout.sim.barriers import Inbound
@@ -55,7 +57,7 @@ def _issue(warp: Warp, target: Array, source: Array, size: int, lengths: Array |
             values = np.zeros(kept.shape, UNITS[size])
             values[kept > 0] = memory.units[size].take(origin[:, lanes][kept > 0])
             values[..., None].view(np.uint8)[np.arange(size) >= kept[..., None]] = 0
-        shared.units[size].put(to[:, lanes], values)
+        shared.units[size][to[:, lanes].ravel()] = values.ravel()
 
     shared.spoil(to, size)
     warp.copies.copies.append(Copy(warp.statement, warp.lanes, warp.copies.committed, lane_flags(warp.active), write))
@@ -90,14 +92,10 @@ def _arrive(spelling: Spelling) -> Form:
     spelling.require("b64")
 
     def arrive(warp: Warp, address: int, lanes: Array) -> None:
-        mbarrier, earlier, flags = (
-            find(*owner(warp, space, address)),
-            list(warp.copies.copies),
-            lane_flags(int((1 << lanes).sum())),
-        )
+        mbarrier, flags = find(*owner(warp, space, address)), lane_flags(int((1 << lanes).sum()))
         if not counted:
             mbarrier.pending += len(lanes)
-        land = lambda: warp.copies.land(earlier, lambda _: flags)  # noqa: E731
+        land = partial(warp.copies.land, list(warp.copies.copies), lambda _: flags)
         mbarrier.inbound.append(Inbound(warp.statement, land, arrivals=len(lanes)))
 
     def action(warp: Warp, addresses: Array) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, Array
+from turnout.sim.dtypes import DTYPES, Array, bits_of
 from turnout.sim.faults import Fault
 from turnout.sim.forms import Action, Form, Spelling
 from turnout.sim.isa.floating import paired
@@ -38,19 +38,42 @@ _OPERATIONS: dict[str, tuple[int, Action]] = {
     "neg": (1, np.negative),
 }
 _PRODUCTS: dict[str, Action] = {"lo": np.multiply, "hi": _high, "wide": _wide}
-NAMES = {*_OPERATIONS, "mul", "mad"}
+_WITH_CARRY = ("addc", "subc", "madc")
+NAMES = {*_OPERATIONS, *_WITH_CARRY, "mul", "mad"}
 
 
 def decode(spelling: Spelling, type_name: str) -> Form:
+    carry_out = spelling.name.startswith(("add", "sub", "mad")) and spelling.flag("cc")
+    if carry_out or spelling.name in _WITH_CARRY:
+        return _extended(spelling, type_name, carry_out)
     if spelling.name in ("mul", "mad"):
         return _multiply(spelling, type_name)
     count, function = _OPERATIONS[spelling.name]
-    action = function
+    signature = f"={type_name}" + f" {type_name}" * count
     if spelling.name in ("add", "sub") and type_name == "s32" and spelling.flag("sat"):
-        action = lambda a, b: np.clip(function(a.astype(np.int64), b), -(2**31), 2**31 - 1)  # noqa: E731
-    elif spelling.name in ("min", "max") and spelling.flag("relu"):
-        action = lambda a, b: np.maximum(function(a, b), 0)  # noqa: E731
-    return Form(paired(action, type_name), f"={type_name}" + f" {type_name}" * count)
+        return Form(lambda a, b: np.clip(function(a.astype(np.int64), b), -(2**31), 2**31 - 1), signature)
+    if spelling.name in ("min", "max") and spelling.flag("relu"):
+        return Form(paired(lambda a, b: np.maximum(function(a, b), 0), type_name), signature)
+    return Form(paired(function, type_name), signature)
+
+
+def _extended(spelling: Spelling, type_name: str, carry_out: bool) -> Form:
+    """One word of a longer sum or difference."""
+    carry_in, sign = spelling.name in _WITH_CARRY, -1 if spelling.name.startswith("sub") else 1
+    product = _PRODUCTS[spelling.one_of("lo", "hi")] if spelling.name.startswith("mad") else None
+
+    def action(*operands: Array) -> Array | tuple[Array, Array]:
+        if product:
+            operands = (product(*operands[:2]), *operands[2:])
+        first, *others = (bits_of(x).astype(object) for x in operands)
+        total: Array = first + sign * sum(others)
+        word: Array = (total % 256 ** operands[0].itemsize).astype(np.uint64)
+        return (word, word != total) if carry_out else word
+
+    signature = (
+        f"=b{type_name[1:]}" + f" {type_name}" * (3 if product else 2) + " pred" * carry_in + " =pred" * carry_out
+    )
+    return Form(action, signature, carries=carry_in + carry_out)
 
 
 def _multiply(spelling: Spelling, type_name: str) -> Form:
