@@ -6,6 +6,7 @@ Both finish at the wait that demands it and no sooner.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -81,17 +82,16 @@ class BulkQueue:
     def __init__(self) -> None:
         self.committed = 0
         self.reading: deque[BulkStore] = deque()
-        self.writing: deque[tuple[BulkStore, Array]] = deque()
+        self.writing: deque[tuple[int, Callable[[], None]]] = deque()  # with their groups
 
     def wait(self, newest: int, reads_only: bool) -> None:
         limit = self.committed - newest
         while self.reading and self.reading[0].group < limit:
             store = self.reading.popleft()
-            self.writing.append((store, store.source.finish()))
+            self.writing.append((store.group, partial(store.write, store.source.finish())))
         if not reads_only:
             self.write(limit)
 
     def write(self, limit: float) -> None:
-        while self.writing and self.writing[0][0].group < limit:
-            store, data = self.writing.popleft()
-            store.write(data)
+        while self.writing and self.writing[0][0] < limit:
+            self.writing.popleft()[1]()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +70,12 @@ class Cluster:
             raise Fault(f"it touches the shared memory of block {self.blocks[rank].index}, which has exited")
         return self.blocks[rank]
 
+    def release(self) -> None:
+        """Frees registers and shared memory now. The garbage collector would let a long launch pile them up."""
+        for block in self.blocks:
+            block.warps.clear()
+        self.blocks.clear()
+
 
 class Block:
     def __init__(self, launch: Launch, cluster: Cluster, index: Dim3) -> None:
@@ -107,7 +114,6 @@ class Warp:
             Place(launch.grid, block.index, resources.cluster, resources.threads, index)
         )
         self.spaces = {**launch.spaces, "shared": block.shared}
-        self.local = LocalMemory(resources.local_bytes, WARP)
         self.live = (1 << min(resources.threads - WARP * index, WARP)) - 1
         self.paths = [Path(0, self.live)]  # in program order
         self.trips = 0  # backward branches taken
@@ -121,6 +127,10 @@ class Warp:
 
     def __str__(self) -> str:
         return f"block {self.block.index}, warp {self.index}"
+
+    @cached_property
+    def local(self) -> LocalMemory:
+        return LocalMemory(self.block.resources.local_bytes, WARP)
 
     @property
     def lanes(self) -> Array:

@@ -63,8 +63,9 @@ class Scheduler:
         elif warp.live:
             self._warps.append(warp)
         else:
-            self._stores += warp.bulk.values()
+            self._stores += [queue for queue in warp.bulk.values() if queue.writing]
             if not warp.block.cluster.running:
+                warp.block.cluster.release()
                 self._admit()
 
     def _land(self) -> bool:

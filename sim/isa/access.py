@@ -54,7 +54,7 @@ def route(warp: Warp, space: str, address: Array) -> Iterator[tuple[Memory, Arra
             within = np.where(mine, address - (int(address[mine][0]) - first), first)
             for memory, part, _ in route(warp, space, within):
                 chosen = mine if part is ... else mine & part
-                lanes = warp.lanes << LANE_SHIFT if memory is warp.local else 0
+                lanes = warp.lanes << LANE_SHIFT if space == "local" else 0
                 yield memory, chosen, (within | lanes)[chosen]
 
 

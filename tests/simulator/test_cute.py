@@ -97,6 +97,38 @@ def test_wgmma_descriptors(dtype, a_atom, b_atom, n, k):
 
 
 @cute.kernel
+def pipelined(a: Int64, b: Int64, c: Int64, _: cutlass.Constexpr):
+    """Adds steps 0, 0, 2, 3 and 0 of K, with one in flight across the loop's branches."""
+    mma = make_trivial_tiled_mma(Float16, Float16, OperandMajorMode.K, OperandMajorMode.K, Float32, (1, 1, 1), (64, 16))
+    mine = mma.get_slice(cute.arch.thread_idx()[0])
+    left = mma.make_fragment_A(mine.partition_A(stage(tensor(a, Float16, (64, 64), (64, 1)), 0, "K_SW128")))
+    right = mma.make_fragment_B(mine.partition_B(stage(tensor(b, Float16, (16, 64), (64, 1)), 16384, "K_SW128")))
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_threads()
+    acc = cute.make_rmem_tensor(mma.partition_shape_C((64, 16)), Float32)
+    acc.fill(0.0)
+    atom, one = cute.make_mma_atom(mma.op), cute.arch.grid_dim()[0]
+    atom.set(warpgroup.Field.ACCUMULATE, True)
+    warpgroup.fence()
+    cute.gemm(atom, acc, left[None, None, 0], right[None, None, 0], acc)
+    warpgroup.commit_group()
+    for i in cutlass.range(5 * one, unroll=1):
+        if i != one:
+            warpgroup.fence()
+            cute.gemm(atom, acc, left[None, None, i & 3], right[None, None, i & 3], acc)
+            warpgroup.commit_group()
+        warpgroup.wait_group(1)
+    warpgroup.wait_group(0)
+    mine.partition_C(tensor(c, Float32, (64, 16), (16, 1))).store(acc.load())
+
+
+def test_an_accumulator_in_flight_across_branches():
+    a, b, c = normal(0, 64, 64, dtype=np.float16), normal(1, 16, 64, dtype=np.float16), nans(64, 16, dtype=np.float32)
+    compile_and_run(pipelined, None, a, b, c)
+    np.testing.assert_allclose(c, a * np.repeat([3.0, 0, 1, 1], 16) @ b.astype(np.float64).T, atol=1e-4)
+
+
+@cute.kernel
 def pointwise(a: Int64, b: Int64, c: Int64, config: cutlass.Constexpr):
     dtype, functions = config
     thread = cute.arch.thread_idx()[0]

@@ -104,6 +104,7 @@ def test_a_fault_names_its_line_block_and_warp():
         (INIT.format(1) + ARRIVE * 2, "an arrival in phase 1 before any wait saw phase 0 end"),
         (INIT.format(2) + ARRIVE.removeprefix("@p0"), "gets 32 arrivals, and its phase lacks 2 of 2"),
         (INIT.format(1) + "mbarrier.expect_tx.shared.b64 [smem+512], 32768;", "would expect 1048576 bytes"),
+        (INIT.format(2) + "cp.async.mbarrier.arrive.noinc.shared.b64 [smem+512];" + SPIN, "landed .* 32 arrivals"),
         ("T: .branchtargets A; brx.idx tid, T; A:", "index 31 is outside the table of 1 labels"),
         ("setp.gt.u32 p0, tid, 4; @p0 trap;", "lane 5 trapped"),
     ],

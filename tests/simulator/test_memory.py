@@ -128,3 +128,9 @@ def test_offsets_past_32_bits_in_sparse_memory():
         cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
     run(body, rows, Boxes(rows, (4, 3)), out, threads=1)
     assert out.tolist() == [[0, 0, 0, 0], [4, 0, 0, 0], [1, 2, 3, 4]]
+
+
+def test_prefetches_touch_nothing():
+    body = """prefetch.global.L2 [arg0+4096]; prefetch.tensormap [arg1]; cp.async.bulk.prefetch.L2.global [arg0], 4096;
+        cp.async.bulk.prefetch.tensor.1d.L2.global [arg1, {0}]; ld.shared.b32 r0, [smem];"""
+    assert results(body, Boxes(aligned(np.zeros(4), np.int32), (4,)), threads=1) == [0x7FFF7FFF]
