@@ -46,6 +46,8 @@ OPERATIONS = COMPARISONS | {
     # The same two, where the compiler has proved that neither operand is negative.
     "udiv": Operation(operator.floordiv, 2, ("int",)),
     "umod": Operation(operator.mod, 2, ("int",)),
+    "by_reciprocal": Operation(lambda value, bits, shift: value * (bits + 2**32) >> 31 + shift, 3, ("int",)),
+    "bit_length": Operation(int.bit_length, 1, ("int",)),
     "shl": Operation(operator.lshift, 2, ("int",), "<<"),
     "shr": Operation(operator.rshift, 2, ("int",), ">>"),
     "and": Operation(operator.and_, 2, BITS, "&"),

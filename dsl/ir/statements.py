@@ -300,4 +300,4 @@ def replace_values(block: Block, replacements: Mapping[Value, Expr]) -> Block:
 def clone(block: Block, replacements: Mapping[Value, Expr] | None = None) -> Block:
     """A copy of the block that defines values of its own."""
     fresh = {value: dataclasses.replace(value) for stmt in walk(block) for value in stmt.defines}
-    return replace_values(block, {**fresh, **(replacements or {})})
+    return replace_values(transform(block, lambda stmt: [stmt.but()]), {**fresh, **(replacements or {})})

@@ -16,6 +16,7 @@ class _Verifier:
     def __init__(self, after: str) -> None:
         self.after = after
         self.defined: set[Value] = set()
+        self.seen: set[Stmt] = set()
 
     def block(self, block: Block, outer: set[Value]) -> None:
         visible = set(outer)
@@ -25,12 +26,15 @@ class _Verifier:
                 line = show_block([stmt]).splitlines()[0]
                 raise CompilerError(f"invalid IR after {self.after} (a bug in Turnout): {fault}: {line}")
             self.defined.update(stmt.defines)
+            self.seen.add(stmt)
             if isinstance(stmt, Region):
                 self.block(stmt.body, visible.union(stmt.defines))
             else:
                 visible.update(stmt.defines)
 
     def scope_fault(self, stmt: Stmt, visible: set[Value]) -> str | None:
+        if stmt in self.seen:  # Passes know a statement by its identity.
+            return "a statement stands in two places"
         if not visible.issuperset(stmt.reads):
             return "a value is read outside its scope"
         if not visible.issuperset(set(stmt.writes) - set(stmt.defines)):

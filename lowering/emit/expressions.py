@@ -1,0 +1,137 @@
+"""Expressions as CuTe DSL code, for one element of a thread's part of a tile."""
+
+import math
+from collections.abc import Sequence
+
+from turnout.dsl.core import Layout
+from turnout.dsl.dtypes import DType, bf16, boolean, f16, f32, i32, i64
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, values_in
+from turnout.dsl.operations import COMPARISONS, OPERATIONS
+from turnout.lowering.emit.writer import Names
+from turnout.lowering.passes.choose_divisions import is_power_of_two
+
+TYPES = {f16: "Float16", bf16: "BFloat16", f32: "Float32", i32: "Int32", i64: "Int64", boolean: "Boolean"}
+
+_FLOAT_CALLS = {
+    "div": "cute.math.div({}, full=True)",  # An exactly rounded one is a subroutine, which serialises every wgmma.
+    "fma": "cute.math.fma({})",
+    "min": "cute.arch.fmin({})",
+    "max": "cute.arch.fmax({})",
+    "abs": "cute.math.abs({})",
+    "floor": "cute.math.floor({})",
+    "exp2": "cute.math.exp2({}, fastmath=True)",
+    "log2": "cute.math.log2({}, approx=True)",
+    "sqrt": "cute.math.sqrt({}, approx=True)",
+    "rsqrt": "cute.math.rsqrt({}, approx=True)",
+    "tanh": "cute.math.tanh({}, approx=True)",
+}
+_INTEGER_CALLS = {
+    "min": "cutlass.min({})",
+    "max": "cutlass.max({})",
+    "abs": "cute.math.abs({})",
+    "by_reciprocal": "by_reciprocal({})",
+    "udiv": "udiv({})",
+    "umod": "umod({})",
+}
+# How tightly Python binds each operator. A call or a name binds tightest.
+_ATOM, _UNARY = 9, 8
+_BINDING = {"*": 7, "//": 7, "%": 7, "+": 6, "-": 6, "<<": 5, ">>": 5, "&": 4, "^": 3, "|": 2}
+_BINDING |= {operation.symbol: 1 for operation in COMPARISONS.values()}
+
+Code = tuple[str, int]
+
+
+def combiner(op: str, dtype: DType) -> str:
+    """A function of two values, for reductions."""
+    if op == "add":
+        return "operator.add"
+    return (_FLOAT_CALLS if dtype is f32 else _INTEGER_CALLS)[op].removesuffix("({})")
+
+
+def layout_code(layout: Layout) -> str:
+    return f"cute.make_layout({layout.shape}, stride={layout.stride})"
+
+
+def _literal(value: Const) -> Code:
+    text = repr(value.value) if math.isfinite(value.value) else f'float("{value.value}")'
+    return text, _UNARY if text.startswith("-") else _ATOM
+
+
+def _wrapped(code: Code, binding: int) -> str:
+    return f"({code[0]})" if code[1] < binding else code[0]
+
+
+def _binary(left: Code, symbol: str, right: Code) -> Code:
+    binding = _BINDING[symbol]
+    # Bit operators bind in ways that few remember, and comparisons would chain: spell both out.
+    least = _UNARY if 1 < binding < 6 else binding + (binding == 1)
+    return f"{_wrapped(left, least)} {symbol} {_wrapped(right, max(least, binding + 1))}", binding
+
+
+def _steps(layout: Layout, index: str) -> Code:
+    """`layout(index)`, for Python to work out while CuTe traces."""
+    if index.isdigit():
+        return str(layout(int(index))), _ATOM
+    total: Code | None = None
+    modes, below = layout.flat_modes, 1
+    for n, (size, stride) in enumerate(modes):
+        term: Code = index, _ATOM if index.isidentifier() else 0
+        for symbol, operand, needed in (("//", below, below > 1), ("%", size, n < len(modes) - 1), ("*", stride, stride != 1)):
+            term = _binary(term, symbol, (str(operand), _ATOM)) if needed else term
+        total, below = _binary(total, "+", term) if total else term, below * size
+    assert total is not None
+    return total
+
+
+class Expressions:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+
+    def name(self, value: Expr) -> str:
+        assert isinstance(value, Value)
+        return self.names(value, value.name)
+
+    def __call__(self, expr: Expr, index: Sequence[str] = ()) -> str:
+        return self.code(expr, index)[0]
+
+    def typed(self, expr: Expr, index: Sequence[str] = ()) -> str:
+        """Never a bare Python number."""
+        return self._typed(expr, index)[0]
+
+    def _typed(self, expr: Expr, index: Sequence[str]) -> Code:
+        code = self.code(expr, index)
+        return code if values_in(expr) else (f"{TYPES[expr.dtype]}({code[0]})", _ATOM)
+
+    def code(self, expr: Expr, index: Sequence[str]) -> Code:
+        if isinstance(expr, Const):
+            return _literal(expr)
+        if isinstance(expr, Value):
+            at = ", ".join(i if size > 1 else "0" for i, size in zip(index, expr.shape))
+            return self.name(expr) + (f"[{at}]" if expr.shape else ""), _ATOM
+        assert isinstance(expr, Apply)
+        op, args, kind = expr.op, expr.args, TYPES[expr.dtype]
+        if op in ("steps", "rearrange"):
+            assert isinstance(expr.detail, tuple)
+            if op == "steps":
+                return _steps(expr.detail[1], index[expr.detail[0]])
+            inner = dict(zip(expr.detail, index))
+            return self.code(args[0], [inner.get(axis, "0") for axis in range(len(args[0].shape))])
+        if op == "where":
+            return f"where({', '.join(self(arg, index) for arg in args)}, {kind})", _ATOM
+        if op == "cast" and expr.dtype is i32 and args[0].dtype is f32:
+            return f"truncate({self.typed(args[0], index)})", _ATOM
+        if op == "cast":
+            static = expr.dtype is i64 and not values_in(expr)
+            return self.code(args[0], index) if static else (f"{kind}({self(args[0], index)})", _ATOM)
+        if call := (_FLOAT_CALLS if expr.dtype is f32 else _INTEGER_CALLS).get(op):
+            return call.format(", ".join(self.typed(arg, index) for arg in args)), _ATOM
+        if op == "not":
+            return _binary(self._typed(args[0], index), "^", ("True" if expr.dtype is boolean else "-1", _UNARY))
+        if op == "neg":
+            return "-" + _wrapped(self.code(args[0], index), _ATOM), _UNARY
+        # Python would work a static float out in 64 bits.
+        left = self._typed(args[0], index) if args[0].dtype is f32 and not values_in(expr) else self.code(args[0], index)
+        if op in ("floordiv", "mod") and isinstance(by := args[1], Const) and is_power_of_two(by):
+            symbol, operand = (">>", by.value.bit_length() - 1) if op == "floordiv" else ("&", by.value - 1)
+            return _binary(left, symbol, (str(operand), _ATOM))
+        return _binary(left, OPERATIONS[op].symbol, self.code(args[1], index))

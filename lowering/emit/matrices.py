@@ -1,0 +1,109 @@
+"""Statements that go through CuTe's MMA and copy atoms: ldmatrix, stmatrix, mma.sync, wgmma and the TMA store."""
+
+from turnout.dsl.core import Layout, concatenate
+from turnout.dsl.dtypes import DType
+from turnout.dsl.ir.expressions import ZERO, Expr, apply
+from turnout.dsl.ir.statements import Matmul
+from turnout.lowering import matmuls, shared_layouts
+from turnout.lowering.emit.expressions import TYPES, layout_code
+from turnout.lowering.emit.tiles import TileEmitter, counts_of
+from turnout.lowering.launch import Launch
+from turnout.lowering.machine import (
+    GROUP,
+    SHARED_BASE,
+    THREAD,
+    Buffer,
+    LoadMatrices,
+    Mma,
+    Shared,
+    StoreMatrices,
+    TmaStore,
+)
+from turnout.lowering.passes.route_stores import GROUP_ROWS
+from turnout.lowering.targets import WARPGROUP
+
+FIRST_STORE_BARRIER = 2  # 0 joins the block, and 1 the compute warps.
+
+
+class MatrixEmitter:
+    def __init__(self, launch: Launch, tiles: TileEmitter) -> None:
+        self.launch, self.tiles, self.out, self.code = launch, tiles, tiles.out, tiles.code
+        self.slots: dict[Shared, Expr] = {}
+
+    def tensor(self, buffer: Buffer, transposed: bool = False, start: Expr | None = None, depth: int = 0) -> str:
+        """A buffer as a (rows, columns, slot) CuTe tensor."""
+        swizzle, (rows, columns) = buffer.byte_swizzle, buffer.layout.layout
+        slots = Layout(depth or buffer.depth, buffer.slot_bytes // buffer.dtype.bytes)
+        layout = self.out.once(f"{buffer.name}_layout", layout_code(concatenate(rows, columns, slots)))
+        address = self.code(start or SHARED_BASE + buffer.offset)
+        pattern = f"cute.make_swizzle({swizzle.bits}, {swizzle.base}, {swizzle.shift})"
+        code = f"shared_tensor({address}, {TYPES[buffer.dtype]}, {pattern}, {layout}, {buffer.alignment})"
+        name = self.out.once(f"{buffer.name}_shared", code)
+        return f"transposed({name})" if transposed else name
+
+    def in_slot(self, partition: str, tile: Shared) -> str:
+        return f"{partition}[None, None, None, {self.code(self.slots[tile])}]"
+
+    def mma(self, dtype: DType, warps: tuple[int, int] | None = None) -> str:
+        return self.out.once("mma", f"tiled_mma({TYPES[dtype]}, {warps or self.launch.schedule.warps})")
+
+    def move(self, stmt: LoadMatrices | StoreMatrices) -> None:
+        address = f"lambda r, c: {self.code(stmt.address, 'rc')}"
+        if isinstance(stmt, StoreMatrices):
+            self.out.line(f"stmatrix({self.code.name(stmt.value)}, {stmt.transposed}, {address})")
+            return
+        self.tiles.start(stmt.target)
+        step = "" if stmt.step is None else f", step={stmt.step}"
+        self.out.line(f"ldmatrix({self.code.name(stmt.target)}, {stmt.transposed}, {address}{step})")
+
+    def mma_step(self, stmt: Mma) -> None:
+        accumulator, a, b = map(self.code.name, (stmt.target, stmt.a, stmt.b))
+        self.out.line(f"mma_step({self.mma(stmt.a.dtype)}, {accumulator}, {a}, {b}, {stmt.step})")
+
+    def wgmma(self, stmt: Matmul) -> None:
+        down, across = self.launch.schedule.warps
+        operands = {side: matmuls.shared_operand(operand, side) for side, operand in (("A", stmt.a), ("B", stmt.b))}
+        source = f"warpgroup.OperandSource.{'SMEM' if operands['A'] else 'RMEM'}"
+        majors = ", ".join(f"OperandMajorMode.{'MN' if found and _is_across(*found) else 'K'}" for found in operands.values())
+        shape = f"{(down // 4, across)}, {stmt.target.shape[1] // across}"
+        mma = self.out.once("wgmma", f"tiled_wgmma({TYPES[stmt.a.dtype]}, {shape}, {source}, {majors})")
+        arguments = []
+        for side, found in operands.items():
+            if found is None:
+                arguments.append(f"as_operand({self.code.name(stmt.a)})")
+                continue
+            tile, reversed_axes = found
+            part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({self.tensor(tile.buffer, reversed_axes)})"
+            arguments.append(self.in_slot(self.out.once(f"{tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})"), tile))
+        self.tiles.start(stmt.target)
+        accumulator = f"as_wgmma_accumulator({self.code.name(stmt.target)})"
+        self.out.line(f"start_wgmma({mma}, {accumulator}, {', '.join(arguments)}, accumulate={stmt.accumulate})")
+
+    def tma_store(self, stmt: TmaStore) -> None:
+        buffer, tile, (down, across) = stmt.buffer, stmt.value, self.launch.schedule.warps
+        slots, width = buffer.depth // self.launch.groups, stmt.tensor_map.box[0]
+        start = SHARED_BASE + buffer.offset + GROUP * (slots * buffer.slot_bytes)
+        atom = f"cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), {TYPES[tile.dtype]})"
+        copy = self.out.once("panel_copy", f"cute.make_tiled_copy_C({atom}, {self.mma(tile.dtype, (4, 1))})")
+        part = f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({self.tensor(buffer, False, start, slots)})"
+        destination = self.out.once(f"{buffer.name}_destination", part)
+        leader = self.out.once("is_leader", f"{self.code(apply('eq', THREAD % WARPGROUP, 0))}")
+        columns = tile.shape[1] // across
+        origin = [stmt.origin[n] for n in stmt.tensor_map.dimensions]
+        group_row, group_column = (GROUP, ZERO) if across == 1 else (GROUP % (down // 4), GROUP // (down // 4))
+        column, row = self.code(origin[0] + group_column * columns), self.code(origin[1] + group_row * GROUP_ROWS)
+        panels, repeats = columns // width, counts_of(tile)[0] // 2
+        with self.out.block(f"for panel in cutlass.range_constexpr({panels * repeats})"):
+            staged = f"{destination}[None, None, None, panel % {slots}]"
+            barrier = self.code(GROUP + FIRST_STORE_BARRIER)
+            self.out.line(f"stage_panel({copy}, {self.code.name(tile)}, panel, {staged}, {slots}, {leader}, {barrier})")
+            with self.out.block(f"if {leader}"):
+                row = f"({row}) + panel // {panels} * {16 * down}" if repeats > 1 else row
+                coordinates = ", ".join([f"({column}) + panel % {panels} * {width}", row, *map(self.code, origin[2:])])
+                source = f"{self.code(start)} + panel % {slots} * {buffer.slot_bytes}"
+                self.out.line(f"tma_store({source}, {self.out.names(stmt.tensor_map, '')}, [{coordinates}])")
+
+
+def _is_across(tile: Shared, reversed_axes: bool) -> bool:
+    """Whether the contiguous axis is the first of the two that CuTe sees."""
+    return (shared_layouts.major_axis(tile.buffer.layout, tile.dtype) == 1) == reversed_axes

@@ -1,0 +1,92 @@
+"""Lines, indentation and names for one emitted function."""
+
+import builtins
+import itertools
+import keyword
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from turnout.dsl.ir.expressions import Source
+from turnout.lowering.emit.prelude import reserved_names
+
+WIDTH = 120
+OWN_NAMES = ("compute", "produce", "kernel", "entry", "arguments", "r", "c", "n", "panel", "blocks", "address")
+
+
+def comment(text: str) -> str:
+    """A user's text as one comment line."""
+    return "# " + "".join(character if character.isprintable() else " " for character in text)[: WIDTH - 20].rstrip()
+
+
+def wrap(text: str, depth: int) -> str:
+    """Indents a line, and breaks a long one after a comma, inside as few brackets as it can."""
+    lines, line, nesting = [], "    " * depth + text, 0
+    while len(line) > WIDTH and not text.startswith("#"):
+        levels = list(itertools.accumulate(((c in "([") - (c in ")]") for c in line), initial=nesting))
+        commas = [found.end() for found in re.finditer(r",(?= )", line) if levels[found.end()] > 0]
+        commas = [at for at in commas if not re.search(r"lambda [\w, ]*$", line[:at])]
+        if not commas:
+            break
+        fitting = [at for at in commas if WIDTH // 3 < at <= WIDTH]
+        at = min(fitting, key=lambda at: (levels[at], -at), default=commas[0])
+        lines.append(line[:at])
+        line, nesting = "    " * (depth + 2) + line[at + 1 :], levels[at]
+    return "\n".join([*lines, line])
+
+
+def identifier(text: str) -> str:
+    return re.sub(r"^[0-9_]+", "", re.sub(r"[^A-Za-z0-9]+", "_", text))[:40]
+
+
+class Names:
+    """Gives each thing a name of its own, as near to the kernel's as is free."""
+
+    def __init__(self, inherited: "Names | None" = None) -> None:
+        self.given: dict[Hashable, str] = dict(inherited.given) if inherited else {}
+        self.taken = {*self.given.values(), *reserved_names(), *OWN_NAMES, *keyword.kwlist, *dir(builtins)}
+        self.counts: dict[str, int] = {}
+
+    def __call__(self, thing: Hashable, wish: str) -> str:
+        if thing not in self.given:
+            stem = identifier(wish)
+            name = stem
+            while not name or name in self.taken:
+                self.counts[stem] = self.counts.get(stem, 0) + 1
+                name = f"{stem}_{self.counts[stem]}" if stem else f"t{self.counts[stem]}"
+            self.taken.add(name)
+            self.given[thing] = name
+        return self.given[thing]
+
+
+class Writer:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.setup: list[str] = []  # Made once, at the top of the function.
+        self.lines: list[str] = []
+        self.depth = 1
+        self.source: Source | None = None
+
+    def line(self, text: str) -> None:
+        self.lines.append(wrap(text, self.depth))
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header + ":")
+        self.depth += 1
+        start = len(self.lines)
+        yield
+        if all(line.lstrip().startswith("#") for line in self.lines[start:]):
+            self.line("pass")
+        self.depth -= 1
+
+    def cite(self, source: Source | None) -> None:
+        if source and source != self.source:
+            self.source = source
+            self.line(comment(f"{source}  {source.text}"))
+
+    def once(self, wish: str, code: str) -> str:
+        """The name of an object that the function builds once, before its loops."""
+        if code not in self.names.given:
+            self.setup.append(wrap(f"{self.names(code, wish)} = {code}", 1))
+        return self.names(code, wish)

@@ -1,0 +1,72 @@
+"""One launch on its way through the passes."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from turnout.dsl.errors import KernelError
+from turnout.dsl.ir.expressions import Expr, Source, Value, mistake
+from turnout.dsl.ir.statements import Assign, Block, Matmul, Tensor, each
+from turnout.dsl.schedule import Schedule
+from turnout.lowering.facts import Facts
+from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, Ring
+from turnout.lowering.spreads import Threads
+from turnout.lowering.targets import WARPGROUP, Target
+
+BUILT_IN = (THREAD, GROUP, BLOCK, SHARED_BASE)
+
+
+@dataclass
+class Launch:
+    name: str
+    target: Target
+    schedule: Schedule
+    tensors: tuple[Tensor, ...]
+    host: Block  # scalars and requirements, evaluated before any launch
+    body: Block
+    source: Source | None
+    wgmma: bool = field(init=False)
+    rings: list[Ring] = field(default_factory=list)  # those that have barriers
+    tickets: Ring | None = None  # carries work items, drawn from the counter, from the producer to the consumers
+    shared_bytes: int = 0
+    blocks: Expr | None = None
+    counter: Value | None = None  # the address of a zero that the launch leaves zero
+
+    def __post_init__(self) -> None:
+        # A warpgroup is four warps down the rows. Other shapes use mma.sync, on every target.
+        self.wgmma = self.target.warpgroups and self.schedule.warps[0] % 4 == 0 and bool(each(Matmul, self.body))
+
+    @cached_property
+    def threads(self) -> Threads:
+        return Threads(self.schedule.warps)
+
+    @property
+    def groups(self) -> int:
+        """Compute warpgroups."""
+        return self.schedule.threads // WARPGROUP
+
+    @property
+    def cluster(self) -> int:
+        return self.schedule.cluster[0] * self.schedule.cluster[1]
+
+    @property
+    def block_threads(self) -> int:
+        """A launch with rings has one more warpgroup, for the producer."""
+        return self.schedule.threads + WARPGROUP * bool(self.rings)
+
+    def facts(self) -> Facts:
+        ranges = {THREAD: self.schedule.threads, GROUP: max(self.groups, 1), BLOCK: 2**31 - 1}
+        return Facts(self.host + self.body, self.tensors, ranges)
+
+    def on_host(self, name: str, expr: Expr) -> Expr:
+        """Has the host compute a scalar, which then reaches the kernel as a parameter."""
+        if not getattr(expr, "args", ()):
+            return expr
+        for stmt in self.host:
+            if isinstance(stmt, Assign) and stmt.value == expr and stmt.target.name == name:
+                return stmt.target
+        value = Value(name, expr.dtype)
+        self.host.append(Assign(value, expr))
+        return value
+
+    def refuse(self, message: str, source: Source | None = None) -> KernelError:
+        return mistake(source or self.source, f"on {self.target.arch}, {message}")

@@ -1,0 +1,342 @@
+"""What lowering adds to the IR: tiles with a place, rings of shared buffers, and the statements that move them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from turnout.dsl.core import Layout, Swizzle, SwizzledLayout, coalesce
+from turnout.dsl.dtypes import DType, i32
+from turnout.dsl.ir.expressions import TRUE, ZERO, Apply, Expr, Shape, Source, Value, as_expr
+from turnout.dsl.ir.statements import Box, Node, Region, Stmt, Tensor
+from turnout.lowering.spreads import Spread
+
+# Indices that every role has. THREAD counts the compute threads alone.
+THREAD = Value("thread", i32)
+GROUP = Value("group", i32)
+BLOCK = Value("block", i32)
+SHARED_BASE = Value("smem", i32)
+
+
+@dataclass(eq=False)
+class Registers(Value):
+    """A tile that threads hold."""
+
+    spreads: tuple[Spread, ...] = ()
+
+    @property
+    def counts(self) -> Shape:
+        """The shape of one thread's part."""
+        return tuple(spread.count for spread in self.spreads)
+
+
+@dataclass(eq=False)
+class Fragment(Registers):
+    """An operand of mma.sync that ldmatrix fills: (m, k) on side "A", and (n, k) on side "B"."""
+
+    side: str = "A"
+
+
+def spreads_of(value: Expr) -> tuple[Spread, ...]:
+    return value.spreads if isinstance(value, Registers) else ()
+
+
+def steps(shape: Shape, axis: int, values: Layout) -> Expr:
+    """The static part of a coordinate or an offset: `values` of a thread's index along one axis."""
+    if values.size == 1:
+        return ZERO
+    return Apply("steps", (), i32, tuple(size if n == axis else 1 for n, size in enumerate(shape)), (axis, values))
+
+
+def thread_offset(spread: Spread) -> Expr:
+    """The coordinate of a thread's first value."""
+    return as_expr(coalesce(spread.threads)(THREAD))
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Shared memory for `depth` tiles of one layout."""
+
+    name: str
+    dtype: DType
+    layout: SwizzledLayout  # from a tile's coordinates to elements
+    source: Source | None
+    depth: int = 1
+    asynchronous: bool = False  # TMA writes or reads it, so it is guarded apart and shares no memory.
+    pipelined: bool = False  # cp.async fills it ahead of a loop, which orders its own accesses.
+    offset: int = 0
+
+    @property
+    def alignment(self) -> int:
+        """The period of the swizzle, in bytes."""
+        swizzle = self.byte_swizzle
+        return max(128, 1 << (swizzle.bits + swizzle.base + abs(swizzle.shift)) if swizzle.bits else 0)
+
+    @property
+    def byte_swizzle(self) -> Swizzle:
+        swizzle = self.layout.swizzle
+        return Swizzle(swizzle.bits, swizzle.base + self.dtype.bytes.bit_length() - 1, swizzle.shift)
+
+    @property
+    def slot_bytes(self) -> int:
+        return int(-(-self.layout.cosize * self.dtype.bytes // self.alignment) * self.alignment)
+
+    @property
+    def bytes(self) -> int:
+        return self.depth * self.slot_bytes
+
+    def overlaps(self, other: Buffer) -> bool:
+        return self.offset < other.offset + other.bytes and other.offset < self.offset + self.bytes
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, kw_only=True)
+class Shared(Value):
+    """A tile in one slot of a buffer."""
+
+    buffer: Buffer
+
+
+@dataclass(eq=False)
+class Ring:
+    """Buffers that are filled and released together, slot by slot."""
+
+    name: str
+    depth: int
+    engine: str  # "tma" by the producer warp; "ahead" or "here" by cp.async in the compute warps
+    readers: int = 0  # arrivals that release a slot
+    multicast: bool = False
+    offset: int = 0  # of its barriers: `depth` full ones, then `depth` empty ones
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor. `dimensions` orders the tensor's, innermost first."""
+
+    tensor: Tensor
+    dimensions: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+    def __repr__(self) -> str:
+        return f"{self.tensor.name}{list(self.box)}"
+
+
+@dataclass(frozen=True)
+class Addresses(Node):
+    """Each thread's accesses to a tile: `width` neighbours along `axis` at a time, at a byte address, if `mask`."""
+
+    address: Expr
+    mask: Expr = TRUE
+    axis: int = 0
+    width: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Lift(Stmt):
+    """Loads into shared memory, before it is decided who starts them and when."""
+
+    target: tuple[Shared, ...]
+    ring: Ring
+    boxes: tuple[Box, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Stmt):
+    """Names the tiles that lie in one slot of their buffers."""
+
+    target: tuple[Shared, ...]
+    slot: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Stmt):
+    """From a shared tile, perhaps rearranged, into registers."""
+
+    target: Value
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Stmt):
+    """Folds the values of the lanes that differ in some bits."""
+
+    target: Value
+    op: str
+    value: Expr
+    bits: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Vote(Stmt):
+    """Whether any element that a warp holds is true."""
+
+    target: Value
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Stmt):
+    """Starts cp.async into a slot. Unless `wanted`, it reads nothing. A `steady` one is ordered by its own loop."""
+
+    buffer: Buffer
+    slot: Expr
+    box: Box
+    wanted: Expr = TRUE
+    steady: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Commit(Stmt):
+    """Closes a group of cp.async copies."""
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitCopies(Stmt):
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Stmt):
+    """All compute threads meet."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch(Stmt):
+    """ldmatrix: 16 columns of a matmul's operand, from shared memory into its fragment."""
+
+    target: Fragment
+    operand: Expr
+    step: int
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(Stmt):
+    """mma.sync: adds the product of 16 columns of two fragments."""
+
+    target: Value
+    a: Value
+    b: Value
+    step: int
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.a, self.b, self.target)
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitMatmuls(Stmt):
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Stmt):
+    """Waits for this warpgroup's turn on the tensor cores, or passes it on."""
+
+    take: bool
+
+
+@dataclass(frozen=True, eq=False)
+class RingStmt(Stmt):
+    """`count` is how many times this role has gone through the ring's slots."""
+
+    ring: Ring
+    count: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Acquire(RingStmt):
+    """The producer waits until a slot is free, and announces the bytes that will fill it."""
+
+    bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class TmaLoad(RingStmt):
+    tensor_map: TensorMap
+    buffer: Buffer
+    offset: Expr  # bytes into the slot
+    coordinates: tuple[Expr, ...]
+    multicast: Expr | None = None  # a mask of blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Await(RingStmt):
+    """A consumer waits until a slot is full."""
+
+
+@dataclass(frozen=True, eq=False)
+class Release(RingStmt):
+    """A consumer is done with a slot: one thread says so for a warpgroup, or `every_thread` for itself."""
+
+    every_thread: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TmaStore(Stmt):
+    """An accumulator leaves through shared memory, a warpgroup's panel at a time. `origin` is the tile's."""
+
+    tensor_map: TensorMap
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class LoadVectors(Stmt):
+    target: Value
+    addresses: Addresses
+    space: str  # "gmem" or "smem"
+
+
+@dataclass(frozen=True, eq=False)
+class StoreVectors(Stmt):
+    addresses: Addresses
+    value: Expr
+    space: str
+
+
+@dataclass(frozen=True, eq=False)
+class LoadMatrices(Stmt):
+    """ldmatrix, at an address for each 16 x 16 block: of one `step` of 16 columns, or of all."""
+
+    target: Value
+    address: Expr
+    transposed: bool
+    step: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StoreMatrices(Stmt):
+    address: Expr
+    transposed: bool
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class CopyVectors(Stmt):
+    """cp.async of 16 bytes, `counts` times along each axis. Where the mask is false, zeros arrive."""
+
+    destination: Expr
+    addresses: Addresses
+    counts: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Role(Region):
+    """What some of a block's warps do: "produce" or "compute"."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Region):
+    """Runs the body for each of a block's work items, numbered below `total`."""
+
+    target: Value
+    total: Expr

@@ -1,0 +1,1 @@
+"""One pass to a file. `turnout.lowering.pipeline` lists them in order."""

@@ -1,0 +1,77 @@
+"""Lays buffers out in shared memory. Those that are never in use together share their bytes."""
+
+from turnout.dsl.ir.statements import Block, Loop, Region, Stmt, each
+from turnout.lowering.launch import Launch
+from turnout.lowering.machine import Buffer, Fill, Ring, Shared, TmaStore
+
+BARRIER_BYTES = 8
+TICKET_DEPTH = 2
+
+
+def buffers_of(stmt: Stmt) -> list[Buffer]:
+    if isinstance(stmt, Fill | TmaStore):
+        return [stmt.buffer]
+    return [value.buffer for value in (*stmt.reads, *stmt.writes) if isinstance(value, Shared)]
+
+
+def allocate_shared(launch: Launch) -> None:
+    if launch.schedule.balance:
+        if not launch.rings or launch.cluster > 1:
+            raise launch.refuse("balance=True needs a producer warp, so a load that TMA serves, and no cluster")
+        launch.tickets = Ring("ticket", TICKET_DEPTH, "tma", launch.schedule.threads)
+        launch.rings.append(launch.tickets)
+    lives: dict[Buffer, range] = {}
+    _measure(launch.body, lives, 0)
+    _place(launch, lives)
+    stores = [buffer for buffer in lives if buffer in _staging(launch.body) and buffer.depth > launch.groups]
+    if launch.shared_bytes > launch.target.shared_bytes and stores:
+        for buffer in stores:
+            buffer.depth = launch.groups
+        _place(launch, lives)
+    if launch.shared_bytes > launch.target.shared_bytes:
+        listed = ", ".join(f"{buffer.name} {buffer.depth} x {buffer.slot_bytes:,}" for buffer in lives)
+        raise launch.refuse(
+            f"{launch.name} needs {launch.shared_bytes:,} bytes of shared memory ({listed}), and a block has "
+            f"{launch.target.shared_bytes:,}. Give the schedule a smaller tile or a smaller depth",
+            max(lives, key=lambda buffer: buffer.bytes).source,
+        )
+
+
+def _staging(block: Block) -> set[Buffer]:
+    return {store.buffer for store in each(TmaStore, block)}
+
+
+def _measure(block: Block, lives: dict[Buffer, range], clock: int) -> int:
+    """Finds the span of statements over which each buffer holds something. Returns the clock after the block."""
+    for stmt in block:
+        start, clock = clock, clock + 1
+        for buffer in buffers_of(stmt):
+            lives[buffer] = range(lives[buffer].start if buffer in lives else start, clock)
+        if isinstance(stmt, Region):
+            clock = _measure(stmt.body, lives, clock)
+        if isinstance(stmt, Loop):
+            for buffer, life in lives.items():
+                if life.stop > start and (life.start < start or buffer.pipelined):
+                    lives[buffer] = range(min(life.start, start), clock)
+    return clock
+
+
+def _place(launch: Launch, lives: dict[Buffer, range]) -> None:
+    placed: list[Buffer] = []
+    for buffer in sorted(lives, key=lambda buffer: -buffer.alignment):
+        life = lives[buffer]
+        rivals = [
+            other
+            for other in placed
+            if buffer.asynchronous or other.asynchronous or (life.start < lives[other].stop and lives[other].start < life.stop)
+        ]
+        buffer.offset = 0
+        for other in sorted(rivals, key=lambda other: other.offset):
+            if buffer.overlaps(other):
+                buffer.offset = -(-(other.offset + other.bytes) // buffer.alignment) * buffer.alignment
+        placed.append(buffer)
+    end = max((buffer.offset + buffer.bytes for buffer in placed), default=0)
+    for ring in launch.rings:
+        ring.offset = end
+        end += BARRIER_BYTES * ring.depth * (3 if ring is launch.tickets else 2)  # A ticket follows its barriers.
+    launch.shared_bytes = end

@@ -1,0 +1,220 @@
+"""Decides which tiles lie in shared memory, in what layout, and by what means they get there.
+
+A load is lifted if a matmul reads it directly or the schedule names it. Loads that stand together and feed the same
+statements share a ring. Every other use of a shared tile becomes a `Read`, in the layout that its user needs.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from turnout.dsl.core import Layout, SwizzledLayout
+from turnout.dsl.ir.expressions import Expr, Value, is_op, rearranged, substitute, with_args
+from turnout.dsl.ir.expressions import Apply
+from turnout.dsl.ir.statements import (
+    Assign,
+    Block,
+    Box,
+    Load,
+    Loop,
+    Matmul,
+    Region,
+    Share,
+    Stmt,
+    each,
+    replace_values,
+    transform,
+    walk,
+)
+from turnout.lowering import boxes, shared_layouts
+from turnout.lowering.launch import Launch
+from turnout.lowering.machine import Buffer, Lift, Read, Ring, Shared
+from turnout.lowering.slices import definitions, depends_on, is_recomputable, stored_tensors
+from turnout.lowering.targets import MAX_THREADS, VECTOR_BYTES, WARPGROUP
+
+
+def lift_loads(launch: Launch) -> None:
+    lifter = _Lifter(launch)
+    body = lifter.block(launch.body, [])
+    aliases = {value: substitute(view, lifter.placed) for value, view in lifter.views.items()}
+    aliases = {value: view for value, view in aliases.items() if isinstance(rearranged(view)[0], Shared)}
+    body = transform(body, lambda stmt: [] if isinstance(stmt, Assign) and stmt.target in aliases else None)
+    body = replace_values(body, {**lifter.placed, **aliases})
+    body = transform(_join_rings(body), _with_reads)
+    launch.body = transform(body, lambda stmt: _keep_in_registers(launch, stmt))
+
+
+class _Lifter:
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.plan, self.facts = launch, launch.schedule, launch.facts()
+        self.defined, self.stored = definitions(launch.body), stored_tensors(launch.body)
+        self.placed: dict[Value, Expr] = {}
+        self.views: dict[Value, Expr] = {}  # rearranged tiles, in terms of the tile that they start from
+        for stmt in each(Assign, launch.body):
+            if is_op(stmt.value, "rearrange") and not stmt.target.mutable and stmt.target.shape == stmt.value.shape:
+                self.views[stmt.target] = substitute(stmt.value, self.views)
+        self.operands: dict[Expr, int] = {}  # tile -> the widest panel, in bytes, that its matmuls can read
+        for product in each(Matmul, launch.body):
+            for side, operand in enumerate((product.a, product.b)):
+                tile, axes = rearranged(substitute(operand, self.views))
+                share = operand.shape[1] // self.plan.warps[1] * operand.dtype.bytes
+                fits = [span for span in shared_layouts.PANEL_BYTES if not (side and launch.wgmma and share % span)]
+                self.operands[tile] = min(self.operands.get(tile, 128), max(fits, default=VECTOR_BYTES))
+
+    def block(self, block: Block, around: list[Region]) -> Block:
+        result: Block = []
+        for stmt in block:
+            if isinstance(stmt, Region):
+                result.append(stmt.but(body=self.block(stmt.body, [*around, stmt])))
+            elif isinstance(stmt, Share):
+                self.place(stmt, len(stmt.target.shape) - 1)
+                result.append(stmt)
+            elif isinstance(stmt, Load) and (stmt.target in self.operands or self.is_named(stmt)):
+                result += self.lift(stmt, around)
+            else:
+                result.append(stmt)
+        return result
+
+    def is_named(self, load: Load) -> bool:
+        by_depth = isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth
+        return bool(load.target.shape) and (by_depth or load.name in self.plan.layouts)
+
+    def depth(self, load: Load, around: list[Region]) -> int:
+        depth = self.plan.depth
+        if isinstance(depth, Mapping) and load.name in depth:
+            return depth[load.name]
+        if not any(isinstance(region, Loop) for region in around):
+            return 1
+        return depth.get(..., 1) if isinstance(depth, Mapping) else depth
+
+    def place(self, stmt: Load | Share, major: int) -> Shared:
+        tile = stmt.target
+        widest = self.operands.get(tile, shared_layouts.PANEL_BYTES[0])
+        layout = self.stated_layout(stmt) or shared_layouts.default_layout(tile.shape, tile.dtype, major, widest)
+        buffer = Buffer(stmt.name, tile.dtype, layout, stmt.source)
+        shared = Shared(stmt.name, tile.dtype, tile.shape, shared=True, buffer=buffer)
+        self.placed[tile] = shared
+        return shared
+
+    def stated_layout(self, stmt: Load | Share) -> SwizzledLayout | None:
+        stated = self.plan.layouts.get(stmt.name)
+        if stated is None:
+            return None
+        layout = shared_layouts.PLAIN @ stated if isinstance(stated, Layout) else stated
+        fault = None
+        if not layout.is_static or shared_layouts.extents(layout) != stmt.target.shape:
+            fault = f"must be static, with one mode for each axis of the tile's shape {stmt.target.shape}"
+        elif (table := shared_layouts.offsets(layout)).min() < 0 or np.unique(table).size < table.size:
+            fault = "must give each element an offset of its own that is not negative"
+        if fault:
+            raise self.launch.refuse(f"the schedule's layout for {stmt.name!r}, {stated}, {fault}", stmt.source)
+        return layout
+
+    def lift(self, load: Load, around: list[Region]) -> Block:
+        access, major = load.access, boxes.unit_axis(load.access)
+        shared = self.place(load, len(access.shape) - 1 if major is None else major)
+        buffer, depth = shared.buffer, self.depth(load, around)
+        chunk = VECTOR_BYTES // buffer.dtype.bytes
+        copyable = major is not None and shared_layouts.run_along(buffer.layout, buffer.dtype, major) == chunk
+        if not (isinstance(access, Box) and copyable and boxes.is_bulk(access, self.facts)):
+            if depth > 1 and isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth:
+                raise self.launch.refuse(
+                    f"the schedule gives {load.name!r} a depth of {depth}, but only a matrix whose rows are "
+                    "contiguous and aligned to 16 bytes, in memory and in its shared layout, can be loaded ahead",
+                    load.source,
+                )
+            passing = Value(load.name, buffer.dtype, access.shape)
+            return [load.but(target=passing), Share(shared, passing, load.name, **load.at)]
+
+        obstacle = self.obstacle(load.reads)
+        if access.tensor in self.stored:
+            obstacle = f"the same launch stores to {access.tensor.name}"
+        if obstacle and depth > 1:
+            raise self.launch.refuse(
+                f"the schedule gives {load.name!r} a depth of {depth}, but it cannot be loaded ahead: {obstacle}. "
+                f"Give it a depth of 1, as in depth={{{load.name!r}: 1, ...: {depth}}}",
+                load.source,
+            )
+        panels = shared_layouts.as_panels(buffer.layout, buffer.dtype)
+        by_producer = (
+            self.launch.wgmma
+            and self.plan.threads + WARPGROUP <= MAX_THREADS
+            and panels is not None
+            and boxes.suits_tma(access, self.facts)
+            and not self.obstacle(tuple(value for region in around for value in region.reads))
+        )
+        engine = "here" if obstacle else "tma" if by_producer else "ahead"
+        if engine == "tma":
+            buffer.depth, buffer.asynchronous = depth, True
+        return [Lift((shared,), Ring(load.name, depth, engine), (access,), **load.at)]
+
+    def obstacle(self, values: tuple[Value, ...]) -> str | None:
+        """Why these scalars cannot be worked out ahead of time, if they cannot."""
+        for value in depends_on(values, self.defined):
+            if value in self.defined and not is_recomputable(stmt := self.defined[value], self.stored):
+                what = "a variable" if value.mutable else "a result of the launch itself"
+                return f"its address depends on {f'`{value.name}`, ' * bool(value.name)}{what} from {stmt.source}"
+        return None
+
+
+def _join_rings(block: Block) -> Block:
+    users: dict[Value, list[Stmt]] = {}
+    for stmt in walk(block):
+        for value in dict.fromkeys(stmt.reads):
+            users.setdefault(value, []).append(stmt)
+
+    def joined(region: Stmt) -> Block | None:
+        if not isinstance(region, Region):
+            return None
+        body: dict[Stmt, None] = {}
+        last: Lift | None = None
+        for stmt in region.body:
+            if isinstance(stmt, Lift):
+                kind = (stmt.ring.depth, stmt.ring.engine, stmt.stage, users[stmt.target[0]])
+                if last and kind == (last.ring.depth, last.ring.engine, last.stage, users[last.target[0]]):
+                    del body[last]
+                    ring = Ring(f"{last.ring.name}_{stmt.ring.name}", stmt.ring.depth, stmt.ring.engine)
+                    stmt = stmt.but(target=last.target + stmt.target, ring=ring, boxes=last.boxes + stmt.boxes)
+                last = stmt
+            elif not (isinstance(stmt, Assign) and not stmt.target.shape):
+                last = None
+            body[stmt] = None
+        return [region.but(body=list(body))]
+
+    return transform(block, joined)
+
+
+def _keep_in_registers(launch: Launch, region: Stmt) -> Block | None:
+    """Reads each operand that the schedule names just before the first statement that needs it."""
+    if not isinstance(region, Region):
+        return None
+    body = region.body
+    for tile in [value for stmt in body for value in stmt.defines if isinstance(value, Shared)]:
+        if tile.name not in launch.schedule.in_registers:
+            continue
+        products = [product for product in each(Matmul, body) if tile in product.reads]
+        if not products or any(product.a != products[0].a or rearranged(product.b)[0] is tile for product in products):
+            raise launch.refuse(f"in_registers names {tile.name!r}, which is not just a left operand of @", tile.buffer.source)
+        kept = Value(tile.name, tile.dtype, products[0].a.shape)
+        first = next(n for n, stmt in enumerate(body) if products[0] in walk([stmt]))
+        read = Read(kept, products[0].a, source=tile.buffer.source, stage=body[first].stage)
+        changed = {product: [product.but(a=kept)] for product in products}
+        body = [*body[:first], read, *transform(body[first:], changed.get)]  # type: ignore[arg-type]
+    return [region.but(body=body)]
+
+
+def _with_reads(stmt: Stmt) -> Block | None:
+    if isinstance(stmt, Matmul) or not any(value.shared for value in stmt.reads):
+        return None
+    reads: Block = []
+
+    def in_registers(expr: Expr) -> Expr:
+        tile = rearranged(expr)[0]
+        if isinstance(tile, Shared):
+            copy = Value(f"{tile.name}_read", expr.dtype, expr.shape)
+            reads.append(Read(copy, expr, **stmt.at))
+            return copy
+        return with_args(expr, tuple(map(in_registers, expr.args))) if isinstance(expr, Apply) else expr
+
+    user = stmt.map(in_registers)
+    return [*reads, user]

@@ -1,0 +1,171 @@
+"""Gives the loads that TMA serves to a producer warp, with a copy of the scalars and loops that they need.
+
+Each ring has a full and an empty barrier for each slot. Both roles count their way through the slots, and the
+counts carry over between work items. Byte and arrival counts follow from the tiles and the warps.
+"""
+
+import math
+
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.expressions import ZERO, Expr, Value, apply, as_expr
+from turnout.dsl.ir.statements import (
+    Assign,
+    Block,
+    Box,
+    Declare,
+    Load,
+    Matmul,
+    Region,
+    Stmt,
+    Tiles,
+    clone,
+    each,
+    reads,
+    transform,
+    walk,
+)
+from turnout.lowering import boxes, shared_layouts
+from turnout.lowering.launch import Launch
+from turnout.lowering.machine import BLOCK, Acquire, Await, Bind, Buffer, Lift, Release, Ring, Role, TmaLoad
+from turnout.lowering.passes.simplify import without_dead_code
+from turnout.lowering.slices import definitions, depends_on
+
+SWIZZLE_ROWS = 8  # A box must start where the swizzle's pattern does.
+
+
+def specialise_warps(launch: Launch) -> None:
+    (work,) = launch.body
+    assert isinstance(work, Tiles)
+    lifts = each(Lift, work.body)
+    launch.rings = list(dict.fromkeys(lift.ring for lift in lifts))
+    by_hand = {v for stmt in walk(work.body) if not isinstance(stmt, Matmul) for v in stmt.reads}
+    per_thread = {lift.ring for lift in lifts if not by_hand.isdisjoint(lift.target)}
+    sharing = _sharing(launch, work, per_thread)
+    for ring in launch.rings:
+        ring.multicast = any(sharing[tile.buffer] for lift in lifts if lift.ring is ring for tile in lift.target)
+        readers = launch.schedule.threads if ring in per_thread else launch.groups
+        ring.readers = readers * (launch.cluster if ring.multicast else 1)
+    if launch.cluster > 1 and not any(ring.multicast for ring in launch.rings):
+        raise launch.refuse(
+            f"cluster={launch.schedule.cluster} has nothing to multicast: no matmul operand that TMA loads is the "
+            "same, in the same loops, for neighbouring work items"
+        )
+    roles = [_producer(launch, work, sharing)] if launch.rings else []
+    launch.body = [*roles, _consumer(launch, work, per_thread)]
+
+
+def _counts(launch: Launch) -> tuple[dict[Ring, Value], Block]:
+    counts = {ring: Value(f"{ring.name}_count", i32, mutable=True) for ring in launch.rings}
+    return counts, [stmt for count in counts.values() for stmt in (Declare(count), Assign(count, ZERO))]
+
+
+def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
+    counts, declarations = _counts(launch)
+
+    def waiting(region: Stmt) -> Block | None:
+        if not isinstance(region, Region):
+            return None
+        read = [reads([stmt]) for stmt in region.body]
+        releases: dict[int, Block] = {}
+        body: Block = []
+        for n, stmt in enumerate(region.body):
+            if isinstance(stmt, Lift):
+                ring, count, at = stmt.ring, counts[stmt.ring], stmt.at
+                slot = Assign(Value(f"{ring.name}_slot", i32), apply("umod", count, ring.depth) if ring.depth > 1 else ZERO)
+                body += [Await(ring, count, **at), slot, Bind(stmt.target, slot.target, **at), Assign(count, count + 1)]
+                last = max(m for m, values in enumerate(read) if not values.isdisjoint(stmt.target))
+                releases.setdefault(last, []).append(Release(ring, count - 1, ring in per_thread))
+            else:
+                body += [stmt, *releases.get(n, ())]
+        return [region.but(body=body)]
+
+    return Role("compute", body=declarations + transform([work], waiting))
+
+
+def _producer(launch: Launch, work: Tiles, sharing: dict[Buffer, tuple[int, ...]]) -> Role:
+    counts, declarations = _counts(launch)
+
+    def needed(stmt: Stmt) -> Block | None:
+        scalar = isinstance(stmt, Assign | Load) and not stmt.target.shape and not stmt.target.mutable
+        return None if scalar or isinstance(stmt, Lift | Region) else []
+
+    def loading(lift: Stmt) -> Block | None:
+        if not isinstance(lift, Lift):
+            return None
+        count = counts[lift.ring]
+        block: Block = [Acquire(lift.ring, count, sum(math.prod(t.shape) * t.dtype.bytes for t in lift.target), **lift.at)]
+        for tile, box in zip(lift.target, lift.boxes):
+            block += _boxes(launch, lift, count, tile.buffer, box, sharing[tile.buffer])
+        return [*block, Assign(count, count + 1)]
+
+    (sliced,) = transform([work], needed)
+    assert isinstance(sliced, Tiles)
+    body = transform([sliced.but(body=_deep_ring_first(sliced.body))], loading)
+    return Role("produce", body=without_dead_code(declarations + clone(body)))
+
+
+def _deep_ring_first(body: Block) -> Block:
+    """A ring of one slot frees late in the previous item. The next ring need not wait behind it, so it goes first."""
+    lifts = [stmt for stmt in body if isinstance(stmt, Lift | Region)][:2]
+    match lifts:
+        case [Lift(ring=Ring(depth=1)) as shallow, Lift(ring=Ring(depth=depth)) as deep] if depth > 1:
+            body = [stmt for stmt in body if stmt is not shallow]
+            body.insert(body.index(deep) + 1, shallow)
+    return body
+
+
+def _sharing(launch: Launch, work: Tiles, per_thread: set[Ring]) -> dict[Buffer, tuple[int, ...]]:
+    """For each buffer, the axes of the cluster along which blocks load the same tiles at the same points."""
+    defined = definitions(work.body)
+    axes = [n for n, size in enumerate(launch.schedule.cluster) if size > 1]
+    sharing: dict[Buffer, tuple[int, ...]] = {}
+
+    def varies(values: list[Value]) -> list[int]:
+        needed = depends_on(values, defined)
+        return [n for n in axes if work.target[n] in needed]
+
+    # Blocks release each other's slots, so all must meet every ring in step.
+    regions = [region for region in each(Region, work.body) if each(Lift, region.body)]
+    in_step = not varies([value for region in regions for value in region.reads])
+    for lift in each(Lift, work.body):
+        for tile, box in zip(lift.target, lift.boxes):
+            differs = varies(list(lift.but(boxes=(box,)).reads))
+            same = tuple(n for n in axes if n not in differs and n in sharing.get(tile.buffer, axes))
+            rows = box.shape[1 - (boxes.unit_axis(box) or 0)]
+            divides = rows % (SWIZZLE_ROWS * math.prod(launch.schedule.cluster[n] for n in same)) == 0
+            sharing[tile.buffer] = same if in_step and divides and lift.ring not in per_thread else ()
+    return sharing
+
+
+def _boxes(launch: Launch, lift: Lift, count: Value, buffer: Buffer, box: Box, shared_along: tuple[int, ...]) -> Block:
+    """One TMA instruction for each panel, and for each 256 rows. Blocks that share a tile each load some rows."""
+    found = shared_layouts.as_panels(buffer.layout, buffer.dtype)
+    assert found is not None
+    major, span = found
+    part, parts, mask = _multicast(launch, shared_along)
+    all_rows, width = box.shape[1 - major], span // buffer.dtype.bytes
+    own_rows = all_rows // parts
+    rows = max(n for n in range(SWIZZLE_ROWS, boxes.TMA_BOX + 1, SWIZZLE_ROWS) if own_rows % n == 0)
+    tensor_map = boxes.tensor_map(box, rows, span)
+    block: Block = []
+    for column in range(0, box.shape[major], width):
+        for first in range(0, own_rows, rows):
+            row = part * own_rows + first
+            coordinates = [box.origin[n] for n in tensor_map.dimensions]
+            coordinates[:2] = coordinates[0] + column, coordinates[1] + row
+            offset = row * span + column * all_rows * buffer.dtype.bytes
+            block.append(TmaLoad(lift.ring, count, tensor_map, buffer, offset, tuple(coordinates), mask, **lift.at))
+    return block
+
+
+def _multicast(launch: Launch, shared_along: tuple[int, ...]) -> tuple[Expr, int, Expr | None]:
+    """This block's number among those that share a tile, how many they are, and the mask of their ranks."""
+    down, across = launch.schedule.cluster
+    rank = BLOCK % launch.cluster
+    if not shared_along:
+        return ZERO, 1, None
+    if math.prod(launch.schedule.cluster[n] for n in shared_along) == launch.cluster:
+        return rank, launch.cluster, as_expr((1 << launch.cluster) - 1)
+    if shared_along == (0,):
+        return rank % down, down, as_expr((1 << down) - 1) << rank // down * down
+    return rank // down, across, as_expr(sum(1 << n * down for n in range(across))) << rank % down

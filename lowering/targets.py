@@ -1,0 +1,26 @@
+"""What each architecture offers. Passes ask this table, never the architecture's name."""
+
+from dataclasses import dataclass
+
+from turnout.dsl.arch import Arch
+
+WARP = 32
+WARPGROUP = 128
+MAX_THREADS = 1024
+REGISTER_FILE = 65536
+VECTOR_BYTES = 16  # the widest access of one thread
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: Arch
+    gpu_arch: str  # as the CuTe compiler spells it
+    shared_bytes: int  # the most that one block may use
+    warpgroups: bool  # wgmma, TMA, stmatrix and clusters
+
+
+TARGETS = {
+    Arch.sm80: Target(Arch.sm80, "sm_80", 166_912, warpgroups=False),
+    Arch.sm86: Target(Arch.sm86, "sm_86", 101_376, warpgroups=False),
+    Arch.sm90: Target(Arch.sm90, "sm_90a", 232_448, warpgroups=True),
+}

@@ -1,0 +1,52 @@
+"""The compiler's own process, and the only module that imports `cutlass`.
+
+It runs as a script, so that the CuTe compiler's environment, memory and crashes stay out of the user's process. Each
+line of standard input is a job, `{"source", "options"}`; each gets one line in reply, with the result or an error.
+"""
+
+import base64
+import json
+import linecache
+import os
+import re
+import shlex
+import sys
+import tempfile
+import types
+from pathlib import Path
+from typing import Any
+
+FILE_NAME = "kernel.py"  # A real path would end up in the output.
+
+
+def compile_source(source: str, options: str) -> dict[str, Any]:
+    import cutlass.cute as cute
+
+    module = types.ModuleType("kernel")
+    module.__file__ = FILE_NAME
+    linecache.cache[FILE_NAME] = (len(source), None, source.splitlines(keepends=True), FILE_NAME)
+    exec(compile(source, FILE_NAME, "exec"), module.__dict__)
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "remarks.yaml")
+        outputs = f"--keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)} remarks{{ptx}} --remark-output {shlex.quote(str(log))}"
+        compiled = cute.compile(module.entry, *module.arguments, options=f"{options} {outputs}")
+        return {
+            "cubin": base64.b64encode(compiled.__cubin__).decode(),
+            "ptx": compiled.__ptx__.rstrip("\0"),
+            "log": log.read_text(encoding="utf-8"),
+        }
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever the compiler prints is no reply.
+    for line in sys.stdin:
+        try:
+            reply = compile_source(**json.loads(line))
+        except Exception as error:
+            reply = {"error": re.sub(r"\x1b\[[0-9;]*m", "", f"{type(error).__name__}: {error}")}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve()

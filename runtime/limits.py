@@ -1,0 +1,4 @@
+"""Limits on a call."""
+
+MAX_EXTENT = 2**31 - 2**20
+"""The longest dimension, and the most work items. Indices are 32-bit, and need room for a tile past the edge."""
