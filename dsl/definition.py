@@ -113,7 +113,9 @@ class _Arguments:
         choice = self.choice or {switch.name: options(switch)[0] for switch in declared.switches}
         unit, align = declared.geometry(choice)
         extents = [self.extent(name, n, dimension) for n, dimension in enumerate(declared.dimensions)]
-        strides = [1 if n == unit else self.given(f"{name}_stride{n}", "stride", name, n, i64) for n in range(len(extents))]
+        strides = [
+            1 if n == unit else self.given(f"{name}_stride{n}", "stride", name, n, i64) for n in range(len(extents))
+        ]
         address = self.given(f"{name}_address", "address", name, 0, i64)
         tensor = Tensor(name, chosen(declared.dtype, choice), Layout(extents, strides), address, unit, align)
         self.tensors.append(tensor)

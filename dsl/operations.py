@@ -47,6 +47,8 @@ OPERATIONS = COMPARISONS | {
     "udiv": Operation(operator.floordiv, 2, ("int",)),
     "umod": Operation(operator.mod, 2, ("int",)),
     "by_reciprocal": Operation(lambda value, bits, shift: value * (bits + 2**32) >> 31 + shift, 3, ("int",)),
+    "rounded_mul": Operation(operator.mul, 2, ("float",)),
+    "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
     "bit_length": Operation(int.bit_length, 1, ("int",)),
     "shl": Operation(operator.lshift, 2, ("int",), "<<"),
     "shr": Operation(operator.rshift, 2, ("int",), ">>"),

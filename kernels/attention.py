@@ -47,7 +47,8 @@ def attention(
 
     def visible(row: tn.Index) -> tn.Index:
         """How many keys a query row sees."""
-        return tn.clamp(row + 1 + seq_k - seq_q, 0, seq_k) if mask == "causal" else seq_k
+        keys: tn.Index = tn.clamp(row + 1 + seq_k - seq_q, 0, seq_k) if mask == "causal" else seq_k
+        return keys
 
     for i, h, b in tn.tiles(tn.cdiv(seq_q, bm), heads, batch, interleave=in_l2):
         kv_head = h // group
@@ -64,7 +65,7 @@ def attention(
         for j in tn.loop(stop, reverse=True):
             with tn.stage("scores"):
                 s = tn.var(query @ tn.load(keys[j, 0]).T)
-            with tn.stage("softmax"):
+            with tn.stage("peak"):
                 with tn.when(j >= clear, split=True):
                     row, col = tn.indices(s.shape)
                     s.set(tn.where(col < visible(i * bm + row) - j * bn, s, -inf))
@@ -72,10 +73,12 @@ def attention(
                 if plan.slack:
                     new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
                 decay = tn.exp2((peak - new_peak) * exact_rate)
+                peak.set(new_peak)
+                mass *= decay
+            with tn.stage("weights"):
                 rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
                 p = tn.exp2(s * rate - new_peak * rate)
-                mass.set(mass * decay + p.partial_sum(axis=1))
-                peak.set(new_peak)
+                mass += p.partial_sum(axis=1)
             with tn.stage("narrow"):
                 weights = p.to(v.dtype)
             with tn.stage("rescale"):

@@ -24,9 +24,9 @@ def _hopper(head_dim: int, causal: bool) -> Plan:
         tile=(rows, keys),
         warps=(rows // 16, 1),
         depth={"q": 1, ...: 2},
-        order=("scores", tn.lag("rescale"), tn.lag("output"), "softmax", "narrow")
+        order=("scores", tn.lag("rescale"), tn.lag("output"), "peak", "weights", "narrow")
         if late_rescale
-        else ("scores", tn.lag("output"), "softmax", "narrow", "rescale"),
+        else ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale"),
         turns=("scores", "output"),
         slack=8.0 * lagging,
         skip_if_one=("rescale",) * lagging,
@@ -47,7 +47,7 @@ def _ampere(arch: tn.Arch, head_dim: int) -> Plan:
         tile=(rows, keys),
         warps=(warps, 1),
         in_registers=("q",) * (warps == 8 and head_dim <= 128),
-        order=("scores", "softmax", "rescale", "narrow", "output"),
+        order=("scores", "peak", "rescale", "weights", "narrow", "output"),
         skip_if_one=("rescale",),
         last_first=True,
     )

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import TRUE, ZERO, Const, Expr, Value, apply, values_in, wide
 from turnout.dsl.ir.statements import Assign, Block, Box, Gather, Loop, Tensor, each
 from turnout.lowering import boxes
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Addresses, steps, thread_offset
-from turnout.lowering.slices import definitions, depends_on
 from turnout.lowering.spreads import Spread, in_vectors
 
 
@@ -34,11 +34,18 @@ class GlobalAddresses:
                 own[dimension] = named
         # What no loop changes comes first, so that the beginning of the sum is the same on every trip.
         origin = dict(enumerate(access.origin))
-        moving = {n: at for n, at in origin.items() if not self.indices.isdisjoint(depends_on(values_in(at), self.defined))}
+        moving = {
+            n: at for n, at in origin.items() if not self.indices.isdisjoint(depends_on(values_in(at), self.defined))
+        }
         address: Expr = access.tensor.address
-        for part in ({n: at for n, at in origin.items() if n not in moving}, own, moving, static):
-            for dimension, at in part.items():
-                address += wide(at) * self.pitch(access.tensor, dimension)
+        first = {n: at + own.get(n, 0) for n, at in origin.items()}
+        for n in sorted(first, key=lambda n: (n in moving, n in own)):
+            # A box that starts before the tensor lies wholly outside it if its start is a multiple of its size.
+            size = dict(zip(access.dimensions, access.shape)).get(n, 1)
+            unsigned = self.facts.holds(origin[n] >= 0) or self.facts.divisor(origin[n]) % size == 0
+            address += (wide(first[n]) & 2**32 - 1 if unsigned else wide(first[n])) * self.pitch(access.tensor, n)
+        for n, at in static.items():
+            address += wide(at) * self.pitch(access.tensor, n)
         return Addresses(address, self.mask(access, own, static), axis, width)
 
     def pitch(self, tensor: Tensor, dimension: int) -> Expr:

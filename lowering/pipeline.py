@@ -22,6 +22,7 @@ from turnout.lowering.passes.place_barriers import place_barriers
 from turnout.lowering.passes.place_waits import place_waits
 from turnout.lowering.passes.prefetch_fragments import prefetch_fragments
 from turnout.lowering.passes.rebuild_indices import rebuild_indices
+from turnout.lowering.passes.relieve_registers import relieve_registers
 from turnout.lowering.passes.reuse_scalars import reuse_scalars
 from turnout.lowering.passes.rotate_stages import rotate_stages
 from turnout.lowering.passes.route_stores import route_stores
@@ -63,6 +64,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     # Threads: addresses, masks and work items.
     address_accesses,
     choose_divisions,
+    relieve_registers,
     simplify,
     distribute_work,
     hoist_broadcasts,

@@ -16,7 +16,7 @@ PLAIN = Swizzle(0, 3, 3)
 
 
 def panels(shape: Shape, dtype: DType, major: int, span: int) -> SwizzledLayout:
-    """Cuts axis `major` into panels of `span` bytes. Each is stored row by row, its 16-byte chunks XORed with the row."""
+    """Cuts axis `major` into panels of `span` bytes. Each lies row by row, its 16-byte chunks XORed by row."""
     width, rows = span // dtype.bytes, shape[1 - major]
     swizzle = Swizzle((span // VECTOR_BYTES).bit_length() - 1, (VECTOR_BYTES // dtype.bytes).bit_length() - 1, 3)
     down, across = tile_to_shape(Layout((8, width), (width, 1)), (rows, shape[major]))

@@ -1,30 +1,13 @@
-"""Backward slices: the statements that some values depend on."""
+"""Which scalars can be worked out again: by another warp, or for another trip."""
 
-from collections.abc import Iterable
-
-from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Stmt, Store, Tensor, Tiles, each, walk
+from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Stmt, Store, Tensor, Tiles, each
 from turnout.lowering.machine import TmaStore
 
 
-def definitions(block: Block) -> dict[Value, Stmt]:
-    return {value: stmt for stmt in walk(block) for value in stmt.defines}
-
-
-def depends_on(values: Iterable[Value], defined: dict[Value, Stmt]) -> dict[Value, None]:
-    """The values, and every value that their definitions read, nearest first."""
-    found = dict.fromkeys(values)
-    queue = list(found)
-    for value in queue:
-        for needed in defined[value].reads if value in defined else ():
-            if needed not in found:
-                found[needed] = None
-                queue.append(needed)
-    return found
-
-
 def stored_tensors(block: Block) -> set[Tensor]:
-    return {stmt.access.tensor for stmt in each(Store, block)} | {stmt.tensor_map.tensor for stmt in each(TmaStore, block)}
+    return {stmt.access.tensor for stmt in each(Store, block)} | {
+        stmt.tensor_map.tensor for stmt in each(TmaStore, block)
+    }
 
 
 def is_recomputable(stmt: Stmt, stored: set[Tensor]) -> bool:

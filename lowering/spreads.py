@@ -81,7 +81,9 @@ class Threads:
         )
 
     def spread(self, strides: dict[int, int], values: Layout) -> Spread:
-        return Spread(Layout(self.radices, tuple(strides.get(n, 0) for n in range(len(self.radices)))), coalesce(values))
+        return Spread(
+            Layout(self.radices, tuple(strides.get(n, 0) for n in range(len(self.radices)))), coalesce(values)
+        )
 
     def whole(self, extent: int) -> Spread:
         """Every thread holds the whole axis."""

@@ -28,7 +28,8 @@ def compile_source(source: str, options: str) -> dict[str, Any]:
     exec(compile(source, FILE_NAME, "exec"), module.__dict__)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "remarks.yaml")
-        outputs = f"--keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)} remarks{{ptx}} --remark-output {shlex.quote(str(log))}"
+        outputs = f"--keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)}"
+        outputs += f" remarks{{ptx}} --remark-output {shlex.quote(str(log))}"
         compiled = cute.compile(module.entry, *module.arguments, options=f"{options} {outputs}")
         return {
             "cubin": base64.b64encode(compiled.__cubin__).decode(),

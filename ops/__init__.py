@@ -1,1 +1,13 @@
-"""Torch functions over the shipped kernels."""
+"""Torch functions over the shipped kernels. The names in `__all__` are public."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _missing:
+    raise ModuleNotFoundError(
+        "turnout.ops needs torch; install Turnout with its [torch] extra", name="torch"
+    ) from _missing
+
+from turnout.ops._attention import flash_attn_func
+from turnout.ops._matmul import matmul
+
+__all__ = ["flash_attn_func", "matmul"]

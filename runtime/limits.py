@@ -2,3 +2,6 @@
 
 MAX_EXTENT = 2**31 - 2**20
 """The longest dimension, and the most work items. Indices are 32-bit, and need room for a tile past the edge."""
+
+MAX_STRIDE_BYTES = 2**40
+"""What a tensor map can hold."""

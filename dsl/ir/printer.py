@@ -1,6 +1,7 @@
 """The IR as text. Equal programs print alike, whatever their files, comments and history."""
 
 import dataclasses
+import hashlib
 from collections import Counter
 
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
@@ -13,6 +14,18 @@ def show(program: Program) -> str:
     lines = [f"kernel {program.name} for {program.arch}"]
     lines += [f"  tensor {printer.tensor(tensor)}" for tensor in program.tensors]
     return "\n".join(lines + printer.block(program.body, "  "))
+
+
+def fingerprint(program: Program) -> str:
+    """A hash of what a variant computes and how it is scheduled. Names of variables play no part."""
+    printer = _Printer(named=False)
+    plan = [
+        f"{f.name}={value!r}"
+        for f in dataclasses.fields(program.schedule)
+        if (value := getattr(program.schedule, f.name))
+    ]
+    lines = [*plan, *map(printer.tensor, program.tensors), *printer.block(program.body, "")]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def show_block(block: Block, named: bool = True) -> str:

@@ -14,6 +14,7 @@ TYPES = {f16: "Float16", bf16: "BFloat16", f32: "Float32", i32: "Int32", i64: "I
 
 _FLOAT_CALLS = {
     "div": "cute.math.div({}, full=True)",  # An exactly rounded one is a subroutine, which serialises every wgmma.
+    "rounded_mul": "cute.math.mul({}, rounding=cute.math.RoundingMode.NEAREST_EVEN)",
     "fma": "cute.math.fma({})",
     "min": "cute.arch.fmin({})",
     "max": "cute.arch.fmax({})",
@@ -30,6 +31,7 @@ _INTEGER_CALLS = {
     "max": "cutlass.max({})",
     "abs": "cute.math.abs({})",
     "by_reciprocal": "by_reciprocal({})",
+    "hidden_sign": "hidden_sign({})",
     "udiv": "udiv({})",
     "umod": "umod({})",
 }
@@ -76,7 +78,11 @@ def _steps(layout: Layout, index: str) -> Code:
     modes, below = layout.flat_modes, 1
     for n, (size, stride) in enumerate(modes):
         term: Code = index, _ATOM if index.isidentifier() else 0
-        for symbol, operand, needed in (("//", below, below > 1), ("%", size, n < len(modes) - 1), ("*", stride, stride != 1)):
+        for symbol, operand, needed in (
+            ("//", below, below > 1),
+            ("%", size, n < len(modes) - 1),
+            ("*", stride, stride != 1),
+        ):
             term = _binary(term, symbol, (str(operand), _ATOM)) if needed else term
         total, below = _binary(total, "+", term) if total else term, below * size
     assert total is not None
@@ -130,7 +136,9 @@ class Expressions:
         if op == "neg":
             return "-" + _wrapped(self.code(args[0], index), _ATOM), _UNARY
         # Python would work a static float out in 64 bits.
-        left = self._typed(args[0], index) if args[0].dtype is f32 and not values_in(expr) else self.code(args[0], index)
+        left = (
+            self._typed(args[0], index) if args[0].dtype is f32 and not values_in(expr) else self.code(args[0], index)
+        )
         if op in ("floordiv", "mod") and isinstance(by := args[1], Const) and is_power_of_two(by):
             symbol, operand = (">>", by.value.bit_length() - 1) if op == "floordiv" else ("&", by.value - 1)
             return _binary(left, symbol, (str(operand), _ATOM))

@@ -64,7 +64,9 @@ class MatrixEmitter:
         down, across = self.launch.schedule.warps
         operands = {side: matmuls.shared_operand(operand, side) for side, operand in (("A", stmt.a), ("B", stmt.b))}
         source = f"warpgroup.OperandSource.{'SMEM' if operands['A'] else 'RMEM'}"
-        majors = ", ".join(f"OperandMajorMode.{'MN' if found and _is_across(*found) else 'K'}" for found in operands.values())
+        majors = ", ".join(
+            f"OperandMajorMode.{'MN' if found and _is_across(*found) else 'K'}" for found in operands.values()
+        )
         shape = f"{(down // 4, across)}, {stmt.target.shape[1] // across}"
         mma = self.out.once("wgmma", f"tiled_wgmma({TYPES[stmt.a.dtype]}, {shape}, {source}, {majors})")
         arguments = []
@@ -73,8 +75,11 @@ class MatrixEmitter:
                 arguments.append(f"as_operand({self.code.name(stmt.a)})")
                 continue
             tile, reversed_axes = found
-            part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({self.tensor(tile.buffer, reversed_axes)})"
-            arguments.append(self.in_slot(self.out.once(f"{tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})"), tile))
+            tiles = self.tensor(tile.buffer, reversed_axes)
+            part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({tiles})"
+            arguments.append(
+                self.in_slot(self.out.once(f"{tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})"), tile)
+            )
         self.tiles.start(stmt.target)
         accumulator = f"as_wgmma_accumulator({self.code.name(stmt.target)})"
         self.out.line(f"start_wgmma({mma}, {accumulator}, {', '.join(arguments)}, accumulate={stmt.accumulate})")
@@ -85,7 +90,9 @@ class MatrixEmitter:
         start = SHARED_BASE + buffer.offset + GROUP * (slots * buffer.slot_bytes)
         atom = f"cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), {TYPES[tile.dtype]})"
         copy = self.out.once("panel_copy", f"cute.make_tiled_copy_C({atom}, {self.mma(tile.dtype, (4, 1))})")
-        part = f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({self.tensor(buffer, False, start, slots)})"
+        part = (
+            f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({self.tensor(buffer, False, start, slots)})"
+        )
         destination = self.out.once(f"{buffer.name}_destination", part)
         leader = self.out.once("is_leader", f"{self.code(apply('eq', THREAD % WARPGROUP, 0))}")
         columns = tile.shape[1] // across

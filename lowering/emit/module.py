@@ -45,7 +45,9 @@ def emit(launch: Launch, title: str) -> Emitted:
     functions = []
     calls = {}
     for role in roles:
-        taken = [names(v, "") for v in BUILT_IN if v in needs[role]] + [n for n, x in things.items() if x in needs[role]]
+        taken = [names(v, "") for v in BUILT_IN if v in needs[role]] + [
+            n for n, x in things.items() if x in needs[role]
+        ]
         calls[role.name] = f"{role.name}({', '.join(taken)})"
         functions.append("\n".join(["@cute.jit", wrap(f"def {calls[role.name]}:", 0), *emit_role(launch, role, names)]))
     functions += [_kernel(launch, things, calls, names), *_entry(launch, things)]
@@ -75,7 +77,9 @@ def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[st
     thread, group, block, base = (names(value, "") for value in (THREAD, GROUP, BLOCK, SHARED_BASE))
     kept = [name + ".get_ptr()" * isinstance(thing, TensorMap) for name, thing in things.items()]
     lines = [(1, f"keep({', '.join(kept)})")]
-    lines += [(1, f"{n} = {n} != 0") for n, thing in things.items() if isinstance(thing, Value) and thing.dtype is boolean]
+    lines += [
+        (1, f"{n} = {n} != 0") for n, thing in things.items() if isinstance(thing, Value) and thing.dtype is boolean
+    ]
     lines += [
         (1, f"{base} = cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()"),
         (1, f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]"),
@@ -97,7 +101,9 @@ def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[st
         if launch.cluster > 1:
             lines += [(1, "# No block may leave while a peer can still signal it."), (1, sync)]
     signature = ", ".join(f"{name}: {_type(thing)}" for name, thing in things.items())
-    return "\n".join(["@cute.kernel", wrap(f"def kernel({signature}):", 0), *(wrap(text, depth) for depth, text in lines)])
+    return "\n".join(
+        ["@cute.kernel", wrap(f"def kernel({signature}):", 0), *(wrap(text, depth) for depth, text in lines)]
+    )
 
 
 def _entry(launch: Launch, things: dict[str, TensorMap | Value]) -> list[str]:
@@ -106,7 +112,9 @@ def _entry(launch: Launch, things: dict[str, TensorMap | Value]) -> list[str]:
     # A constant grid would let the compiler assume the block's index.
     shape = f"grid=(blocks, 1, 1), block=({launch.block_threads}, 1, 1), smem={launch.shared_bytes}"
     shape += f", cluster=({launch.cluster}, 1, 1)" * (launch.cluster > 1) + ", min_blocks_per_mp=1" * bool(launch.rings)
-    signature = ", ".join(f"{name}: {kind}" for name, kind in {"blocks": "Int32", "address": "Int64", **scalars}.items())
+    signature = ", ".join(
+        f"{name}: {kind}" for name, kind in {"blocks": "Int32", "address": "Int64", **scalars}.items()
+    )
     entry = ["@cute.jit", wrap(f"def entry({signature}):", 0), wrap(f"kernel({', '.join(passed)}).launch({shape})", 1)]
     # The assembler schedules mma.sync code better when the symbol has "cutlass" in it, so the suffix stays.
     symbol = f'kernel.set_name_prefix("{identifier(launch.name) or "kernel"}", keep_mangled_name=False)'

@@ -147,7 +147,9 @@ class _RoleEmitter:
         self.out.line(f"cute.arch.{function}(barrier_id={barrier}, number_of_threads={2 * WARPGROUP})")
 
     def ring(self, ring: m.Ring) -> str:
-        return f"{self.out.once(f'{ring.name}_ring', f'barriers({self.code(m.SHARED_BASE + ring.offset)})')}, {ring.depth}"
+        return (
+            f"{self.out.once(f'{ring.name}_ring', f'barriers({self.code(m.SHARED_BASE + ring.offset)})')}, {ring.depth}"
+        )
 
     def ring_statement(self, stmt: m.RingStmt) -> None:
         line, slot = self.out.line, f"{self.ring(stmt.ring)}, {self.code(stmt.count)}"

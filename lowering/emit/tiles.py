@@ -103,7 +103,9 @@ class TileEmitter:
         tile, space = stmt.target, stmt.space.upper()
         self.start(tile)
         if stmt.addresses.mask != TRUE and (tile.shape or tile.mutable):
-            self.out.line(f"{self.code.name(tile)}.fill(0)" if tile.shape else f"{self.code(tile)} = {TYPES[tile.dtype]}(0)")
+            self.out.line(
+                f"{self.code.name(tile)}.fill(0)" if tile.shape else f"{self.code(tile)} = {TYPES[tile.dtype]}(0)"
+            )
         with self.each_vector(tile, stmt.addresses) as (vector, address):
             if tile.shape:
                 self.out.line(f"load_vector({vector}, {address}, {space})")
@@ -119,5 +121,9 @@ class TileEmitter:
 
     def copy(self, stmt: CopyVectors) -> None:
         with self.each(stmt.counts) as index:
-            arguments = [stmt.destination, stmt.addresses.address, *[stmt.addresses.mask] * (stmt.addresses.mask != TRUE)]
+            arguments = [
+                stmt.destination,
+                stmt.addresses.address,
+                *[stmt.addresses.mask] * (stmt.addresses.mask != TRUE),
+            ]
             self.out.line(f"copy_async({', '.join(self.code(argument, index) for argument in arguments)})")

@@ -34,6 +34,7 @@ class _Addresser:
 
     def access(self, stmt: Stmt, before: Block) -> Stmt | None:
         at = stmt.at
+        store: Stmt
         match stmt:
             case Load(target=tile, access=access):
                 return m.LoadVectors(tile, self.in_tensor(access, spreads_of(tile), before), "gmem", **at)

@@ -63,7 +63,9 @@ def _place(launch: Launch, lives: dict[Buffer, range]) -> None:
         rivals = [
             other
             for other in placed
-            if buffer.asynchronous or other.asynchronous or (life.start < lives[other].stop and lives[other].start < life.stop)
+            if buffer.asynchronous
+            or other.asynchronous
+            or (life.start < lives[other].stop and lives[other].start < life.stop)
         ]
         buffer.offset = 0
         for other in sorted(rivals, key=lambda other: other.offset):

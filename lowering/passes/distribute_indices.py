@@ -22,7 +22,8 @@ def _distributed(stmt: Stmt) -> Block | None:
 
     def split(expr: Expr) -> Expr:
         if isinstance(expr, Apply) and expr.op == "iota":
-            assert isinstance(axis := expr.detail, int)
+            axis = expr.detail
+            assert isinstance(axis, int)
             return steps(expr.shape, axis, spreads[axis].values) + thread_offset(spreads[axis])
         if isinstance(expr, Apply) and expr.op in COMPARISONS and expr.shape and expr.args[0].dtype.kind == "int":
             return _isolate_steps(expr)

@@ -20,7 +20,9 @@ def distribute_work(launch: Launch) -> None:
     ]
     rest = launch.on_host("rest_count", math.prod(counts[1:], start=as_expr(1)))
     total = launch.on_host("total", counts[0] * rest)
-    launch.host.append(Require(total <= MAX_EXTENT // launch.cluster, f"a launch has at most {MAX_EXTENT:,} work items"))
+    launch.host.append(
+        Require(total <= MAX_EXTENT // launch.cluster, f"a launch has at most {MAX_EXTENT:,} work items")
+    )
     clusters = total
     if plan.persistent:
         clusters = apply("min", total, apply("max", Input("multiprocessors", "", 0, i32) // launch.cluster, 1))
@@ -63,7 +65,7 @@ def distribute_work(launch: Launch) -> None:
             whole = let("later", later)
             later = let("later", host_quotient(launch, whole, count))
             numbers.append(whole - later * count)
-        ranks = (BLOCK % plan.cluster[0], BLOCK // plan.cluster[0] % plan.cluster[1], *[0] * len(counts))
+        ranks = [BLOCK % plan.cluster[0], BLOCK // plan.cluster[0] % plan.cluster[1], *[as_expr(0)] * len(counts)]
         for coordinate, number, size, rank in zip(tiles.target, [*numbers, later], sizes, ranks):
             block.append(Assign(coordinate, number * size + rank, source=tiles.source))
         return [Items(item, total, body=[*block, *tiles.body], source=tiles.source)]

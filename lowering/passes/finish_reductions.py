@@ -50,7 +50,9 @@ def _exchange(launch: Launch, stmt: Stmt, target: Value, op: str, value: Expr, d
     count = math.prod(threads.radices[digit] for digit in warps)
     shape = (*target.shape, count)
     in_warp = _like(target, "in_warp")
-    mine = Registers("mine", target.dtype, shape, spreads=(*spreads, threads.spread(threads.strides(warps, 1), Layout(1))))
+    mine = Registers(
+        "mine", target.dtype, shape, spreads=(*spreads, threads.spread(threads.strides(warps, 1), Layout(1)))
+    )
     buffer = Buffer("by_warp", target.dtype, shared_layouts.PLAIN @ Layout(shape), stmt.source)
     shared = Shared(buffer.name, target.dtype, shape, shared=True, buffer=buffer)
     every = Registers("every", target.dtype, shape, spreads=(*spreads, threads.whole(count)))
@@ -112,7 +114,7 @@ def _parts(expr: Expr, partial: dict[Value, Digits]) -> Digits | None:
     if all(part is None for part in parts):
         return None
     terms = list(zip(expr.args, parts))
-    if expr.op in ("mul", "fma") and None in parts[:2]:
+    if expr.op in ("mul", "rounded_mul", "fma") and None in parts[:2]:
         terms[:2] = [(expr, parts[1] if parts[0] is None else parts[0])]
     elif expr.op == "div" and parts[1] is None:
         del terms[1]

@@ -1,18 +1,31 @@
-"""Makes `acc += a @ b` one accumulating matmul, and a product that feeds a sum one fma."""
+"""Makes `acc += a @ b` one accumulating matmul, and a product that feeds a sum one fma.
+
+A product that has a statement of its own is rounded there. Left free, the backend would fuse it into a later sum
+behind the simulator's back, and keep both its factors in registers until then.
+"""
 
 import math
 from collections import Counter
 
 from turnout.dsl.dtypes import f32
-from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, is_op, rewrite
-from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Stmt, transform, walk
+from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, is_op, nodes, rewrite
+from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Stmt, each, transform, walk
 from turnout.lowering.launch import Launch
 
 
 def fuse(launch: Launch) -> None:
     uses = Counter(value for stmt in walk(launch.body) for value in stmt.reads)
     body = transform(launch.body, lambda s: [s.but(body=_accumulate(s.body, uses))] if isinstance(s, Region) else None)
-    launch.body = transform(body, lambda s: [s.map(lambda e: rewrite(e, _fma))] if isinstance(s, Assign) else None)
+    body = transform(body, lambda s: [s.map(lambda e: rewrite(e, _fma))] if isinstance(s, Assign) else None)
+    sums = [node for stmt in each(Assign, body) for node in nodes(stmt.value) if isinstance(node, Apply)]
+    addends = {arg for node in sums if node.op in ("add", "sub") and node.dtype is f32 for arg in node.args}
+
+    def rounded(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Assign) and stmt.target in addends and isinstance(stmt.value, Apply):
+            return [stmt.but(value=apply("rounded_mul", *stmt.value.args))] if stmt.value.op == "mul" else None
+        return None
+
+    launch.body = transform(body, rounded)
 
 
 def _accumulate(block: Block, uses: Counter[Value]) -> Block:
@@ -47,7 +60,6 @@ def _accumulate(block: Block, uses: Counter[Value]) -> Block:
 
 
 def _fma(expr: Expr) -> Expr:
-    """ptxas would fuse these anyway, and the simulator would then round differently from the card."""
     if not (isinstance(expr, Apply) and expr.op in ("add", "sub") and expr.dtype is f32):
         return expr
     left, right = expr.args

@@ -3,7 +3,15 @@
 from turnout.dsl.ir.expressions import Apply, Expr, Value, values_in, with_args
 from turnout.dsl.ir.statements import Assign, Block, Stmt, transform
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import CopyVectors, LoadMatrices, LoadVectors, Registers, StoreMatrices, StoreVectors, spreads_of
+from turnout.lowering.machine import (
+    CopyVectors,
+    LoadMatrices,
+    LoadVectors,
+    Registers,
+    StoreMatrices,
+    StoreVectors,
+    spreads_of,
+)
 
 
 def hoist_broadcasts(launch: Launch) -> None:

@@ -115,7 +115,9 @@ class _Inference:
         if across and free and tile.dtype in HALVES and matmuls.has_fragments(self.launch, read.target.shape):
             self.fix(read.target, matmuls.fragment_spreads(self.launch, read.target.shape), read)
         elif major in axes and not any(group.run for group in groups):
-            self.contiguous(read.target, axes.index(major), shared_layouts.run_along(tile.buffer.layout, tile.dtype, major))
+            self.contiguous(
+                read.target, axes.index(major), shared_layouts.run_along(tile.buffer.layout, tile.dtype, major)
+            )
 
     def neighbours(self, group: _Class) -> set[_Class]:
         """The classes that share a tile with this one, itself included."""

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from turnout.dsl.core import Layout, SwizzledLayout
-from turnout.dsl.ir.expressions import Expr, Value, is_op, rearranged, substitute, with_args
-from turnout.dsl.ir.expressions import Apply
+from turnout.dsl.ir.dependencies import definitions, depends_on
+from turnout.dsl.ir.expressions import Apply, Expr, Value, is_op, rearranged, substitute, with_args
 from turnout.dsl.ir.statements import (
     Assign,
     Block,
@@ -29,7 +29,7 @@ from turnout.dsl.ir.statements import (
 from turnout.lowering import boxes, shared_layouts
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Buffer, Lift, Read, Ring, Shared
-from turnout.lowering.slices import definitions, depends_on, is_recomputable, stored_tensors
+from turnout.lowering.slices import is_recomputable, stored_tensors
 from turnout.lowering.targets import MAX_THREADS, VECTOR_BYTES, WARPGROUP
 
 
@@ -56,7 +56,7 @@ class _Lifter:
         self.operands: dict[Expr, int] = {}  # tile -> the widest panel, in bytes, that its matmuls can read
         for product in each(Matmul, launch.body):
             for side, operand in enumerate((product.a, product.b)):
-                tile, axes = rearranged(substitute(operand, self.views))
+                tile = rearranged(substitute(operand, self.views))[0]
                 share = operand.shape[1] // self.plan.warps[1] * operand.dtype.bytes
                 fits = [span for span in shared_layouts.PANEL_BYTES if not (side and launch.wgmma and share % span)]
                 self.operands[tile] = min(self.operands.get(tile, 128), max(fits, default=VECTOR_BYTES))
@@ -194,7 +194,9 @@ def _keep_in_registers(launch: Launch, region: Stmt) -> Block | None:
             continue
         products = [product for product in each(Matmul, body) if tile in product.reads]
         if not products or any(product.a != products[0].a or rearranged(product.b)[0] is tile for product in products):
-            raise launch.refuse(f"in_registers names {tile.name!r}, which is not just a left operand of @", tile.buffer.source)
+            raise launch.refuse(
+                f"in_registers names {tile.name!r}, which is not just a left operand of @", tile.buffer.source
+            )
         kept = Value(tile.name, tile.dtype, products[0].a.shape)
         first = next(n for n, stmt in enumerate(body) if products[0] in walk([stmt]))
         read = Read(kept, products[0].a, source=tile.buffer.source, stage=body[first].stage)

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 from turnout.dsl.ir.statements import Block, Load, Loop, Region, Share, Stmt, Store, Tensor, Tiles, walk
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import AwaitCopies, Barrier, Commit, Fill, Role, Shared
-from turnout.lowering.machine import Buffer
+from turnout.lowering.machine import AwaitCopies, Barrier, Buffer, Commit, Fill, Role, Shared
 
 Memory = Buffer | Tensor
 
@@ -36,6 +35,10 @@ def place_barriers(launch: Launch) -> None:
 
 def _collide(a: Memory, b: Memory) -> bool:
     return a.overlaps(b) if isinstance(a, Buffer) and isinstance(b, Buffer) else a is b
+
+
+def _buffers(memories: set[Memory]) -> set[Memory]:
+    return {memory for memory in memories if isinstance(memory, Buffer)}
 
 
 def _read_by(stmt: Stmt) -> list[Memory]:
@@ -78,7 +81,7 @@ class _Placer:
                 if state.in_flight:
                     self.append(AwaitCopies(0), state, body)
                 # Work items have no order among themselves, so only shared memory matters between them.
-                state = _State(*({m for m in seen if isinstance(m, Buffer)} for seen in (state.read, state.written)))
+                state = _State(_buffers(state.read), _buffers(state.written))
             merged = entry.merged(state)
             if merged == entry or not repeats:
                 return region.but(body=body), merged
@@ -89,7 +92,9 @@ class _Placer:
         ages = [
             age
             for buffer, age in state.in_flight.items()
-            if any(_collide(buffer, memory) and not (memory is buffer and buffer.pipelined) for memory in read + written)
+            if any(
+                _collide(buffer, memory) and not (memory is buffer and buffer.pipelined) for memory in read + written
+            )
         ]
         if ages:
             self.append(AwaitCopies(min(ages) - 1), state, result)

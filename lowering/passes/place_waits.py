@@ -88,10 +88,14 @@ class _Placer:
         body += [AwaitMatmuls(len(flights)), When(not_first, body=late)]
         # The last wait stands inside the branch. Otherwise the accumulator would be copied in flight, where it merges
         # with that of a loop of no trips, and ptxas would serialise every wgmma.
-        return [When(loop.start < loop.stop, body=[loop.but(body=body), AwaitMatmuls(0), *releases], source=loop.source)]
+        return [
+            When(loop.start < loop.stop, body=[loop.but(body=body), AwaitMatmuls(0), *releases], source=loop.source)
+        ]
 
 
 def _land(flights: list[_Flight], count: int) -> Block:
     """Waits for the oldest `count` wgmmas, and releases what they read."""
     landed, flights[:] = flights[:count], flights[count:]
-    return [AwaitMatmuls(len(flights)), *(release for flight in landed for release in flight.releases)] if landed else []
+    return (
+        [AwaitMatmuls(len(flights)), *(release for flight in landed for release in flight.releases)] if landed else []
+    )

@@ -80,7 +80,9 @@ def _parts(launch: Launch, body: Block) -> list[_Part]:
         statements = list(group)
         if stage is None or stage not in plan.stages:
             where = "outside any tn.stage" if stage is None else f"in stage {stage!r}, which the order leaves out"
-            raise launch.refuse(f"the schedule orders this loop's stages, but this line is {where}", statements[0].source)
+            raise launch.refuse(
+                f"the schedule orders this loop's stages, but this line is {where}", statements[0].source
+            )
         position = plan.stages.index(stage)
         parts.append(_Part(stage, isinstance(plan.order[position], Lag), position, statements))
     return parts

@@ -11,11 +11,11 @@ A meeting shows the next tiles to all warps, and proves that all have left the s
 from dataclasses import dataclass, replace
 
 from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Value, apply, as_expr
 from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Stmt, When, clone, reads, replace_values
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import AwaitCopies, Barrier, Bind, Commit, Fill, Lift, Read
-from turnout.lowering.slices import definitions, depends_on
 
 
 @dataclass
@@ -38,7 +38,9 @@ def _block(block: Block) -> Block:
     for stmt in block:
         if isinstance(stmt, Lift) and stmt.ring.engine != "tma":
             # Rotation may have left a copy of this load in a loop, so these tiles get buffers of their own.
-            moved |= {tile: replace(tile, buffer=replace(tile.buffer, depth=1, pipelined=False)) for tile in stmt.target}
+            moved |= {
+                tile: replace(tile, buffer=replace(tile.buffer, depth=1, pipelined=False)) for tile in stmt.target
+            }
             (lift,) = replace_values([stmt], moved)
             assert isinstance(lift, Lift)
             result += [*_fills(lift, ZERO), Commit(**lift.at), *[AwaitCopies(0)] * (lift.ring.engine == "here")]

@@ -4,7 +4,7 @@ from turnout.dsl.dtypes import boolean
 from turnout.dsl.ir.expressions import Apply, Value, apply
 from turnout.dsl.ir.statements import Assign, Block, Stmt, When, transform, walk
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Registers, Vote
+from turnout.lowering.machine import Commit, Registers, Vote
 
 
 def skip_if_one(launch: Launch) -> None:
@@ -12,7 +12,9 @@ def skip_if_one(launch: Launch) -> None:
 
     def guarded(stmt: Stmt) -> Block | None:
         match stmt:
-            case Assign(target=target, value=Apply(op="mul", args=args)) if stmt.stage in launch.schedule.skip_if_one:
+            case Assign(target=target, value=Apply(op="mul" | "rounded_mul", args=args)) if (
+                stmt.stage in launch.schedule.skip_if_one
+            ):
                 factors = [arg for arg in args if arg is not target]
             case _:
                 return None
@@ -23,10 +25,13 @@ def skip_if_one(launch: Launch) -> None:
         shape = factor.shape or (1,) * len(target.shape)
         spreads = tuple(s if size > 1 else launch.threads.whole(1) for s, size in zip(target.spreads, shape))
         differs, needed = Registers("differs", boolean, shape, spreads=spreads), Value("needed", boolean)
+        # Among mma.sync, ptxas would predicate the multiplies, and they would still be issued. It keeps a branch
+        # that holds a commit, and an empty group changes nothing.
+        keep_branch = [Commit()] * (not launch.wgmma)
         return [
             Assign(differs, apply("ne", factor, 1), **stmt.at),
             Vote(needed, differs, **stmt.at),
-            When(needed, body=[stmt], **stmt.at),
+            When(needed, body=[stmt, *keep_branch], **stmt.at),
         ]
 
     launch.body = transform(launch.body, guarded)

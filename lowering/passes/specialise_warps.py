@@ -7,6 +7,7 @@ counts carry over between work items. Byte and arrival counts follow from the ti
 import math
 
 from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import ZERO, Expr, Value, apply, as_expr
 from turnout.dsl.ir.statements import (
     Assign,
@@ -28,7 +29,6 @@ from turnout.lowering import boxes, shared_layouts
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import BLOCK, Acquire, Await, Bind, Buffer, Lift, Release, Ring, Role, TmaLoad
 from turnout.lowering.passes.simplify import without_dead_code
-from turnout.lowering.slices import definitions, depends_on
 
 SWIZZLE_ROWS = 8  # A box must start where the swizzle's pattern does.
 
@@ -71,7 +71,9 @@ def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
         for n, stmt in enumerate(region.body):
             if isinstance(stmt, Lift):
                 ring, count, at = stmt.ring, counts[stmt.ring], stmt.at
-                slot = Assign(Value(f"{ring.name}_slot", i32), apply("umod", count, ring.depth) if ring.depth > 1 else ZERO)
+                slot = Assign(
+                    Value(f"{ring.name}_slot", i32), apply("umod", count, ring.depth) if ring.depth > 1 else ZERO
+                )
                 body += [Await(ring, count, **at), slot, Bind(stmt.target, slot.target, **at), Assign(count, count + 1)]
                 last = max(m for m, values in enumerate(read) if not values.isdisjoint(stmt.target))
                 releases.setdefault(last, []).append(Release(ring, count - 1, ring in per_thread))
@@ -93,7 +95,9 @@ def _producer(launch: Launch, work: Tiles, sharing: dict[Buffer, tuple[int, ...]
         if not isinstance(lift, Lift):
             return None
         count = counts[lift.ring]
-        block: Block = [Acquire(lift.ring, count, sum(math.prod(t.shape) * t.dtype.bytes for t in lift.target), **lift.at)]
+        block: Block = [
+            Acquire(lift.ring, count, sum(math.prod(t.shape) * t.dtype.bytes for t in lift.target), **lift.at)
+        ]
         for tile, box in zip(lift.target, lift.boxes):
             block += _boxes(launch, lift, count, tile.buffer, box, sharing[tile.buffer])
         return [*block, Assign(count, count + 1)]

@@ -11,7 +11,9 @@ def take_turns(launch: Launch) -> None:
     if not stages:
         return
     if not launch.wgmma or launch.groups < 2:
-        raise launch.refuse(f"turns need wgmma and two or more warpgroups, and the schedule has warps={launch.schedule.warps}")
+        raise launch.refuse(
+            f"turns need wgmma and two or more warpgroups, and the schedule has warps={launch.schedule.warps}"
+        )
 
     def in_turn(loop: Stmt) -> Block | None:
         if not isinstance(loop, Loop):

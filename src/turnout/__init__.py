@@ -5,12 +5,33 @@ The names in `__all__` are public. Importing this package loads neither the comp
 
 from typing import Any
 
-from turnout._kernel import Kernel, kernel
+from turnout._kernel import Kernel, kernel, open_bundle
 from turnout.dsl import dtypes as _dtypes
 from turnout.dsl.arch import Arch
 from turnout.dsl.core import (
     Layout,
     Swizzle,
+    blocked_product,
+    coalesce,
+    complement,
+    composition,
+    concatenate,
+    downcast,
+    equivalent,
+    filter,
+    flat_divide,
+    flatten,
+    left_inverse,
+    logical_divide,
+    logical_product,
+    raked_product,
+    right_inverse,
+    tile_to_shape,
+    tiled_divide,
+    tiled_product,
+    upcast,
+    zipped_divide,
+    zipped_product,
 )
 from turnout.dsl.declarations import Strides
 from turnout.dsl.errors import Error
@@ -48,3 +69,20 @@ i32: Any = _dtypes.i32
 boolean: Any = _dtypes.boolean
 
 sm80, sm86, sm90 = Arch.sm80, Arch.sm86, Arch.sm90
+
+# fmt: off
+__all__ = [  # noqa: RUF022
+    # Kernels, their signatures, axes and schedules
+    "kernel", "Kernel", "open_bundle", "Error", "In", "Out", "InOut", "Strides", "f16", "bf16", "f32", "i32",
+    "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag",
+    # The language
+    "View", "Tile", "Index", "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
+    "zeros", "indices", "where", "minimum", "maximum", "clamp", "cdiv", "floor", "exp", "exp2", "log", "log2", "sqrt",
+    "rsqrt", "tanh",
+    # Layouts and their algebra
+    "Layout", "Swizzle", "blocked_product", "coalesce", "complement", "composition", "concatenate", "downcast",
+    "equivalent", "filter", "flat_divide", "flatten", "left_inverse", "logical_divide", "logical_product",
+    "raked_product", "right_inverse", "tile_to_shape", "tiled_divide", "tiled_product", "upcast", "zipped_divide",
+    "zipped_product",
+]
+# fmt: on

@@ -8,15 +8,15 @@ from pathlib import Path
 import typer
 from typer.testing import CliRunner
 
+import turnout
 from turnout.cli.layout import layout
-from turnout.dsl import core
 
 PAGE = (Path(__file__).parents[2] / "docs" / "layouts.md").read_text()
 
 
 def test_python_examples():
     source = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
-    examples = doctest.DocTestParser().get_doctest(source, {"tn": core}, "layouts.md", None, 0)
+    examples = doctest.DocTestParser().get_doctest(source, {"tn": turnout}, "layouts.md", None, 0)
     failed, attempted = doctest.DocTestRunner().run(examples)
     assert (failed, attempted > 0) == (0, True)
 

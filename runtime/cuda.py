@@ -1,0 +1,124 @@
+"""A CUDA card, through the driver API. Work goes to the tensor's device, on torch's current stream there."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from turnout.dsl.errors import DeviceError
+from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Span, TensorMap
+
+_DATA_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "i32": "INT32"}
+_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status:
+        raise DeviceError(f"the CUDA driver's {function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+class Card:
+    """Both the `Device` and the `Place` for one GPU."""
+
+    def __init__(self, index: int) -> None:
+        _call(driver.cuInit, 0)
+        self.index, self.device = index, self
+        self._handle = _call(driver.cuDeviceGet, index)
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)  # the one that torch uses
+        self._workspaces: dict[tuple[int, int], Any] = {}
+        self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = self._ask("MULTIPROCESSOR_COUNT")
+
+    def _ask(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call(driver.cuDeviceGetAttribute, attribute, self._handle))
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the driver in this card's context, and leaves the thread's own as it was."""
+        if int(_call(driver.cuCtxGetCurrent)) == int(self._context):
+            return _call(function, *arguments)
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
+            return _call(function, *arguments)
+        finally:
+            _call(driver.cuCtxPopCurrent)
+
+    def stream(self) -> int:
+        # torch.cuda.current_stream() costs more than a launch.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.index))
+
+    def workspace(self, size: int, stream: int) -> tuple[int, Any]:
+        torch = sys.modules["torch"]
+        # A captured graph may be replayed beside anything, so it gets memory of its own, from its own pool.
+        capturing = bool(stream) and bool(self.call(driver.cuStreamIsCapturing, stream))
+        memory = None if capturing else self._workspaces.get((stream, size))
+        if memory is None:
+            memory = torch.zeros(size, dtype=torch.uint8, device=torch.device("cuda", self.index))
+            if not capturing:
+                memory = self._workspaces.setdefault((stream, size), memory)
+        return memory.data_ptr(), memory
+
+    def load(self, code: Code) -> "_Function":
+        limit = self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        if code.shared_bytes > limit:
+            raise DeviceError(
+                f"{code.symbol} needs {code.shared_bytes:,} bytes of shared memory; this card has {limit:,}"
+            )
+        module = self.call(driver.cuModuleLoadData, code.cubin or code.ptx.encode() + b"\0")
+        function = self.call(driver.cuModuleGetFunction, module, code.symbol.encode())
+        dynamic = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call(driver.cuFuncSetAttribute, function, dynamic, code.shared_bytes)
+        return _Function(self, function, code)
+
+    def encode(self, tensor_map: TensorMap) -> bytes:
+        rank = len(tensor_map.extents)
+        encoded = self.call(
+            driver.cuTensorMapEncodeTiled,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor_map.dtype]}"),
+            rank,
+            tensor_map.address,
+            [driver.cuuint64_t(extent) for extent in tensor_map.extents],
+            [driver.cuuint64_t(stride) for stride in tensor_map.strides],
+            [driver.cuuint32_t(size) for size in tensor_map.box],
+            [driver.cuuint32_t(1)] * rank,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[tensor_map.swizzle]}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+
+
+class _Function:
+    """Passes parameters as a table of pointers into one reused buffer, since a cubin may pad them its own way."""
+
+    def __init__(self, card: Card, handle: Any, code: Code) -> None:
+        self.card, self.handle = card, handle
+        self.lock = threading.Lock()
+        self.buffer = ctypes.create_string_buffer(code.parameter_bytes)
+        self.table = (ctypes.c_void_p * len(code.offsets))(*(ctypes.addressof(self.buffer) + at for at in code.offsets))
+        self.config = config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
+        config.sharedMemBytes = code.shared_bytes
+        if code.cluster > 1:  # The cubin does not record it.
+            shape = driver.CUlaunchAttribute()
+            shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = code.cluster, 1, 1
+            config.attrs, config.numAttrs = [shape], 1
+
+    def launch(self, grid: tuple[int, int, int], parameters: bytes, stream: int, memory: Sequence[Span]) -> None:
+        with self.lock:
+            self.buffer.raw = parameters
+            config = self.config
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.hStream = stream
+            self.card.call(driver.cuLaunchKernelEx, config, self.handle, ctypes.addressof(self.table), 0)
+
+
+card = cache(Card)

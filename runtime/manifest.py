@@ -1,0 +1,177 @@
+"""What a bundle's manifest says, as objects, and their JSON. docs/bundles.md describes the format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from turnout.dsl.arch import Arch
+from turnout.dsl.declarations import Choice, Parameter, ScalarType, Strides, TensorType
+from turnout.dsl.dtypes import DTYPES, DType
+from turnout.dsl.switches import AxisValue, Switch, spell
+from turnout.runtime.device import TENSOR_MAP_BYTES
+from turnout.runtime.formulas import Formula, Step
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pick:
+    """An axis's `pick`: one answer, or a condition for each value in order."""
+
+    steps: list[Step]
+    answer: Formula = None
+    conditions: list[tuple[str, Formula]] | None = None
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All that a caller's arguments are checked against, and a variant is selected by."""
+
+    name: str
+    parameters: list[Parameter]
+    axes: dict[str, Switch]
+    defaults: dict[str, AxisValue]
+    picks: dict[str, Pick]
+
+
+@dataclass(frozen=True)
+class Launch:
+    symbol: str
+    threads: int
+    shared_bytes: int
+    cluster: int
+    blocks: Formula
+    parameters: list[Json]
+    registers: int
+    spilled_bytes: int
+    notices: list[str]  # from the assembler, such as that it serialised wgmma
+    files: dict[str, Json] = field(default_factory=dict)  # "cubin", "ptx" and "source", each with a name and a sha256
+
+
+@dataclass(frozen=True)
+class Variant:
+    arch: Arch
+    choice: Choice
+    fingerprint: str  # of the traced program and its schedule
+    steps: list[Step]
+    workspace: int  # bytes that are zero before the launches, and that they leave zero
+    launches: list[Launch]
+
+
+@dataclass(frozen=True)
+class Built:
+    """One kernel in a bundle."""
+
+    interface: Interface
+    shipped: bool
+    options: list[str]  # the build's --arch, --only, --disable and --enable
+    variants: list[Variant]
+
+
+def label(arch: Arch, choice: Choice) -> str:
+    return " ".join([str(arch), *(f"{axis}={spell(value)}" for axis, value in choice.items())])
+
+
+def carrier_of(parameter: Json) -> np.dtype[Any]:
+    """The type that a scalar parameter travels as."""
+    return DTYPES["i32" if parameter["dtype"] == "boolean" else parameter["dtype"]].numpy
+
+
+def parameter_sizes(parameters: Sequence[Json]) -> list[int]:
+    sizes = {"tensor_map": TENSOR_MAP_BYTES, "address": 8, "workspace": 8}
+    return [sizes.get(parameter["kind"]) or carrier_of(parameter).itemsize for parameter in parameters]
+
+
+def _write_value(value: object) -> Any:
+    if isinstance(value, Switch):
+        return {"axis": value.name}
+    return {"dtype": value.name} if isinstance(value, DType) else value
+
+
+def _read_value(data: Any, axes: Mapping[str, Switch]) -> Any:
+    if isinstance(data, dict):
+        return axes[data["axis"]] if "axis" in data else DTYPES[data["dtype"]]
+    return data
+
+
+def _write_parameter(parameter: Parameter) -> Json:
+    data = {"name": parameter.name, "type": _write_value(parameter.dtype)}
+    if isinstance(parameter, ScalarType):
+        return data | {"default": None if parameter.default is None else repr(float(parameter.default))}
+    return data | {
+        "role": parameter.role,
+        "dimensions": [_write_value(dimension) for dimension in parameter.dimensions],
+        "unit": _write_value(parameter.strides.unit),
+        "align": _write_value(parameter.strides.align),
+    }
+
+
+def _read_parameter(data: Json, axes: Mapping[str, Switch]) -> Parameter:
+    dtype = _read_value(data["type"], axes)
+    if "role" not in data:
+        kind = {"float": float, "int": int, "bool": bool}[dtype.kind]
+        return ScalarType(data["name"], dtype, None if data["default"] is None else kind(float(data["default"])))
+    strides = Strides(_read_value(data["unit"], axes), _read_value(data["align"], axes))
+    dimensions = tuple(_read_value(dimension, axes) for dimension in data["dimensions"])
+    return TensorType(data["name"], data["role"], dtype, dimensions, strides)
+
+
+def write_interface(interface: Interface) -> Json:
+    axes = [
+        {
+            "name": name,
+            "values": [_write_value(value) for value in switch.values],
+            "exact": switch.exact,
+            "opt_in": switch.opt_in,
+            "default": spell(interface.defaults[name]) if name in interface.defaults else None,
+            "pick": asdict(interface.picks[name]) if name in interface.picks else None,
+        }
+        for name, switch in interface.axes.items()
+    ]
+    return {"arguments": [_write_parameter(parameter) for parameter in interface.parameters], "axes": axes}
+
+
+def write_kernel(built: Built) -> Json:
+    variants = [
+        {
+            "arch": variant.arch.name,
+            "axes": {axis: spell(value) for axis, value in variant.choice.items()},
+            "fingerprint": variant.fingerprint,
+            "steps": variant.steps,
+            "workspace": variant.workspace,
+            "launches": [asdict(launch) for launch in variant.launches],
+        }
+        for variant in built.variants
+    ]
+    return write_interface(built.interface) | {"shipped": built.shipped, "options": built.options, "variants": variants}
+
+
+def read_kernel(name: str, data: Json) -> Built:
+    axes = {
+        axis["name"]: Switch(
+            axis["name"], *(_read_value(v, {}) for v in axis["values"]), exact=axis["exact"], opt_in=axis["opt_in"]
+        )
+        for axis in data["axes"]
+    }
+    interface = Interface(
+        name,
+        [_read_parameter(parameter, axes) for parameter in data["arguments"]],
+        axes,
+        {axis["name"]: axes[axis["name"]].parse(axis["default"]) for axis in data["axes"] if axis["default"]},
+        {axis["name"]: Pick(**axis["pick"]) for axis in data["axes"] if axis["pick"]},
+    )
+    variants = [
+        Variant(
+            Arch[variant["arch"]],
+            {axis: switch.parse(variant["axes"][axis]) for axis, switch in axes.items()},
+            variant["fingerprint"],
+            variant["steps"],
+            variant["workspace"],
+            [Launch(**launch) for launch in variant["launches"]],
+        )
+        for variant in data["variants"]
+    ]
+    return Built(interface, data["shipped"], data["options"], variants)

@@ -1,0 +1,64 @@
+"""Where a call runs: a device, with the stream and the workspace that go with it. And which branch it runs there."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from turnout.dsl.arch import Arch, select_arch
+from turnout.dsl.errors import DeviceError
+from turnout.runtime.device import Device
+
+
+class Place(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def stream(self) -> int: ...
+
+    def workspace(self, size: int, stream: int) -> tuple[int, Any]:
+        """The address of zeros that no other stream uses, and an object that keeps them alive."""
+
+
+class Host:
+    """CPU tensors, on a device that runs to completion."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def stream(self) -> int:
+        return 0
+
+    def workspace(self, size: int, stream: int) -> tuple[int, Any]:
+        memory = np.zeros(size, np.uint8)
+        return memory.ctypes.data, memory
+
+
+HostFactory = Callable[[int], Place]
+"""Makes the place for CPU tensors, given its capability."""
+
+
+def branch_for(seen: int, actual: int) -> tuple[Arch, bool]:
+    """The branch for the capability that dispatch sees, and whether its cubin fits the actual card."""
+    if min(seen, actual) < 80:
+        raise DeviceError(f"Turnout needs compute capability 8.0 or later, and this is {min(seen, actual) / 10}")
+    arch = select_arch(seen)
+    if seen > 90:  # ARCH_SWITCH selects sm90 there, whose code no later card can load.
+        _warn_of_newer_card(seen)
+        arch = Arch.sm86
+    if arch.value > actual or (arch is Arch.sm90 and actual != 90):
+        raise DeviceError(
+            f"TURNOUT_ARCH selects the {arch} branch, which a card of capability {actual / 10} cannot run"
+        )
+    return arch, arch.value // 10 == actual // 10
+
+
+@cache
+def _warn_of_newer_card(capability: int) -> None:
+    warnings.warn(
+        f"Turnout has no branch for compute capability {capability / 10}, so it runs the sm86 PTX, well below "
+        "this card's speed",
+        stacklevel=2,
+    )

@@ -1,0 +1,67 @@
+"""Tensors as the launcher sees them: torch tensors and NumPy arrays, described without importing torch."""
+
+import ctypes
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from turnout.dsl.dtypes import DTYPES, DType
+from turnout.dsl.errors import ArgumentTypeError
+
+_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int32": "i32"}
+
+
+class Geometry(NamedTuple):
+    """All about a tensor but its address. Calls with equal geometries share a prepared launch."""
+
+    shape: tuple[int, ...]
+    strides: tuple[float, ...]  # in elements; NumPy allows fractions
+    kind: Any  # the framework's own dtype
+    device: Any
+    misalignment: int  # the address modulo 16
+    writable: bool = True
+
+    @property
+    def dtype_name(self) -> str:
+        name = str(self.kind).removeprefix("torch.")
+        return _DTYPES.get(name, name)
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[self.dtype_name]
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.shape
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        last = sum((size - 1) * int(stride) for size, stride in zip(self.shape, self.strides))
+        return 0 if self.empty else (last + 1) * self.dtype.bytes
+
+
+def describe(name: str, tensor: Any) -> tuple[Geometry, int]:
+    """A tensor's geometry and address."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+            raise ArgumentTypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
+        address = tensor.data_ptr()
+        return Geometry(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15), address
+    if isinstance(tensor, np.ndarray):
+        strides = tuple(stride / (tensor.itemsize or 1) for stride in tensor.strides)
+        address = tensor.ctypes.data
+        return Geometry(tensor.shape, strides, tensor.dtype, "cpu", address & 15, tensor.flags.writeable), address
+    raise ArgumentTypeError(f"{name} must be a torch tensor or a NumPy array, not {type(tensor).__name__}")
+
+
+def as_array(geometry: Geometry, address: int) -> np.ndarray[Any, Any]:
+    """A NumPy view of a tensor in host memory."""
+    dtype = geometry.dtype.numpy
+    if geometry.empty:
+        return np.empty(geometry.shape, dtype)
+    strides = [int(stride) * dtype.itemsize for stride in geometry.strides]
+    memory = memoryview((ctypes.c_char * geometry.span).from_address(address))
+    return np.ndarray(geometry.shape, dtype, memory, strides=strides)

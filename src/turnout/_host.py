@@ -1,0 +1,38 @@
+"""Where CPU tensors run: the simulator, or the reference interpreter."""
+
+import warnings
+from functools import cache
+
+from turnout.dsl.interpreter import interpret
+from turnout.dsl.ir.statements import Program
+from turnout.runtime.arguments import Call
+from turnout.runtime.dispatch import Run
+from turnout.runtime.places import Host
+from turnout.runtime.tensors import as_array
+
+
+@cache
+def simulated(capability: int) -> Host:
+    from turnout.sim import Simulator  # A process that has a card never needs it.
+
+    _say_once()
+    return Host(Simulator(capability))
+
+
+@cache
+def _say_once() -> None:
+    warnings.warn(
+        "Turnout runs CPU tensors on its PTX simulator, which is slow and meant for tests. "
+        "TURNOUT_BACKEND=reference runs them in NumPy instead",
+        stacklevel=2,
+    )
+
+
+def interpreted(program: Program, call: Call) -> Run:
+    def run(addresses: tuple[int, ...]) -> None:
+        arrays = {
+            name: as_array(geometry, address) for (name, geometry), address in zip(call.tensors.items(), addresses)
+        }
+        interpret(program, arrays | call.scalars)
+
+    return run

@@ -1,0 +1,36 @@
+"""Every run compiles afresh, into one cache that its workers share. TURNOUT_TEST_CACHE keeps one between runs."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TURNOUT_CACHE", os.environ.get("TURNOUT_TEST_CACHE") or str(shared / "cache"))
+        patch.delenv("TURNOUT_ARCH", raising=False)
+        patch.delenv("TURNOUT_BACKEND", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_outside_bundle(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("TURNOUT_BUNDLE", raising=False)
+
+
+@pytest.fixture(params=["80", "86", "90"])
+def arch(request, monkeypatch):
+    """Runs a test on each branch."""
+    monkeypatch.setenv("TURNOUT_ARCH", request.param)
+    return int(request.param)
+
+
+@pytest.fixture(params=["reference", "80", "90"])
+def backend(request, monkeypatch):
+    """Runs a test in the reference interpreter and on both lowerings. sm86 differs from sm80 only in its limits."""
+    monkeypatch.setenv("TURNOUT_BACKEND" if request.param == "reference" else "TURNOUT_ARCH", request.param)
+    return request.param
