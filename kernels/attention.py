@@ -10,7 +10,6 @@ DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 HEAD_DIM = tn.Switch("head_dim", 64, 96, 128, 192, 256, pick=lambda q: q.shape[-1])
 MASK = tn.Switch("mask", "none", "causal")
 
-L2_SHARE = 32 << 20  # Bytes of keys and values that the heads in flight may keep in L2.
 F32_MAX, F32_TINY = 3.4028234e38, 2.0**-149
 
 
@@ -36,7 +35,7 @@ def attention(
     tn.require(heads % kv_heads == 0, "q's heads must be a multiple of k's and v's")
     tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
     group = tn.maximum(heads // kv_heads, 1)
-    in_l2 = L2_SHARE // (4 * head_dim) // tn.maximum(seq_k, 1) if mask == "causal" else 1
+    in_l2 = plan.l2_share // (4 * head_dim) // tn.maximum(seq_k, 1) if plan.l2_share else 1
 
     # A weight is exp2(s * rate - peak * rate). The two products round differently, and past 2^26 the gap could
     # overflow. There f32 scores are too coarse to feel the scale's last bit, so a power of two stands in for it.
