@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from turnout.dsl.core import static_result
-from turnout.dsl.dtypes import DType, boolean, f32, i32, i64
+from turnout.dsl.dtypes import I32_RANGE, DType, boolean, f32, i32, i64
 from turnout.dsl.errors import KernelError
 from turnout.dsl.operations import COMPARISONS, OPERATIONS, as_scalar
 
@@ -204,6 +204,12 @@ def _folded(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
         return left
     if either_side and known[0] == neutral:
         return right
+    if op == "sub" and known[0] == 0 and isinstance(right, Apply) and right.op == "sub":
+        return right.args[1] - right.args[0]
+    if op == "floordiv" and known[1] and isinstance(left, Apply) and left.op == op:
+        inner = left.args[1]
+        if isinstance(inner, Const) and min(inner.value, known[1]) > 0 and inner.value * known[1] in I32_RANGE:
+            return left.args[0] // (inner.value * known[1])
     if op in ("add", "sub") and known[1] is not None:
         return _offset(left, known[1] if op == "add" else -known[1])
     return None
@@ -239,7 +245,10 @@ def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 
 
 def substitute(expr: Expr, replacements: Mapping[Value, Expr]) -> Expr:
-    return rewrite(expr, lambda node: replacements.get(node, node) if isinstance(node, Value) else node)
+    """Replaces values once. A `rewrite` would replace `j` again when `(j - 1) + 1` folds back to it."""
+    if isinstance(expr, Apply):
+        return with_args(expr, tuple(substitute(arg, replacements) for arg in expr.args))
+    return replacements.get(expr, expr) if isinstance(expr, Value) else expr
 
 
 def nodes(expr: Expr) -> Iterator[Expr]:

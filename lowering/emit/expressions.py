@@ -14,7 +14,7 @@ TYPES = {f16: "Float16", bf16: "BFloat16", f32: "Float32", i32: "Int32", i64: "I
 
 _FLOAT_CALLS = {
     "div": "cute.math.div({}, full=True)",  # An exactly rounded one is a subroutine, which serialises every wgmma.
-    "rounded_mul": "cute.math.mul({}, rounding=cute.math.RoundingMode.NEAREST_EVEN)",
+    "rounded_mul": "rounded_mul({})",
     "fma": "cute.math.fma({})",
     "min": "cute.arch.fmin({})",
     "max": "cute.arch.fmax({})",
@@ -122,6 +122,9 @@ class Expressions:
                 return _steps(expr.detail[1], index[expr.detail[0]])
             inner = dict(zip(expr.detail, index))
             return self.code(args[0], [inner.get(axis, "0") for axis in range(len(args[0].shape))])
+        match expr:
+            case Apply(op="and", args=(Apply(op="cast", args=(narrow,)), Const(value=0xFFFF_FFFF))):
+                return f"unsigned({self(narrow, index)})", _ATOM
         if op == "where":
             return f"where({', '.join(self(arg, index) for arg in args)}, {kind})", _ATOM
         if op == "cast" and expr.dtype is i32 and args[0].dtype is f32:

@@ -105,8 +105,10 @@ class MatrixEmitter:
             barrier = self.code(GROUP + FIRST_STORE_BARRIER)
             self.out.line(f"stage_panel({copy}, {self.code.name(tile)}, panel, {staged}, {slots}, {leader}, {barrier})")
             with self.out.block(f"if {leader}"):
-                row = f"({row}) + panel // {panels} * {16 * down}" if repeats > 1 else row
-                coordinates = ", ".join([f"({column}) + panel % {panels} * {width}", row, *map(self.code, origin[2:])])
+                row = f"{_plus(row)}panel // {panels} * {16 * down}" if repeats > 1 else row
+                coordinates = ", ".join(
+                    [f"{_plus(column)}panel % {panels} * {width}", row, *map(self.code, origin[2:])]
+                )
                 source = f"{self.code(start)} + panel % {slots} * {buffer.slot_bytes}"
                 self.out.line(f"tma_store({source}, {self.out.names(stmt.tensor_map, '')}, [{coordinates}])")
 
@@ -114,3 +116,7 @@ class MatrixEmitter:
 def _is_across(tile: Shared, reversed_axes: bool) -> bool:
     """Whether the contiguous axis is the first of the two that CuTe sees."""
     return (shared_layouts.major_axis(tile.buffer.layout, tile.dtype) == 1) == reversed_axes
+
+
+def _plus(code: str) -> str:
+    return "" if code == "0" else f"({code}) + "

@@ -49,7 +49,7 @@ def _words(code: str) -> set[str]:
 
 
 def prelude(code: str) -> str:
-    helpers, used = _helpers(), _words(code)
+    helpers, used = _helpers(), _words(code) | {"cutlass"}
     for name in reversed(helpers):  # A helper calls only those above it.
         if name in used:
             used |= _words(helpers[name])

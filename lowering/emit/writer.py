@@ -13,6 +13,10 @@ from turnout.lowering.emit.prelude import reserved_names
 WIDTH = 120
 OWN_NAMES = ("compute", "produce", "kernel", "entry", "arguments", "r", "c", "n", "panel", "blocks", "address")
 
+# CuTe rewrites loops and branches with variables of these names, and would overwrite ours in silence.
+CUTE_NAMES = ("pred", "self", "yield_self", "write_args", "block_args", "then_block", "else_block")
+CUTE_NUMBERED = re.compile(r"((?:start|stop|step)(?:_ori)?|offset|isNegative|loop_\w+|\w+_region|\w+_block)_(\d+)")
+
 
 def comment(text: str) -> str:
     """A user's text as one comment line."""
@@ -44,16 +48,16 @@ class Names:
 
     def __init__(self, inherited: "Names | None" = None) -> None:
         self.given: dict[Hashable, str] = dict(inherited.given) if inherited else {}
-        self.taken = {*self.given.values(), *reserved_names(), *OWN_NAMES, *keyword.kwlist, *dir(builtins)}
+        self.taken = {*self.given.values(), *reserved_names(), *OWN_NAMES, *CUTE_NAMES, *keyword.kwlist, *dir(builtins)}
         self.counts: dict[str, int] = {}
 
     def __call__(self, thing: Hashable, wish: str) -> str:
         if thing not in self.given:
             stem = identifier(wish)
-            name = stem
+            name = CUTE_NUMBERED.sub(r"\1\2", stem)
             while not name or name in self.taken:
-                self.counts[stem] = self.counts.get(stem, 0) + 1
-                name = f"{stem}_{self.counts[stem]}" if stem else f"t{self.counts[stem]}"
+                self.counts[stem] = count = self.counts.get(stem, 0) + 1
+                name = CUTE_NUMBERED.sub(r"\1\2", f"{stem}_{count}") if stem else f"t{count}"
             self.taken.add(name)
             self.given[thing] = name
         return self.given[thing]

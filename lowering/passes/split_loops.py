@@ -67,7 +67,7 @@ def _branches(loop: Loop, facts: Facts) -> list[tuple[When, Expr, bool]]:
         at_zero = substitute(slack, {loop.target: as_expr(0)})
         for sign in (1, -1):
             if facts.divisor(slack - at_zero - loop.target * sign) == 0:
-                found.append((branch, apply("neg", at_zero) if sign > 0 else at_zero + 1, sign > 0))
+                found.append((branch, 0 - at_zero if sign > 0 else at_zero + 1, sign > 0))
     return found
 
 
