@@ -19,7 +19,8 @@ _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status:
-        raise DeviceError(f"the CUDA driver's {function.__name__} failed with {status.name}")
+        meaning = driver.cuGetErrorString(status)[1] or b"it gave no description"
+        raise DeviceError(f"the CUDA driver's {function.__name__} failed with {status.name}: {meaning.decode()}")
     return results[0] if results else None
 
 
