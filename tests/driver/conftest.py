@@ -1,0 +1,26 @@
+import contextlib
+
+import pytest
+import torch
+from driver.library import library
+from driver.stand_in import stand_in
+
+from turnout.cli.compile import compile_bundle
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    library()  # Skips before anything is compiled.
+    folder = tmp_path_factory.mktemp("bundle")
+    compile_bundle("gemm", folder, only=["dtype=bf16", "a_major=k", "b_major=k"])
+    compile_bundle("attention", folder, arch=["sm90"], only=["dtype=bf16", "head_dim=64", "mask=causal"])
+    return folder
+
+
+@pytest.fixture
+def cards(bundle, monkeypatch):
+    """`cards(90, 86)` gives the driver of a machine with those two."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("TURNOUT_BUNDLE", str(bundle))
+    with contextlib.ExitStack() as stack:
+        yield lambda *capabilities: stack.enter_context(stand_in(capabilities, [bundle]))

@@ -1,0 +1,240 @@
+"""The CUDA driver's rules for contexts, modules, streams and launches, with the simulator for cards."""
+
+import ctypes
+import functools
+import re
+import struct
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+from cuda.bindings.driver import CUresult
+
+from turnout.runtime.device import Code, Span, TensorMap
+from turnout.sim import Simulator, ptx
+from turnout.sim.variables import Variables
+
+# The numbers are cuda.h's, so that a wrong name in the runtime does not agree with itself here.
+MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
+MAX_DYNAMIC_SHARED = 8
+CLUSTER_DIMENSION = 4
+DATA_TYPES = {3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
+SWIZZLES = (0, 32, 64, 128)
+
+SHARED_LIMITS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
+DESCRIPTION = b"the stand-in refused"
+
+
+class Refusal(Exception):
+    """Its argument is the status to return, less the prefix CUDA_ERROR_."""
+
+
+def require(condition, status):
+    if not condition:
+        raise Refusal(status)
+
+
+@dataclass(eq=False)
+class Card:
+    """A device. Its handle stands for its primary context."""
+
+    index: int
+    simulator: Simulator
+    memory: weakref.WeakSet = field(default_factory=weakref.WeakSet)  # torch storages: a freed one is out of bounds
+
+    def spans(self):
+        return [Span("device memory", storage.data_ptr(), storage.nbytes(), True) for storage in self.memory]
+
+
+@dataclass(eq=False)
+class Stream:
+    card: Card
+    capture: list | None = None  # while it is capturing, the calls that a replay makes
+
+
+@dataclass(eq=False)
+class Module:
+    card: Card
+    kind: str  # "cubin" or "ptx"
+    ptx: str
+
+    @property
+    def target(self):
+        return re.search(r"^\.target (\w+)", self.ptx, re.MULTILINE)[1]
+
+
+@dataclass(eq=False)
+class Function:
+    module: Module
+    symbol: str
+    shared_limit: int = 48 * 1024
+
+
+@dataclass
+class Launch:
+    module: Module
+    stream: int
+    blocks: int
+    cluster: int
+    parameters: list[bytes]
+
+
+class Contexts(threading.local):
+    def __init__(self):
+        self.stack = []
+
+
+class Driver:
+    """It cannot run a cubin, so it runs the PTX that lies beside the same bytes in one of `bundles`."""
+
+    def __init__(self, capabilities, bundles):
+        self.cards = [Card(index, Simulator(capability)) for index, capability in enumerate(capabilities)]
+        self.bundles = bundles
+        self.contexts = Contexts()
+        self.objects = {}
+        self.initialised = False
+        self.launches = []
+        self.failures = {}  # function -> the status that it is to fail with
+        self.faults = []  # exceptions, which cannot cross the C call
+
+    def __call__(self, name, *arguments):
+        try:
+            require(name not in self.failures, self.failures.get(name))
+            require(self.initialised or name in BEFORE_INIT, "NOT_INITIALIZED")
+            getattr(self, name)(*arguments)
+        except Refusal as refusal:
+            return int(getattr(CUresult, f"CUDA_ERROR_{refusal}"))
+        except BaseException as fault:
+            self.faults.append(fault)
+            return int(CUresult.CUDA_ERROR_UNKNOWN)
+        return 0
+
+    def handle(self, thing):
+        self.objects[id(thing)] = thing
+        return id(thing)
+
+    def current(self):
+        require(self.contexts.stack, "INVALID_CONTEXT")
+        return self.contexts.stack[-1]
+
+    def stream(self, handle):
+        stream = self.objects[handle] if handle else Stream(self.current())
+        require(stream.card is self.current(), "INVALID_HANDLE")
+        return stream
+
+    def cuInit(self, flags):
+        self.initialised = True
+
+    def cuDriverGetVersion(self, version):
+        version[0] = 13000
+
+    def cuGetErrorString(self, status, text):
+        text[0] = DESCRIPTION
+
+    def cuDeviceGet(self, device, index):
+        require(index < len(self.cards), "INVALID_DEVICE")
+        device[0] = index
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        simulator = self.cards[device].simulator
+        value[0] = {
+            MULTIPROCESSORS: simulator.multiprocessors,
+            MAJOR: simulator.capability // 10,
+            MINOR: simulator.capability % 10,
+            SHARED_OPT_IN: SHARED_LIMITS[simulator.capability],
+        }[attribute]
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = self.handle(self.cards[device])
+
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.handle(self.current()) if self.contexts.stack else None
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.stack.append(self.objects[context])
+
+    def cuCtxPopCurrent(self, context):
+        context[0] = self.handle(self.current())
+        self.contexts.stack.pop()
+
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = self.stream(stream).capture is not None
+
+    def cuModuleLoadData(self, handle, image):
+        card = self.current()
+        if ctypes.string_at(image, 4) == b"\x7fELF":
+            module = Module(card, "cubin", self.ptx_of(_read_elf(image)))
+        else:
+            module = Module(card, "ptx", ctypes.string_at(image).decode())
+        target, capability = int(module.target[3:].rstrip("a")), card.simulator.capability
+        require(target <= capability, "NO_BINARY_FOR_GPU")
+        require(module.kind == "ptx" or target // 10 == capability // 10, "NO_BINARY_FOR_GPU")
+        handle[0] = self.handle(module)
+
+    def ptx_of(self, cubin):
+        paths = (path for folder in self.bundles for path in folder.glob("*.cubin"))
+        return next(path for path in paths if path.read_bytes() == cubin).with_suffix(".ptx").read_text()
+
+    def cuModuleGetFunction(self, handle, module, symbol):
+        function = Function(self.objects[module], symbol.decode())
+        require(function.module.card is self.current(), "INVALID_HANDLE")
+        require(f".entry {function.symbol}(" in function.module.ptx, "NOT_FOUND")
+        handle[0] = self.handle(function)
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        limit = SHARED_LIMITS[self.current().simulator.capability]
+        require(attribute == MAX_DYNAMIC_SHARED and value <= limit, "INVALID_VALUE")
+        self.objects[function].shared_limit = value
+
+    def cuTensorMapEncodeTiled(
+        self, result, dtype, rank, address, extents, strides, box, steps, interleave, swizzle, promotion, fill
+    ):
+        assert (steps[:rank], interleave, fill) == ([1] * rank, 0, 0), "the simulator has no such tensor map"
+        arrays = map(tuple, (extents[:rank], strides[: rank - 1], box[:rank]))
+        encoded = self.current().simulator.encode(TensorMap(DATA_TYPES[dtype], address, *arrays, SWIZZLES[swizzle]))
+        ctypes.memmove(result, encoded, len(encoded))
+
+    def cuLaunchKernelEx(self, config, handle, table, extra):
+        config, function, card = config[0], self.objects[handle], self.current()
+        module, stream, grid = function.module, self.stream(config.stream), tuple(config.grid)
+        require(module.card is card, "INVALID_HANDLE")
+        require(config.shared_bytes <= function.shared_limit and not extra, "INVALID_VALUE")
+        attributes = {attribute.id: attribute.value[:3] for attribute in config.attributes[: config.count]}
+        cluster, *flat = attributes.pop(CLUSTER_DIMENSION, (1, 1, 1))
+        assert not attributes and flat == config.block[1:] == [1, 1], "the simulator has no such launch"
+
+        offsets, sizes = _parameters(module.ptx, function.symbol)
+        values = [ctypes.string_at(table[n], size) for n, size in enumerate(sizes)]
+        packed = b""
+        for offset, value in zip(offsets, values):
+            packed = packed.ljust(offset, b"\0") + value
+        shape = (config.block[0], config.shared_bytes, cluster)
+        kernel = _load(card.simulator, Code(function.symbol, module.ptx, None, *shape, offsets, len(packed)))
+        self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, values))
+
+        def run():
+            kernel.launch(grid, packed, 0, card.spans())
+
+        if stream.capture is None:
+            run()
+        else:
+            stream.capture.append(run)
+
+
+def _read_elf(image):
+    """An image comes with no length. It ends with its table of segments or of sections."""
+    segments, sections, segment_size, segment_count, section_size, section_count = struct.unpack(
+        "<32xQQ6xHHHH", ctypes.string_at(image, 62)
+    )
+    ends = (segments + segment_size * segment_count, sections + section_size * section_count)
+    return ctypes.string_at(image, max(ends))
+
+
+@functools.cache
+def _parameters(text, symbol):
+    variables = ptx.parse(text, symbol).variables
+    return tuple(Variables(variables).offsets), [variable.size for variable in variables if variable.space == "param"]
+
+
+_load = functools.cache(Simulator.load)
