@@ -1,0 +1,74 @@
+"""Measures the targets that need no GPU: what Turnout adds to a compile, and how long the simulator takes.
+
+Exits with 1 if one is missed.
+"""
+
+import argparse
+import os
+import platform
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+import turnout as tn
+from turnout import ops
+from turnout._kernel import definition_of
+from turnout.dsl.selection import Selection
+from turnout.kernels.attention import attention
+from turnout.kernels.gemm import gemm
+from turnout.lowering.build import lower_variant
+from turnout.runtime.manifest import label
+
+LOWERING_TARGET_S, SIMULATION_TARGET_S = 1.0, 10.0
+SHAPE = (1, 256, 2, 128)
+
+Figure = tuple[str, float, float]  # what, its seconds, and its target
+
+
+def lowering(kernel: tn.Kernel) -> Figure:
+    """The slowest of the kernel's variants, from its Python source to the CuTe source."""
+    definition = definition_of(kernel)
+    assert definition is not None
+    times = {}
+    for arch, choice in Selection().variants(definition.signature.axes):
+        start = time.perf_counter()
+        lower_variant(definition.trace(arch, choice), choice)
+        times[label(arch, choice)] = time.perf_counter() - start
+    slowest = max(times, key=times.__getitem__)
+    return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
+
+
+def simulation(arch: tn.Arch) -> Figure:
+    """A first call, which lowers the variant, finds it in the cache, reads its PTX and runs it."""
+    definition = definition_of(attention)
+    assert definition is not None
+    choice = {"dtype": tn.bf16, "head_dim": SHAPE[-1], "mask": "none"}
+    lower_variant(definition.trace(arch, choice), choice).compile()
+    os.environ.update(TURNOUT_ARCH=str(arch), TURNOUT_BACKEND="simulator", TURNOUT_BUNDLE="")
+    q, k, v = (torch.randn(SHAPE, dtype=torch.bfloat16) for _ in range(3))
+    start = time.perf_counter()
+    ops.flash_attn_func(q, k, v)
+    return f"simulate attention on {SHAPE}, {arch}", time.perf_counter() - start, SIMULATION_TARGET_S
+
+
+def figures() -> Iterator[Figure]:
+    yield from map(lowering, (gemm, attention))
+    yield from map(simulation, tn.Arch)
+
+
+def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    warnings.filterwarnings("ignore", "Turnout runs CPU tensors")
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    missed = False
+    for what, seconds, target in figures():
+        missed |= seconds > target
+        print(f"{seconds:5.2f} s {'OVER' if seconds > target else 'within'} {target:2.0f} s: {what}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,99 @@
+"""benchmarks/speed.py at tiny sizes, on a clock that counts calls. This checks its logic, and measures nothing."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from driver.torch_cuda import EVENT_MS, LAUNCH_MS
+
+import turnout as tn
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*kernel not used because", "ignore:.*has been runtime disabled")
+
+SMALL = {
+    "problems": {"GEMMS": [(40, 24, 72)], "HEAD_SIZES": [64], "LENGTHS": [16], "TOKENS": 16, "CHANNELS": 128},
+    "race": {"ROUNDS": 2, "PAUSE_S": 0, "PROBES": 1, "TIMED_MS": 0, "FLUSH_BYTES": 64},
+}
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Imports one of the benchmark's modules."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    for module, settings in SMALL.items():
+        for name, value in settings.items():
+            monkeypatch.setattr(importlib.import_module(module), name, value)
+    return importlib.import_module
+
+
+def test_it_runs_each_branch_and_reports_what_the_clock_said(load, cards, tmp_path, capsys):
+    driver = cards(90)
+    assert load("speed").main(["--kernel", "gemm", "--json", str(tmp_path / "speed.json")]) == 0
+    targets = [launch.module.target for launch in driver.launches]
+    turns = [target for target, earlier in zip(targets, [None, *targets]) if target != earlier]
+    assert turns == ["sm_90a", "sm_80", "sm_86"] * 3  # the check, then two rounds
+    (row,) = json.loads((tmp_path / "speed.json").read_text())["rows"]
+    ours, library = (2 * 40 * 24 * 72 / milliseconds / 1e9 for milliseconds in (LAUNCH_MS + EVENT_MS, EVENT_MS))
+    assert row["tflops"] == pytest.approx({"sm90": ours, "sm80": ours, "sm86": ours, "cuBLAS": library})
+    assert torch.cuda.get_device_properties(0).name in capsys.readouterr().out
+
+
+def test_a_contender_is_timed_only_if_it_writes_every_output_right(load, cards, bundle):
+    cards(90)
+    problems = load("problems")
+    problem = problems.Attention(64, True, 16)
+    ours = problem.ours(tn.open_bundle(bundle), "sm90")
+
+    def only_out():
+        problem.out.copy_(problem.exact()[0])
+
+    fakes = {"idle": lambda: None, "no lse": only_out, "off": lambda: problem.exact()[0].bfloat16() * 1.01}
+    contenders = [ours, *(problems.Contender(*fake) for fake in fakes.items()), *problem.libraries()]
+    results = load("race").race(problem, contenders)
+    assert [name for name, result in results.items() if result.speed] == ["sm90", "FA2"]
+    assert all(results[name].fault.startswith("wrong") for name in fakes)
+    assert results["cuDNN"].fault.startswith("failed")  # It has no kernel for host memory.
+
+
+@pytest.mark.parametrize(
+    ("rounds", "fault", "passed", "text"),
+    [
+        ([10, 97, 98], None, True, "sm90/by_hand 0.970 ok"),
+        ([96, 96.9, 500], None, False, "sm90/by_hand 0.969 UNDER"),
+        ([], "wrong: by far", False, "sm90 at 1x2x3 wrong: by far"),
+    ],
+)
+def test_the_verdict(load, rounds, fault, passed, text):
+    report, result = load("report"), load("race").Result
+    results = {
+        "sm90": result((), fault, rounds),
+        "cuBLAS": result((), "failed"),
+        "by_hand": result(("sm90",), None, [100]),
+    }
+    made = report.Report({}, ["sm90"], [report.Row("gemm", "1x2x3", results)])
+    assert made.passed is passed and text in str(made)
+
+
+@pytest.mark.parametrize(
+    ("capability", "arguments", "message"),
+    [
+        (None, [], "needs an NVIDIA GPU"),
+        (75, [], "can run are: none"),
+        (86, ["--arch", "sm90"], "can run are: sm86"),
+        (90, ["--bundle", ""], "name a bundle"),
+        (90, ["--bundle", "nowhere"], "is not a bundle"),
+        (90, ["--reference", "nowhere"], "run its build.py first"),
+        (90, ["--json", "nowhere/speed.json"], "No such file"),
+        (90, ["--kernel", "attention"], "needs mask=none"),
+    ],
+)
+def test_refusals(load, cards, monkeypatch, capsys, capability, arguments, message):
+    if capability:
+        cards(capability)
+    else:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        load("speed").main(arguments)
+    assert message in capsys.readouterr().err
