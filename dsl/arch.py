@@ -26,9 +26,14 @@ def select_arch(capability: int) -> Arch:
     return Arch.sm80 if capability < 90 else Arch.sm90
 
 
+def runnable_arch(capability: int) -> Arch:
+    """The branch that a card runs. Past 9.0 `ARCH_SWITCH` selects sm90, whose code no later card can load."""
+    return Arch.sm86 if capability > 90 else select_arch(capability)
+
+
 def parse_capability(text: str) -> int:
     """Reads `90`, `9.0`, `sm90`, `sm_90a` and the like."""
-    found = re.fullmatch(r"(?:sm|compute)?[_-]?([0-9]{1,2})\.?([0-9])a?", text.strip().lower())
+    found = re.fullmatch(r"(?:sm|compute)?[_-]?([1-9][0-9]?)\.?([0-9])[af]?(?:\+ptx)?", text.strip().lower())
     if not found:
         raise VariantError(f"{text!r} is not an architecture; write one like sm80, sm86 or sm90")
     return int(found[1] + found[2])
@@ -37,6 +42,6 @@ def parse_capability(text: str) -> int:
 def parse_arch(text: str) -> Arch:
     capability = parse_capability(text)
     if capability not in [arch.value for arch in Arch]:
-        hint = f"; such a card runs the {select_arch(capability)} branch" if 80 < capability < 90 else ""
+        hint = f"; such a card runs the {runnable_arch(capability)} branch" * (capability > 80)
         raise VariantError(f"axis arch has no value {text.strip()!r}: its values are sm80, sm86, sm90{hint}")
     return Arch(capability)

@@ -32,7 +32,7 @@ class Strides:
     align: int | Switch = 16
 
     def __post_init__(self) -> None:
-        if not all(align in (1, 2, 4, 8, 16) for align in options(self.align)):
+        if not all(type(align) is int and align in (1, 2, 4, 8, 16) for align in options(self.align)):
             raise KernelError(f"tn.Strides aligns to 1, 2, 4, 8 or 16 bytes, not {self.align}")
 
 

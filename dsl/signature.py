@@ -1,13 +1,14 @@
 """Reads a kernel's arguments and axes from its annotations."""
 
 import inspect
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, get_args, get_origin
 
 from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, options
-from turnout.dsl.dtypes import DType, boolean, f32, i32
-from turnout.dsl.errors import KernelError
+from turnout.dsl.dtypes import I32_RANGE, DType, boolean, f32, i32
+from turnout.dsl.errors import KernelError, VariantError
 from turnout.dsl.ir.expressions import Source, mistake
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.switches import AxisValue, Flag, Switch
@@ -37,9 +38,13 @@ def read_signature(function: Callable[..., None]) -> Signature:
         for taken in signature.parameters:
             if taken.name in signature.axes:
                 raise KernelError(f"{taken.name} names both an argument and an axis")
-        if not any(isinstance(taken, TensorType) for taken in signature.parameters):
+        tensors = [taken for taken in signature.parameters if isinstance(taken, TensorType)]
+        if not tensors:
             raise KernelError("a kernel needs at least one tensor argument")
-    except (KernelError, NameError) as fault:
+        for name in signature.defaults:
+            if signature.axes[name].pick or any(name == axis.name for tensor in tensors for axis in tensor.switches):
+                raise KernelError(f"the arguments select axis {name}, so its default would never be used; remove it")
+    except (KernelError, VariantError, NameError) as fault:
         raise mistake(source_of(function), f"in the signature of {function.__name__}: {fault}") from None
     return signature
 
@@ -51,6 +56,8 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise KernelError(f"{parameter} must be an ordinary or a keyword-only parameter")
     if isinstance(head, type) and issubclass(head, Schedule):
+        if signature.plan:
+            raise KernelError(f"{signature.plan} and {name} both take the schedule; keep one")
         signature.plan = name
     elif head in (In, Out, InOut):
         tensor = _tensor_type(name, head.__name__, details)
@@ -65,13 +72,23 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
         signature.keywords.append(name)
         if default is not None:
             signature.defaults[name] = switch.parse(default)
-    elif head in _SCALARS:
-        signature.parameters.append(ScalarType(name, _SCALARS[head], default))
+    elif isinstance(head, type | DType) and head in _SCALARS:
+        signature.parameters.append(_scalar_type(name, _SCALARS[head], default))
     else:
         raise KernelError(
             f"{name} needs an annotation: Annotated[tn.In, dtype, *dimensions] for a tensor (or tn.Out, tn.InOut); "
             "tn.f32, tn.i32 or tn.boolean for a scalar; Annotated[type, switch] for an axis; or tn.Schedule"
         )
+
+
+def _scalar_type(name: str, dtype: DType, default: Any) -> ScalarType:
+    if dtype is f32:
+        fits = isinstance(default, numbers.Real)
+    else:
+        fits = isinstance(default, numbers.Integral) and int(default) in I32_RANGE
+    if default is not None and not fits:
+        raise KernelError(f"the default of {name} must be a number that fits {dtype}, not {default!r}")
+    return ScalarType(name, dtype, default)
 
 
 def _tensor_type(name: str, role: str, details: list[Any]) -> TensorType:
@@ -92,5 +109,5 @@ def _tensor_type(name: str, role: str, details: list[Any]) -> TensorType:
 
 def _add_axis(switch: Switch, signature: Signature) -> None:
     known = signature.axes.setdefault(switch.name, switch)
-    if known.values != switch.values or known.pick is not switch.pick:
+    if vars(known) != vars(switch) or repr(known) != repr(switch):  # The second tells 0 from False.
         raise KernelError(f"two different axes are named {switch.name}")

@@ -2,8 +2,11 @@
 
 import keyword
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import KernelError, VariantError
@@ -18,6 +21,8 @@ _ALIASES = {
     "true": ("1", "on", "yes"),
     "false": ("0", "off", "no"),
 }
+SEPARATORS = re.compile(r"[,;\s]+")
+"""What stands between values on the command line."""
 
 
 def spell(value: object) -> str:
@@ -29,13 +34,21 @@ def spell_all(values: Iterable[object]) -> str:
     return ", ".join(map(spell, values))
 
 
+def _as_text(typed: Any) -> str:
+    if isinstance(typed, type) and issubclass(typed, np.generic):
+        typed = typed.__name__
+    elif getattr(typed, "ndim", None) == 0 and not isinstance(typed, np.dtype):
+        typed = typed.item()
+    return spell(typed).strip().lower().removeprefix("torch.").removeprefix("tn.")
+
+
 class Switch:
     """An axis with a few static values. Each value is compiled on its own, and a call selects one.
 
     The value comes from the caller's keyword, else from `pick`, else from the argument whose type names the axis.
-    `pick` takes arguments by name and returns a flag, a number (the least value that holds it wins, or with `exact`
-    the equal one) or `{value: condition}` (the first true condition wins). A build leaves an `opt_in` axis at its
-    off value unless it is enabled.
+    `pick` takes arguments, `arch` and other axes by name, and returns a flag, a number (the least value that holds it
+    wins, or with `exact` the equal one) or `{value: condition}` (the first true condition wins). A build leaves an
+    `opt_in` axis at its off value unless it is enabled.
     """
 
     def __init__(
@@ -50,11 +63,16 @@ class Switch:
             raise KernelError(f"an axis needs a name that is a Python identifier other than 'arch', not {name!r}")
         if not values or not all(isinstance(value, AxisValue) for value in values):
             raise KernelError(f"axis {name} needs values that are flags, integers, strings or dtypes, not {values!r}")
+        for text in map(spell, values):
+            if not text or "=" in text or SEPARATORS.search(text):
+                raise KernelError(f"axis {name} has the value {text!r}, but each must be one word with no , ; or =")
+        if pick is not None and not callable(pick):
+            raise KernelError(f"the pick of axis {name} must be a function of the kernel's arguments, not {pick!r}")
         if len({spell(value).lower() for value in values}) < len(values):
             raise KernelError(f"axis {name} lists a value twice: {spell_all(values)}")
         self.name, self.values, self.pick, self.exact, self.opt_in = name, values, pick, exact, opt_in
         if opt_in and self.off is None:
-            raise KernelError(f"axis {name} is opt-in, so it needs an off value: False or 'none'")
+            raise KernelError(f"axis {name} is opt-in, so it needs an off value: False, 'none' or 'off'")
 
     def __repr__(self) -> str:
         return f"Switch({self.name}: {spell_all(self.values)})"
@@ -62,12 +80,14 @@ class Switch:
     @property
     def off(self) -> AxisValue | None:
         """The value that a build pins the axis to when it is disabled."""
-        return next((value for value in self.values if value is False or value == "none"), None)
+        return next((value for value in self.values if value is False or value in ("none", "off")), None)
 
     def find(self, typed: object) -> AxisValue | None:
         """The value that a person means by `typed`, if any."""
-        text = spell(typed).strip().lower().removeprefix("torch.")
+        text = _as_text(typed)
         by_spelling = {spell(value).lower(): value for value in self.values}
+        if self.off is not None:
+            by_spelling.setdefault("false", self.off)
         meant = [text, *(name for name, aliases in _ALIASES.items() if text in aliases)]
         return next((by_spelling[name] for name in meant if name in by_spelling), None)
 

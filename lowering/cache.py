@@ -5,18 +5,20 @@ import json
 import os
 import warnings
 import zipfile
-import zlib
 from pathlib import Path
 
 import filelock
 import platformdirs
 
 from turnout.lowering.toolchain import TOOLCHAIN, Binary, compile_source
-from turnout.runtime.bundle import sha256, write_atomically
+from turnout.runtime.bundle import sha256
+from turnout.runtime.writing import write_atomically
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TURNOUT_CACHE", "").strip() or platformdirs.user_cache_dir("turnout")).expanduser()
+    return Path(
+        os.path.expanduser(os.environ.get("TURNOUT_CACHE", "").strip() or platformdirs.user_cache_dir("turnout"))
+    )
 
 
 def _entry(source: str, options: str) -> Path:
@@ -29,7 +31,7 @@ def cached(source: str, options: str) -> Binary | None:
     try:
         with zipfile.ZipFile(_entry(source, options)) as entry:
             return Binary(entry.read("cubin"), entry.read("ptx").decode(), **json.loads(entry.read("report")))
-    except (OSError, zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, RuntimeError):
+    except Exception:  # Each of zipfile's decoders has errors of its own.
         return None
 
 
@@ -46,7 +48,11 @@ def compile_cached(source: str, options: str) -> Binary:
             binary = compile_source(source, options)
             write_atomically(path, _packed(binary))
     except OSError as error:
-        warnings.warn(f"cannot write to the cache at {path.parent} ({error.strerror}); set TURNOUT_CACHE", stacklevel=2)
+        warnings.warn(
+            f"Turnout cannot write to its cache at {path.parent} ({error.strerror}), so it will compile again in each "
+            "process; set TURNOUT_CACHE to a folder that it can write to",
+            stacklevel=2,
+        )
     return binary or compile_source(source, options)
 
 

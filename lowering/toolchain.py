@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,15 +52,19 @@ class _Worker:
         # The compiler's own settings would change its output. With an architecture set, it leaves the driver alone.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("CUTE_DSL_")}
         self.owner, self.jobs = os.getpid(), 0
-        self.output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.output,
-            text=True,
-            env=environment | {"CUTE_DSL_ARCH": "sm_80"},
-        )
+        try:
+            self.output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-W", "ignore", str(Path(__file__).absolute().with_name("worker.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.output,
+                text=True,
+                env=environment | {"CUTE_DSL_ARCH": "sm_80"},
+            )
+        except OSError as error:
+            raise CompilerError(f"cannot start the compiler's process: {error}") from None
+        _workers.add(self)
 
     def run(self, source: str, options: str) -> dict[str, str]:
         assert self.process.stdin and self.process.stdout
@@ -70,9 +75,8 @@ class _Worker:
         except (OSError, ValueError):
             status = self.process.wait()
             self.output.seek(0)
-            raise CompilerError(
-                f"the compiler's process ended with status {status}: {self.output.read()[-2000:]}"
-            ) from None
+            said = "it was killed, perhaps for lack of memory" if status == -9 else self.output.read()[-2000:].strip()
+            raise CompilerError(f"the compiler's process ended with status {status}: {said}") from None
         return reply
 
     def stop(self) -> None:
@@ -81,6 +85,7 @@ class _Worker:
         self.output.close()
 
 
+_workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
 _idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
 
@@ -90,12 +95,22 @@ def _take() -> _Worker:
             worker = _idle.get_nowait()
         except queue.Empty:
             return _Worker()
-        if worker.owner == os.getpid() and worker.process.poll() is None:  # A forked child starts its own.
-            return worker
+        if worker.owner == os.getpid():  # A forked child starts its own.
+            if worker.process.poll() is None:
+                return worker
+            worker.stop()
+
+
+def abandon_jobs() -> None:
+    """Makes every compile that is running fail at once."""
+    for worker in list(_workers):
+        if worker.owner == os.getpid():
+            worker.process.kill()
+            worker.process.wait()
 
 
 @atexit.register
-def stop_workers() -> None:
+def _stop_idle_workers() -> None:
     while not _idle.empty():
         if (worker := _idle.get()).owner == os.getpid():
             worker.stop()
@@ -114,6 +129,8 @@ def compile_source(source: str, options: str) -> Binary:
         _idle.put(worker)
     else:
         worker.stop()
+    if "unusable" in reply:
+        raise CompilerError(f"{TOOLCHAIN} is installed, but cannot be imported ({reply['unusable']}); install it again")
     if "error" in reply:
         raise CompilerError(f"the CuTe compiler failed on emitted code, which is a bug in Turnout: {reply['error']}")
     log = reply["log"]

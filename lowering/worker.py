@@ -5,11 +5,11 @@ line of standard input is a job, `{"source", "options"}`; each gets one line in 
 """
 
 import base64
+import contextlib
 import json
 import linecache
 import os
 import re
-import shlex
 import sys
 import tempfile
 import types
@@ -20,16 +20,19 @@ FILE_NAME = "kernel.py"  # A real path would end up in the output.
 
 
 def compile_source(source: str, options: str) -> dict[str, Any]:
-    import cutlass.cute as cute
+    try:
+        import cutlass.cute as cute
+    except Exception as error:
+        return {"unusable": f"{type(error).__name__}: {error}"}
 
     module = types.ModuleType("kernel")
     module.__file__ = FILE_NAME
     linecache.cache[FILE_NAME] = (len(source), None, source.splitlines(keepends=True), FILE_NAME)
     exec(compile(source, FILE_NAME, "exec"), module.__dict__)
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "remarks.yaml")
-        outputs = f"--keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)}"
-        outputs += f" remarks{{ptx}} --remark-output {shlex.quote(str(log))}"
+    # The compiler's option parser fails on some characters in a path, so it gets relative ones.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        log = Path("remarks.yaml")
+        outputs = f"--keep-ptx --keep-cubin --dump-dir . remarks{{ptx}} --remark-output {log}"
         compiled = cute.compile(module.entry, *module.arguments, options=f"{options} {outputs}")
         return {
             "cubin": base64.b64encode(compiled.__cubin__).decode(),

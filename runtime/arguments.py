@@ -1,77 +1,99 @@
 """Checks one call's arguments against a kernel's interface, and selects a value on each axis."""
 
 import numbers
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from turnout.dsl.declarations import Choice, ScalarType, TensorType, chosen, options
-from turnout.dsl.dtypes import I32_RANGE
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError
+from turnout.dsl.arch import Arch
+from turnout.dsl.declarations import Choice, ScalarType, TensorType, options
+from turnout.dsl.dtypes import I32_RANGE, f32, i32
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.operations import as_scalar
 from turnout.dsl.switches import AxisValue, Switch, spell, spell_all
-from turnout.runtime.formulas import Calculator, Inputs
-from turnout.runtime.limits import MAX_EXTENT, MAX_STRIDE_BYTES
-from turnout.runtime.manifest import Interface
+from turnout.runtime.formulas import Inputs, evaluate
+from turnout.runtime.limits import MAX_EXTENT
+from turnout.runtime.manifest import Interface, Pick
+from turnout.runtime.strides import check_strides, select_for_strides
 from turnout.runtime.tensors import Geometry
+
+Tensors = Mapping[str, Geometry]
 
 
 @dataclass(frozen=True)
 class Call:
     """Arguments that passed their checks, but for their addresses."""
 
-    tensors: dict[str, Geometry]
+    tensors: Tensors
     scalars: dict[str, Any]
     choice: Choice
     inputs: Inputs
 
-    def __str__(self) -> str:
-        tensors = [f"{name} {tuple(geometry.shape)}" for name, geometry in self.tensors.items()]
-        return ", ".join(tensors + [f"{name}={value}" for name, value in self.scalars.items()])
+
+def listed(values: Mapping[str, Any]) -> str:
+    """A call's arguments, for a message."""
+    return ", ".join(
+        f"{name} {tuple(value.shape)}" if isinstance(value, Geometry) else f"{name}={value!s}"
+        for name, value in values.items()
+    )
 
 
-def scalar_value(declared: ScalarType, value: Any) -> bool | int | float:
-    """A Python number, from whatever stands for one."""
-    if type(value) not in (bool, int, float) and getattr(value, "ndim", None) == 0:
+def python_number(name: str, value: Any) -> bool | int | float:
+    """From whatever stands for one, such as a tensor with no dimensions."""
+    if getattr(value, "ndim", None) == 0:
         value = value.item()
-    kind = {"float": numbers.Real, "int": numbers.Integral, "bool": numbers.Integral}[declared.dtype.kind]
-    if not isinstance(value, kind):
-        raise ArgumentTypeError(f"{declared.name} must be a number that fits {declared.dtype}, not {value!r}")
-    if declared.dtype.kind == "int" and operator.index(value) not in I32_RANGE:  # type: ignore[arg-type]
-        raise ArgumentError(f"{declared.name} is {value}, which does not fit i32")
-    return value  # type: ignore[return-value]
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def check_call(interface: Interface, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
-    """`values` has a `Geometry` for each tensor, and a number for each scalar."""
+def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
+    """`values` has a `Geometry` for each tensor, and a Python number for each scalar."""
     declared = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
-    tensors: dict[str, Geometry] = {tensor.name: values[tensor.name] for tensor in declared}
-    with np.errstate(over="ignore"):
-        scalars = {
-            p.name: as_scalar(values[p.name], p.dtype) for p in interface.parameters if isinstance(p, ScalarType)
-        }
+    tensors = {tensor.name: values[tensor.name] for tensor in declared}
+    scalars = {p.name: _scalar(p, values[p.name]) for p in interface.parameters if isinstance(p, ScalarType)}
     for tensor in declared:
         _check_kind(tensor, tensors[tensor.name])
     _check_sizes(declared, tensors)
+    inputs = _inputs(tensors, scalars)
 
-    inputs: dict[tuple[str, str, int], Any] = {("scalar", name, 0): value for name, value in scalars.items()}
-    for name, geometry in tensors.items():
-        for n, (size, stride) in enumerate(zip(geometry.shape, geometry.strides)):
-            # A stride that no element uses can be anything, and TMA would refuse most values.
-            inputs["extent", name, n], inputs["stride", name, n] = size, int(stride) * (size > 1 and not geometry.empty)
-    choice: dict[str, AxisValue] = {}
-    for name, switch in interface.axes.items():
+    found: dict[str, AxisValue] = {}
+    for name in interface.selection_order:
+        switch = interface.axes[name]
         if overrides.get(name) is not None:
-            choice[name] = switch.parse(overrides[name])
+            found[name] = switch.parse(overrides[name])
+        elif name in interface.picks:
+            try:
+                found[name] = _pick(switch, interface.picks[name], {"arch": arch, **found}, inputs)
+            except (ArgumentError, VariantError) as error:
+                raise type(error)(f"{error}; got {listed(values)}") from None
+        elif users := [tensor for tensor in declared if any(axis.name == name for axis in tensor.switches)]:
+            found[name] = _select_by_type(switch, users, tensors, found)
+        elif (fallback := interface.defaults.get(name, switch.off)) is not None:
+            found[name] = fallback
         else:
-            choice[name] = _select(interface, switch, declared, tensors, inputs, choice)
-        inputs["axis", name, 0] = choice[name]
+            raise ArgumentTypeError(f"the keyword {name} is missing; it takes {spell_all(switch.values)}")
+    choice = {name: found[name] for name in interface.axes}
     for tensor in declared:
-        _check_against_axes(tensor, tensors[tensor.name], choice, declared)
+        _check_against_axes(tensor, tensors, choice, declared)
+    for tensor in declared:
+        check_strides(tensor, tensors[tensor.name], choice)
     return Call(tensors, scalars, choice, inputs)
+
+
+def _scalar(declared: ScalarType, value: bool | int | float) -> Any:
+    name, dtype = declared.name, declared.dtype
+    if dtype is not f32 and isinstance(value, float):
+        raise ArgumentTypeError(f"{name} must be {'an integer' if dtype is i32 else 'True or False'}, not {value}")
+    if dtype is i32 and value not in I32_RANGE:
+        raise ArgumentError(f"{name} is {value}, which does not fit i32")
+    try:
+        with np.errstate(over="ignore"):
+            return as_scalar(value, dtype)
+    except OverflowError:
+        raise ArgumentError(f"{name} is an integer too large for a float") from None
 
 
 def _check_kind(declared: TensorType, geometry: Geometry) -> None:
@@ -85,7 +107,7 @@ def _check_kind(declared: TensorType, geometry: Geometry) -> None:
         raise ArgumentError(f"{name} is written to, but the array is read-only")
 
 
-def _check_sizes(declared: list[TensorType], tensors: Mapping[str, Geometry]) -> None:
+def _check_sizes(declared: list[TensorType], tensors: Tensors) -> None:
     seen: dict[str, tuple[str, int]] = {}
     for tensor in declared:
         shape = tuple(tensors[tensor.name].shape)
@@ -94,6 +116,11 @@ def _check_sizes(declared: list[TensorType], tensors: Mapping[str, Geometry]) ->
                 raise ArgumentError(f"{tensor.name} has shape {shape}, and the limit for a dimension is {MAX_EXTENT:,}")
             if isinstance(dimension, int) and size != dimension:
                 raise ArgumentError(f"{tensor.name} has shape {shape}, but its dimension {n} must be {dimension}")
+            if isinstance(dimension, Switch) and size not in dimension.values:
+                raise VariantError(
+                    f"{tensor.name} has shape {shape}, but its dimension {n} is axis {dimension.name}, which has no "
+                    f"value {size}: its values are {spell_all(dimension.values)}"
+                )
             if isinstance(dimension, str) and (first := seen.setdefault(dimension, (tensor.name, size)))[1] != size:
                 raise ArgumentError(
                     f"dimension {dimension!r} is {first[1]} in {first[0]}, of shape {tuple(tensors[first[0]].shape)}, "
@@ -101,82 +128,44 @@ def _check_sizes(declared: list[TensorType], tensors: Mapping[str, Geometry]) ->
                 )
 
 
-def _select(
-    interface: Interface,
-    switch: Switch,
-    declared: list[TensorType],
-    tensors: Mapping[str, Geometry],
-    inputs: Inputs,
-    choice: Choice,
-) -> AxisValue:
-    if pick := interface.picks.get(switch.name):
-        calculator = Calculator(pick.steps, inputs)
-        if pick.conditions is None:
-            return switch.select(calculator(pick.answer))
-        return switch.select({value: calculator(condition) for value, condition in pick.conditions})
-    users = [tensor for tensor in declared if switch.name in (other.name for other in tensor.switches)]
+def _inputs(tensors: Tensors, scalars: Mapping[str, Any]) -> Inputs:
+    inputs: dict[tuple[str, str, int], Any] = {("scalar", name, 0): value for name, value in scalars.items()}
+    for name, geometry in tensors.items():
+        filled = not geometry.empty
+        for n, (size, stride) in enumerate(zip(geometry.shape, geometry.strides)):
+            # A stride that no element uses can be anything, and TMA would refuse most values.
+            inputs["extent", name, n], inputs["stride", name, n] = size, int(stride) if size > 1 and filled else 0
+    return inputs
+
+
+def _pick(switch: Switch, cases: list[Pick], known: Mapping[str, object], inputs: Inputs) -> AxisValue:
+    pick = next(case for case in cases if all(spell(known[axis]) == value for axis, value in case.when.items()))
+    if pick.conditions is None:
+        return switch.select(*evaluate(pick.steps, [pick.answer], inputs))
+    conditions = dict(pick.conditions)
+    return switch.select(dict(zip(conditions, evaluate(pick.steps, conditions.values(), inputs))))
+
+
+def _select_by_type(switch: Switch, users: list[TensorType], tensors: Tensors, choice: Choice) -> AxisValue:
+    """For an axis that these tensors' declarations name."""
     for tensor in users:
         geometry = tensors[tensor.name]
-        if getattr(tensor.dtype, "name", None) == switch.name and isinstance(tensor.dtype, Switch):
-            return geometry.dtype
-        for dimension, size in zip(tensor.dimensions, geometry.shape):
-            if isinstance(dimension, Switch) and dimension.name == switch.name:
-                return switch.parse(size)
-    if users:
-        return next((v for v in switch.values if _suits(users, tensors, {**choice, switch.name: v})), switch.values[-1])
-    if switch.name in interface.defaults:
-        return interface.defaults[switch.name]
-    if switch.off is None:
-        raise ArgumentTypeError(f"the keyword {switch.name} is missing; it takes {spell_all(switch.values)}")
-    return switch.off
+        values: list[AxisValue] = [geometry.dtype, *geometry.shape]
+        for part, value in zip((tensor.dtype, *tensor.dimensions), values):
+            if isinstance(part, Switch) and part.name == switch.name:
+                return value
+    return select_for_strides(switch, users, tensors, choice)
 
 
-def _suits(users: list[TensorType], tensors: Mapping[str, Geometry], choice: Choice) -> bool:
-    """Whether each tensor fits these axis values, under some value of the axes that are still open."""
-
-    def fits(tensor: TensorType, choice: Choice) -> bool:
-        for switch in tensor.switches:
-            if switch.name not in choice:
-                return any(fits(tensor, {**choice, switch.name: value}) for value in switch.values)
-        return _stride_fault(tensor, tensors[tensor.name], choice) is None
-
-    return all(fits(tensor, choice) for tensor in users)
-
-
-def _check_against_axes(tensor: TensorType, geometry: Geometry, choice: Choice, declared: list[TensorType]) -> None:
-    name, shape = tensor.name, tuple(geometry.shape)
-    if geometry.dtype is not (dtype := chosen(tensor.dtype, choice)):
-        sharing = spell_all(other.name for other in declared if other.dtype is tensor.dtype)
-        raise ArgumentTypeError(f"{name} has dtype {geometry.dtype}, but this call's is {dtype}: {sharing} must agree")
-    for n, (dimension, size) in enumerate(zip(tensor.dimensions, shape)):
+def _check_against_axes(tensor: TensorType, tensors: Tensors, choice: Choice, declared: list[TensorType]) -> None:
+    name, geometry, axis = tensor.name, tensors[tensor.name], tensor.dtype
+    if isinstance(axis, Switch) and geometry.dtype is not choice[axis.name]:
+        sharing = (t.name for t in declared if isinstance(t.dtype, Switch) and t.dtype.name == axis.name)
+        given = ", ".join(f"{other} is {tensors[other].kind}" for other in sharing)
+        raise ArgumentTypeError(f"{name} must have this call's dtype, {axis.name}={choice[axis.name]}, but {given}")
+    for n, (dimension, size) in enumerate(zip(tensor.dimensions, geometry.shape)):
         if isinstance(dimension, Switch) and size != choice[dimension.name]:
             raise ArgumentError(
-                f"{name} has shape {shape}, but dimension {n} must be {dimension.name}, {choice[dimension.name]}"
+                f"{name} has shape {tuple(geometry.shape)}, but its dimension {n} must be this call's "
+                f"{dimension.name}, {choice[dimension.name]}"
             )
-    if fault := _stride_fault(tensor, geometry, choice):
-        strides = tuple(int(stride) if stride == int(stride) else stride for stride in geometry.strides)
-        raise ArgumentError(f"{name}, of shape {shape} and strides {strides}, cannot be used as it is: {fault}")
-
-
-def _stride_fault(tensor: TensorType, geometry: Geometry, choice: Choice) -> str | None:
-    if geometry.empty:
-        return None
-    (unit, align), size = tensor.geometry(choice), geometry.dtype.bytes
-    used = {n: stride for n, (extent, stride) in enumerate(zip(geometry.shape, geometry.strides)) if extent > 1}
-    looser = f"declare it with tn.Strides(align={size})"
-    if any(not 0 <= stride * size < MAX_STRIDE_BYTES for stride in used.values()):
-        return f"strides must lie from 0 to {MAX_STRIDE_BYTES:,} bytes. Pass a copy"
-    if tensor.role != "In" and 0 in used.values():
-        return "it is written to, and a stride of 0 makes its elements overlap"
-    if unit is not None and used.pop(unit, 1) != 1:
-        wanted = " or ".join(str(tensor.dimension(option)) for option in options(tensor.strides.unit))
-        return f"dimension {wanted} must have a unit stride. Pass a contiguous copy, or declare tn.Strides(unit=None)"
-    if geometry.misalignment % align:
-        return f"its address is not aligned to {align} bytes. Pass a copy, or {looser}"
-    if any(stride * size % align for stride in used.values()):
-        return f"its rows are not aligned to {align} bytes. Pad them, or {looser}"
-    if unit is not None and len(geometry.shape) > 1 and geometry.shape[unit] * size % align:
-        return (
-            f"its rows, of {geometry.shape[unit]} elements, do not end aligned to {align} bytes. Pad them, or {looser}"
-        )
-    return None

@@ -1,12 +1,10 @@
-"""A bundle on disk: `manifest.json`, and a cubin, a PTX and a CuTe source file for each launch."""
+"""Reads a bundle: `manifest.json`, and a cubin, a PTX and a CuTe source file for each launch."""
 
-import dataclasses
 import hashlib
 import json
 import os
 import re
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +12,10 @@ from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
 from turnout.dsl.switches import spell, spell_all
-from turnout.runtime.manifest import FORMAT, Built, Json, Launch, Variant, label, read_kernel, write_kernel
+from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
 
 MANIFEST = "manifest.json"
 SUFFIXES = {"cubin": ".cubin", "ptx": ".ptx", "source": ".py"}
-_FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 Files = Mapping[str, bytes]
 """One launch's contents, by the keys of `SUFFIXES`."""
@@ -36,49 +33,49 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _checksum(kernels: Json) -> str:
-    return sha256(json.dumps(kernels, sort_keys=True).encode())
+def checksum(manifest: Json) -> str:
+    """Of what a manifest says, however it is laid out."""
+    said = {key: value for key, value in manifest.items() if key != "sha256"}
+    return sha256(json.dumps(said, sort_keys=True, separators=(",", ":")).encode())
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, whatever stops this process."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(content)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+def launches_of(kernels: Mapping[str, Built]) -> Iterator[Launch]:
+    return (launch for built in kernels.values() for variant in built.variants for launch in variant.launches)
+
+
+def bundle_folder(typed: str | os.PathLike[str]) -> Path:
+    """People name a bundle by its folder, or by its manifest."""
+    path = Path(os.path.expanduser(typed))
+    return path.parent if path.name == MANIFEST else path
 
 
 class Bundle:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        path = Path(folder).expanduser().absolute()
-        self.folder = path.parent if path.name == MANIFEST else path
+        self.folder = bundle_folder(folder).absolute()
         path = self.folder / MANIFEST
         try:
-            data = json.loads(path.read_bytes())
-            if data["format"] > FORMAT:
-                raise BundleError(
-                    f"its format is {data['format']}, and this Turnout reads up to {FORMAT}; upgrade Turnout"
-                )
-            if data["sha256"] != _checksum(data["kernels"]):
-                raise BundleError("it does not match its checksum, so it was edited or damaged; build it again")
-            self.format: int = data["format"]
-            self.toolchain: str = data["toolchain"]
-            self.kernels = {name: read_kernel(name, kernel) for name, kernel in data["kernels"].items()}
-            for name in self.file_names():
-                if not _FILE_NAME.fullmatch(name):
-                    raise BundleError(f"it names {name!r}, which is not a file in its own folder")
+            manifest = json.loads(path.read_bytes())
         except OSError as error:
             raise BundleError(f"{self.folder} is not a bundle: cannot read {MANIFEST}: {error.strerror}") from None
-        except Error as error:
-            raise BundleError(f"cannot open {path}: {error}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise BundleError(f"{path} is not a Turnout manifest ({type(error).__name__}: {error})") from None
-
-    def file_names(self) -> set[str]:
-        launches = [launch for built in self.kernels.values() for v in built.variants for launch in v.launches]
-        return {file["name"] for launch in launches for file in launch.files.values()}
+        except (ValueError, RecursionError) as error:
+            raise BundleError(f"{path} is damaged, or is not Turnout's: it is not JSON ({error})") from None
+        if not isinstance(manifest, dict) or manifest.get("kind") != KIND:
+            raise BundleError(f"{path} is not the manifest of a Turnout bundle")
+        self.format = manifest.get("format")
+        if type(self.format) is int and self.format > FORMAT:
+            raise BundleError(
+                f"{path} has format {self.format}, and this Turnout reads up to {FORMAT}; upgrade Turnout"
+            )
+        try:
+            if manifest["sha256"] != checksum(manifest):
+                raise ValueError("it does not match its checksum")
+            self.kernels = {name: read_kernel(name, kernel) for name, kernel in manifest["kernels"].items()}
+            for launch in launches_of(self.kernels):
+                _check_names(launch)
+        except KeyError as error:
+            raise BundleError(f"{path} was edited or damaged: nothing is known as {error}") from None
+        except (Error, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise BundleError(f"{path} was edited or damaged: {error}") from None
 
     def read(self, launch: Launch, kind: str) -> bytes:
         path: Path = self.folder / launch.files[kind]["name"]
@@ -95,46 +92,28 @@ class Bundle:
 
     def find(self, name: str, arch: Arch, choice: Choice) -> Variant:
         """Narrows the built variants axis by axis, so that a refusal names the first that has no match."""
-        built = self.kernels[name]
+        built, wanted = self.kernels[name], label(arch, choice)
+        for reason, labels in built.ruled_out.items():
+            if wanted in labels:
+                raise VariantError(f"there is no variant {wanted}: {reason}")
         left = built.variants
         for axis, value in {"arch": arch, **choice}.items():
-            values = [variant.arch if axis == "arch" else variant.choice[axis] for variant in left]
-            left = [variant for variant, other in zip(left, values) if spell(other) == spell(value)]
+            values = [spell(variant.arch if axis == "arch" else variant.choice[axis]) for variant in left]
+            left = [variant for variant, other in zip(left, values) if other == spell(value)]
             if not left:
-                options = f" It was built with {' '.join(built.options)}." * bool(built.options)
-                raise VariantError(
-                    f"this call needs {axis}={spell(value)} ({label(arch, choice)}), but the bundle "
-                    f"{self.folder} has only {axis}={spell_all(dict.fromkeys(values))} for it.{options}"
-                )
+                message = f"this call needs {axis}={spell(value)} ({wanted}), but the bundle {self.folder} has only "
+                message += f"{axis}={spell_all(dict.fromkeys(values))} for it"
+                message += f". It was built with {' '.join(built.options)}" * bool(built.options)
+                switch = built.interface.axes.get(axis)
+                if switch and switch.opt_in and set(values) == {spell(switch.off)}:
+                    message += f". The axis is opt-in: build with --enable {axis}"
+                raise VariantError(message)
         return left[0]
 
 
-def write_bundle(folder: Path, built: Built, files: Sequence[Sequence[Files]], toolchain: str) -> None:
-    """Adds one kernel to a bundle, in place of any of its name. The manifest changes last, and in one step."""
-    earlier = Bundle(folder) if (folder / MANIFEST).exists() else None
-    name, variants = built.interface.name, []
-    for variant, contents in zip(built.variants, files):
-        parts = [name, str(variant.arch), *(f"{axis}_{spell(value)}" for axis, value in variant.choice.items())]
-        stem = "-".join(re.sub(r"\W+", "_", part, flags=re.ASCII) for part in parts)[:200]
-        launches = [
-            dataclasses.replace(launch, files=_write_files(folder, stem, content))
-            for launch, content in zip(variant.launches, contents)
-        ]
-        variants.append(dataclasses.replace(variant, launches=launches))
-    kernels = {**(earlier.kernels if earlier else {}), name: dataclasses.replace(built, variants=variants)}
-    described = {name: write_kernel(kernels[name]) for name in sorted(kernels)}
-    manifest = {"format": FORMAT, "toolchain": toolchain, "sha256": _checksum(described), "kernels": described}
-    write_atomically(folder / MANIFEST, json.dumps(manifest, allow_nan=False).encode() + b"\n")
-    for stale in earlier.file_names() - Bundle(folder).file_names() if earlier else ():
-        (folder / stale).unlink(missing_ok=True)
-
-
-def _write_files(folder: Path, stem: str, contents: Files) -> dict[str, Json]:
-    """Names follow contents, so a build never overwrites a file that the earlier manifest needs."""
-    tag = sha256(b"".join(contents[kind] for kind in SUFFIXES))[:8]
-    listed = {
-        kind: {"name": f"{stem}-{tag}{suffix}", "sha256": sha256(contents[kind])} for kind, suffix in SUFFIXES.items()
-    }
-    for kind, file in listed.items():
-        write_atomically(folder / file["name"], contents[kind])
-    return listed
+def _check_names(launch: Launch) -> None:
+    if launch.files.keys() != SUFFIXES.keys():
+        raise ValueError(f"a launch lists {spell_all(launch.files)}, not {spell_all(SUFFIXES)}")
+    for kind, file in launch.files.items():
+        if not (re.fullmatch(rf"\w[\w-]*\{SUFFIXES[kind]}", file["name"], re.ASCII) and file["sha256"]):
+            raise ValueError(f"it names {file['name']!r}, which is not a {SUFFIXES[kind]} file in its own folder")

@@ -3,7 +3,7 @@
 7                               an integer
 "total"                         an earlier step's result
 ["const", "f32", "0.5"]         any other constant
-["extent", "a", 0]              an input: also "stride", "scalar", "axis" and "multiprocessors"
+["extent", "a", 0]              an input: also "stride", "scalar" and "multiprocessors"
 ["add", "i32", "m", 127]        an operation, its result's dtype, and its operands
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from turnout.dsl.dtypes import DTYPES, I32_RANGE, f32
+from turnout.dsl.dtypes import DTYPES, I32_RANGE, DType, i32, i64
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.operations import OPERATIONS, as_scalar
 
@@ -20,41 +20,70 @@ Formula = Any
 Step = Mapping[str, Any]
 """`{"let": name, "be": formula}` or `{"require": formula, "message": text}`."""
 
-INPUTS = ("extent", "stride", "scalar", "axis", "multiprocessors")
+INPUTS = ("extent", "stride", "scalar", "multiprocessors")
 Inputs = Mapping[tuple[str, str, int], Any]
 
+_RANGES = {i32: I32_RANGE, i64: range(-(2**63), 2**63)}
 
-class Calculator:
-    """Runs steps in order, and then evaluates formulas over their results."""
 
-    def __init__(self, steps: Iterable[Step], inputs: Inputs) -> None:
-        self.inputs = inputs
-        self.results: dict[str, Any] = {}
+def evaluate(steps: Iterable[Step], formulas: Iterable[Formula], inputs: Inputs) -> list[Any]:
+    """Runs the steps in order, and gives each formula's value.
+
+    Every value is the reference interpreter's. Where an integer would wrap around there, this raises: the compiler
+    takes it that sizes do not. A requirement sees the true value first, as its message says more.
+    """
+    calculator = _Calculator(inputs)
+    with np.errstate(all="ignore"):
         for step in steps:
             if "let" in step:
-                self.results[step["let"]] = self(step["be"])
-            elif not self(step["require"]):
+                calculator.results[step["let"]] = calculator.value(step["be"])
+            elif not calculator.value(step["require"]):
                 raise ArgumentError(step["message"])
+        values = [calculator.value(formula) for formula in formulas]
+    if calculator.overflow:
+        raise ArgumentError(f"its arithmetic outside tn.tiles overflows: {calculator.overflow}")
+    return values
 
-    def __call__(self, formula: Formula) -> Any:
-        try:
-            with np.errstate(all="ignore"):
-                return self._evaluate(formula)
-        except ZeroDivisionError:
-            raise ArgumentError("its host arithmetic divides by zero") from None
 
-    def _evaluate(self, formula: Formula) -> Any:
-        if isinstance(formula, int):
-            return formula
+class _Calculator:
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.results: dict[str, Any] = {}
+        self.overflow = ""
+
+    def value(self, formula: Formula) -> Any:
         if isinstance(formula, str):
             return self.results[formula]
+        if isinstance(formula, int):
+            return formula
         op, second, *rest = formula
         if op in INPUTS:
             return self.inputs[op, second, rest[0]]
         dtype = DTYPES[second]
         if op == "const":
             return as_scalar(float(rest[0]), dtype)
-        result = OPERATIONS[op].evaluate(*map(self._evaluate, rest))
-        if dtype.kind == "int" and isinstance(result, f32.numpy.type):  # As on the card, it saturates.
-            result = np.clip(np.nan_to_num(float(result)), I32_RANGE[0], I32_RANGE[-1])
-        return as_scalar(result, dtype)
+        operands = [self.value(operand) for operand in rest]
+        if dtype.kind != "int":
+            return as_scalar(OPERATIONS[op].evaluate(*operands), dtype)
+        result = _integer(op, dtype, operands)
+        if result not in _RANGES[dtype]:
+            shown = f" {OPERATIONS[op].symbol or op} ".join(f"{operand:,}" for operand in operands)
+            self.overflow = self.overflow or f"{shown} gives {result:,}, which does not fit {dtype}"
+            return _clamped(result, i64)
+        return result
+
+
+def _integer(op: str, dtype: DType, operands: list[Any]) -> int:
+    """Python's own result, or NumPy's where Python has none."""
+    last = operands[-1]
+    if op in ("floordiv", "mod") and last == 0:
+        return 0
+    if op in ("shl", "shr") and not 0 <= last < 8 * dtype.bytes:
+        return -int(op == "shr" and operands[0] < 0)
+    if op == "cast" and isinstance(last, np.floating):  # As on the card, it saturates, and NaN gives 0.
+        return _clamped(int(np.nan_to_num(last)), dtype)
+    return int(OPERATIONS[op].evaluate(*operands))
+
+
+def _clamped(value: int, dtype: DType) -> int:
+    return max(_RANGES[dtype].start, min(value, _RANGES[dtype].stop - 1))

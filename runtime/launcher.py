@@ -4,22 +4,26 @@ import itertools
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
-from turnout.dsl.dtypes import I32_RANGE
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import DeviceError
 from turnout.runtime.arguments import Call
 from turnout.runtime.bundle import Compiled
-from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Device, Span, TensorMap
-from turnout.runtime.formulas import Calculator
-from turnout.runtime.manifest import Json, Launch, carrier_of, parameter_sizes
-from turnout.runtime.places import Place
+from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Device, Function, Span, TensorMap
+from turnout.runtime.formulas import evaluate
+from turnout.runtime.manifest import Json, carrier_of, parameter_sizes
+from turnout.runtime.places import Host, Place
 
+REMEMBERED_ADDRESSES = 32
 _ADDRESS = struct.Struct("<Q")
 _MAP_ALIGNMENT = 64
 
-# A tensor map cannot be empty. One for an empty tensor points into the workspace instead: at a row of zeros if the
-# tensor is read, or at a row that nothing reads.
-_VOID_ROW = 16
+# A tensor map cannot be empty, so one for an empty tensor points at a row of the workspace. Variants share workspaces,
+# so every one is laid out alike, and all but the sink stays zero:
+#
+#     | the sink, for stores | a row of zeros, for loads | the variant's counters ...
+_ROW = 16
+_SINK, _ZEROS, _COUNTERS = 0, _ROW, 2 * _ROW
 
 
 def _offsets(parameters: Sequence[Json]) -> tuple[tuple[int, ...], int]:
@@ -51,75 +55,106 @@ class Loaded:
         self.functions = [device.load(code) for code in self.codes]
 
 
+class _Packer:
+    """One launch of a call, with everything but the addresses in place."""
+
+    def __init__(self, function: Function, code: Code, blocks: int) -> None:
+        self.function, self.symbol, self.grid = function, code.symbol, (blocks, 1, 1)
+        self.template = bytearray(code.parameter_bytes)
+        # Each has its offset in the parameters, the number of the address that it is based on, and what it adds.
+        self.pointers: list[tuple[int, int, int]] = []
+        self.maps: list[tuple[int, int, int, TensorMap]] = []
+
+    def pack(self, addresses: tuple[int, ...], loaded: Loaded) -> bytes:
+        buffer = self.template.copy()
+        for offset, base, shift in self.pointers:
+            _ADDRESS.pack_into(buffer, offset, addresses[base] + shift)
+        for offset, base, shift, (dtype, _, extents, strides, box, swizzle) in self.maps:
+            tensor_map = TensorMap(dtype, addresses[base] + shift, extents, strides, box, swizzle)
+            buffer[offset : offset + TENSOR_MAP_BYTES] = loaded.encode(tensor_map)
+        return bytes(buffer)
+
+
 class Prepared:
-    """A call's launches, with everything but the addresses in place."""
+    """A call's launches. The workspace's address comes after the tensors'."""
 
     def __init__(self, loaded: Loaded, place: Place, call: Call, written: set[str]) -> None:
         self.loaded, self.place, self.call, self.written = loaded, place, call, written
-        self.positions = {name: n for n, name in enumerate(call.tensors)}
-        variant = loaded.variant
-        calculator = Calculator(
-            variant.steps, {**call.inputs, ("multiprocessors", "", 0): place.device.multiprocessors}
-        )
-        self.grids = [(calculator(launch.blocks), 1, 1) for launch in variant.launches]
-        self.templates = [_template(launch, code, calculator) for launch, code in zip(variant.launches, loaded.codes)]
-        mapped = [p["tensor"] for launch in variant.launches for p in launch.parameters if p["kind"] == "tensor_map"]
-        self.workspace = variant.workspace + 2 * _VOID_ROW * any(call.tensors[name].empty for name in mapped)
-        self.packed = lru_cache(maxsize=32)(self._pack)
+        self.on_host = isinstance(place, Host)
+        self.packed: dict[tuple[int, ...], list[bytes]] = {}
+        launches = loaded.variant.launches
+        scalars = [p["value"] for launch in launches for p in launch.parameters if p["kind"] == "scalar"]
+        inputs = {**call.inputs, ("multiprocessors", "", 0): place.device.multiprocessors}
+        results = evaluate(loaded.variant.steps, [*(launch.blocks for launch in launches), *scalars], inputs)
+        values = iter(results[len(launches) :])
+        self.workspace = _COUNTERS + loaded.variant.workspace if loaded.variant.workspace else 0
+        self.packers = []
+        for launch, function, code, blocks in zip(launches, loaded.functions, loaded.codes, results):
+            packer = _Packer(function, code, blocks)
+            for parameter, offset in zip(launch.parameters, code.offsets):
+                if parameter["kind"] == "scalar":
+                    value = carrier_of(parameter).type(next(values)).tobytes()
+                    packer.template[offset : offset + len(value)] = value
+                elif blocks:
+                    self._add_address(packer, parameter, offset)
+            if blocks:
+                self.packers.append(packer)
 
     def __call__(self, addresses: tuple[int, ...]) -> None:
-        stream = self.place.stream()
-        workspace, _alive = self.place.workspace(self.workspace, stream) if self.workspace else (0, None)
-        parameters, memory = self.packed(addresses, workspace)
-        for function, grid, packed in zip(self.loaded.functions, self.grids, parameters):
-            if grid[0]:
-                function.launch(grid, packed, stream, memory)
+        stream, scratch = self.place.stream(), None
+        if self.workspace:
+            address, scratch = self.place.workspace(self.workspace, stream)
+            addresses += (address,)
+        packed = self.packed.get(addresses)
+        if packed is None:
+            if len(self.packed) >= REMEMBERED_ADDRESSES:
+                self.packed.clear()
+            packed = self.packed[addresses] = [packer.pack(addresses, self.loaded) for packer in self.packers]
+        for packer, parameters in zip(self.packers, packed):
+            if self.on_host:
+                self._launch_checked(packer, parameters, addresses, scratch)
+            else:
+                packer.function.launch(packer.grid, parameters, stream, ())
 
-    def _pack(self, addresses: tuple[int, ...], workspace: int) -> tuple[list[bytes], list[Span]]:
-        packed = []
-        for launch, code, template, grid in zip(
-            self.loaded.variant.launches, self.loaded.codes, self.templates, self.grids
-        ):
-            buffer = bytearray(template)
-            for parameter, offset in zip(launch.parameters, code.offsets) if grid[0] else ():
-                if parameter["kind"] == "workspace":
-                    _ADDRESS.pack_into(buffer, offset, workspace + parameter["offset"])
-                elif parameter["kind"] == "address":
-                    _ADDRESS.pack_into(buffer, offset, addresses[self.positions[parameter["tensor"]]])
-                elif parameter["kind"] == "tensor_map":
-                    tensor_map = self._tensor_map(parameter, addresses, workspace + self.loaded.variant.workspace)
-                    buffer[offset : offset + TENSOR_MAP_BYTES] = self.loaded.encode(tensor_map)
-            packed.append(bytes(buffer))
+    def _launch_checked(self, packer: _Packer, parameters: bytes, addresses: tuple[int, ...], scratch: Any) -> None:
+        """Names the memory that the launch may touch, and finds what on a card would spoil the next launch."""
         tensors = zip(self.call.tensors.items(), addresses)
         memory = [Span(name, address, geometry.span, name in self.written) for (name, geometry), address in tensors]
-        return packed, [*memory, Span("the workspace", workspace, self.workspace, True)]
+        if self.workspace:
+            memory.append(Span("the workspace", addresses[-1], self.workspace, True))
+        packer.function.launch(packer.grid, parameters, 0, memory)
+        if self.workspace and (left := next(filter(None, scratch[_ZEROS:].view("<u4")), 0)):
+            raise DeviceError(
+                f"Kernel `{packer.symbol}` left a counter in its workspace at {left}. It must leave 0, or on a card "
+                "the next launch skips work; this is a bug in Turnout."
+            )
 
-    def _tensor_map(self, parameter: Json, addresses: tuple[int, ...], void: int) -> TensorMap:
-        name, order = parameter["tensor"], parameter["dimensions"]
-        geometry = self.call.tensors[name]
-        size = geometry.dtype.bytes
-        address, extents = addresses[self.positions[name]], tuple(geometry.shape[n] for n in order)
-        if geometry.empty:
-            address, extents = void + _VOID_ROW * (name in self.written), (_VOID_ROW // size, *[1] * (len(order) - 1))
-        # A dimension of one element gets the stride that packed data would give it.
-        packed = itertools.accumulate(extents, lambda stride, extent: stride * extent, initial=size)
-        strides = [
-            self.call.inputs["stride", name, n] * size if extent > 1 else min(natural, 2**39)
-            for n, extent, natural in zip(order, extents, packed)
-        ]
-        return TensorMap(
-            geometry.dtype_name, address, extents, tuple(strides[1:]), tuple(parameter["box"]), parameter["swizzle"]
-        )
+    def _add_address(self, packer: _Packer, parameter: Json, offset: int) -> None:
+        workspace = len(self.call.tensors)
+        if parameter["kind"] == "workspace":
+            packer.pointers.append((offset, workspace, _COUNTERS + parameter["offset"]))
+            return
+        name = parameter["tensor"]
+        base, shift = list(self.call.tensors).index(name), 0
+        if parameter["kind"] == "address":
+            packer.pointers.append((offset, base, shift))
+            return
+        if self.call.tensors[name].empty:
+            base, shift = workspace, _SINK if name in self.written else _ZEROS
+            self.workspace = max(self.workspace, _COUNTERS)
+        packer.maps.append((offset, base, shift, _tensor_map(parameter, self.call)))
 
 
-def _template(launch: Launch, code: Code, calculator: Calculator) -> bytes:
-    buffer = bytearray(code.parameter_bytes)
-    for parameter, offset in zip(launch.parameters, code.offsets):
-        if parameter["kind"] == "scalar":
-            value, carrier = calculator(parameter["value"]), carrier_of(parameter)
-            if parameter["dtype"] == "i32" and value not in I32_RANGE:
-                raise ArgumentError(
-                    f"its host arithmetic gives {value:,} for {parameter['value']}, which does not fit i32"
-                )
-            buffer[offset : offset + carrier.itemsize] = carrier.type(value).tobytes()
-    return bytes(buffer)
+def _tensor_map(parameter: Json, call: Call) -> TensorMap:
+    """All but its address."""
+    name, order = parameter["tensor"], parameter["dimensions"]
+    geometry = call.tensors[name]
+    size = geometry.dtype.bytes
+    extents = (_ROW // size, *[1] * (len(order) - 1)) if geometry.empty else tuple(geometry.shape[n] for n in order)
+    # A dimension of one element gets the stride that packed data would give it.
+    packed = itertools.accumulate(extents, lambda stride, extent: stride * extent, initial=size)
+    strides = [
+        call.inputs["stride", name, n] * size if extent > 1 else min(natural, 2**39)
+        for n, extent, natural in zip(order, extents, packed)
+    ]
+    return TensorMap(geometry.dtype_name, 0, extents, tuple(strides[1:]), tuple(parameter["box"]), parameter["swizzle"])

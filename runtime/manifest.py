@@ -1,5 +1,6 @@
 """What a bundle's manifest says, as objects, and their JSON. docs/bundles.md describes the format."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,14 +14,15 @@ from turnout.dsl.switches import AxisValue, Switch, spell
 from turnout.runtime.device import TENSOR_MAP_BYTES
 from turnout.runtime.formulas import Formula, Step
 
-FORMAT = 1
+KIND, FORMAT = "turnout bundle", 1
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Pick:
-    """An axis's `pick`: one answer, or a condition for each value in order."""
+    """An axis's `pick`, for some values of other axes: one answer, or a condition for each value in order."""
 
+    when: dict[str, str]
     steps: list[Step]
     answer: Formula = None
     conditions: list[tuple[str, Formula]] | None = None
@@ -34,7 +36,15 @@ class Interface:
     parameters: list[Parameter]
     axes: dict[str, Switch]
     defaults: dict[str, AxisValue]
-    picks: dict[str, Pick]
+    picks: dict[str, list[Pick]]
+
+    @property
+    def selection_order(self) -> list[str]:
+        """Picked axes come last, so that a pick can read any axis that is not."""
+        return sorted(self.axes, key=lambda name: name in self.picks)
+
+    def same_as(self, other: "Interface") -> bool:
+        return json.dumps(_write_interface(self)) == json.dumps(_write_interface(other))
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,8 @@ class Built:
     shipped: bool
     options: list[str]  # the build's --arch, --only, --disable and --enable
     variants: list[Variant]
+    ruled_out: dict[str, list[str]]  # for each reason, the labels of selected variants that do not exist
+    toolchain: str
 
 
 def label(arch: Arch, choice: Choice) -> str:
@@ -119,7 +131,7 @@ def _read_parameter(data: Json, axes: Mapping[str, Switch]) -> Parameter:
     return TensorType(data["name"], data["role"], dtype, dimensions, strides)
 
 
-def write_interface(interface: Interface) -> Json:
+def _write_interface(interface: Interface) -> Json:
     axes = [
         {
             "name": name,
@@ -127,7 +139,7 @@ def write_interface(interface: Interface) -> Json:
             "exact": switch.exact,
             "opt_in": switch.opt_in,
             "default": spell(interface.defaults[name]) if name in interface.defaults else None,
-            "pick": asdict(interface.picks[name]) if name in interface.picks else None,
+            "pick": [asdict(case) for case in interface.picks[name]] if name in interface.picks else None,
         }
         for name, switch in interface.axes.items()
     ]
@@ -146,7 +158,8 @@ def write_kernel(built: Built) -> Json:
         }
         for variant in built.variants
     ]
-    return write_interface(built.interface) | {"shipped": built.shipped, "options": built.options, "variants": variants}
+    origin = {"shipped": built.shipped, "toolchain": built.toolchain, "options": built.options}
+    return origin | _write_interface(built.interface) | {"variants": variants, "ruled_out": built.ruled_out}
 
 
 def read_kernel(name: str, data: Json) -> Built:
@@ -161,7 +174,7 @@ def read_kernel(name: str, data: Json) -> Built:
         [_read_parameter(parameter, axes) for parameter in data["arguments"]],
         axes,
         {axis["name"]: axes[axis["name"]].parse(axis["default"]) for axis in data["axes"] if axis["default"]},
-        {axis["name"]: Pick(**axis["pick"]) for axis in data["axes"] if axis["pick"]},
+        {axis["name"]: [Pick(**case) for case in axis["pick"]] for axis in data["axes"] if axis["pick"]},
     )
     variants = [
         Variant(
@@ -174,4 +187,4 @@ def read_kernel(name: str, data: Json) -> Built:
         )
         for variant in data["variants"]
     ]
-    return Built(interface, data["shipped"], data["options"], variants)
+    return Built(interface, data["shipped"], data["options"], variants, data["ruled_out"], data["toolchain"])

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from turnout.dsl.arch import Arch, select_arch
+from turnout.dsl.arch import Arch, runnable_arch
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import Device
 
@@ -44,14 +44,13 @@ def branch_for(seen: int, actual: int) -> tuple[Arch, bool]:
     """The branch for the capability that dispatch sees, and whether its cubin fits the actual card."""
     if min(seen, actual) < 80:
         raise DeviceError(f"Turnout needs compute capability 8.0 or later, and this is {min(seen, actual) / 10}")
-    arch = select_arch(seen)
-    if seen > 90:  # ARCH_SWITCH selects sm90 there, whose code no later card can load.
-        _warn_of_newer_card(seen)
-        arch = Arch.sm86
+    arch = runnable_arch(seen)
     if arch.value > actual or (arch is Arch.sm90 and actual != 90):
         raise DeviceError(
             f"TURNOUT_ARCH selects the {arch} branch, which a card of capability {actual / 10} cannot run"
         )
+    if seen > 90:
+        _warn_of_newer_card(seen)
     return arch, arch.value // 10 == actual // 10
 
 

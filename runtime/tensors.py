@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,12 @@ from turnout.dsl.errors import ArgumentTypeError
 _DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int32": "i32"}
 
 
+@cache
+def _dtype_name(kind: Any) -> str:
+    name = str(kind).removeprefix("torch.")
+    return _DTYPES.get(name, name)
+
+
 class Geometry(NamedTuple):
     """All about a tensor but its address. Calls with equal geometries share a prepared launch."""
 
@@ -20,12 +27,11 @@ class Geometry(NamedTuple):
     kind: Any  # the framework's own dtype
     device: Any
     misalignment: int  # the address modulo 16
-    writable: bool = True
+    writable: bool
 
     @property
     def dtype_name(self) -> str:
-        name = str(self.kind).removeprefix("torch.")
-        return _DTYPES.get(name, name)
+        return _dtype_name(self.kind)
 
     @property
     def dtype(self) -> DType:
@@ -43,18 +49,23 @@ class Geometry(NamedTuple):
 
 
 def describe(name: str, tensor: Any) -> tuple[Geometry, int]:
-    """A tensor's geometry and address."""
+    """A tensor's geometry and address. Every call runs this for every tensor, so it skips `Geometry.__new__`."""
     torch = sys.modules.get("torch")
     if torch and isinstance(tensor, torch.Tensor):
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             raise ArgumentTypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
-        address = tensor.data_ptr()
-        return Geometry(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15), address
-    if isinstance(tensor, np.ndarray):
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:
+            raise ArgumentTypeError(f"{name} has no memory of its own, as under torch.vmap or torch.compile") from None
+        fields = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, True)
+    elif isinstance(tensor, np.ndarray):
         strides = tuple(stride / (tensor.itemsize or 1) for stride in tensor.strides)
         address = tensor.ctypes.data
-        return Geometry(tensor.shape, strides, tensor.dtype, "cpu", address & 15, tensor.flags.writeable), address
-    raise ArgumentTypeError(f"{name} must be a torch tensor or a NumPy array, not {type(tensor).__name__}")
+        fields = (tensor.shape, strides, tensor.dtype, "cpu", address & 15, tensor.flags.writeable)
+    else:
+        raise ArgumentTypeError(f"{name} must be a torch tensor or a NumPy array, not {type(tensor).__name__}")
+    return tuple.__new__(Geometry, fields), address
 
 
 def as_array(geometry: Geometry, address: int) -> np.ndarray[Any, Any]:

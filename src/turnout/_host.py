@@ -4,9 +4,11 @@ import warnings
 from functools import cache
 
 from turnout.dsl.interpreter import interpret
-from turnout.dsl.ir.statements import Program
+from turnout.dsl.ir.host import HostProgram
+from turnout.dsl.ir.statements import Program, Tiles, each, walk
 from turnout.runtime.arguments import Call
 from turnout.runtime.dispatch import Run
+from turnout.runtime.formulas import evaluate
 from turnout.runtime.places import Host
 from turnout.runtime.tensors import as_array
 
@@ -29,6 +31,11 @@ def _say_once() -> None:
 
 
 def interpreted(program: Program, call: Call) -> Run:
+    """Refuses what a compiled variant would: a failed requirement, or host arithmetic that overflows."""
+    host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
+    read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
+    evaluate(HostProgram(host, read).steps, (), call.inputs)
+
     def run(addresses: tuple[int, ...]) -> None:
         arrays = {
             name: as_array(geometry, address) for (name, geometry), address in zip(call.tensors.items(), addresses)

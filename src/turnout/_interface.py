@@ -1,21 +1,78 @@
 """A kernel's signature and picks, in the form that the runtime reads from a manifest."""
 
+import copy
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from turnout.dsl.arch import Arch
+from turnout.dsl.declarations import Parameter, TensorType
 from turnout.dsl.definition import Definition
+from turnout.dsl.dtypes import DType
+from turnout.dsl.ir.expressions import mistake
 from turnout.dsl.ir.host import HostProgram
-from turnout.dsl.switches import Switch, spell
+from turnout.dsl.signature import Signature, source_of
+from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.manifest import Interface, Pick
 
 
 def describe_interface(definition: Definition) -> Interface:
     signature = definition.signature
-    picks = {name: _pick(definition, switch) for name, switch in signature.axes.items() if switch.pick}
+    known: dict[str, Sequence[Any]] = {"arch": list(Arch)}
+    known |= {name: switch.values for name, switch in signature.axes.items() if not switch.pick}
+    picks = {}
+    for name, switch in signature.axes.items():
+        if switch.pick:
+            picks[name] = _cases(definition, switch, switch.pick, known)
+            known[name] = switch.values
     return Interface(definition.name, signature.parameters, signature.axes, signature.defaults, picks)
 
 
-def _pick(definition: Definition, switch: Switch) -> Pick:
-    body, answer = definition.pick(switch)
+def _cases(
+    definition: Definition, switch: Switch, pick: Callable[..., Any], known: Mapping[str, Sequence[Any]]
+) -> list[Pick]:
+    """Axes are static in a pick, as in a body, so it is traced once for each combination of those that it can see."""
+    arguments = {parameter.name: parameter for parameter in definition.signature.parameters}
+    asked = inspect.signature(pick).parameters
+    for name, parameter in asked.items():
+        if name not in arguments and name not in known and parameter.default is parameter.empty:
+            raise mistake(
+                source_of(pick if inspect.isfunction(pick) else definition.function),
+                f"the pick of axis {switch.name} asks for {name!r}, but can take only "
+                f"{spell_all([*arguments, *known])}",
+            )
+    dtypes = [arguments[name].dtype for name in asked if name in arguments]
+    seen = [name for name in known if name in asked or any(isinstance(d, Switch) and d.name == name for d in dtypes)]
+    cases = []
+    for values in itertools.product(*(known[name] for name in seen)):
+        axes = dict(zip(seen, values))
+        bound = functools.partial(pick, **{name: value for name, value in axes.items() if name in asked})
+        cases.append(_traced(definition, switch, bound, axes))
+    always = dataclasses.replace(cases[0], when={})
+    return [always] if all(dataclasses.replace(case, when={}) == always for case in cases) else cases
+
+
+def _traced(definition: Definition, switch: Switch, pick: Callable[..., Any], axes: Mapping[str, Any]) -> Pick:
+    @functools.wraps(pick)
+    def answered(**arguments: Any) -> Any:
+        answer = pick(**arguments)
+        return {answer: True} if isinstance(answer, str | DType) else answer
+
+    narrowed = copy.copy(definition)
+    narrowed.signature = Signature([_with_dtype(parameter, axes) for parameter in definition.signature.parameters])
+    body, answer = narrowed.pick(Switch(switch.name, *switch.values, pick=answered))
+    when = {name: spell(value) for name, value in axes.items()}
     if not isinstance(answer, dict):
         host = HostProgram(body, [answer])
-        return Pick(host.steps, host.formula(answer))
+        return Pick(when, host.steps, host.formula(answer))
     host = HostProgram(body, answer.values())
-    return Pick(host.steps, conditions=[(spell(value), host.formula(holds)) for value, holds in answer.items()])
+    return Pick(when, host.steps, conditions=[(spell(value), host.formula(holds)) for value, holds in answer.items()])
+
+
+def _with_dtype(parameter: Parameter, axes: Mapping[str, Any]) -> Parameter:
+    if isinstance(parameter, TensorType) and isinstance(parameter.dtype, Switch) and parameter.dtype.name in axes:
+        return dataclasses.replace(parameter, dtype=axes[parameter.dtype.name])
+    return parameter

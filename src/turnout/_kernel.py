@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, overload
@@ -12,7 +13,7 @@ from turnout._interface import describe_interface
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import CompilerError, DeviceError, KernelError, RuledOut, VariantError
+from turnout.dsl.errors import BundleError, CompilerError, DeviceError, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.schedule import Schedule
@@ -20,23 +21,34 @@ from turnout.runtime.arguments import Call
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Dispatcher, Run
 from turnout.runtime.manifest import Interface, label
+from turnout.runtime.settings import bundle_folders
 
 
 class Kernel:
     """Call it with its tensors and scalars. A keyword that names an axis sets that axis."""
 
     def __init__(self, name: str, provider: "_FromSource | _FromBundle") -> None:
-        self.__name__, self._provider = name, provider
+        self.__name__ = self.__qualname__ = name
+        self._provider = provider
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._provider.interface(), self._provider, _host.simulated)
+        return Dispatcher(self._provider.interface, self._provider, _host.simulated)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         self._dispatcher(args, keywords)
 
     def __repr__(self) -> str:
         return f"<turnout kernel {self.__name__}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Like a function, it is pickled by name, so a module that holds one can be saved or sent to a process."""
+        if isinstance(self._provider, _FromBundle):
+            return _bundled, (self._provider.bundle.folder, self.__name__)
+        return self.__qualname__
+
+    def __deepcopy__(self, memo: object) -> "Kernel":
+        return self
 
 
 @overload
@@ -50,7 +62,7 @@ def kernel(function: Any = None, /, *, schedule: Schedule | Callable[..., Schedu
     if not inspect.isfunction(function):
         raise KernelError(f"tn.kernel decorates a function, not {function!r}; a schedule goes in as schedule=...")
     made = Kernel(function.__name__, _FromSource(Definition(function, schedule or Schedule())))
-    made.__doc__, made.__module__ = function.__doc__, function.__module__
+    made.__doc__, made.__module__, made.__qualname__ = function.__doc__, function.__module__, function.__qualname__
     return made
 
 
@@ -60,20 +72,26 @@ def open_bundle(folder: str | os.PathLike[str]) -> dict[str, Kernel]:
     return {name: Kernel(name, _FromBundle(bundle, name)) for name in bundle.kernels}
 
 
+def _bundled(folder: os.PathLike[str], name: str) -> Kernel:
+    return open_bundle(folder)[name]
+
+
 def definition_of(target: Kernel) -> Definition | None:
     return target._provider.definition if isinstance(target._provider, _FromSource) else None
 
 
 def is_shipped(definition: Definition) -> bool:
-    return definition.function.__module__.startswith("turnout.kernels.")
+    """A shipped kernel's function under another schedule is a user's kernel."""
+    module = definition.function.__module__ or ""
+    original = getattr(sys.modules.get(module), definition.name, None)
+    return (
+        module.startswith("turnout.kernels.") and isinstance(original, Kernel) and definition_of(original) is definition
+    )
 
 
 class _FromBundle:
     def __init__(self, bundle: Bundle, name: str) -> None:
-        self.bundle, self.name = bundle, name
-
-    def interface(self) -> Interface:
-        return self.bundle.kernels[self.name].interface
+        self.bundle, self.name, self.interface = bundle, name, bundle.kernels[name].interface
 
     def compiled(self, arch: Arch, choice: Choice) -> Compiled:
         return self.bundle.load(self.bundle.find(self.name, arch, choice))
@@ -86,6 +104,7 @@ class _FromSource:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
 
+    @functools.cached_property
     def interface(self) -> Interface:
         return describe_interface(self.definition)
 
@@ -101,32 +120,42 @@ class _FromSource:
     def compiled(self, arch: Arch, choice: Choice) -> Compiled:
         """From the first bundle in TURNOUT_BUNDLE that has the variant, or else from the cache or the compiler."""
         misses = []
-        for folder in filter(None, map(str.strip, os.environ.get("TURNOUT_BUNDLE", "").split(os.pathsep))):
+        for folder in bundle_folders():
             try:
                 if found := self.in_bundle(Bundle(folder), arch, choice):
                     return found
             except VariantError as miss:
                 misses.append(str(miss))
+            except BundleError as error:
+                raise BundleError(f"TURNOUT_BUNDLE: {error}") from None
+        program = self.traced(arch, choice)
         from turnout.lowering.build import lower_variant  # With a bundle, none of the compiler is imported.
         from turnout.lowering.toolchain import require_compiler
 
-        lowered = lower_variant(self.traced(arch, choice), choice)
-        if misses and not lowered.is_cached():
+        lowered = lower_variant(program, choice)
+        if bundle_folders() and not lowered.is_cached():
             try:
                 require_compiler()
             except CompilerError as absent:
-                raise VariantError(f"{misses[0]} It cannot be compiled here: {absent}") from None
+                missed = misses[0] if misses else "no bundle in TURNOUT_BUNDLE has this kernel"
+                raise VariantError(f"{missed}. It cannot be compiled here: {absent}") from None
         return lowered.compile()
 
     def in_bundle(self, bundle: Bundle, arch: Arch, choice: Choice) -> Compiled | None:
-        name, shipped = self.definition.name, is_shipped(self.definition)
+        name = self.definition.name
         built = bundle.kernels.get(name)
-        if built is None or built.shipped != shipped or built.interface.axes.keys() != choice.keys():
+        if built is None:
             return None
+        # What a shipped kernel computes is fixed for as long as its interface is. A user's may have been edited.
+        fixed = built.shipped and is_shipped(self.definition)
+        if built.interface.axes.keys() != choice.keys() or (fixed and not built.interface.same_as(self.interface)):
+            raise _stale(f"{name} in the bundle {bundle.folder} has other arguments or axes than this one")
         variant = bundle.find(name, arch, choice)
-        # What a shipped kernel computes is fixed from release to release. A user's may have been edited since.
-        if not shipped and variant.fingerprint != fingerprint(self.traced(arch, choice)):
-            stale = f"the bundle {bundle.folder} was built from other source or another schedule for {name}."
-            warnings.warn(f"Turnout is not using a bundle: {stale}", stacklevel=2)
-            raise VariantError(stale)
+        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, choice)):
+            raise _stale(f"{name} in the bundle {bundle.folder} was built from other source or another schedule")
         return bundle.load(variant)
+
+
+def _stale(reason: str) -> VariantError:
+    warnings.warn(f"Turnout is not using a bundle: {reason}; build it again", stacklevel=2)
+    return VariantError(reason)

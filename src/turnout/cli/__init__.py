@@ -1,6 +1,10 @@
 """The `turnout` command. It exits with 0 on success, 1 for a fault found, and 2 for a usage error."""
 
+import importlib.metadata
 import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -9,15 +13,17 @@ from turnout.cli.emit import emit
 from turnout.cli.inspect import inspect_bundle
 from turnout.cli.layout import layout
 from turnout.dsl.errors import ArgumentError, Error, LayoutError, VariantError
+from turnout.lowering.toolchain import TOOLCHAIN
+from turnout.runtime.manifest import FORMAT
 
 USAGE_ERRORS = (ArgumentError, LayoutError, VariantError)
 
 app = typer.Typer(
-    help="Compile Turnout kernels to cubins, and look into kernels, bundles and layouts.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("compile")(compile_bundle)
 app.command()(emit)
@@ -25,9 +31,32 @@ app.command("inspect")(inspect_bundle)
 app.command(context_settings={"ignore_unknown_options": True})(layout)  # An expression may start with a minus.
 
 
-def main() -> None:
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        installed = next(iter(importlib.metadata.distributions(name="turnout")), None)
+        version = installed.version if installed else "(not installed)"
+        typer.echo(f"turnout {version}, bundle format {FORMAT}, for {TOOLCHAIN}")
+        raise typer.Exit
+
+
+@app.callback()
+def _turnout(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Compile Turnout kernels to cubins, and look into kernels, bundles and layouts."""
+
+
+def _show_warning(message: Warning | str, *_where: object) -> None:
+    typer.echo(f"warning: {message}", err=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(prog_name="turnout")
-    except Error as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            app(arguments, prog_name="turnout")
+    except (Error, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2 if isinstance(error, USAGE_ERRORS) else 1)

@@ -1,53 +1,64 @@
 """`turnout inspect`: check a bundle's files, and list its kernels and variants."""
 
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from turnout.cli.variants import counted
 from turnout.dsl.declarations import Parameter, ScalarType
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.switches import spell, spell_all
-from turnout.runtime.bundle import Bundle
+from turnout.runtime.bundle import Bundle, bundle_folder, launches_of
 from turnout.runtime.manifest import Built
 
 COLUMNS = ("threads", "shared", "registers", "spilled", "notices")
 
 
-def inspect_bundle(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The bundle's folder.")]) -> None:
-    """List a bundle's kernels and variants, after checking every file against its checksum."""
-    if not folder.expanduser().exists():
+def inspect_bundle(folder: Annotated[str, typer.Argument(metavar="DIR", help="The bundle's folder.")]) -> None:
+    """Check a bundle's files, and list its variants."""
+    if not bundle_folder(folder).is_dir():
         raise ArgumentError(f"there is no folder {folder}")
     bundle = Bundle(folder)
-    for built in bundle.kernels.values():
-        for launch in (launch for variant in built.variants for launch in variant.launches):
-            for kind in launch.files:
-                bundle.read(launch, kind)
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, width=1000)
-    console.print(f"{bundle.folder}: format {bundle.format}, compiled by {bundle.toolchain}")
+    if faults := list(_faults(bundle)):
+        raise BundleError("\n       ".join(faults))
+    typer.echo(f"{bundle_folder(folder)}: format {bundle.format}, and every file matches its checksum")
     for name, built in bundle.kernels.items():
-        options = f", built with {' '.join(built.options)}" * bool(built.options)
-        console.print(f"\n{name}: {len(built.variants)} variant{'s' * (len(built.variants) != 1)}{options}")
+        options = f", with {' '.join(built.options)}" * bool(built.options)
+        typer.echo(f"\n{name}: {counted(len(built.variants))}, compiled by {built.toolchain}{options}")
         for parameter in built.interface.parameters:
-            console.print(f"  {_declared(parameter)}")
-        console.print(_table(built))
+            typer.echo(f"  {_declared(parameter)}")
+        for reason, labels in built.ruled_out.items():
+            typer.echo(f"  {len(labels)} ruled out: {reason}")
+        typer.echo(f"\n{_table(built)}")
+
+
+def _faults(bundle: Bundle) -> Iterator[str]:
+    for launch in launches_of(bundle.kernels):
+        for kind in launch.files:
+            try:
+                bundle.read(launch, kind)
+            except BundleError as error:
+                yield str(error)
 
 
 def _declared(parameter: Parameter) -> str:
     if isinstance(parameter, ScalarType):
-        return f"{parameter.name}: {parameter.dtype}"
+        return f"{parameter.name}: {parameter.dtype}" + f" = {parameter.default}" * (parameter.default is not None)
     dimensions = spell_all(getattr(dimension, "name", dimension) for dimension in parameter.dimensions)
     return f"{parameter.name}: {parameter.role} {parameter.dtype.name} ({dimensions})"
 
 
-def _table(built: Built) -> Table:
-    table = Table("arch", *built.interface.axes, *COLUMNS, box=box.SIMPLE_HEAD)
+def _table(built: Built) -> str:
+    table = Table("arch", *built.interface.axes, *COLUMNS, box=None, padding=(0, 0, 0, 2))
     for variant in built.variants:
         for launch in variant.launches:
             figures = (launch.threads, launch.shared_bytes, launch.registers, launch.spilled_bytes)
             cells = (variant.arch, *variant.choice.values(), *figures, spell_all(launch.notices) or "-")
             table.add_row(*map(spell, cells))
-    return table
+    console = Console(color_system=None, markup=False, emoji=False, width=1000)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())

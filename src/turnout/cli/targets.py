@@ -1,57 +1,37 @@
-"""What `compile` and `emit` share: their options, and finding the kernel that TARGET names."""
+"""Finds the kernel that TARGET names."""
 
 import importlib
-import importlib.util
 import pkgutil
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated
-
-import typer
 
 import turnout.kernels
 from turnout._kernel import Kernel, definition_of
+from turnout.cli.users_code import users_code
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import ArgumentError, Error, KernelError
-from turnout.dsl.ir.expressions import Source, mistake
+from turnout.dsl.errors import ArgumentError, KernelError
 from turnout.dsl.switches import spell_all
 
-Target = Annotated[
-    str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention), file.py:name or module:name.")
-]
-Archs = Annotated[
-    list[str] | None, typer.Option("--arch", metavar="A[,A]", help="Architectures; by default sm80,sm86,sm90.")
-]
-Only = Annotated[list[str] | None, typer.Option("--only", metavar="AXIS=V[,V]", help="Keep these values of an axis.")]
-Disable = Annotated[
-    list[str] | None, typer.Option("--disable", metavar="AXIS", help="Pin an axis to its off value, or drop one value.")
-]
-Enable = Annotated[list[str] | None, typer.Option("--enable", metavar="AXIS", help="Build an opt-in axis.")]
 
-
-@contextmanager
-def users_code() -> Iterator[None]:
-    """Reports what a user's file or kernel raises at its line, with no traceback."""
-    try:
-        yield
-    except KernelError:
-        raise
-    except SyntaxError as error:
-        raise mistake(Source(error.filename or "?", error.lineno or 0), f"SyntaxError: {error.msg}") from None
-    except Exception as error:
-        frames = [
-            Source(frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("turnout", *sys.stdlib_module_names)
-        ]
-        if not frames:
-            raise
-        kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
-        raise mistake(frames[-1], f"{kind}{error}") from None
+def find_target(target: str) -> Definition:
+    target = target.strip()
+    place, _, name = target.rpartition(":") if ":" in target and not target.endswith(".py") else (target, "", "")
+    place = place.rstrip(":")
+    if place.endswith(".py"):
+        kernels = _kernels(_load_file(Path(place)))
+    elif place != target:
+        kernels = _kernels(_load_module(place))
+    else:
+        return _shipped(target)
+    if not name and len(kernels) == 1:
+        (name,) = kernels
+    if not kernels:
+        raise ArgumentError(f"{place} has no kernel: no function at its top level is decorated with @tn.kernel")
+    if name not in kernels:
+        fault = f"has no kernel named {name!r}" if name else f"has several kernels, so write {place}:NAME"
+        raise ArgumentError(f"{place} {fault}; its kernels are {spell_all(kernels)}")
+    return kernels[name]
 
 
 def _kernels(module: ModuleType) -> dict[str, Definition]:
@@ -59,44 +39,37 @@ def _kernels(module: ModuleType) -> dict[str, Definition]:
     return {name: definition for name, definition in found.items() if definition}
 
 
-def find_target(target: str) -> Definition:
-    place, colon, name = target.strip().rpartition(":")
-    if not colon or name.endswith(".py"):
-        place, name = target.strip(), ""
-    if place.endswith(".py") or name:
-        kernels = _kernels(_load_file(Path(place).expanduser()) if place.endswith(".py") else _load_module(place))
-        if not name and len(kernels) == 1:
-            (name,) = kernels
-        if name not in kernels:
-            fault = f"has no kernel named {name!r}" if name else "needs a kernel's name, as in file.py:name"
-            raise ArgumentError(f"{place} {fault}; its kernels are: {spell_all(kernels) or 'none'}")
-        return kernels[name]
+def _shipped(name: str) -> Definition:
     modules = pkgutil.iter_modules(turnout.kernels.__path__, "turnout.kernels.")
     shipped = {n: d for module in modules for n, d in _kernels(importlib.import_module(module.name)).items()}
-    if place not in shipped:
-        raise ArgumentError(
-            f"there is no kernel {place!r}; give one of {spell_all(shipped)}, file.py:name or module:name"
-        )
-    return shipped[place]
+    if name not in shipped:
+        raise ArgumentError(f"there is no kernel {name!r}; give {spell_all(shipped)}, file.py:name or module:name")
+    return shipped[name]
 
 
 def _load_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_turnout_target_{path.stem}".replace(".", "_"), path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise ArgumentError(f"there is no file {path}")
-    sys.path.insert(0, str(path.resolve().parent))  # As for a script, its neighbours can be imported.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with users_code():
-        spec.loader.exec_module(module)
+    """As Python runs a script: its neighbours can be imported, and no bytecode hides an edit of a second ago."""
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    module = ModuleType("_turnout_target")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        with users_code():
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except SyntaxError as error:  # One with no line, as for a file that is not text.
+        raise KernelError(f"{path} is not Python source in UTF-8: {error.msg}") from None
     return module
 
 
 def _load_module(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ArgumentError(f"{name!r} is neither a module's name nor a file that ends in .py")
     sys.path.append(str(Path.cwd()))
     try:
         with users_code():
             return importlib.import_module(name)
-    except (ImportError, TypeError, ValueError) as error:
-        if isinstance(error, Error):
-            raise
-        raise ArgumentError(f"cannot import {name!r}: {error}") from None
+    except (ImportError, SyntaxError) as error:
+        raise ArgumentError(f"cannot import {name}: {error}") from None

@@ -1,32 +1,64 @@
-"""Traces the variants that a command selects, and sets aside those that the kernel rules out."""
+"""What `compile` and `emit` share: the options that select variants, and tracing and lowering those."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
 
-from turnout.cli.targets import users_code
+import typer
+
+from turnout.cli.users_code import users_code
+from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import KernelError, RuledOut, VariantError
+from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.selection import Selection
 from turnout.runtime.manifest import label
 
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention), file.py:name or module:name.")
+]
+Archs = Annotated[
+    list[str] | None, typer.Option("--arch", metavar="A[,A]", help="Architectures; by default sm80,sm86,sm90.")
+]
+Only = Annotated[list[str] | None, typer.Option("--only", metavar="AXIS=V[,V]", help="Keep these values of an axis.")]
+Disable = Annotated[
+    list[str] | None, typer.Option("--disable", metavar="AXIS", help="Pin an axis to its off value, or drop one value.")
+]
+Enable = Annotated[list[str] | None, typer.Option("--enable", metavar="AXIS", help="Build an opt-in axis.")]
+
+
+def counted(count: int) -> str:
+    return f"{count} variant{'s' * (count != 1)}"
+
+
+@contextmanager
+def naming(arch: Arch, choice: Choice) -> Iterator[None]:
+    """Says which variant a fault is in."""
+    try:
+        yield
+    except RuledOut:
+        raise
+    except (KernelError, CompilerError) as error:
+        raise type(error)(f"{label(arch, choice)}: {error}") from None
+
 
 class Variants:
+    """Traces the selected variants, and sets aside those that the kernel rules out."""
+
     def __init__(self, definition: Definition, selection: Selection) -> None:
         self.definition = definition
         self.selected = selection.variants(definition.signature.axes)
-        self.ruled_out: dict[str, int] = {}  # reason -> how many
+        self.ruled_out: dict[str, list[str]] = {}  # labels, by reason
 
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
         for arch, choice in self.selected:
             try:
-                with users_code():
+                with naming(arch, choice), users_code():
                     program = self.definition.trace(arch, choice)
             except RuledOut as reason:
-                self.ruled_out[str(reason)] = self.ruled_out.get(str(reason), 0) + 1
-            except KernelError as error:
-                raise KernelError(f"{label(arch, choice)}: {error}") from None
+                self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))
             else:
                 yield program, choice
-        if sum(self.ruled_out.values()) == len(self.selected):
+        if sum(map(len, self.ruled_out.values())) == len(self.selected):
             raise VariantError(f"{self.definition.name} rules out every selected variant: {'; '.join(self.ruled_out)}")

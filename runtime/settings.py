@@ -1,0 +1,35 @@
+"""The environment variables that a call reads. A blank one counts as unset."""
+
+import os
+
+from turnout.dsl.arch import parse_capability
+from turnout.dsl.errors import DeviceError, VariantError
+
+_NAMES = [os.environ.encodekey(name) for name in ("TURNOUT_ARCH", "TURNOUT_BACKEND", "TURNOUT_BUNDLE")]
+
+
+def snapshot() -> tuple[object, ...]:
+    """Something that changes when a setting does. Three misses in `os.environ` itself cost as much as a launch."""
+    return tuple(map(os.environ._data.get, _NAMES))  # type: ignore[attr-defined]
+
+
+def forced_capability() -> int | None:
+    text = os.environ.get("TURNOUT_ARCH", "").strip()
+    try:
+        capability = parse_capability(text) if text else None
+    except VariantError as error:
+        raise DeviceError(f"TURNOUT_ARCH: {error}") from None
+    if capability is not None and capability < 80:
+        raise DeviceError(f"TURNOUT_ARCH is {text!r}, but Turnout needs compute capability 8.0 or later")
+    return capability
+
+
+def wants_reference() -> bool:
+    text = os.environ.get("TURNOUT_BACKEND", "").strip()
+    if text.lower() not in ("", "simulator", "reference"):
+        raise DeviceError(f"TURNOUT_BACKEND is {text!r}, but must be simulator or reference")
+    return text.lower() == "reference"
+
+
+def bundle_folders() -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, os.environ.get("TURNOUT_BUNDLE", "").split(os.pathsep))))

@@ -1,0 +1,77 @@
+"""Writes a bundle, so that no interruption harms the one that was there."""
+
+import dataclasses
+import json
+import os
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import filelock
+
+from turnout.dsl.errors import BundleError
+from turnout.dsl.switches import spell
+from turnout.runtime.bundle import MANIFEST, SUFFIXES, Bundle, Files, checksum, launches_of, sha256
+from turnout.runtime.manifest import FORMAT, KIND, Built, Json, write_kernel
+
+LOCK = ".lock"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, whatever stops this process."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bundle(folder: Path, built: Built, files: Sequence[Sequence[Files]]) -> None:
+    """Adds one kernel to a bundle, in place of any of its name. The manifest changes last, and in one step."""
+    contents: dict[str, bytes] = {}
+    named = _with_file_names(built, files, contents)
+    try:
+        with filelock.FileLock(folder / LOCK):  # Builds of different kernels may share the folder.
+            earlier = kernels_in(folder)
+            try:
+                for name, content in contents.items():
+                    write_atomically(folder / name, content)
+                write_atomically(folder / MANIFEST, _manifest({**earlier, named.interface.name: named}))
+            finally:
+                for name in (_file_names(earlier) | contents.keys()) - _file_names(kernels_in(folder)):
+                    (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise BundleError(f"cannot write the bundle in {folder}: {error.strerror}") from None
+
+
+def kernels_in(folder: Path) -> dict[str, Built]:
+    return Bundle(folder).kernels if (folder / MANIFEST).exists() else {}
+
+
+def _file_names(kernels: Mapping[str, Built]) -> set[str]:
+    return {file["name"] for launch in launches_of(kernels) for file in launch.files.values()}
+
+
+def _manifest(kernels: Mapping[str, Built]) -> bytes:
+    manifest = {"kind": KIND, "format": FORMAT, "kernels": {n: write_kernel(kernels[n]) for n in sorted(kernels)}}
+    return json.dumps(manifest | {"sha256": checksum(manifest)}, allow_nan=False).encode() + b"\n"
+
+
+def _with_file_names(built: Built, files: Sequence[Sequence[Files]], contents: dict[str, bytes]) -> Built:
+    """Fills `contents`, by file name. Names follow contents, so no file that an earlier manifest needs changes."""
+    variants = []
+    for variant, codes in zip(built.variants, files):
+        parts = [built.interface.name, str(variant.arch), *(f"{a}_{spell(v)}" for a, v in variant.choice.items())]
+        stem = "-".join(re.sub(r"\W+", "_", part, flags=re.ASCII) for part in parts)[:200]
+        launches = []
+        for launch, code in zip(variant.launches, codes):
+            tag = sha256(b"".join(code[kind] for kind in SUFFIXES))[:12]
+            listed: dict[str, Json] = {}
+            for kind, suffix in SUFFIXES.items():
+                listed[kind] = {"name": f"{stem}-{tag}{suffix}", "sha256": sha256(code[kind])}
+                contents[listed[kind]["name"]] = code[kind]
+            launches.append(dataclasses.replace(launch, files=listed))
+        variants.append(dataclasses.replace(variant, launches=launches))
+    return dataclasses.replace(built, variants=variants)
