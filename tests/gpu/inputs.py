@@ -1,0 +1,20 @@
+"""Random tensors on a card."""
+
+import torch
+
+
+def randn(*shape, dtype=torch.bfloat16, device="cuda:0"):
+    return torch.randn(shape, dtype=dtype, device=device)
+
+
+def attention_inputs(batch, seq_q, seq_k, heads, kv_heads, d, **where):
+    """q is scaled up, so that a few keys decide each row and a wrong one shows."""
+    return [3 * randn(batch, seq_q, heads, d, **where), *(randn(batch, seq_k, kv_heads, d, **where) for _ in "kv")]
+
+
+def spread(tensor, dimension):
+    """A copy whose last slice along `dimension` starts more than 2^31 elements after its first."""
+    strides = list(tensor.contiguous().stride())
+    strides[dimension] = (2**31 // (tensor.shape[dimension] - 1) // 64 + 1) * 64
+    memory = tensor.new_empty(strides[dimension] * (tensor.shape[dimension] - 1) + tensor.numel())
+    return memory.as_strided(tensor.shape, strides).copy_(tensor)

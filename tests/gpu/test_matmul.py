@@ -1,0 +1,71 @@
+import math
+
+import pytest
+import torch
+from gpu.inputs import randn, spread
+from oracles import TOLERANCE, exact_matmul, relative_error
+
+from turnout import ops
+from turnout.kernels.gemm import gemm
+
+pytestmark = pytest.mark.gpu
+orders = pytest.mark.parametrize("order", ["k-k", "k-n", "m-k", "m-n"])
+
+
+def operands(m, n, k, dtype=torch.bfloat16, order="k-k"):
+    """`order` names the contiguous dimension of a, then of b."""
+    a = randn(m, k, dtype=dtype) if order[0] == "k" else randn(k, m, dtype=dtype).T
+    b = randn(n, k, dtype=dtype).T if order[-1] == "k" else randn(k, n, dtype=dtype)
+    return a, b
+
+
+def assert_product(c, a, b):
+    assert (c.shape, c.dtype, c.device) == ((len(a), b.shape[1]), a.dtype, a.device)
+    assert relative_error(c, exact_matmul(a, b)) < TOLERANCE[a.dtype], (a.shape, b.shape)
+
+
+@orders
+def test_ragged_tiles_and_trip_counts_up_to_past_the_pipelines_depth(dtype, order, size):
+    for k in size([8, 64, 72, 192, 256, 264, 1000], [8, 264]):
+        a, b = operands(*size((264, 520), (136, 24)), k, dtype, order)
+        assert_product(ops.matmul(a, b), a, b)
+
+
+@orders
+def test_many_tiles_to_a_block_give_the_same_bits_every_time(dtype, order, size):
+    a, b = operands(*size((4104, 4360, 1064), (520, 24, 40)), dtype, order)
+    first, *later = [ops.matmul(a, b) for _ in range(size(20, 2))]
+    assert_product(first, a, b)
+    assert all(torch.equal(c, first) for c in later)
+
+
+def test_a_long_sum(dtype, size):
+    a, b = operands(*size((512, 1024, 14336), (8, 8, 1024)), dtype)
+    assert_product(ops.matmul(a, b), a, b)
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 1), (129, 257, 65), (300, 7, 100)], ids=str)
+def test_odd_sizes(shape):
+    a, b = operands(*shape)
+    assert_product(ops.matmul(a, b), a, b)
+
+
+def test_no_terms_give_zeros():
+    c = randn(136, 264)
+    gemm(randn(136, 0), randn(264, 0), c)
+    assert not c.any()
+
+
+def test_views_are_read_and_written_only_within_their_edges():
+    frames = [randn(176, 176).fill_(math.nan) for _ in "abc"]
+    a, b, c = (frame[3 : 3 + rows, 8 : 8 + n] for frame, (rows, n) in zip(frames, [(130, 72), (40, 72), (130, 40)]))
+    gemm(a.normal_(), b.normal_(), c)
+    assert_product(c, a, b.T)
+    assert frames[2].isnan().sum() == frames[2].numel() - c.numel()
+
+
+def test_offsets_past_32_bits():
+    a, b = operands(130, 24, 72)
+    c = spread(randn(130, 24), 0)
+    gemm(spread(a, 0), b.T, c)
+    assert_product(c, a, b)
