@@ -1,5 +1,6 @@
 """Where work goes: the tensor's card, the current stream there, and a tile counter that no other launch is using."""
 
+import ctypes
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,11 @@ def counters(bundle):
     """The address of the tile counter in each of a driver's launches."""
     (launch,) = Bundle(bundle).kernels["attention"].variants[0].launches
     position = [parameter["kind"] for parameter in launch.parameters].index("workspace")
-    return lambda driver: [launch.parameters[position] for launch in driver.launches]
+    return lambda driver: [int.from_bytes(launch.parameters[position], "little") for launch in driver.launches]
+
+
+def is_zero(counter):
+    return ctypes.c_uint32.from_address(counter).value == 0
 
 
 def test_each_card_runs_its_own_tensors_and_the_threads_context_is_restored(cards):
@@ -71,6 +76,7 @@ def test_each_stream_keeps_a_tile_counter_of_its_own(cards, counters):
         assert_attention(*result, *inputs, causal=True)
     on_default, on_side, *again = counters(driver)
     assert on_default != on_side and again == [on_default, on_side]
+    assert is_zero(on_default) and is_zero(on_side)
 
 
 def test_graphs_replay_on_new_values_and_share_no_counter_with_the_stream_that_captured_them(cards, counters):
@@ -89,3 +95,4 @@ def test_graphs_replay_on_new_values_and_share_no_counter_with_the_stream_that_c
         result[0].fill_(math.nan)
         graph.replay()
         assert_attention(*result, *inputs, causal=True)
+    assert all(map(is_zero, counters(driver)))
