@@ -29,14 +29,14 @@ Figure = tuple[str, float, float]  # what, its seconds, and its target
 
 
 def lowering(kernel: tn.Kernel) -> Figure:
-    """The slowest of the kernel's variants, from its Python source to the CuTe source."""
+    """The slowest of the kernel's variants, from Python to CuTe source, in CPU time: other load counts for little."""
     definition = definition_of(kernel)
     assert definition is not None
     times = {}
     for arch, choice in Selection().variants(definition.signature.axes):
-        start = time.perf_counter()
+        start = time.process_time()
         lower_variant(definition.trace(arch, choice), choice)
-        times[label(arch, choice)] = time.perf_counter() - start
+        times[label(arch, choice)] = time.process_time() - start
     slowest = max(times, key=times.__getitem__)
     return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
 
