@@ -125,7 +125,7 @@ def compile_source(source: str, options: str) -> Binary:
     except BaseException:
         worker.stop()
         raise
-    if worker.jobs < JOBS_PER_WORKER:
+    if worker.jobs < JOBS_PER_WORKER and "unusable" not in reply:
         _idle.put(worker)
     else:
         worker.stop()

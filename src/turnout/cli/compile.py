@@ -18,6 +18,7 @@ from turnout.dsl.arch import Arch
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.selection import Selection
+from turnout.dsl.signature import source_of
 from turnout.dsl.switches import spell_all
 from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.bundle import MANIFEST, bundle_folder
@@ -48,7 +49,7 @@ def compile_bundle(
     start, definition = time.monotonic(), find_target(target)
     selection = Selection(arch or (), only or (), disable or (), enable or ())
     variants = Variants(definition, selection)
-    with users_code():
+    with users_code(source_of(definition.function)):
         interface = describe_interface(definition)
     traced = list(variants)
     _announce(definition, selection, len(traced), variants.ruled_out)

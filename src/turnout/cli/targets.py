@@ -1,6 +1,7 @@
 """Finds the kernel that TARGET names."""
 
 import importlib
+import linecache
 import pkgutil
 import sys
 from pathlib import Path
@@ -53,6 +54,7 @@ def _load_file(path: Path) -> ModuleType:
         source = path.read_bytes()
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    linecache.checkcache(str(path))
     module = ModuleType("_turnout_target")
     module.__file__, sys.modules[module.__name__] = str(path), module
     sys.path.insert(0, str(path.resolve().parent))

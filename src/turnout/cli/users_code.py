@@ -14,8 +14,11 @@ _LOCATED = re.compile(r".+:[0-9]+: ")
 
 
 @contextmanager
-def users_code() -> Iterator[None]:
-    """What the code prints goes to standard error, so that it stays out of a command's result."""
+def users_code(fallback: Source | None = None) -> Iterator[None]:
+    """`fallback` is blamed when none of the user's lines ran, as when a function cannot be called at all.
+
+    What the code prints goes to standard error, so that it stays out of a command's result.
+    """
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -24,15 +27,15 @@ def users_code() -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, KernelError) and _LOCATED.match(str(error)):
             raise
-        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        if isinstance(error, SyntaxError) and error.lineno and error.filename and error.filename[0] != "<":
             raise mistake(Source(error.filename, error.lineno), f"{type(error).__name__}: {error.msg}") from None
-        source = _blamed(error)
+        source = _blamed(error) or fallback
         if source is None:
             raise
         if isinstance(error, SystemExit):
             message = 'this exits the program; put a script\'s own work under `if __name__ == "__main__":`'
         else:
-            message = str(error) if isinstance(error, Error) else traceback.format_exception_only(error)[0].strip()
+            message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}".removesuffix(": ")
         raise mistake(source, message) from None
 
 

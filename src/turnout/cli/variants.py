@@ -13,6 +13,7 @@ from turnout.dsl.definition import Definition
 from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.selection import Selection
+from turnout.dsl.signature import source_of
 from turnout.runtime.manifest import label
 
 Target = Annotated[
@@ -54,7 +55,7 @@ class Variants:
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
         for arch, choice in self.selected:
             try:
-                with naming(arch, choice), users_code():
+                with naming(arch, choice), users_code(source_of(self.definition.function)):
                     program = self.definition.trace(arch, choice)
             except RuledOut as reason:
                 self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))

@@ -1,0 +1,109 @@
+"""The cache of compiled code, and the compiler's processes behind it."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+from runtime_tests.samples import affine
+from runtime_tests.support import affine_of, edited, without_compiler
+
+import turnout as tn
+from turnout._kernel import definition_of
+from turnout.dsl.errors import CompilerError
+from turnout.lowering import cache, toolchain
+from turnout.lowering.build import lower_variant
+
+OPTIONS = toolchain.options_for("sm_90a")
+
+
+@pytest.fixture(scope="module")
+def source():
+    choice = {"dtype": tn.f32, "negate": False}
+    return lower_variant(definition_of(affine).trace(tn.sm90, choice), choice).launches[0][1].source
+
+
+@pytest.fixture(scope="module")
+def binary(source):
+    return cache.compile_cached(source, OPTIONS)
+
+
+@pytest.fixture
+def entry(source, binary, tmp_path, monkeypatch):
+    """The one entry of a cache that was copied from elsewhere."""
+    original, folder = cache._entry(source, OPTIONS), tmp_path / "cache"
+    folder.mkdir()
+    monkeypatch.setenv("TURNOUT_CACHE", str(folder))
+    return shutil.copyfile(original, folder / original.name)
+
+
+@pytest.fixture
+def compiles():
+    with mock.patch.object(cache, "compile_source", side_effect=toolchain.compile_source) as spy:
+        yield spy
+
+
+def test_a_cache_serves_with_no_compiler_and_no_writing(entry, tmp_path):
+    kernel = edited(tmp_path)["affine"]
+    with without_compiler():
+        assert affine_of(kernel) == 7
+        assert list(entry.parent.iterdir()) == [entry]
+        with pytest.raises(CompilerError, match=r"needs nvidia-cutlass-dsl==\S+, and it is not installed. .*_BUNDLE"):
+            affine_of(kernel, negate=True)
+
+
+def test_a_comment_does_not_rebuild_and_a_constant_does(entry, compiles, tmp_path):
+    commented = edited(tmp_path, "tn.tiles(*xs.shape):", "tn.tiles(*xs.shape):  # Here,\n        # and here.")
+    assert (affine_of(commented["affine"]), compiles.call_count) == (7, 0)
+    assert (affine_of(edited(tmp_path, "OFFSET = 1.0", "OFFSET = 2.0")["affine"]), compiles.call_count) == (8, 1)
+
+
+def test_the_target_and_the_toolchain_are_in_the_key(source, entry, monkeypatch):
+    assert cache.cached(source, OPTIONS) and not cache.cached(source, toolchain.options_for("sm_80"))
+    monkeypatch.setattr(cache, "TOOLCHAIN", "another")
+    assert not cache.cached(source, OPTIONS)
+
+
+def test_no_damage_to_an_entry_gives_other_code(source, binary, entry):
+    whole = entry.read_bytes()
+    for at in [*range(0, len(whole) - 250, 13), *range(len(whole) - 250, len(whole))]:
+        entry.write_bytes(whole[:at] + bytes([whole[at] ^ 6]) + whole[at + 1 :])
+        assert cache.cached(source, OPTIONS) in (None, binary), at
+
+
+def test_a_damaged_entry_is_rebuilt_once_for_all_who_wait(source, binary, entry, compiles):
+    entry.write_bytes(entry.read_bytes()[:-40])
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: cache.compile_cached(source, OPTIONS), range(4))) == [binary] * 4
+    assert (compiles.call_count, cache.cached(source, OPTIONS)) == (1, binary)
+
+
+def test_a_cache_that_cannot_be_written_only_warns(source, binary, entry, monkeypatch):
+    monkeypatch.setenv("TURNOUT_CACHE", str(entry))
+    with pytest.warns(UserWarning, match=r"cannot write to its cache at .*; set TURNOUT_CACHE"):
+        assert cache.compile_cached(source, OPTIONS) == binary
+
+
+def test_a_new_process_gives_the_same_bytes_whatever_its_environment(source, binary, tmp_path, monkeypatch):
+    (tmp_path / "it's here").mkdir()
+    awkward = {"TMPDIR": str(tmp_path / "it's here"), "CUTE_DSL_LINEINFO": "1", "PYTHONWARNINGS": "error"}
+    toolchain.abandon_jobs()
+    with mock.patch.dict(os.environ, awkward):
+        assert toolchain.compile_source(source, OPTIONS) == binary
+    toolchain.abandon_jobs()
+
+
+@pytest.mark.parametrize(
+    ("stub", "message"),
+    [
+        ("import sys; sys.modules['cutlass'] = None", r"is installed, but cannot be imported \(ModuleNotFoundError"),
+        ("import os; os.kill(os.getpid(), 9)", "it was killed, perhaps for lack of memory"),
+    ],
+)
+def test_a_broken_compiler_is_not_blamed_on_the_code(stub, message, source, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(stub)
+    toolchain.abandon_jobs()
+    with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)), pytest.raises(CompilerError, match=message):
+        toolchain.compile_source(source, OPTIONS)
+    assert all(worker.process.poll() is not None for worker in toolchain._workers)
