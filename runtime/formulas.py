@@ -76,7 +76,7 @@ class _Calculator:
 def _integer(op: str, dtype: DType, operands: list[Any]) -> int:
     """Python's own result, or NumPy's where Python has none."""
     last = operands[-1]
-    if op in ("floordiv", "mod") and last == 0:
+    if op in ("floordiv", "mod", "udiv", "umod") and last == 0:
         return 0
     if op in ("shl", "shr") and not 0 <= last < 8 * dtype.bytes:
         return -int(op == "shr" and operands[0] < 0)

@@ -124,7 +124,7 @@ def test_a_stopped_build_resumes(number, status, tmp_path, monkeypatch):
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "cache"))
     folder = tmp_path / "bundle"
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "turnout", "compile", f"{SAMPLES}:affine", "-o", folder, "-j1", "--arch=90"],
+        [sys.executable, "-P", "-m", "turnout", "compile", f"{SAMPLES}:affine", "-o", folder, "-j1"],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
@@ -132,11 +132,12 @@ def test_a_stopped_build_resumes(number, status, tmp_path, monkeypatch):
         process_group=0,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
     ) as process:
-        assert process.stderr.readline().startswith("[1/4]")
+        assert process.stderr.readline().startswith("[1/12]")
         os.killpg(process.pid, number)  # As a terminal does, to the compilers too.
         assert "Traceback" not in process.stderr.read()
     assert (process.returncode, files(folder)) == (status, {})
-    assert re.search("[1-3] compiled, [1-3] cached", build("affine", folder, "--arch 90").out)
+    assert re.search("[1-4] cached", build("affine", folder, "--arch 80").out)
+    monkeypatch.setenv("TURNOUT_ARCH", "80")
     assert affine_of(tn.open_bundle(folder)["affine"], negate=True) == -5
 
 

@@ -1,0 +1,51 @@
+"""The examples in the pages on switches, the command line and bundles give the output that they show."""
+
+import contextlib
+import doctest
+import io
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from turnout.cli import compile, main
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def steady(text):
+    """Without times, and the assembler's counts."""
+    return re.sub(r"in \d+ s$|(?: +\d+){3} +-$", "", text, flags=re.MULTILINE)
+
+
+def check_console(block):
+    line, shown = block.split("\n", 1)
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), pytest.raises(SystemExit, match="0"):
+        main(shlex.split(line.removeprefix("$ turnout ")))
+    matches = doctest.OutputChecker().check_output(steady(shown), steady(printed.getvalue()), doctest.ELLIPSIS)
+    assert matches, f"{line}\n{printed.getvalue()}"
+
+
+def test_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(compile, "DEFAULT_JOBS", 1)
+    names = {}
+    for page in ("switches.md", "cli.md", "bundles.md"):
+        monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / page))
+        blocks = re.findall(r"```(?:python|console)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+        assert blocks
+        for block in blocks:
+            if block.startswith("# rows.py\n"):
+                (tmp_path / "rows.py").write_text(block)
+            elif block.startswith("$"):
+                check_console(block)
+            else:
+                examples = doctest.DocTestParser().get_doctest(block, names, page, None, 0)
+                failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples, clear_globs=False)
+                assert (failed, attempted > 0) == (0, True)
+                names = examples.globs
+    del sys.modules["rows"]
