@@ -34,7 +34,7 @@ def attention(
     tn.require(kv_heads > 0, "k and v must have at least one head")
     tn.require(heads % kv_heads == 0, "q's heads must be a multiple of k's and v's")
     tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
-    group = tn.maximum(heads // kv_heads, 1)
+    group = heads // kv_heads
     in_l2 = plan.l2_share // (4 * head_dim) // tn.maximum(seq_k, 1) if plan.l2_share else 1
 
     # A weight is exp2(s * rate - peak * rate). The two products round differently, and past 2^26 the gap could
@@ -49,8 +49,8 @@ def attention(
         keys: tn.Index = tn.clamp(row + 1 + seq_k - seq_q, 0, seq_k) if mask == "causal" else seq_k
         return keys
 
-    for i, h, b in tn.tiles(tn.cdiv(seq_q, bm), heads, batch, interleave=in_l2):
-        kv_head = h // group
+    for i, member, kv_head, b in tn.tiles(tn.cdiv(seq_q, bm), group, kv_heads, batch, interleave=in_l2):
+        h = kv_head * group + member
         keys, values = k[b, :, kv_head].tiled(bn, head_dim), v[b, :, kv_head].tiled(bn, head_dim)
         query = tn.load(q[b, :, h].tiled(bm, head_dim)[i, 0])
 

@@ -47,13 +47,14 @@ def _ampere(arch: tn.Arch, head_dim: int) -> Plan:
     else:
         shapes = {64: (128, 128, 4), 96: (128, 128, 8), 128: (128, 128, 8), 192: (128, 64, 8), 256: (128, 32, 8)}
     rows, keys, warps = shapes[head_dim]
-    # After the rescale's branch, the exponentials interleave with the output's matmul, where registers allow it.
-    middle = ("weights", "rescale") if (head_dim, warps) == (128, 4) else ("rescale", "weights")
+    # After the rescale's branch the exponentials interleave with the output's matmul, unless that would spill.
+    crowded = (head_dim, warps) == (128, 4)
+    middle = ("weights", "narrow", "rescale") if crowded else ("rescale", "weights", "narrow")
     return Plan(
         tile=(rows, keys),
         warps=(warps, 1),
         in_registers=("q",) if warps == 8 and head_dim <= 128 else (),
-        order=("scores", "peak", *middle, "narrow", "output"),
+        order=("scores", "peak", *middle, "output"),
         skip_if_one=("rescale",),
         last_first=True,
     )

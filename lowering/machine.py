@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from turnout.dsl.core import Layout, Swizzle, SwizzledLayout, coalesce
 from turnout.dsl.dtypes import DType, i32
@@ -48,6 +48,7 @@ def steps(shape: Shape, axis: int, values: Layout) -> Expr:
     return Apply("steps", (), i32, tuple(size if n == axis else 1 for n, size in enumerate(shape)), (axis, values))
 
 
+@cache
 def thread_offset(spread: Spread) -> Expr:
     """The coordinate of a thread's first value."""
     return as_expr(coalesce(spread.threads)(THREAD))

@@ -17,6 +17,8 @@ from turnout.dsl.ir.statements import Assign, Block
 from turnout.lowering.machine import SHARED_BASE, Buffer, steps, thread_offset
 from turnout.lowering.spreads import Spread
 
+BASE_ALIGNMENT = 1024  # of a block's shared memory
+
 
 def shared_address(
     buffer: Buffer, slot: Expr, axes: Sequence[int | None], shape: Shape, spreads: Sequence[Spread], before: Block
@@ -34,14 +36,15 @@ def shared_address(
         return start
     modes = [Layout(1) if axis is None else buffer.layout.layout[axis] for axis in axes]
     layout = buffer.layout.swizzle @ Layout([mode.shape for mode in modes], [mode.stride for mode in modes])
-    strides = _static_strides(layout, tuple(spreads))
+    flipped = _flipped_bits(layout) * size
+    strides = _static_strides(layout, tuple(spreads)) if flipped < BASE_ALIGNMENT else None
     own = [named("row" if n == 0 else "column", thread_offset(spread)) for n, spread in enumerate(spreads)]
     if strides is None:
         point = [at + steps(shape, n, spread.values) for n, (at, spread) in enumerate(zip(own, spreads))]
         return start + as_expr(layout(tuple(point))) * size
     offset = named("offset", as_expr(sum(coalesce(mode)(at) for mode, at in zip(modes, own))))
     address = named(f"{buffer.name}_at", start + as_expr(layout.swizzle(offset)) * size)
-    flipped, added = _flipped_bits(layout) * size, []
+    added = []
     for n, stride in enumerate(strides):
         step = steps(shape, n, coalesce(composition(Layout(stride.cosize, size), stride)))
         if np.any(stride(np.arange(stride.size)) * size & flipped):

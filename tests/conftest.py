@@ -5,6 +5,13 @@ import os
 import pytest
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must work where the compiler, which other tests import, is not installed."""
+    if config.getoption("markexpr") == "gpu" and collection_path.parent == config.rootpath / "tests":
+        return collection_path.name != "gpu"
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()

@@ -209,7 +209,7 @@ def _folded(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     if op == "floordiv" and known[1] and isinstance(left, Apply) and left.op == op:
         inner = left.args[1]
         if isinstance(inner, Const) and min(inner.value, known[1]) > 0 and inner.value * known[1] in I32_RANGE:
-            return left.args[0] // (inner.value * known[1])
+            return apply(op, left.args[0], inner.value * known[1])
     if op in ("add", "sub") and known[1] is not None:
         return _offset(left, known[1] if op == "add" else -known[1])
     return None

@@ -1,11 +1,15 @@
 """Checks scopes, types and shapes. The tracer reports users' mistakes, so a failure here is a fault in a pass."""
 
+from weakref import WeakSet
+
 from turnout.dsl.dtypes import HALVES, boolean, f32, i32
 from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nodes
 from turnout.dsl.ir.printer import show_block
 from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Matmul, Reduce, Region, Stmt, Store, When
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
+
+_well_formed: WeakSet[Stmt] = WeakSet()  # Statements are immutable, and most outlive many passes.
 
 
 def verify(block: Block, after: str) -> None:
@@ -21,12 +25,13 @@ class _Verifier:
     def block(self, block: Block, outer: set[Value]) -> None:
         visible = set(outer)
         for stmt in block:
-            fault = self.scope_fault(stmt, visible) or _type_fault(stmt)
+            fault = self.scope_fault(stmt, visible) or (None if stmt in _well_formed else _type_fault(stmt))
             if fault:
                 line = show_block([stmt]).splitlines()[0]
                 raise CompilerError(f"invalid IR after {self.after} (a bug in Turnout): {fault}: {line}")
             self.defined.update(stmt.defines)
             self.seen.add(stmt)
+            _well_formed.add(stmt)
             if isinstance(stmt, Region):
                 self.block(stmt.body, visible.union(stmt.defines))
             else:

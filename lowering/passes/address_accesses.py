@@ -30,6 +30,7 @@ def address_accesses(launch: Launch) -> None:
 class _Addresser:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.in_tensor = launch, GlobalAddresses(launch)
+        self.fetched: dict[tuple[Expr, Expr], tuple[Expr, bool]] = {}
         self.slots = {tile: bind.slot for bind in each(m.Bind, launch.body) for tile in bind.target}
 
     def access(self, stmt: Stmt, before: Block) -> Stmt | None:
@@ -43,7 +44,9 @@ class _Addresser:
                 return self.once(store, spreads_of(tile))
             case m.Fetch(target=fragment, operand=operand):
                 view = operand if fragment.side == "A" else rearrange(operand, (1, 0))
-                return m.LoadMatrices(fragment, *self.matrices(view, fragment, before), stmt.step, **at)
+                if stmt.step == 0 or (fragment, view) not in self.fetched:  # Later steps follow in the same block.
+                    self.fetched[fragment, view] = self.matrices(view, fragment, before)
+                return m.LoadMatrices(fragment, *self.fetched[fragment, view], stmt.step, **at)
             case m.Read(target=tile, value=view) if matmuls.moves_as_matrices(tile, view):
                 return m.LoadMatrices(tile, *self.matrices(view, tile, before), **at)
             case m.Read(target=tile, value=view):

@@ -94,12 +94,15 @@ class _Pipeline:
     def fills(self, stream: _Stream, index: Expr, slot: Expr, steady: bool) -> Block:
         """Loads a stream's tiles for the trip at `index`, if there is such a trip."""
         loop = self.loop
+        wanted = index >= loop.start if loop.reverse else index < loop.stop
+        branches = steady and self.depth_one
+        if branches and stream.ahead:  # The same inside the branch, but now provably in range.
+            index = apply("max", index, loop.start) if loop.reverse else apply("min", index, loop.stop - 1)
         needed = {self.defined[value] for value in depends_on(stream.lift.reads, self.defined) if value in self.defined}
         *scalars, lift = clone([*(stmt for stmt in loop.body if stmt in needed), stream.lift], {loop.target: index})
         assert isinstance(lift, Lift)
         place = Assign(Value("free_slot", i32), slot)
-        wanted = index >= loop.start if loop.reverse else index < loop.stop
-        if steady and self.depth_one:
+        if branches:
             # These have only part of a trip to land in, and ptxas would sink predicated ones. It keeps a branch
             # that holds a commit, and no wait counts groups, so that commit may be skipped.
             return [When(wanted, body=[*scalars, *_fills(lift, ZERO, TRUE, steady), Commit()], **lift.at)]

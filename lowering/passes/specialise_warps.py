@@ -38,8 +38,7 @@ def specialise_warps(launch: Launch) -> None:
     assert isinstance(work, Tiles)
     lifts = each(Lift, work.body)
     launch.rings = list(dict.fromkeys(lift.ring for lift in lifts))
-    by_hand = {v for stmt in walk(work.body) if not isinstance(stmt, Matmul) for v in stmt.reads}
-    per_thread = {lift.ring for lift in lifts if not by_hand.isdisjoint(lift.target)}
+    per_thread = _released_by_every_thread(work)
     sharing = _sharing(launch, work, per_thread)
     for ring in launch.rings:
         ring.multicast = any(sharing[tile.buffer] for lift in lifts if lift.ring is ring for tile in lift.target)
@@ -52,6 +51,18 @@ def specialise_warps(launch: Launch) -> None:
         )
     roles = [_producer(launch, work, sharing)] if launch.rings else []
     launch.body = [*roles, _consumer(launch, work, per_thread)]
+
+
+def _released_by_every_thread(work: Tiles) -> set[Ring]:
+    """One thread can speak for its warpgroup only after a wgmma, which shows that all four warps have seen the slot."""
+    by_hand = {value for stmt in walk(work.body) if not isinstance(stmt, Matmul) for value in stmt.reads}
+    rings = set()
+    for region in each(Region, [work]):
+        surely_multiplied = reads(stmt for stmt in region.body if isinstance(stmt, Matmul))
+        for lift in (stmt for stmt in region.body if isinstance(stmt, Lift)):
+            if surely_multiplied.isdisjoint(lift.target) or not by_hand.isdisjoint(lift.target):
+                rings.add(lift.ring)
+    return rings
 
 
 def _counts(launch: Launch) -> tuple[dict[Ring, Value], Block]:

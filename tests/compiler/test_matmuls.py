@@ -1,5 +1,6 @@
 """Matmuls in kernels that a user might write, which take paths that the shipped ones do not."""
 
+import itertools
 from typing import Annotated
 
 import numpy as np
@@ -96,7 +97,7 @@ def test_ragged_groups_whose_bounds_are_loaded(backend):
     x, w, out = small(150, 104), small(4, 104, 64), np.zeros((150, 64), np.float16)
     grouped(x, w, starts, out)
     np.testing.assert_array_equal(
-        out, np.concatenate([product(x[a:b], w[g]) for g, (a, b) in enumerate(zip(starts, starts[1:]))])
+        out, np.concatenate([product(x[a:b], w[g]) for g, (a, b) in enumerate(itertools.pairwise(starts))])
     )
 
 

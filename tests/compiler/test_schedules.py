@@ -1,4 +1,4 @@
-"""A schedule may change speed and rounding, never meaning: the shipped kernels under schedules that they do not ship with."""
+"""A schedule may change speed and rounding, never meaning: the shipped kernels under other schedules."""
 
 import pytest
 import torch

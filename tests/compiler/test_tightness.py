@@ -1,0 +1,74 @@
+"""The unmasked main loops are as tight as those of hand-written CuTe schedules, at the same tiles."""
+
+import pytest
+from compiler.sass import main_loops
+from rescheduled import rescheduled
+
+import turnout as tn
+from turnout._kernel import definition_of
+from turnout.kernels.attention import attention
+from turnout.kernels.gemm import gemm
+from turnout.lowering.build import lower_variant
+
+HMMA = "HMMA.16816.F32.BF16"
+
+
+def hgmma(columns):
+    return f"HGMMA.64x{columns}x16.F32.BF16"
+
+
+# The hand-written loop's SASS instructions, its kernel's spilled bytes, and its matrix instructions.
+GEMMS = [
+    (tn.sm90, (128, 256, 64), (1, 1), 70, 0, {hgmma(256): 4}),
+    (tn.sm90, (128, 256, 64), (2, 1), 109, 0, {hgmma(256): 4}),
+    (tn.sm80, (128, 256, 64), (1, 1), 257, 0, {HMMA: 128}),
+    (tn.sm86, (128, 128, 64), (1, 1), 268, 0, {HMMA: 128}),
+]
+ATTENTIONS = [
+    (tn.sm90, 64, "none", (192, 128), 430, 0, {hgmma(128): 4, hgmma(64): 8}),
+    (tn.sm90, 64, "causal", (192, 128), 421, 0, {hgmma(128): 4, hgmma(64): 8}),
+    (tn.sm90, 128, "none", (128, 128), 490, 0, {hgmma(128): 16}),
+    (tn.sm90, 128, "causal", (128, 128), 496, 0, {hgmma(128): 16}),
+    (tn.sm90, 256, "none", (128, 64), 442, 0, {hgmma(64): 16, hgmma(256): 4}),
+    (tn.sm90, 256, "causal", (128, 64), 457, 0, {hgmma(64): 16, hgmma(256): 4}),
+    (tn.sm80, 64, "none", (128, 128), 1146, 48, {HMMA: 256}),
+    (tn.sm80, 64, "causal", (128, 128), 1156, 40, {HMMA: 256}),
+    (tn.sm80, 128, "none", (128, 64), 993, 56, {HMMA: 256}),
+    (tn.sm80, 128, "causal", (128, 64), 982, 56, {HMMA: 256}),
+    (tn.sm86, 128, "none", (128, 128), 826, 0, {HMMA: 256}),
+    (tn.sm86, 128, "causal", (128, 128), 826, 0, {HMMA: 256}),
+]
+
+
+def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matrix):
+    program = definition_of(kernel).trace(arch, {"dtype": tn.bf16, **choice})
+    compiled = lower_variant(program, choice).compile()
+    (launch,), (files,) = compiled.variant.launches, compiled.files
+    (folder / "kernel.cubin").write_bytes(files["cubin"])
+    loop = min(main_loops(folder / "kernel.cubin"), key=lambda opcodes: opcodes.total())
+    print(f"{program.name} {arch} {choice}: {loop.total()} instructions, {launch.spilled_bytes} bytes spilled")
+    assert program.schedule.tile == tile
+    assert {opcode: count for opcode, count in loop.items() if "MMA" in opcode} == matrix
+    assert loop.total() <= instructions + max(0.05 * instructions, 16)
+    assert launch.spilled_bytes <= spilled
+    assert launch.notices == []
+
+
+@pytest.mark.parametrize("row", GEMMS, ids=lambda row: f"{row[0]}-cluster{row[2][0]}")
+def test_gemm(tmp_path, row):
+    arch, tile, cluster, *reference = row
+    assert_tight(tmp_path, rescheduled(gemm, cluster=cluster), arch, {"a_major": "k", "b_major": "k"}, tile, *reference)
+
+
+@pytest.mark.parametrize("row", ATTENTIONS, ids=lambda row: "-".join(map(str, row[:3])))
+def test_attention(tmp_path, row):
+    arch, head_dim, mask, *reference = row
+    assert_tight(tmp_path, attention, arch, {"head_dim": head_dim, "mask": mask}, *reference)
+
+
+@pytest.mark.parametrize("head_dim", [96, 192])
+@pytest.mark.parametrize("mask", ["none", "causal"])
+def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask):
+    choice = {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
+    (launch,) = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile().variant.launches
+    assert (launch.spilled_bytes, launch.notices) == (0, [])

@@ -1,0 +1,36 @@
+"""Each example runs as a user would run it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, folder):
+    done = subprocess.run([sys.executable, EXAMPLES / name], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_transpose(tmp_path, arch):
+    done = run("transpose.py", tmp_path)
+    assert done.stdout == "transposed (200, 136) to (136, 200)\n"
+    assert done.stderr.count("PTX simulator") == 1
+
+
+def test_compile_to_cubins(tmp_path):
+    output = run("compile_to_cubins.py", tmp_path).stdout
+    assert re.findall(r"transpose-(sm\d+)-\S+\.cubin", output) == ["sm80", "sm86", "sm90"]
+    assert output.endswith("compiler loaded: False\n")
+
+
+def test_torch_module(tmp_path):
+    assert float(re.search(r"relative error (\S+)", run("torch_module.py", tmp_path).stdout)[1]) < 1e-2
+
+
+def test_three_branches(tmp_path):
+    rows = re.findall(r"(sm\d+) on the \w+: matmul (\S+), attention (\S+)", run("three_branches.py", tmp_path).stdout)
+    assert [arch for arch, *_ in rows] == ["sm80", "sm86", "sm90"]
+    assert all(0 < float(error) < 5e-3 for _, *errors in rows for error in errors)
