@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from turnout.dsl.arch import Arch
 from turnout.dsl.core import Layout
-from turnout.dsl.declarations import Choice, ScalarType, TensorType, chosen, options
-from turnout.dsl.dtypes import DType, boolean, i32, i64
+from turnout.dsl.declarations import Choice, Parameter, ScalarType, TensorType, chosen
+from turnout.dsl.dtypes import DType, i32, i64
 from turnout.dsl.ir.expressions import Expr, Input, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, each
 from turnout.dsl.ir.verifier import verify
@@ -58,19 +58,17 @@ class Definition:
         verify(body, "tracing")
         return Program(self.name, arch, plan, tuple(arguments.tensors), body)
 
-    def pick(self, switch: Switch) -> Pick:
-        """Traces an axis's `pick`. It sees every size as a run-time value, and earlier numeric axes as scalars."""
+    def pick(self, switch: Switch, axes: Mapping[str, Any]) -> Pick:
+        """Traces an axis's `pick`, given the axes that it can see. Every size is a run-time value there."""
         assert switch.pick is not None
+        parameters = self.signature.parameters
+        unknown = {s.name: s.values[0] for p in parameters if isinstance(p, TensorType) for s in p.switches}
         trace = Builder()
         with trace.active() as body:
-            arguments = _Arguments(trace, self.signature.parameters, None)
-            for earlier in self.signature.axes.values():
-                if earlier is switch:
-                    break
-                if all(isinstance(value, int) for value in earlier.values):
-                    arguments.add_scalar("axis", earlier.name, boolean if isinstance(earlier.values[0], bool) else i32)
-            wanted = _wanted(switch.pick, list(arguments.traced))
-            answer = switch.pick(**{name: arguments.traced[name] for name in wanted})
+            known = {**_Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False).traced, **axes}
+            answer = switch.pick(**{name: known[name] for name in _wanted(switch.pick, list(known))})
+            if isinstance(answer, str | DType):
+                answer = {answer: True}
             if isinstance(answer, Mapping):
                 return Pick(body, {switch.parse(value): operand(holds) for value, holds in answer.items()})
             return Pick(body, operand(answer))
@@ -87,16 +85,17 @@ def _wanted(function: Callable[..., Any], known: list[str]) -> list[str]:
 
 
 class _Arguments:
-    """The views and scalars that stand for a call's arguments. With no `choice`, axes are not known yet."""
+    """The views and scalars that stand for a call's arguments."""
 
-    def __init__(self, trace: Builder, parameters: list[TensorType | ScalarType], choice: Choice | None) -> None:
-        self.trace, self.choice = trace, choice
+    def __init__(self, trace: Builder, parameters: list[Parameter], choice: Choice, sizes_known: bool = True) -> None:
+        self.trace, self.choice, self.sizes_known = trace, choice, sizes_known
         self.sizes: dict[str, Value] = {}
         self.tensors: list[Tensor] = []
         self.traced: dict[str, View | Tile] = {}
         for parameter in parameters:
             if isinstance(parameter, ScalarType):
-                self.add_scalar("scalar", parameter.name, parameter.dtype)
+                name = parameter.name
+                self.traced[name] = Tile(self.given(name, "scalar", name, 0, parameter.dtype))
             else:
                 self.add_tensor(parameter)
 
@@ -105,12 +104,8 @@ class _Arguments:
         self.trace.emit(Assign(value, Input(kind, argument, dimension, dtype)))
         return value
 
-    def add_scalar(self, kind: str, name: str, dtype: DType) -> None:
-        self.traced[name] = Tile(self.given(name, kind, name, 0, dtype))
-
     def add_tensor(self, declared: TensorType) -> None:
-        name = declared.name
-        choice = self.choice or {switch.name: options(switch)[0] for switch in declared.switches}
+        name, choice = declared.name, self.choice
         unit, align = declared.geometry(choice)
         extents = [self.extent(name, n, dimension) for n, dimension in enumerate(declared.dimensions)]
         strides = [
@@ -122,10 +117,10 @@ class _Arguments:
         self.traced[name] = View._of(tensor, declared.role)
 
     def extent(self, argument: str, n: int, dimension: str | int | Switch) -> Value | int:
-        if isinstance(dimension, Switch) and self.choice is None:
+        if isinstance(dimension, Switch) and not self.sizes_known:
             dimension = dimension.name
         if not isinstance(dimension, str):
-            return int(chosen(dimension, self.choice or {}))
+            return int(chosen(dimension, self.choice))
         if dimension not in self.sizes:
             self.sizes[dimension] = self.given(dimension, "extent", argument, n, i32)
         return self.sizes[dimension]

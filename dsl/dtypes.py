@@ -1,9 +1,9 @@
 """The element types of tensors, tiles and scalars."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
@@ -13,23 +13,31 @@ class DType:
 
     name: str
     kind: Literal["float", "int", "bool"]
-    numpy: np.dtype[Any]
+    bytes: int
 
-    @property
-    def bytes(self) -> int:
-        return self.numpy.itemsize
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name == "bf16":
+            import ml_dtypes  # It takes a second to load, and neither compiling nor a card needs it.
+
+            kind: Any = ml_dtypes.bfloat16
+        else:
+            kind = f"{self.kind[0]}{self.bytes}"
+        found: np.dtype[Any] = np.dtype(kind)
+        return found
 
     def __repr__(self) -> str:
         return self.name
 
 
-f16 = DType("f16", "float", np.dtype(np.float16))
-bf16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
-f32 = DType("f32", "float", np.dtype(np.float32))
-i32 = DType("i32", "int", np.dtype(np.int32))
-i64 = DType("i64", "int", np.dtype(np.int64))  # Addresses and strides; kernels cannot name it.
-boolean = DType("boolean", "bool", np.dtype(np.bool_))
+f16 = DType("f16", "float", 2)
+bf16 = DType("bf16", "float", 2)
+f32 = DType("f32", "float", 4)
+i32 = DType("i32", "int", 4)
+i64 = DType("i64", "int", 8)  # Addresses and strides; kernels cannot name it.
+boolean = DType("boolean", "bool", 1)
 
 HALVES = (f16, bf16)
+CARRIERS = {boolean: i32, f16: f32, bf16: f32}  # What a scalar travels to a kernel as, if not as itself.
 DTYPES = {dtype.name: dtype for dtype in (f16, bf16, f32, i32, i64, boolean)}
 I32_RANGE = range(-(2**31), 2**31)

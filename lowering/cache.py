@@ -8,7 +8,6 @@ import zipfile
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from turnout.lowering.toolchain import TOOLCHAIN, Binary, compile_source
 from turnout.runtime.bundle import sha256
@@ -16,9 +15,11 @@ from turnout.runtime.writing import write_atomically
 
 
 def cache_folder() -> Path:
-    return Path(
-        os.path.expanduser(os.environ.get("TURNOUT_CACHE", "").strip() or platformdirs.user_cache_dir("turnout"))
-    )
+    if chosen := os.environ.get("TURNOUT_CACHE", "").strip():
+        return Path(os.path.expanduser(chosen))
+    import platformdirs  # `turnout inspect` imports this module, and runs where only the runtime's needs are met.
+
+    return platformdirs.user_cache_path("turnout")
 
 
 def _entry(source: str, options: str) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice, Parameter, ScalarType, Strides, TensorType
-from turnout.dsl.dtypes import DTYPES, DType
+from turnout.dsl.dtypes import CARRIERS, DTYPES, DType
 from turnout.dsl.switches import AxisValue, Switch, spell
 from turnout.runtime.device import TENSOR_MAP_BYTES
 from turnout.runtime.formulas import Formula, Step
@@ -89,7 +89,8 @@ def label(arch: Arch, choice: Choice) -> str:
 
 def carrier_of(parameter: Json) -> np.dtype[Any]:
     """The type that a scalar parameter travels as."""
-    return DTYPES["i32" if parameter["dtype"] == "boolean" else parameter["dtype"]].numpy
+    dtype = DTYPES[parameter["dtype"]]
+    return CARRIERS.get(dtype, dtype).numpy
 
 
 def parameter_sizes(parameters: Sequence[Json]) -> list[int]:

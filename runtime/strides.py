@@ -46,10 +46,10 @@ def select_for_strides(
 
 
 def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
-    if geometry.empty:
-        return _FITS
     (unit, align), size = tensor.geometry(choice), geometry.dtype.bytes
-    used = {n: stride for n, (extent, stride) in enumerate(zip(geometry.shape, geometry.strides)) if extent > 1}
+    # An empty tensor has no strides or address to speak of. Its row length counts, as other tensors may share it.
+    steps = () if geometry.empty else enumerate(zip(geometry.shape, geometry.strides))
+    used = {n: stride for n, (extent, stride) in steps if extent > 1}
     if any(not 0 <= stride * size < MAX_STRIDE_BYTES for stride in used.values()):
         return _Verdict(0, "a stride is negative, or 2^40 bytes or more. Pass a copy")
     if tensor.role != "In" and 0 in used.values():
@@ -57,7 +57,7 @@ def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
     if unit is not None and used.pop(unit, 1) != 1:
         return _Verdict(1, _unit_fault(tensor, geometry, choice))
     looser = f", or declare it with tn.Strides(align={size})" * (align > size)
-    if geometry.misalignment % align:
+    if geometry.misalignment % align and not geometry.empty:
         return _Verdict(2, f"its address is not aligned to {align} bytes. Pass a copy{looser}")
     if any(stride * size % align for stride in used.values()):
         return _Verdict(3, f"its rows are not aligned to {align} bytes. Pad them{looser}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from turnout.dsl.dtypes import boolean, i32
+from turnout.dsl.dtypes import CARRIERS
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Assign, each, walk
 from turnout.lowering.emit.expressions import TYPES
@@ -70,16 +70,15 @@ def _needs(launch: Launch, role: Role) -> dict[TensorMap | Value, None]:
 def _type(thing: TensorMap | Value) -> str:
     if isinstance(thing, TensorMap):
         return "cutlass.GridConstant[TensorMap]"
-    return TYPES[i32 if thing.dtype is boolean else thing.dtype]
+    return TYPES[CARRIERS.get(thing.dtype, thing.dtype)]
 
 
 def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[str, str], names: Names) -> str:
     thread, group, block, base = (names(value, "") for value in (THREAD, GROUP, BLOCK, SHARED_BASE))
     kept = [name + ".get_ptr()" * isinstance(thing, TensorMap) for name, thing in things.items()]
     lines = [(1, f"keep({', '.join(kept)})")]
-    lines += [
-        (1, f"{n} = {n} != 0") for n, thing in things.items() if isinstance(thing, Value) and thing.dtype is boolean
-    ]
+    carried = {name: x.dtype for name, x in things.items() if isinstance(x, Value) and x.dtype in CARRIERS}
+    lines += [(1, f"{name} = {TYPES[dtype]}({name})") for name, dtype in carried.items()]
     lines += [
         (1, f"{base} = cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()"),
         (1, f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]"),

@@ -1,20 +1,16 @@
 """A kernel's signature and picks, in the form that the runtime reads from a manifest."""
 
-import copy
 import dataclasses
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from turnout.dsl.arch import Arch
-from turnout.dsl.declarations import Parameter, TensorType
 from turnout.dsl.definition import Definition
-from turnout.dsl.dtypes import DType
 from turnout.dsl.ir.expressions import mistake
 from turnout.dsl.ir.host import HostProgram
-from turnout.dsl.signature import Signature, source_of
+from turnout.dsl.signature import source_of
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.manifest import Interface, Pick
 
@@ -46,33 +42,17 @@ def _cases(
             )
     dtypes = [arguments[name].dtype for name in asked if name in arguments]
     seen = [name for name in known if name in asked or any(isinstance(d, Switch) and d.name == name for d in dtypes)]
-    cases = []
-    for values in itertools.product(*(known[name] for name in seen)):
-        axes = dict(zip(seen, values))
-        bound = functools.partial(pick, **{name: value for name, value in axes.items() if name in asked})
-        cases.append(_traced(definition, switch, bound, axes))
+    choices = [dict(zip(seen, values)) for values in itertools.product(*(known[name] for name in seen))]
+    cases = [_traced(definition, switch, axes) for axes in choices]
     always = dataclasses.replace(cases[0], when={})
     return [always] if all(dataclasses.replace(case, when={}) == always for case in cases) else cases
 
 
-def _traced(definition: Definition, switch: Switch, pick: Callable[..., Any], axes: Mapping[str, Any]) -> Pick:
-    @functools.wraps(pick)
-    def answered(**arguments: Any) -> Any:
-        answer = pick(**arguments)
-        return {answer: True} if isinstance(answer, str | DType) else answer
-
-    narrowed = copy.copy(definition)
-    narrowed.signature = Signature([_with_dtype(parameter, axes) for parameter in definition.signature.parameters])
-    body, answer = narrowed.pick(Switch(switch.name, *switch.values, pick=answered))
+def _traced(definition: Definition, switch: Switch, axes: Mapping[str, Any]) -> Pick:
+    body, answer = definition.pick(switch, axes)
     when = {name: spell(value) for name, value in axes.items()}
     if not isinstance(answer, dict):
         host = HostProgram(body, [answer])
         return Pick(when, host.steps, host.formula(answer))
     host = HostProgram(body, answer.values())
     return Pick(when, host.steps, conditions=[(spell(value), host.formula(holds)) for value, holds in answer.items()])
-
-
-def _with_dtype(parameter: Parameter, axes: Mapping[str, Any]) -> Parameter:
-    if isinstance(parameter, TensorType) and isinstance(parameter.dtype, Switch) and parameter.dtype.name in axes:
-        return dataclasses.replace(parameter, dtype=axes[parameter.dtype.name])
-    return parameter

@@ -163,3 +163,18 @@ def test_index_tiles_of_three_axes_and_an_outer_product(backend):
         patterns(v, cube, outer, flip)
         np.testing.assert_array_equal(cube, np.where((k - 2 <= j + i) ^ flip, i * 100 + j * 10, 7 - k))
         np.testing.assert_array_equal(outer, np.outer(v, v) + v)
+
+
+def test_host_scalars_of_every_dtype_reach_the_kernel(backend):
+    @tn.kernel
+    def scalars(out: Annotated[tn.Out, tn.f32, 4], x: tn.f32):
+        on_host = [x.to(tn.f16), x.to(tn.bf16), x.to(tn.i32), x > 1]
+        for _ in tn.tiles(1):
+            for number, value in enumerate(on_host):
+                tn.store(out[number], value.to(tn.f32))
+
+    out = np.zeros(4, np.float32)
+    scalars(out, 3.14159)
+    np.testing.assert_array_equal(out, [3.140625, 3.140625, 3, 1])
+    scalars(out, 0.3)
+    np.testing.assert_array_equal(out, [0.300048828125, 0.30078125, 0, 0])

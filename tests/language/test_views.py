@@ -129,3 +129,13 @@ def test_a_shared_tile_in_any_stated_layout(backend, staged):
     y = np.zeros((136, 72), np.float16)
     transpose(x, y)
     np.testing.assert_array_equal(y, x.T)
+
+
+def test_an_empty_tensor_cannot_vouch_for_a_row_length_that_is_not_aligned():
+    @tn.kernel
+    def fill(x: Annotated[tn.In, tn.f32, "m", "n"], y: Annotated[tn.Out, tn.f32, "n"]):
+        for _ in tn.tiles(1):
+            tn.store(y.tiled(512)[0], 1)
+
+    with pytest.raises(ValueError, match="rows, of 5 elements, do not end aligned"):
+        fill(np.zeros((0, 5), np.float32), np.zeros(5, np.float32))
