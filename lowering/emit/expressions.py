@@ -20,11 +20,11 @@ _FLOAT_CALLS = {
     "max": "cute.arch.fmax({})",
     "abs": "cute.math.abs({})",
     "floor": "cute.math.floor({})",
-    "exp2": "cute.math.exp2({}, fastmath=True)",
-    "log2": "cute.math.log2({}, approx=True)",
-    "sqrt": "cute.math.sqrt({}, approx=True)",
-    "rsqrt": "cute.math.rsqrt({}, approx=True)",
-    "tanh": "cute.math.tanh({}, approx=True)",
+    "exp2": 'special("ex2.approx.ftz", {})',
+    "log2": 'special("lg2.approx", {})',
+    "sqrt": 'special("sqrt.approx", {})',
+    "rsqrt": 'special("rsqrt.approx", {})',
+    "tanh": 'special("tanh.approx", {})',
 }
 _INTEGER_CALLS = {
     "min": "cutlass.min({})",

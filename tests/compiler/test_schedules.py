@@ -3,6 +3,7 @@
 import pytest
 import torch
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
+from plain_attention import attention as plain_attention
 from rescheduled import rescheduled
 
 import turnout as tn
@@ -79,3 +80,10 @@ def test_attention_multicasts_keys_and_values_over_a_cluster():
     out, lse = torch.full_like(q, torch.nan), torch.full((1, 2, 150), torch.nan)
     kernel(q, k, v, out, lse, 0.125)
     assert_attention(out, lse, q, k, v)
+
+
+def test_a_rotated_loop_takes_turns_though_some_work_items_have_no_trips():
+    q, k, v = (torch.randn(1, seq, 1, 128).bfloat16() for seq in (400, 150, 150))
+    out, lse = torch.full_like(q, torch.nan), torch.full((1, 1, 400), torch.nan)
+    plain_attention(q, k, v, out, lse, 0.1, mask="causal")
+    assert_attention(out, lse, q, k, v, causal=True, scale=0.1)

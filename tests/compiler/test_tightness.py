@@ -2,6 +2,7 @@
 
 import pytest
 from compiler.sass import main_loops
+from plain_attention import attention as plain_attention
 from rescheduled import rescheduled
 
 import turnout as tn
@@ -72,3 +73,8 @@ def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask
     choice = {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
     (launch,) = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile().variant.launches
     assert (launch.spilled_bytes, launch.notices) == (0, [])
+
+
+def test_a_user_s_own_attention_is_as_tight(tmp_path):
+    choice = {"head_dim": 128, "mask": "causal"}
+    assert_tight(tmp_path, plain_attention, tn.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
