@@ -10,11 +10,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, as_expr
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, as_expr, values_in
 from turnout.dsl.ir.statements import Assign, Block, Loop, Require, Tensor, Tiles, walk
 
 Form = dict[int, Fraction | int]  # atom number -> coefficient; atom 0 is the constant 1
-EFFORT = 200  # eliminations that one proof may try
+EFFORT = 150  # eliminations that one proof may try
 
 
 def _combine(a: Form, b: Form, factor: Fraction | int = 1) -> Form:
@@ -82,11 +82,6 @@ class Facts:
         """A number that provably divides `expr`; 0 if it is zero."""
         return self._divisor(self.form(expr))
 
-    def coefficient(self, expr: Expr, value: Value) -> int:
-        """How much the linear part of `expr` grows with `value`."""
-        (atom,) = self.form(value)
-        return int(self.form(expr).get(atom, 0))
-
     def resolve(self, expr: Expr) -> Expr:
         while isinstance(expr, Value) and expr in self.definitions:
             expr = self.definitions[expr]
@@ -96,9 +91,7 @@ class Facts:
         if isinstance(expr, Const):
             return {0: expr.value} if expr.value else {}
         if isinstance(expr, Value):
-            if expr not in self.forms:
-                self.forms[expr] = self._value_form(expr)
-            return self.forms[expr]
+            return self.forms[expr] if expr in self.forms else self._work_out(expr)
         if isinstance(expr, Apply) and expr.args and expr.args[-1].dtype.kind == "int":
             return self._operation_form(expr)
         return self._atom(expr, _Atom(lower=[[{}]] if isinstance(expr, Input) and expr.kind == "extent" else []))
@@ -106,6 +99,19 @@ class Facts:
     def _add_range(self, index: Value, start: Expr, stop: Expr, reads: tuple[Value, ...]) -> None:
         if not any(value.mutable for value in reads):
             self.ranges[index] = (start, stop)
+
+    def _work_out(self, wanted: Value) -> Form:
+        """Takes a value's integer ingredients first, with no recursion, since an unrolled chain can be long."""
+        stack = [wanted]
+        while stack:
+            value = stack[-1]
+            ingredients = values_in(self.definitions[value]) if value in self.definitions else []
+            missing = [other for other in ingredients if other.dtype.kind == "int" and other not in self.forms]
+            if missing:
+                stack += missing
+            elif stack.pop() not in self.forms:
+                self.forms[value] = self._value_form(value)
+        return self.forms[wanted]
 
     def _value_form(self, value: Value) -> Form:
         if value in self.definitions:

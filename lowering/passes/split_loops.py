@@ -4,19 +4,26 @@ It runs after pipelining, which therefore does not drain at the seam.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, as_expr, substitute, values_in
-from turnout.dsl.ir.statements import Block, Loop, Stmt, When, clone, each, transform, writes
-from turnout.lowering.facts import Facts
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.dependencies import definitions, depends_on
+from turnout.dsl.ir.expressions import ZERO, Apply, Expr, Value, apply
+from turnout.dsl.ir.statements import Assign, Block, Loop, Stmt, When, clone, each, transform
 from turnout.lowering.launch import Launch
+
+
+class _Seam(NamedTuple):
+    scalars: Block  # to stand before the loop
+    first_above: Expr
+    holds_above: bool
 
 
 def check_splits(launch: Launch) -> None:
     """Runs before rotation, while each branch is still inside its loop."""
-    facts = launch.facts()
-    served = {branch.condition for loop in each(Loop, launch.body) for branch, _, _ in _branches(loop, facts)}
+    loops = each(Loop, launch.body)
     for branch in each(When, launch.body):
-        if branch.split and branch.condition not in served:
+        if branch.split and not any(branch in each(When, loop.body) and _seam(launch, loop, branch) for loop in loops):
             raise launch.refuse(
                 "split=True needs one comparison (<, <=, > or >=) of an enclosing tn.loop's index with a bound "
                 "that is fixed before that loop",
@@ -26,52 +33,55 @@ def check_splits(launch: Launch) -> None:
 
 def split_loops(launch: Launch) -> None:
     def split(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Loop) or not any(branch.split for branch in each(When, loop.body)):
+        if not isinstance(loop, Loop):
             return None
-        facts = replace(launch, body=[*launch.body, loop]).facts()
-        found = _branches(loop, facts)
-        if not found:
+        for branch in each(When, loop.body):
+            if seam := _seam(launch, loop, branch):
+                break
+        else:
             return None
-        branch, seam, holds_above = found[0]
-        sides = []
-        for above in (False, True):
-            bounds = {"start": apply("max", loop.start, seam)} if above else {"stop": apply("min", loop.stop, seam)}
-            side = loop.but(body=_decided(loop.body, branch, above == holds_above), **bounds)
-            (copy,) = clone([side])
-            sides.append(split(copy) or [copy])
-        low, high = sides
-        return high + low if loop.reverse else low + high
+        low = loop.but(
+            stop=apply("min", loop.stop, seam.first_above), body=_decided(loop, branch, not seam.holds_above)
+        )
+        high = loop.but(start=apply("max", loop.start, seam.first_above), body=_decided(loop, branch, seam.holds_above))
+        sides = [clone([side])[0] for side in ((high, low) if loop.reverse else (low, high))]
+        return seam.scalars + [stmt for side in sides for stmt in split(side) or [side]]
 
     launch.body = transform(launch.body, split)
 
 
-def _decided(body: Block, branch: When, holds: bool) -> Block:
+def _decided(loop: Loop, branch: When, holds: bool) -> Block:
     def resolved(stmt: Stmt) -> Block | None:
-        same = isinstance(stmt, When) and stmt.split and stmt.condition == branch.condition
-        return stmt.body * holds if isinstance(stmt, When) and same else None
+        if isinstance(stmt, When) and stmt.split and stmt.condition == branch.condition:
+            return stmt.body if holds else []
+        return None
 
-    return transform(body, resolved)
-
-
-def _branches(loop: Loop, facts: Facts) -> list[tuple[When, Expr, bool]]:
-    """The branches that split this loop, the first index above each one's seam, and whether it holds there."""
-    inside, found = writes(loop.body), []
-    for branch in each(When, loop.body):
-        condition = _expanded(branch.condition, inside, facts) if branch.split else None
-        if not (isinstance(condition, Apply) and condition.op in ("lt", "le", "gt", "ge")):
-            continue
-        if condition.args[0].dtype.kind != "int" or any(v in inside or v.mutable for v in values_in(condition)):
-            continue
-        low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
-        slack = high - low - int(condition.op in ("lt", "gt"))  # The condition is slack >= 0.
-        at_zero = substitute(slack, {loop.target: as_expr(0)})
-        for sign in (1, -1):
-            if facts.divisor(slack - at_zero - loop.target * sign) == 0:
-                found.append((branch, 0 - at_zero if sign > 0 else at_zero + 1, sign > 0))
-    return found
+    return transform(loop.body, resolved)
 
 
-def _expanded(expr: Expr, inside: set[Value], facts: Facts) -> Expr:
-    """Writes a scalar in terms of what the loop's body does not define."""
-    local = [value for value in values_in(expr) if value in inside and value in facts.definitions]
-    return substitute(expr, {value: _expanded(facts.definitions[value], inside, facts) for value in local})
+def _seam(launch: Launch, loop: Loop, branch: When) -> _Seam | None:
+    """Where a branch's condition turns, if it compares the loop's index with something that the loop leaves alone."""
+    if not branch.split:
+        return None
+    defined = definitions(loop.body)
+    needed = depends_on(branch.reads, defined)
+    scalars = [stmt for value, stmt in defined.items() if value in needed]
+    if any(value.mutable or value.shape for value in needed) or not all(isinstance(s, Assign) for s in scalars):
+        return None
+    condition = branch.condition
+    if isinstance(condition, Value) and condition in defined:
+        condition = defined[condition].value  # type: ignore[attr-defined]
+    if not (isinstance(condition, Apply) and condition.op in ("lt", "le", "gt", "ge")):
+        return None
+    low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
+    if low.dtype is not i32:
+        return None
+    slack = Assign(Value("", i32), high - low - int(condition.op in ("lt", "gt")))  # The condition is slack >= 0.
+    at_zero = clone([*scalars, slack], {loop.target: ZERO})
+    (start,) = at_zero[-1].writes
+    facts = replace(launch, body=[*launch.body, *scalars, slack, *at_zero]).facts()
+    for sign in (1, -1):
+        if facts.divisor(slack.target - start - loop.target * sign) == 0:
+            seam = Assign(Value("seam", i32), 0 - start if sign > 0 else start + 1, source=branch.source)
+            return _Seam([*(stmt.but(stage=loop.stage) for stmt in at_zero), seam], seam.target, sign > 0)
+    return None

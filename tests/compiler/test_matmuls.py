@@ -178,3 +178,18 @@ def test_a_rotated_loop_may_have_no_trips(backend):
     blocks = [slice(16 * j, 16 * j + 16) for j in range(4)]
     parts = [np.zeros((64, 64)), *(product(product(x[:, j], x[:16, j].T), w[j]) for j in blocks)]
     np.testing.assert_array_equal(out, np.cumsum(parts, 0))
+
+
+def test_a_loop_of_static_length_with_a_lifted_factor(backend):
+    @tn.kernel(schedule=tn.Schedule(depth={"factor": 2, ...: 2}))
+    def scaled(x: Matrix, w: Weights, factor: Annotated[tn.In, tn.f32, "rows", 64], out: Result):
+        for _ in tn.tiles(1):
+            acc = tn.var(tn.zeros((64, 64)))
+            for j in tn.loop(2):
+                acc += tn.load(x.tiled(64, 16)[0, j]) @ tn.load(w.tiled(16)[j]) * tn.load(factor.tiled(64)[j])
+            tn.store(out.tiled(64)[0], acc)
+
+    x, w, factor, out = small(64, 32), small(32, 64), small(128, 64).astype(np.float32), np.zeros((64, 64), np.float32)
+    scaled(x, w, factor, out)
+    want = product(x[:, :16], w[:16]) * factor[:64] + product(x[:, 16:], w[16:]) * factor[64:]
+    np.testing.assert_array_equal(out, want)

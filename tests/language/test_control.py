@@ -125,3 +125,26 @@ def test_a_kernel_may_use_any_names(backend):
     out = np.zeros(4, np.int32)
     größe(out, 10, 7)
     np.testing.assert_array_equal(out, 2 * (75 + 20 + 7 + 10 + 70) + np.arange(4))
+
+
+def test_long_unrolled_chains_of_scalars(backend):
+    def scramble(value, times):
+        for _ in range(times):
+            value = (value * 3 + 1) % 101
+        return value
+
+    @tn.kernel
+    def chains(out: Annotated[tn.Out, tn.i32, 101], seed: tn.i32):
+        on_host = scramble(seed, 400)
+        for (i,) in tn.tiles(1):
+            at = scramble(on_host + i, 400)
+            for j in tn.loop(4):
+                same = j
+                for _ in range(40):
+                    same = same + same - same
+                with tn.when(same < 3, split=True):
+                    tn.store(out[at], j)
+
+    out = np.zeros(101, np.int32)
+    chains(out, 7)
+    np.testing.assert_array_equal(out, 2 * (np.arange(101) == scramble(7, 800)))
