@@ -103,7 +103,7 @@ class Apply(Expr):
     detail: Hashable = None
 
 
-TRUE, FALSE = Const(True, boolean), Const(False, boolean)
+TRUE = Const(True, boolean)
 ZERO = Const(0, i32)
 
 
