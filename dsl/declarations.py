@@ -6,19 +6,37 @@ from typing import Any
 
 from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import KernelError
-from turnout.dsl.switches import AxisValue, Switch
+from turnout.dsl.switches import AxisValue, Mapped, Switch
 
 Choice = Mapping[str, AxisValue]
 """One value for each of a kernel's axes."""
 
 
+class _Absent:
+    def __repr__(self) -> str:
+        return "tn.absent"
+
+
+absent: Any = _Absent()
+"""As a tensor's default: the caller may leave it out, or pass None."""
+
+
 def options(item: Any) -> tuple[Any, ...]:
     """The values that a part of a declaration can take."""
+    if isinstance(item, Mapped):
+        return item.results
     return item.values if isinstance(item, Switch) else (item,)
 
 
 def chosen(item: Any, choice: Choice) -> Any:
+    if isinstance(item, Mapped):
+        return item.results[item.switch.values.index(choice[item.switch.name])]
     return choice[item.name] if isinstance(item, Switch) else item
+
+
+def axis_of(item: Any) -> Switch | None:
+    """The axis that a part of a declaration follows."""
+    return item.switch if isinstance(item, Mapped) else item if isinstance(item, Switch) else None
 
 
 @dataclass(frozen=True)
@@ -28,8 +46,8 @@ class Strides:
     `unit=None` takes any strides. Either field may be a switch, which takes the first value that fits the argument.
     """
 
-    unit: int | str | Switch | None = -1
-    align: int | Switch = 16
+    unit: int | str | Switch | Mapped | None = -1
+    align: int | Switch | Mapped = 16
 
     def __post_init__(self) -> None:
         if not all(type(align) is int and align in (1, 2, 4, 8, 16) for align in options(self.align)):
@@ -40,9 +58,10 @@ class Strides:
 class TensorType:
     name: str
     role: str  # "In", "Out" or "InOut"
-    dtype: DType | Switch
+    dtype: DType | Switch | Mapped
     dimensions: tuple[str | int | Switch, ...]  # a name for a run-time size, or a static size
     strides: Strides = Strides()
+    optional: bool = False  # A caller may leave it out, and it is then empty.
 
     def dimension(self, unit: int | str | None) -> int | None:
         """The number of the dimension that `Strides.unit` means."""
@@ -63,7 +82,7 @@ class TensorType:
     @property
     def switches(self) -> list[Switch]:
         parts = (self.dtype, *self.dimensions, self.strides.unit, self.strides.align)
-        return [part for part in parts if isinstance(part, Switch)]
+        return [axis for part in parts if (axis := axis_of(part))]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """A kernel as its author wrote it: a function, its signature and its schedule. Tracing one variant gives a program."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout.dsl.arch import Arch
 from turnout.dsl.core import Layout
 from turnout.dsl.declarations import Choice, Parameter, ScalarType, TensorType, chosen
 from turnout.dsl.dtypes import DType, i32, i64
+from turnout.dsl.errors import VariantError
 from turnout.dsl.ir.expressions import Expr, Input, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, each
 from turnout.dsl.ir.verifier import verify
 from turnout.dsl.schedule import Schedule
+from turnout.dsl.selection import read_sets
 from turnout.dsl.signature import read_signature, source_of
 from turnout.dsl.switches import AxisValue, Switch, spell_all
 from turnout.dsl.tracing.builder import Builder
@@ -27,10 +29,19 @@ class Pick(NamedTuple):
 
 
 class Definition:
-    def __init__(self, function: Callable[..., None], schedule: Schedule | Callable[..., Schedule]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., None],
+        schedule: Schedule | Callable[..., Schedule],
+        default_variants: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
         self.function, self.schedule = function, schedule
         self.name = function.__name__
         self.signature = read_signature(function)
+        try:
+            self.default_sets = read_sets(default_variants, self.signature.axes)
+        except VariantError as fault:
+            raise mistake(source_of(function), f"in the default_variants of {self.name}: {fault}") from None
 
     def plan(self, arch: Arch, choice: Choice) -> Schedule:
         plan = self.schedule
@@ -107,7 +118,7 @@ class _Arguments:
     def add_tensor(self, declared: TensorType) -> None:
         name, choice = declared.name, self.choice
         unit, align = declared.geometry(choice)
-        extents = [self.extent(name, n, dimension) for n, dimension in enumerate(declared.dimensions)]
+        extents = [self.extent(declared, n, dimension) for n, dimension in enumerate(declared.dimensions)]
         strides = [
             1 if n == unit else self.given(f"{name}_stride{n}", "stride", name, n, i64) for n in range(len(extents))
         ]
@@ -116,11 +127,13 @@ class _Arguments:
         self.tensors.append(tensor)
         self.traced[name] = View._of(tensor, declared.role)
 
-    def extent(self, argument: str, n: int, dimension: str | int | Switch) -> Value | int:
+    def extent(self, tensor: TensorType, n: int, dimension: str | int | Switch) -> Value | int:
         if isinstance(dimension, Switch) and not self.sizes_known:
             dimension = dimension.name
         if not isinstance(dimension, str):
             return int(chosen(dimension, self.choice))
+        if tensor.optional:  # It may be 0 where other tensors' is not.
+            return self.given(f"{tensor.name}_{dimension}", "extent", tensor.name, n, i32)
         if dimension not in self.sizes:
-            self.sizes[dimension] = self.given(dimension, "extent", argument, n, i32)
+            self.sizes[dimension] = self.given(dimension, "extent", tensor.name, n, i32)
         return self.sizes[dimension]

@@ -10,7 +10,7 @@ from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.ir import statements as ir
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
-from turnout.dsl.operations import OPERATIONS
+from turnout.dsl.operations import OPERATIONS, saturated
 
 Array = np.ndarray[Any, Any]
 _FOLDS = {"add": np.add, "max": np.fmax, "min": np.fmin}
@@ -26,7 +26,7 @@ def _typed(value: Any, dtype: DType) -> Array:
     if dtype.kind == "int" and np.asarray(value).dtype.kind == "f":  # The hardware saturates, and NaN gives 0.
         limits = np.iinfo(dtype.numpy)
         value = np.clip(np.nan_to_num(np.float64(value)), limits.min, limits.max)
-    return np.asarray(value).astype(dtype.numpy, copy=False)
+    return np.asarray(saturated(value, dtype)).astype(dtype.numpy, copy=False)
 
 
 class _Machine:
@@ -46,7 +46,7 @@ class _Machine:
                 self.set(stmt.target, self.evaluate(stmt.value))
             case ir.Load(target=target, access=access):
                 point, inside = self.locate(access)
-                tile = np.zeros(target.shape, target.dtype.numpy)
+                tile = np.full(target.shape, self.evaluate(stmt.fill) if stmt.fill else 0, target.dtype.numpy)
                 tile[inside] = self.arguments[access.tensor.name][point]
                 self.set(target, tile)
             case ir.Store(access=access, value=value):
@@ -99,19 +99,17 @@ class _Machine:
         assert isinstance(expr, Apply)
         return _typed(OPERATIONS[expr.op].evaluate(*map(self.evaluate, expr.args)), expr.dtype)
 
-    def locate(self, access: ir.Box | ir.Gather) -> tuple[tuple[Array, ...], Array]:
+    def locate(self, access: ir.Box) -> tuple[tuple[Array, ...], Array]:
         """The tensor coordinates of the elements that exist, and which elements those are."""
         inside = np.ones(access.shape, bool)
-        if isinstance(access, ir.Gather):
-            point = [self.evaluate(coordinate) for coordinate in access.coordinates]
-            inside &= self.evaluate(access.inside)
-        else:
-            point = [self.evaluate(start) for start in access.origin]
-            for dimension, steps in zip(access.dimensions, np.indices(access.shape, sparse=True)):
+        inside &= self.evaluate(access.inside)
+        point = [self.evaluate(start) for start in access.origin]
+        for dimension, steps in zip(access.dimensions, np.indices(access.shape, sparse=True)):
+            if dimension is not None:
                 point[dimension] = point[dimension] + steps
-            for window in access.windows:
-                at = point[window.dimension]
-                inside &= (at >= self.evaluate(window.start)) & (at < self.evaluate(window.stop))
+        for window in access.windows:
+            at = point[window.dimension]
+            inside &= (at >= self.evaluate(window.start)) & (at < self.evaluate(window.stop))
         for at, extent in zip(point, self.arguments[access.tensor.name].shape):
             inside &= (at >= 0) & (at < extent)
         return tuple(np.broadcast_to(at, access.shape)[inside] for at in point), inside

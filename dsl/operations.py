@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnout.dsl.dtypes import DType
+from turnout.dsl.dtypes import E4M3_MAX, DType, e4m3
 
 NUMBERS = ("float", "int")
 BITS = ("int", "bool")
@@ -72,8 +72,13 @@ OPERATIONS = COMPARISONS | {
 }
 
 
+def saturated(value: Any, dtype: DType) -> Any:
+    """What a conversion to `dtype` rounds."""
+    return np.clip(np.float32(value), -E4M3_MAX, E4M3_MAX) if dtype is e4m3 else value
+
+
 def as_scalar(value: Any, dtype: DType) -> Any:
     """Rounds a result to its type. Integers stay exact, so that the host can see one that does not fit."""
     if dtype.kind == "float":
-        return dtype.numpy.type(value)
+        return dtype.numpy.type(saturated(value, dtype))
     return int(value) if dtype.kind == "int" else bool(value)

@@ -1,4 +1,4 @@
-"""Which variants a build makes: every value of every axis, narrowed by the command line's options."""
+"""Which variants a build makes: all of them or the kernel's default sets, narrowed by the command line's options."""
 
 import itertools
 import math
@@ -18,6 +18,22 @@ AMPERE = (Arch.sm80, Arch.sm86)
 Value = AxisValue | Arch
 Pair = tuple[str, str]
 """An axis, and one of its values as it is spelled."""
+Product = dict[str, list[Value]]
+"""Every combination of some values of each axis, with the architecture first."""
+
+
+def read_sets(stated: Sequence[Mapping[str, Any]], axes: Mapping[str, Switch]) -> list[Product]:
+    """A kernel's `default_variants`. An axis that a set leaves out is off, or takes every value if it cannot be."""
+    if not isinstance(stated, Sequence) or not all(isinstance(each, Mapping) for each in stated):
+        raise VariantError(f"give a list of dicts from an axis to a value or a tuple of them, not {stated!r}")
+    space, sets = _Space(axes), []
+    for each in stated:
+        kept = {(name, spell(axis.off)) for name, axis in axes.items() if axis.off is not None and name not in each}
+        for name, values in each.items():
+            for value in values if isinstance(values, tuple | list) else [values]:
+                kept |= space.pairs(name if name in space.values else space.axis(name), spell(value))
+        sets.append(space.narrowed(kept))
+    return sets
 
 
 @dataclass(frozen=True)
@@ -32,9 +48,47 @@ class Selection:
     def options(self) -> list[str]:
         return [f"--{flag} {text.strip()}" for flag, texts in vars(self).items() for text in texts]
 
-    def values(self, axes: Mapping[str, Switch]) -> dict[str, list[Value]]:
-        """The values to build on each axis, with the architecture first."""
+    def values(self, axes: Mapping[str, Switch]) -> Product:
+        """The values that the options allow on each axis."""
         space = _Space(axes)
+        kept, dropped, enabled = self._read(space)
+        result, asked_for = space.narrowed(kept), enabled | {name for name, _ in kept}
+        for name, wanted in result.items():
+            if name in axes and axes[name].opt_in and name not in asked_for:
+                wanted = [value for value in wanted if value is axes[name].off]
+            result[name] = [value for value in wanted if (name, spell(value)) not in dropped]
+            if not result[name]:
+                every = spell_all(space.values[name])
+                raise VariantError(f"{' '.join(self.options())} leaves axis {name} with none of {every}")
+            if name in enabled and name in axes and all(value is axes[name].off for value in result[name]):
+                raise VariantError(f"{' '.join(self.options())} both enables axis {name} and leaves it off")
+        return result
+
+    def products(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[Product]:
+        """The options decide an axis that they keep or enable, or of which they leave a default set no value."""
+        allowed = self.values(axes)
+        kept, _, enabled = self._read(_Space(axes))
+        named = {name for name, _ in kept} | enabled
+
+        def within(default: Product, name: str) -> list[Value]:
+            return [value for value in allowed[name] if name in named or value in default[name]] or allowed[name]
+
+        products = [{name: within(default, name) for name in allowed} for default in default_sets or [allowed]]
+        distinct: list[Product] = []
+        for product in sorted(products, key=size, reverse=True):
+            if not any(all(set(product[name]) <= set(other[name]) for name in allowed) for other in distinct):
+                distinct.append(product)
+        return sorted(distinct, key=products.index)
+
+    def variants(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[tuple[Arch, Choice]]:
+        products = self.products(axes, default_sets)
+        if (count := sum(map(size, products))) > MAX_VARIANTS:
+            raise VariantError(f"that is {count:,} variants, and the limit is {MAX_VARIANTS:,}; narrow it with --only")
+        rows: Iterator[Any] = (row for product in products for row in itertools.product(*product.values()))
+        return [(arch, dict(zip(axes, rest))) for arch, *rest in dict.fromkeys(rows)]
+
+    def _read(self, space: "_Space") -> tuple[set[Pair], set[Pair], set[str]]:
+        """The values that are kept, those that are dropped, and the axes that are enabled."""
         kept = {pair for word in _words(self.arch, "--arch") for pair in space.pairs("arch", word)}
         dropped: set[Pair] = set()
         for name, word in space.assignments(self.only, "--only"):
@@ -43,25 +97,11 @@ class Selection:
             kept |= space.pairs(name, word)
         for name, word in space.assignments(self.disable, "--disable"):
             dropped |= space.pairs(name, word) if name else space.disabled(word)
-        narrowed = {name for name, _ in kept}
-        enabled = {space.axis(word) for word in _words(self.enable, "--enable")}
-        result = {}
-        for name, every in space.values.items():
-            wanted = [value for value in every if name not in narrowed or (name, spell(value)) in kept]
-            if name in axes and axes[name].opt_in and name not in narrowed | enabled:
-                wanted = [value for value in wanted if value is axes[name].off]
-            result[name] = [value for value in wanted if (name, spell(value)) not in dropped]
-            if not result[name]:
-                raise VariantError(f"{' '.join(self.options())} leaves axis {name} with none of {spell_all(every)}")
-            if name in enabled and name in axes and all(value is axes[name].off for value in result[name]):
-                raise VariantError(f"{' '.join(self.options())} both enables axis {name} and leaves it off")
-        return result
+        return kept, dropped, {space.axis(word) for word in _words(self.enable, "--enable")}
 
-    def variants(self, axes: Mapping[str, Switch]) -> list[tuple[Arch, Choice]]:
-        values: dict[str, list[Any]] = self.values(axes)
-        if (count := math.prod(map(len, values.values()))) > MAX_VARIANTS:
-            raise VariantError(f"that is {count:,} variants, and the limit is {MAX_VARIANTS:,}; narrow it with --only")
-        return [(arch, dict(zip(axes, rest))) for arch, *rest in itertools.product(*values.values())]
+
+def size(product: Product) -> int:
+    return math.prod(map(len, product.values()))
 
 
 def _words(texts: Iterable[str], flag: str) -> Iterator[str]:
@@ -85,6 +125,13 @@ class _Space:
 
     def __str__(self) -> str:
         return "The axes are " + "; ".join(f"{name} ({spell_all(values)})" for name, values in self.values.items())
+
+    def narrowed(self, kept: set[Pair]) -> Product:
+        """An axis with no value among these keeps all of its own."""
+        return {
+            name: [value for value in every if (name, spell(value)) in kept] or list(every)
+            for name, every in self.values.items()
+        }
 
     def find(self, word: str) -> str | None:
         if word in self.values:
@@ -124,6 +171,11 @@ class _Space:
                 )
             return {(name, spell(value)) for value in self.values[name] if value is not off}
         owners = [name for name, axis in self.axes.items() if axis.find(word) is not None]
+        if not owners and (joined := re.fullmatch(r"([a-z]+)([0-9]+)", _loosely(word))):  # hdim64, for head_dim=64
+            short, number = ".*".join(joined[1]), joined[2]
+            meant = [name for name, axis in self.axes.items() if re.match(short, name) and axis.find(number)]
+            if len(meant) == 1 and joined[1] != "sm":
+                return self.pairs(meant[0], number)
         if re.fullmatch(r"sm[0-9].*|8\.?x|8\.?[06]|9\.?0a?", _loosely(word)):
             owners.append("arch")
         if len(owners) > 1:

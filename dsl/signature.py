@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, get_args, get_origin
 
-from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, options
+from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, absent, options
 from turnout.dsl.dtypes import I32_RANGE, DType, boolean, f32, i32
 from turnout.dsl.errors import KernelError, VariantError
 from turnout.dsl.ir.expressions import Source, mistake
@@ -39,8 +39,8 @@ def read_signature(function: Callable[..., None]) -> Signature:
             if taken.name in signature.axes:
                 raise KernelError(f"{taken.name} names both an argument and an axis")
         tensors = [taken for taken in signature.parameters if isinstance(taken, TensorType)]
-        if not tensors:
-            raise KernelError("a kernel needs at least one tensor argument")
+        if all(tensor.optional for tensor in tensors):
+            raise KernelError("a kernel needs at least one tensor argument" + " that cannot be absent" * bool(tensors))
         for name in signature.defaults:
             if signature.axes[name].pick or any(name == axis.name for tensor in tensors for axis in tensor.switches):
                 raise KernelError(f"the arguments select axis {name}, so its default would never be used; remove it")
@@ -60,7 +60,7 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
             raise KernelError(f"{signature.plan} and {name} both take the schedule; keep one")
         signature.plan = name
     elif head in (In, Out, InOut):
-        tensor = _tensor_type(name, head.__name__, details)
+        tensor = _tensor_type(name, head.__name__, details, parameter.default)
         signature.parameters.append(tensor)
         for switch in tensor.switches:
             _add_axis(switch, signature)
@@ -91,17 +91,27 @@ def _scalar_type(name: str, dtype: DType, default: Any) -> ScalarType:
     return ScalarType(name, dtype, default)
 
 
-def _tensor_type(name: str, role: str, details: list[Any]) -> TensorType:
+def _tensor_type(name: str, role: str, details: list[Any], default: Any) -> TensorType:
     if not details or not all(isinstance(dtype, DType) and dtype is not boolean for dtype in options(details[0])):
-        raise KernelError(f"{name} needs a dtype after tn.{role}: tn.f16, tn.bf16, tn.f32, tn.i32, or a switch of them")
+        raise KernelError(
+            f"{name} needs a dtype after tn.{role}: tn.f16, tn.bf16, tn.e4m3, tn.f32, tn.i32, or a switch of them"
+        )
     dtype, *dimensions = details
     strides = dimensions.pop() if dimensions and isinstance(dimensions[-1], Strides) else Strides()
     for dimension in dimensions:
-        if not isinstance(dimension, str) and not all(type(size) is int and size > 0 for size in options(dimension)):
+        sizes = dimension.values if isinstance(dimension, Switch) else (dimension,)
+        if not isinstance(dimension, str) and not all(type(size) is int and size > 0 for size in sizes):
             raise KernelError(
                 f"a dimension of {name} must be a name, a positive integer or a switch of them, not {dimension!r}"
             )
-    tensor = TensorType(name, role, dtype, tuple(dimensions), strides)
+    if default is not absent and default is not inspect.Parameter.empty:
+        raise KernelError(f"the only default for a tensor is tn.absent, and {name} has {default!r}")
+    if default is absent and not any(isinstance(dimension, str) for dimension in dimensions):
+        raise KernelError(f"{name} may be absent, so it needs a dimension with a name, whose size is then 0")
+    tensor = TensorType(name, role, dtype, tuple(dimensions), strides, default is absent)
+    for axis in tensor.switches:
+        if axis.fallback:
+            raise KernelError(f"the type of {name} follows axis {axis.name}, so no value can fall back to another")
     for unit in options(strides.unit):
         tensor.dimension(unit)
     return tensor

@@ -4,6 +4,7 @@ import keyword
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ AxisValue = bool | int | str | DType
 _ALIASES = {
     "f16": ("fp16", "float16", "half"),
     "bf16": ("bfloat16",),
+    "e4m3": ("fp8", "f8", "float8", "float8_e4m3fn", "e4m3fn"),
     "f32": ("fp32", "float32", "float"),
     "i32": ("int32",),
     "true": ("1", "on", "yes"),
@@ -48,7 +50,8 @@ class Switch:
     The value comes from the caller's keyword, else from `pick`, else from the argument whose type names the axis.
     `pick` takes arguments, `arch` and other axes by name, and returns a flag, a number (the least value that holds it
     wins, or with `exact` the equal one) or `{value: condition}` (the first true condition wins). A build leaves an
-    `opt_in` axis at its off value unless it is enabled.
+    `opt_in` axis at its off value unless it is enabled. `fallback` maps a value to another that computes the same, for
+    a bundle that lacks the first.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Switch:
         pick: Callable[..., Any] | None = None,
         exact: bool = False,
         opt_in: bool = False,
+        fallback: Mapping[Any, Any] | None = None,
     ) -> None:
         if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name == "arch":
             raise KernelError(f"an axis needs a name that is a Python identifier other than 'arch', not {name!r}")
@@ -73,6 +77,9 @@ class Switch:
         self.name, self.values, self.pick, self.exact, self.opt_in = name, values, pick, exact, opt_in
         if opt_in and self.off is None:
             raise KernelError(f"axis {name} is opt-in, so it needs an off value: False, 'none' or 'off'")
+        if not isinstance(fallback, Mapping | None):
+            raise KernelError(f"the fallback of axis {name} must be a dict from value to value, not {fallback!r}")
+        self.fallback = {self.parse(lacking): self.parse(other) for lacking, other in (fallback or {}).items()}
 
     def __repr__(self) -> str:
         return f"Switch({self.name}: {spell_all(self.values)})"
@@ -81,6 +88,17 @@ class Switch:
     def off(self) -> AxisValue | None:
         """The value that a build pins the axis to when it is disabled."""
         return next((value for value in self.values if value is False or value in ("none", "off")), None)
+
+    def map(self, function: Callable[[Any], Any]) -> "Mapped":
+        """For a tensor's dtype or strides: what follows from this axis's value."""
+        return Mapped(self, tuple(map(function, self.values)))
+
+    def stand_ins(self, value: AxisValue) -> list[AxisValue]:
+        """The value, then those that it falls back to, nearest first."""
+        chain = [value]
+        while (other := self.fallback.get(chain[-1], value)) not in chain:
+            chain.append(other)
+        return chain
 
     def find(self, typed: object) -> AxisValue | None:
         """The value that a person means by `typed`, if any."""
@@ -117,5 +135,24 @@ class Switch:
 class Flag(Switch):
     """An axis that is off or on."""
 
-    def __init__(self, name: str, *, pick: Callable[..., Any] | None = None, opt_in: bool = False) -> None:
-        super().__init__(name, False, True, pick=pick, opt_in=opt_in)
+    def __init__(
+        self,
+        name: str,
+        *,
+        pick: Callable[..., Any] | None = None,
+        opt_in: bool = False,
+        fallback: Mapping[bool, bool] | None = None,
+    ) -> None:
+        super().__init__(name, False, True, pick=pick, opt_in=opt_in, fallback=fallback)
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A part of a tensor's type that follows an axis, with one result for each of its values."""
+
+    switch: Switch
+    results: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.switch.name} -> {'|'.join(map(spell, self.results))}"

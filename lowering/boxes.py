@@ -2,8 +2,8 @@
 
 import math
 
-from turnout.dsl.ir.expressions import Expr
-from turnout.dsl.ir.statements import Box, Gather
+from turnout.dsl.ir.expressions import ZERO, Expr, apply
+from turnout.dsl.ir.statements import Box, Window
 from turnout.lowering.facts import Facts
 from turnout.lowering.machine import TensorMap
 from turnout.lowering.targets import VECTOR_BYTES
@@ -12,54 +12,74 @@ TMA_RANK = 5
 TMA_BOX = 256
 
 
-def unit_axis(access: Box | Gather) -> int | None:
+def unit_axis(access: Box) -> int | None:
     """The tile's axis along which memory is contiguous."""
-    if isinstance(access, Box) and access.tensor.unit in access.dimensions:
+    if access.tensor.unit is not None and access.tensor.unit in access.dimensions:
         return access.dimensions.index(access.tensor.unit)
     return None
 
 
-def access_width(access: Box | Gather, facts: Facts) -> int:
+def access_width(access: Box, facts: Facts) -> int:
     """The most elements that are always aligned, and wholly inside or wholly past each edge."""
     axis = unit_axis(access)
-    if axis is None or isinstance(access, Gather):
+    tensor, dimension = access.tensor, access.tensor.unit
+    if axis is None or dimension is None:
         return 1
-    tensor, dimension = access.tensor, access.dimensions[axis]
     edges = [access.origin[dimension], tensor.extents[dimension]]
     edges += [edge for w in access.windows if w.dimension == dimension for edge in (w.start, w.stop)]
     return math.gcd(tensor.align // tensor.dtype.bytes, access.shape[axis], *map(facts.divisor, edges))
 
 
-def is_bulk(access: Box | Gather, facts: Facts) -> bool:
+def is_bulk(access: Box, facts: Facts) -> bool:
     """Whether it is a matrix that moves 16 bytes at a time."""
     return len(access.shape) == 2 and access_width(access, facts) * access.tensor.dtype.bytes == VECTOR_BYTES
 
 
 def last_coordinate(box: Box, dimension: int) -> Expr:
-    return box.origin[dimension] + (dict(zip(box.dimensions, box.shape)).get(dimension, 1) - 1)
+    return box.origin[dimension] + (box.size(dimension) - 1)
 
 
-def suits_tma(box: Box, facts: Facts) -> bool:
-    """TMA clips at the tensor's edges only, so no window may cut the box anywhere else."""
-    return (
-        is_bulk(box, facts)
-        and len(box.origin) <= TMA_RANK
-        and all(
-            (facts.holds(w.start <= 0) or facts.holds(w.start <= box.origin[w.dimension]))
-            and (
-                facts.holds(w.stop >= box.tensor.extents[w.dimension])
-                or facts.holds(w.stop > last_coordinate(box, w.dimension))
-            )
-            for w in box.windows
-        )
-    )
+def for_tma(box: Box, facts: Facts) -> Box | None:
+    """The box with no window but the one that its map must clip at, or None if TMA cannot move it.
+
+    TMA clips at the tensor's edges. With one more dimension, it can also stop short along one that is not contiguous.
+    """
+    if not (box.is_dense and is_bulk(box, facts)):
+        return None
+    if not all(facts.holds(w.start <= 0) or facts.holds(w.start <= box.origin[w.dimension]) for w in box.windows):
+        return None
+    cuts = [
+        w
+        for w in box.windows
+        if not facts.holds(w.stop >= box.tensor.extents[w.dimension])
+        and not facts.holds(w.stop > last_coordinate(box, w.dimension))
+    ]
+    if len(box.origin) + bool(cuts) > TMA_RANK:
+        return None
+    if not cuts:
+        return box.but(windows=())
+    dimension = cuts[0].dimension
+    if dimension == box.tensor.unit or any(w.dimension != dimension for w in cuts):
+        return None
+    stop = box.tensor.extents[dimension]
+    for window in cuts:
+        stop = apply("min", stop, window.stop if facts.holds(window.stop >= 0) else apply("max", window.stop, 0))
+    return box.but(windows=(Window(dimension, ZERO, stop),)) if facts.holds(box.origin[dimension] >= 0) else None
 
 
 def tensor_map(box: Box, rows: int, span: int) -> TensorMap:
-    """The descriptor that moves `rows` rows of one panel of the box."""
-    tensor, axis = box.tensor, unit_axis(box)
-    assert axis is not None
-    walked = (box.dimensions[axis], box.dimensions[1 - axis])
-    others = tuple(n for n in reversed(range(len(box.origin))) if n not in walked)
+    """The descriptor that moves `rows` rows of one panel of a box that `for_tma` gave."""
+    tensor = box.tensor
+    walked = sorted((n for n in box.dimensions if n is not None), key=lambda n: n != tensor.unit)
+    others = [n for n in reversed(range(len(box.origin))) if n not in walked]
     sizes = (span // tensor.dtype.bytes, rows) + (1,) * len(others)
-    return TensorMap(tensor, walked + others, sizes, span if span > VECTOR_BYTES else 0)
+    end = next((window.dimension for window in box.windows), None)
+    return TensorMap(tensor, (*walked, *others), sizes, span if span > VECTOR_BYTES else 0, end)
+
+
+def tma_coordinates(box: Box, described: TensorMap) -> tuple[Expr, ...]:
+    """Where the box starts in its map. The launcher's `_with_end` explains the last dimension."""
+    origin = list(box.origin)
+    for window in box.windows:
+        origin[window.dimension] += box.tensor.extents[window.dimension] - window.stop
+    return (*(origin[n] for n in described.dimensions), *(window.stop for window in box.windows))

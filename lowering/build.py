@@ -8,7 +8,7 @@ from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.host import HostProgram
 from turnout.dsl.ir.printer import fingerprint
-from turnout.dsl.ir.statements import Program
+from turnout.dsl.ir.statements import Program, stored_tensors
 from turnout.lowering import cache
 from turnout.lowering.emit.module import Emitted, emit, register_split
 from turnout.lowering.launch import Launch
@@ -51,9 +51,10 @@ class Lowered:
             described.append(manifest.Launch(symbol, *shape, parameters, *report))
             files.append({"cubin": binary.cubin, "ptx": binary.ptx.encode(), "source": code.source.encode()})
         arch, mark = self.program.arch, fingerprint(self.program)
-        return Compiled(
-            manifest.Variant(arch, self.choice, mark, host.steps, COUNTER_BYTES * len(counters), described), files
-        )
+        stored = stored_tensors(self.program.body)
+        only_read = [tensor.name for tensor in self.program.tensors if tensor not in stored]
+        workspace = COUNTER_BYTES * len(counters)
+        return Compiled(manifest.Variant(arch, self.choice, mark, host.steps, workspace, described, only_read), files)
 
 
 def lower_variant(program: Program, choice: Choice) -> Lowered:
@@ -64,7 +65,9 @@ def lower_variant(program: Program, choice: Choice) -> Lowered:
 def _parameter(thing: TensorMap | Value, host: HostProgram, counters: list[Value]) -> manifest.Json:
     if isinstance(thing, TensorMap):
         box = {"dimensions": list(thing.dimensions), "box": list(thing.box), "swizzle": thing.swizzle}
-        return {"kind": "tensor_map", "tensor": thing.tensor.name, **box}
+        return {"kind": "tensor_map", "tensor": thing.tensor.name, **box} | (
+            {} if thing.end is None else {"end": thing.end}
+        )
     if thing in counters:
         return {"kind": "workspace", "offset": COUNTER_BYTES * counters.index(thing)}
     if address := host.address(thing):

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, as_expr, values_in
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, as_expr, substitute, values_in
 from turnout.dsl.ir.statements import Assign, Block, Loop, Require, Tensor, Tiles, walk
 
 Form = dict[int, Fraction | int]  # atom number -> coefficient; atom 0 is the constant 1
@@ -46,9 +46,10 @@ class Facts:
         self.ranges: dict[Value, tuple[Expr, Expr]] = {v: (as_expr(0), as_expr(n)) for v, n in ranges.items()}
         self.effort = 0
         for stmt in walk(block):
-            if isinstance(stmt, Assign) and not stmt.target.shape and not stmt.target.mutable:
-                if not any(value.mutable for value in stmt.reads):
-                    self.definitions[stmt.target] = stmt.value
+            if isinstance(stmt, Assign) and not stmt.target.mutable:
+                # What a variable holds at this statement is one more unknown.
+                held: dict[Value, Expr] = {v: Value(v.name, v.dtype, v.shape) for v in stmt.reads if v.mutable}
+                self.definitions[stmt.target] = substitute(stmt.value, held) if held else stmt.value
             elif isinstance(stmt, Loop):
                 self._add_range(stmt.target, stmt.start, stmt.stop, stmt.reads)
             elif isinstance(stmt, Tiles):
@@ -62,7 +63,7 @@ class Facts:
                 self._learn(stmt.condition)
 
     def holds(self, condition: Expr) -> bool:
-        """Whether a scalar condition is provably true."""
+        """Whether a condition is provably true, in every element."""
         return self.decide(condition) is True
 
     def decide(self, condition: Expr) -> bool | None:
@@ -92,6 +93,10 @@ class Facts:
             return {0: expr.value} if expr.value else {}
         if isinstance(expr, Value):
             return self.forms[expr] if expr in self.forms else self._work_out(expr)
+        if isinstance(expr, Apply) and expr.op in ("iota", "steps", "rearrange"):
+            # Other elements meet after a rearranging, so only the sign carries over.
+            signed = expr.op == "rearrange" and not self._prove(self.form(expr.args[0]))
+            return self._atom(expr, _Atom([] if signed else [[{}]]))
         if isinstance(expr, Apply) and expr.args and expr.args[-1].dtype.kind == "int":
             return self._operation_form(expr)
         return self._atom(expr, _Atom(lower=[[{}]] if isinstance(expr, Input) and expr.kind == "extent" else []))
@@ -181,6 +186,9 @@ class Facts:
             match self.resolve(condition.args[0]), self.resolve(condition.args[1]):
                 case Apply(op="mod", args=(value, Const(value=int(divisor)))), Const(value=0):
                     self._learn_divisor(value, abs(divisor))
+                case left, right if left.dtype.kind == "int":
+                    self._learn(left <= right)
+                    self._learn(left >= right)
         elif condition.op in ("lt", "le", "gt", "ge") and condition.args[0].dtype.kind == "int":
             slack = self._slack(condition)
             if newest := max(slack, default=0):

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from turnout.dsl.dtypes import i32
+from turnout.dsl.dtypes import i32, i64
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import TRUE, ZERO, Const, Expr, Value, apply, values_in, wide
-from turnout.dsl.ir.statements import Assign, Block, Box, Gather, Loop, Tensor, each
+from turnout.dsl.ir.statements import Assign, Block, Box, Loop, Tensor, each
 from turnout.lowering import boxes
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Addresses, steps, thread_offset
-from turnout.lowering.spreads import Spread, in_vectors
+from turnout.lowering.machine import Addresses, Pool, Registers, steps, thread_offset
+from turnout.lowering.spreads import Spread, Threads, in_vectors
 
 
 class GlobalAddresses:
@@ -19,59 +19,69 @@ class GlobalAddresses:
         self.defined = definitions(launch.body)
         self.indices = {loop.target for loop in each(Loop, launch.body)}
 
-    def __call__(self, access: Box | Gather, spreads: Sequence[Spread], before: Block) -> Addresses:
+    def __call__(self, access: Box, spreads: Sequence[Spread], before: Block) -> Addresses:
         """Named scalars are added to `before`."""
-        if isinstance(access, Gather):
-            return self.gathered(access)
+        return self.along(range(len(access.origin)), access.tensor.address, access, spreads, before)
+
+    def for_copy(self, box: Box, threads: Threads, spreads: Sequence[Spread], before: Block) -> Addresses:
+        """The lanes that copy the same gathered rows each work out a few, and pool them. 0 stands for no row."""
+        if box.is_dense:
+            return self(box, spreads, before)
+        axis, dimensions = box.dimensions.index(None), range(len(box.origin))
+        spread, lanes = threads.pooled(spreads[axis], spreads[1 - axis])
+        shape = tuple(size if n == axis else 1 for n, size in enumerate(box.shape))
+        own = Registers("own_rows", i64, shape, spreads=threads.projected([spread] * 2, shape))
+        pooled = Registers("rows_at", i64, shape, spreads=threads.projected(spreads, shape))
+        rows = self.along([n for n in dimensions if n != box.tensor.unit], box.tensor.address, box, spreads, before)
+        before += [Assign(own, apply("where", rows.mask, rows.address, 0)), Pool(pooled, own, lanes)]
+        columns = [n for n in dimensions if n == box.tensor.unit]
+        return self.along(columns, pooled, box.but(inside=apply("ne", pooled, 0)), spreads, before)
+
+    def along(
+        self, dimensions: Sequence[int], address: Expr, access: Box, spreads: Sequence[Spread], before: Block
+    ) -> Addresses:
+        """Adds these dimensions' part to an address, and tests their edges."""
         axis = boxes.unit_axis(access) or 0
         width = math.gcd(boxes.access_width(access, self.facts), spreads[axis].run) if spreads else 1
         own: dict[int, Expr] = {}
         static: dict[int, Expr] = {}
         for n, (dimension, spread) in enumerate(zip(access.dimensions, in_vectors(spreads, axis, width))):
+            if dimension is None or dimension not in dimensions:
+                continue
             own[dimension], static[dimension] = thread_offset(spread), steps(access.shape, n, spread.values)
             if not isinstance(own[dimension], Const):
                 before.append(Assign(named := Value("row" if n == 0 else "column", i32), own[dimension]))
                 own[dimension] = named
         # What no loop changes comes first, so that the beginning of the sum is the same on every trip.
-        origin = dict(enumerate(access.origin))
+        origin = {n: access.origin[n] for n in dimensions}
         moving = {
             n: at for n, at in origin.items() if not self.indices.isdisjoint(depends_on(values_in(at), self.defined))
         }
-        address: Expr = access.tensor.address
         first = {n: at + own.get(n, 0) for n, at in origin.items()}
         for n in sorted(first, key=lambda n: (n in moving, n in own)):
             # A box that starts before the tensor lies wholly outside it if its start is a multiple of its size.
-            size = dict(zip(access.dimensions, access.shape)).get(n, 1)
-            unsigned = self.facts.holds(origin[n] >= 0) or self.facts.divisor(origin[n]) % size == 0
+            unsigned = self.facts.holds(origin[n] >= 0) or self.facts.divisor(origin[n]) % access.size(n) == 0
             address += (wide(first[n]) & 2**32 - 1 if unsigned else wide(first[n])) * self.pitch(access.tensor, n)
         for n, at in static.items():
             address += wide(at) * self.pitch(access.tensor, n)
-        return Addresses(address, self.mask(access, own, static), axis, width)
+        return Addresses(address, self.mask(access, dimensions, own, static), axis, width)
 
     def pitch(self, tensor: Tensor, dimension: int) -> Expr:
         stride = wide(tensor.strides[dimension]) * tensor.dtype.bytes
         return self.launch.on_host(f"{tensor.name}_pitch{dimension}", stride)
 
-    def gathered(self, access: Gather) -> Addresses:
-        address: Expr = access.tensor.address
-        mask = access.inside
-        for n, (at, extent) in enumerate(zip(access.coordinates, access.tensor.extents)):
-            address += wide(at) * self.pitch(access.tensor, n)
-            mask &= (at >= 0) & (at < extent)
-        return Addresses(address, mask)
-
-    def mask(self, box: Box, own: dict[int, Expr], static: dict[int, Expr]) -> Expr:
+    def mask(self, box: Box, dimensions: Sequence[int], own: dict[int, Expr], static: dict[int, Expr]) -> Expr:
         """Tests an edge only if the box is not provably inside it."""
-        whole: Expr = TRUE
+        whole = box.inside
         each_vector: Expr = TRUE
-        edges = [(n, ZERO, extent) for n, extent in enumerate(box.tensor.extents)]
-        for dimension, start, stop in edges + [(w.dimension, w.start, w.stop) for w in box.windows]:
+        edges: list[tuple[int, Expr, Expr]] = [(n, ZERO, box.tensor.extents[n]) for n in dimensions]
+        edges += [(w.dimension, w.start, w.stop) for w in box.windows if w.dimension in dimensions]
+        for dimension, start, stop in edges:
             first, last = box.origin[dimension], boxes.last_coordinate(box, dimension)
-            size = dict(zip(box.dimensions, box.shape)).get(dimension, 1)
             for edge, op, extreme in ((start, "ge", first), (stop, "lt", last)):
                 if self.facts.holds(apply(op, extreme, edge)):
                     continue
-                if self.facts.divisor(edge - first) % size == 0:  # The edge never cuts the box.
+                if self.facts.divisor(edge - first) % box.size(dimension) == 0:  # The edge never cuts the box.
                     whole &= apply(op, first, edge)
                 else:
                     each_vector &= apply(op, static[dimension], edge - first - own[dimension])

@@ -8,11 +8,12 @@ from turnout.dsl.ir.expressions import Expr, Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Matmul, Tensor, each
 from turnout.dsl.schedule import Schedule
 from turnout.lowering.facts import Facts
-from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, Ring
+from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Ring
 from turnout.lowering.spreads import Threads
-from turnout.lowering.targets import WARPGROUP, Target
+from turnout.lowering.targets import WARP, WARPGROUP, Target
 
-BUILT_IN = (THREAD, GROUP, BLOCK, SHARED_BASE)
+BUILT_IN = (THREAD, GROUP, WARP_INDEX, BLOCK, SHARED_BASE)
+TRANSPOSERS = Threads((2, 1))
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Launch:
     wgmma: bool = field(init=False)
     rings: list[Ring] = field(default_factory=list)  # those that have barriers
     tickets: Ring | None = None  # carries work items, drawn from the counter, from the producer to the consumers
+    transposes: bool = False  # Some of the producer's warps transpose 8-bit operands.
     shared_bytes: int = 0
     blocks: Expr | None = None
     counter: Value | None = None  # the address of a zero that the launch leaves zero
@@ -38,6 +40,14 @@ class Launch:
     @cached_property
     def threads(self) -> Threads:
         return Threads(self.schedule.warps)
+
+    @property
+    def producers(self) -> Threads:
+        """Those that issue the producer's cp.async: its whole warpgroup, less any warps that transpose."""
+        return Threads((WARPGROUP // WARP - TRANSPOSERS.warps[0] * self.transposes, 1))
+
+    def copiers(self, by_producer: bool) -> Threads:
+        return self.producers if by_producer else self.threads
 
     @property
     def groups(self) -> int:

@@ -11,9 +11,10 @@ from turnout.dsl.ir.expressions import TRUE, ZERO, Apply, Expr, Shape, Source, V
 from turnout.dsl.ir.statements import Box, Node, Region, Stmt, Tensor
 from turnout.lowering.spreads import Spread
 
-# Indices that every role has. THREAD counts the compute threads alone.
+# Indices that every role has. THREAD counts the role's own threads.
 THREAD = Value("thread", i32)
 GROUP = Value("group", i32)
+WARP_INDEX = Value("warp_index", i32)
 BLOCK = Value("block", i32)
 SHARED_BASE = Value("smem", i32)
 
@@ -63,8 +64,10 @@ class Buffer:
     layout: SwizzledLayout  # from a tile's coordinates to elements
     source: Source | None
     depth: int = 1
-    asynchronous: bool = False  # TMA writes or reads it, so it is guarded apart and shares no memory.
+    asynchronous: bool = False  # A producer fills it or TMA reads it, so it is guarded apart and shares no memory.
     pipelined: bool = False  # cp.async fills it ahead of a loop, which orders its own accesses.
+    raw: Buffer | None = None  # where its tiles land, if they must be transposed on their way here
+    woven: bool = False  # Along k, each 16 elements lie in the order in which an accumulator's lanes hold them.
     offset: int = 0
 
     @property
@@ -102,14 +105,24 @@ class Shared(Value):
 
 @dataclass(eq=False)
 class Ring:
-    """Buffers that are filled and released together, slot by slot."""
+    """Buffers that are filled and released together, slot by slot.
+
+    The engine says who fills them: the producer, by "tma" or by cp.async ("copy"); the warps that "transpose" what the
+    `raw` ring brings; or the compute warps, by cp.async, "ahead" of the trip or just "here".
+    """
 
     name: str
     depth: int
-    engine: str  # "tma" by the producer warp; "ahead" or "here" by cp.async in the compute warps
-    readers: int = 0  # arrivals that release a slot
+    engine: str
+    raw: Ring | None = None
+    writers: int = 1  # arrivals that fill a slot
+    readers: int = 0  # arrivals that release it
     multicast: bool = False
     offset: int = 0  # of its barriers: `depth` full ones, then `depth` empty ones
+
+    @property
+    def has_barriers(self) -> bool:
+        return self.engine not in ("ahead", "here")
 
     def __repr__(self) -> str:
         return self.name
@@ -117,12 +130,13 @@ class Ring:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor. `dimensions` orders the tensor's, innermost first."""
+    """A TMA descriptor. `dimensions` orders the tensor's, innermost first. Boxes can stop short along `end`."""
 
     tensor: Tensor
     dimensions: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    end: int | None = None
 
     def __repr__(self) -> str:
         return f"{self.tensor.name}{list(self.box)}"
@@ -174,6 +188,15 @@ class Shuffle(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Pool(Stmt):
+    """Each group of `lanes` neighbours pools its addresses, so that all have the first of each, then the second..."""
+
+    target: Value
+    value: Value
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
 class Vote(Stmt):
     """Whether any element that a warp holds is true."""
 
@@ -190,6 +213,7 @@ class Fill(Stmt):
     box: Box
     wanted: Expr = TRUE
     steady: bool = False
+    by_producer: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,6 +255,22 @@ class Mma(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Unweave(Stmt):
+    """Trades bytes between lanes, from an accumulator's order to that of an 8-bit left operand."""
+
+    target: Value
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose(Stmt):
+    """Moves a tile of bytes from a slot of `buffer.raw` to the same slot of `buffer`."""
+
+    buffer: Buffer
+    slot: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class AwaitMatmuls(Stmt):
     pending: int
 
@@ -252,9 +292,19 @@ class RingStmt(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Acquire(RingStmt):
-    """The producer waits until a slot is free, and announces the bytes that will fill it."""
+    """The producer waits until a slot is free."""
+
+
+@dataclass(frozen=True, eq=False)
+class Expect(RingStmt):
+    """It announces the bytes that TMA will fill the slot with."""
 
     bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Publish(RingStmt):
+    """Each thread that fills a slot says when its part has landed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,11 +330,11 @@ class Release(RingStmt):
 
 @dataclass(frozen=True, eq=False)
 class TmaStore(Stmt):
-    """An accumulator leaves through shared memory, a warpgroup's panel at a time. `origin` is the tile's."""
+    """An accumulator leaves through shared memory, a warpgroup's panel at a time."""
 
     tensor_map: TensorMap
     buffer: Buffer
-    origin: tuple[Expr, ...]
+    coordinates: tuple[Expr, ...]
     value: Expr
 
 
@@ -293,6 +343,7 @@ class LoadVectors(Stmt):
     target: Value
     addresses: Addresses
     space: str  # "gmem" or "smem"
+    fill: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -320,6 +371,15 @@ class StoreMatrices(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class TransposeMatrices(Stmt):
+    """ldmatrix, then stmatrix, at two addresses for each block of 16 x 32 bytes."""
+
+    origin: Expr
+    destination: Expr
+    counts: Shape
+
+
+@dataclass(frozen=True, eq=False)
 class CopyVectors(Stmt):
     """cp.async of 16 bytes, `counts` times along each axis. Where the mask is false, zeros arrive."""
 
@@ -330,9 +390,10 @@ class CopyVectors(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Role(Region):
-    """What some of a block's warps do: "produce" or "compute"."""
+    """What some of a block's warps do: "produce", "transpose" or "compute"."""
 
     name: str
+    threads: range  # their numbers in the block
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from turnout.dsl.core import Layout, coalesce, composition
-from turnout.dsl.dtypes import HALVES
+from turnout.dsl.dtypes import HALVES, e4m3
 from turnout.dsl.ir.expressions import Expr, Shape, rearranged
 from turnout.dsl.ir.statements import Matmul
 from turnout.lowering import shared_layouts
@@ -13,6 +13,7 @@ from turnout.lowering.spreads import LANE_DIGITS, Spread
 
 STEP = 16  # columns of A in one instruction
 WGMMA_COLUMNS = 256
+TRANSPOSED_BLOCK = 32  # Tiles of bytes are transposed in squares of this size.
 
 
 def has_fragments(launch: Launch, shape: Shape) -> bool:
@@ -49,6 +50,10 @@ def _shape_fault(launch: Launch, product: Matmul) -> str | None:
     (m, n), k, warps = product.target.shape, product.a.shape[1], launch.schedule.warps
     instruction = "wgmma" if launch.wgmma else "mma.sync"
     rules = [("m", m, 16 * warps[0]), ("n", n, (8 if launch.wgmma else 16) * warps[1]), ("k", k, STEP)]
+    if product.a.dtype is e4m3:
+        if not launch.wgmma:
+            return f"@ on e4m3 needs wgmma, so warps[0] must be a multiple of 4, and the schedule has warps={warps}"
+        rules[-1] = ("k", k, 2 * STEP)
     for name, size, multiple in rules:
         if size % multiple:
             return (
@@ -71,6 +76,11 @@ def _operand_fault(launch: Launch, product: Matmul) -> str | None:
             major = shared_layouts.major_axis(buffer.layout, buffer.dtype)
             if shared_layouts.run_along(buffer.layout, buffer.dtype, major) < 8:
                 return f"the layout of {buffer.name!r}, {buffer.layout}, must keep aligned runs of 8 elements for @"
+            if buffer.dtype is e4m3 and (major == 1) == found[1]:
+                return (
+                    f"@ reads an e4m3 operand only along k, and {buffer.name!r} lies the other way: the schedule "
+                    "states its layout, or another @ reads it transposed. Load it once for each"
+                )
             if launch.wgmma and not shared_layouts.as_panels(buffer.layout, buffer.dtype):
                 usual = shared_layouts.default_layout(found[0].shape, buffer.dtype, major)
                 return f"wgmma cannot read {buffer.name!r} in the layout {buffer.layout}; it reads ones like {usual}"

@@ -32,6 +32,7 @@ from turnout.lowering.passes.skip_if_one import skip_if_one
 from turnout.lowering.passes.specialise_warps import specialise_warps
 from turnout.lowering.passes.split_loops import check_splits, split_loops
 from turnout.lowering.passes.take_turns import take_turns
+from turnout.lowering.passes.weave_operands import weave_operands
 from turnout.lowering.targets import TARGETS
 
 PASSES: tuple[Callable[[Launch], None], ...] = (
@@ -43,6 +44,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     fuse,
     lift_loads,
     infer_layouts,
+    weave_operands,
     finish_reductions,
     route_stores,
     distribute_indices,
@@ -78,7 +80,7 @@ def lower(program: Program) -> list[Launch]:
     check_schedule(program, target)
     host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
     launches = [
-        Launch(program.name, target, program.schedule, program.tensors, host, [stmt], stmt.source)
+        Launch(program.name, target, stmt.schedule or program.schedule, program.tensors, host, [stmt], stmt.source)
         for stmt in program.body
         if isinstance(stmt, Tiles)
     ]

@@ -80,6 +80,10 @@ class Threads:
             range(LANE_DIGITS + len(down), len(self.radices)),
         )
 
+    @property
+    def count(self) -> int:
+        return math.prod(self.radices)
+
     def spread(self, strides: dict[int, int], values: Layout) -> Spread:
         return Spread(
             Layout(self.radices, tuple(strides.get(n, 0) for n in range(len(self.radices)))), coalesce(values)
@@ -88,6 +92,10 @@ class Threads:
     def whole(self, extent: int) -> Spread:
         """Every thread holds the whole axis."""
         return self.spread({}, Layout(extent))
+
+    def projected(self, spreads: Sequence[Spread], shape: Shape) -> tuple[Spread, ...]:
+        """For a tile of this shape that broadcasts to one with these spreads."""
+        return tuple(spread if size > 1 else self.whole(1) for spread, size in zip(spreads, shape))
 
     def strides(self, digits: Iterable[int], first: int) -> dict[int, int]:
         """Compact strides for some digits."""
@@ -115,7 +123,7 @@ class Threads:
         up to `reach` elements.
         """
         axes = sorted((n for n in range(len(shape)) if taken[n] is not None), key=lambda n: (n not in runs, -n))
-        each_thread = max(math.prod(shape) // math.prod(self.radices), 1)
+        each_thread = max(math.prod(shape) // self.count, 1)
         first = {n: math.gcd(runs.get(n, 1), shape[n]) for n in axes}
         if reach is None:  # Narrower accesses are better than idle threads.
             first = {n: min(run, 1 << each_thread.bit_length() - 1) for n, run in first.items()}
@@ -144,6 +152,12 @@ class Threads:
         run = VECTOR_BYTES // dtype.bytes
         spreads = self.coalesced(shape, {axis: run}, [frozenset()] * len(shape), reach=8 * run)
         return tuple(spreads[n] for n in range(len(shape)))
+
+    def pooled(self, rows: Spread, columns: Spread) -> tuple[Spread, int]:
+        """Where neighbouring lanes share the rows of a copy, each can look up other rows. Also gives how many share."""
+        lanes = math.gcd(1 << len(columns.digits.intersection(self.lanes)), rows.count)
+        strides = dict(enumerate(rows.threads.stride)) | self.strides(range(lanes.bit_length() - 1), rows.values(1))
+        return self.spread(strides, Layout(rows.count // lanes, rows.values(1) * lanes)), lanes
 
     def contiguous(self, spread: Spread) -> int:
         """How many neighbouring elements one access of a warp covers."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from turnout.dsl.arch import Arch
-from turnout.dsl.declarations import Choice, ScalarType, TensorType, options
+from turnout.dsl.declarations import Choice, ScalarType, TensorType, axis_of, chosen, options
 from turnout.dsl.dtypes import I32_RANGE, f32, i32
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.operations import as_scalar
@@ -16,8 +16,8 @@ from turnout.dsl.switches import AxisValue, Switch, spell, spell_all
 from turnout.runtime.formulas import Inputs, evaluate
 from turnout.runtime.limits import MAX_EXTENT
 from turnout.runtime.manifest import Interface, Pick
-from turnout.runtime.strides import check_strides, select_for_strides
-from turnout.runtime.tensors import Geometry
+from turnout.runtime.strides import check_strides, check_writable, select_for_strides
+from turnout.runtime.tensors import Geometry, nothing
 
 Tensors = Mapping[str, Geometry]
 
@@ -37,6 +37,7 @@ def listed(values: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name} {tuple(value.shape)}" if isinstance(value, Geometry) else f"{name}={value!s}"
         for name, value in values.items()
+        if value is not None
     )
 
 
@@ -50,9 +51,10 @@ def python_number(name: str, value: Any) -> bool | int | float:
 
 
 def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
-    """`values` has a `Geometry` for each tensor, and a Python number for each scalar."""
-    declared = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
-    tensors = {tensor.name: values[tensor.name] for tensor in declared}
+    """`values` has a `Geometry` or None for each tensor, and a Python number for each scalar."""
+    every = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
+    declared = [tensor for tensor in every if values[tensor.name] is not None]
+    tensors = {t.name: values[t.name] or nothing(len(t.dimensions), options(t.dtype)[0]) for t in every}
     scalars = {p.name: _scalar(p, values[p.name]) for p in interface.parameters if isinstance(p, ScalarType)}
     for tensor in declared:
         _check_kind(tensor, tensors[tensor.name])
@@ -80,6 +82,7 @@ def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], over
         _check_against_axes(tensor, tensors, choice, declared)
     for tensor in declared:
         check_strides(tensor, tensors[tensor.name], choice)
+    tensors |= {t.name: nothing(len(t.dimensions), chosen(t.dtype, choice)) for t in every if values[t.name] is None}
     return Call(tensors, scalars, choice, inputs)
 
 
@@ -97,14 +100,14 @@ def _scalar(declared: ScalarType, value: bool | int | float) -> Any:
 
 
 def _check_kind(declared: TensorType, geometry: Geometry) -> None:
-    name, dtypes = declared.name, options(declared.dtype)
+    name, dtypes = declared.name, dict.fromkeys(options(declared.dtype))
     if geometry.dtype_name not in map(spell, dtypes):
         raise ArgumentTypeError(f"{name} has dtype {geometry.kind}, but must be {' or '.join(map(spell, dtypes))}")
     if len(geometry.shape) != len(declared.dimensions):
         wanted = ", ".join(getattr(dimension, "name", str(dimension)) for dimension in declared.dimensions)
         raise ArgumentError(f"{name} has shape {tuple(geometry.shape)}, but must have the dimensions ({wanted})")
-    if declared.role != "In" and not geometry.writable:
-        raise ArgumentError(f"{name} is written to, but the array is read-only")
+    if declared.role == "Out":
+        check_writable(name, geometry)
 
 
 def _check_sizes(declared: list[TensorType], tensors: Tensors) -> None:
@@ -154,6 +157,10 @@ def _select_by_type(switch: Switch, users: list[TensorType], tensors: Tensors, c
         for part, value in zip((tensor.dtype, *tensor.dimensions), values):
             if isinstance(part, Switch) and part.name == switch.name:
                 return value
+    for tensor in users:
+        for value in switch.values if axis_of(tensor.dtype) is switch else ():
+            if chosen(tensor.dtype, {switch.name: value}) is tensors[tensor.name].dtype:
+                return value
     return select_for_strides(switch, users, tensors, choice)
 
 
@@ -163,6 +170,9 @@ def _check_against_axes(tensor: TensorType, tensors: Tensors, choice: Choice, de
         sharing = (t.name for t in declared if isinstance(t.dtype, Switch) and t.dtype.name == axis.name)
         given = ", ".join(f"{other} is {tensors[other].kind}" for other in sharing)
         raise ArgumentTypeError(f"{name} must have this call's dtype, {axis.name}={choice[axis.name]}, but {given}")
+    if (followed := axis_of(axis)) and geometry.dtype is not (wanted := chosen(axis, choice)):
+        value = spell(choice[followed.name])
+        raise ArgumentTypeError(f"{name} has dtype {geometry.kind}, but with {followed.name}={value} must be {wanted}")
     for n, (dimension, size) in enumerate(zip(tensor.dimensions, geometry.shape)):
         if isinstance(dimension, Switch) and size != choice[dimension.name]:
             raise ArgumentError(

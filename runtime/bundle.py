@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,16 +90,23 @@ class Bundle:
     def load(self, variant: Variant) -> Compiled:
         return Compiled(variant, [{k: self.read(launch, k) for k in ("cubin", "ptx")} for launch in variant.launches])
 
-    def find(self, name: str, arch: Arch, choice: Choice) -> Variant:
-        """Narrows the built variants axis by axis, so that a refusal names the first that has no match."""
+    def find(self, name: str, arch: Arch, choice: Choice, pinned: Collection[str]) -> Variant:
+        """Narrows the built variants axis by axis, so that a refusal names the first that has no match.
+
+        An axis that the caller has not pinned may fall back, and earlier axes do so first.
+        """
         built, wanted = self.kernels[name], label(arch, choice)
         for reason, labels in built.ruled_out.items():
             if wanted in labels:
                 raise VariantError(f"there is no variant {wanted}: {reason}")
+        serving = {"arch": [spell(arch)]} | {
+            axis: list(map(spell, [value] if axis in pinned else built.interface.axes[axis].stand_ins(value)))
+            for axis, value in choice.items()
+        }
         left = built.variants
         for axis, value in {"arch": arch, **choice}.items():
             values = [spell(variant.arch if axis == "arch" else variant.choice[axis]) for variant in left]
-            left = [variant for variant, other in zip(left, values) if other == spell(value)]
+            left = [variant for variant, other in zip(left, values) if other in serving[axis]]
             if not left:
                 message = f"this call needs {axis}={spell(value)} ({wanted}), but the bundle {self.folder} has only "
                 message += f"{axis}={spell_all(dict.fromkeys(values))} for it"
@@ -108,7 +115,7 @@ class Bundle:
                 if switch and switch.opt_in and set(values) == {spell(switch.off)}:
                     message += f". The axis is opt-in: build with --enable {axis}"
                 raise VariantError(message)
-        return left[0]
+        return min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
 
 
 def _check_names(launch: Launch) -> None:

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Span, TensorMap
 
-_DATA_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "i32": "INT32"}
+_DATA_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "e4m3": "UINT8", "f32": "FLOAT32", "i32": "INT32"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 

@@ -1,6 +1,6 @@
 """From a call to a launch: binds arguments, finds the place and the branch, and remembers what it prepared."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from turnout.dsl.arch import Arch
@@ -25,7 +25,8 @@ Run = Callable[[tuple[int, ...]], None]
 class Provider(Protocol):
     """Where a kernel's variants come from."""
 
-    def compiled(self, arch: Arch, choice: Choice) -> Compiled: ...
+    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
+        """That variant, or one that it falls back to on the axes that are not pinned."""
 
     def interpreted(self, arch: Arch, call: Call) -> Run: ...
 
@@ -38,7 +39,8 @@ class Dispatcher:
         self.names = [parameter.name for parameter in interface.parameters]
         self.scalars = {p.name for p in interface.parameters if isinstance(p, ScalarType)}
         self.written = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.role != "In"}
-        self.loaded: dict[tuple[Place, str, tuple[str, ...]], Loaded] = {}
+        self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
+        self.loaded: dict[tuple[Place, str, frozenset[str], tuple[str, ...]], Loaded] = {}
         self.runs: dict[Hashable, Run] = {}
 
     def __call__(self, args: Sequence[Any], keywords: dict[str, Any]) -> None:
@@ -49,7 +51,9 @@ class Dispatcher:
             values, addresses = [], []
             key: list[Hashable] = [settings.snapshot(), repr(keywords) if keywords else ""]
             for name, value in zip(self.names, args):
-                if name not in self.scalars:
+                if value is None and name in self.optional:
+                    addresses.append(0)
+                elif name not in self.scalars:
                     value, address = describe(name, value)
                     addresses.append(address)
                 elif type(value) is not float and type(value) is not int:
@@ -73,7 +77,7 @@ class Dispatcher:
         bound = list(args)
         for parameter in self.interface.parameters[len(args) :]:
             bound.append(keywords.pop(parameter.name, getattr(parameter, "default", None)))
-            if bound[-1] is None:
+            if bound[-1] is None and parameter.name not in self.optional:
                 raise ArgumentTypeError(f"{parameter.name} is missing; the arguments are {spell_all(self.names)}")
         return bound
 
@@ -83,7 +87,7 @@ class Dispatcher:
                 fault = "is given twice" if name in self.names else "is neither an argument nor an axis"
                 raise ArgumentTypeError(f"{name} {fault}; it takes {spell_all([*self.names, *self.interface.axes])}")
         forced, reference = settings.forced_capability(), settings.wants_reference()
-        card = _card_of({name: value for name, value in values.items() if name not in self.scalars})
+        card = _card_of({name: value for name, value in values.items() if isinstance(value, Geometry)})
         actual = card.device.capability if card else forced or SIMULATED_CAPABILITY
         arch, cubin_fits = branch_for(forced or actual, actual)
         call = check_call(self.interface, arch, values, overrides)
@@ -91,10 +95,11 @@ class Dispatcher:
             if reference and not card:
                 return self.provider.interpreted(arch, call)
             place = card or self.host(actual)
-            key = (place, label(arch, call.choice), settings.bundle_folders())
+            pinned = frozenset(name for name, value in overrides.items() if value is not None)
+            key = (place, label(arch, call.choice), pinned, settings.bundle_folders())
             if key not in self.loaded:
-                self.loaded[key] = Loaded(self.provider.compiled(arch, call.choice), place.device, cubin_fits)
-            return Prepared(self.loaded[key], place, call, self.written)
+                self.loaded[key] = Loaded(self.provider.compiled(arch, call.choice, pinned), place.device, cubin_fits)
+            return Prepared(self.loaded[key], place, call, self.written.difference(self.loaded[key].variant.only_read))
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
 

@@ -13,6 +13,7 @@ from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Device, Function, Spa
 from turnout.runtime.formulas import evaluate
 from turnout.runtime.manifest import Json, carrier_of, parameter_sizes
 from turnout.runtime.places import Host, Place
+from turnout.runtime.strides import check_writable
 
 REMEMBERED_ADDRESSES = 32
 _ADDRESS = struct.Struct("<Q")
@@ -80,6 +81,8 @@ class Prepared:
 
     def __init__(self, loaded: Loaded, place: Place, call: Call, written: set[str]) -> None:
         self.loaded, self.place, self.call, self.written = loaded, place, call, written
+        for name in written:
+            check_writable(name, call.tensors[name])
         self.on_host = isinstance(place, Host)
         self.packed: dict[tuple[int, ...], list[bytes]] = {}
         launches = loaded.variant.launches
@@ -142,7 +145,10 @@ class Prepared:
         if self.call.tensors[name].empty:
             base, shift = workspace, _SINK if name in self.written else _ZEROS
             self.workspace = max(self.workspace, _COUNTERS)
-        packer.maps.append((offset, base, shift, _tensor_map(parameter, self.call)))
+        tensor_map = _tensor_map(parameter, self.call)
+        if "end" in parameter:
+            tensor_map = _with_end(tensor_map, parameter["dimensions"].index(parameter["end"]), base == workspace)
+        packer.maps.append((offset, base, shift + tensor_map.address, tensor_map))
 
 
 def _tensor_map(parameter: Json, call: Call) -> TensorMap:
@@ -158,3 +164,18 @@ def _tensor_map(parameter: Json, call: Call) -> TensorMap:
         for n, extent, natural in zip(order, extents, packed)
     ]
     return TensorMap(geometry.dtype_name, 0, extents, tuple(strides[1:]), tuple(parameter["box"]), parameter["swizzle"])
+
+
+def _with_end(tensor_map: TensorMap, clipped: int, empty: bool) -> TensorMap:
+    """Adds a last dimension that lets a box end anywhere along another, of length L.
+
+    It has that one's stride, and the base moves back by L. Row r of rows that end at e is then (L - e + r, e), which
+    is inside the map only while r < e.
+    """
+    length, stride = tensor_map.extents[clipped], tensor_map.strides[clipped - 1]
+    return tensor_map._replace(
+        address=0 if empty else -length * stride,
+        extents=(*tensor_map.extents, 1 if empty else length + 1),
+        strides=(*tensor_map.strides, stride),
+        box=(*tensor_map.box, 1),
+    )

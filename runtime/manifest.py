@@ -10,7 +10,7 @@ import numpy as np
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice, Parameter, ScalarType, Strides, TensorType
 from turnout.dsl.dtypes import CARRIERS, DTYPES, DType
-from turnout.dsl.switches import AxisValue, Switch, spell
+from turnout.dsl.switches import AxisValue, Mapped, Switch, spell
 from turnout.runtime.device import TENSOR_MAP_BYTES
 from turnout.runtime.formulas import Formula, Step
 
@@ -69,6 +69,7 @@ class Variant:
     steps: list[Step]
     workspace: int  # bytes that are zero before the launches, and that they leave zero
     launches: list[Launch]
+    only_read: list[str] = field(default_factory=list)  # tensors that this variant never writes
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,14 @@ def parameter_sizes(parameters: Sequence[Json]) -> list[int]:
 def _write_value(value: object) -> Any:
     if isinstance(value, Switch):
         return {"axis": value.name}
+    if isinstance(value, Mapped):
+        return {"axis": value.switch.name, "gives": list(map(_write_value, value.results))}
     return {"dtype": value.name} if isinstance(value, DType) else value
 
 
 def _read_value(data: Any, axes: Mapping[str, Switch]) -> Any:
+    if isinstance(data, dict) and "gives" in data:
+        return Mapped(axes[data["axis"]], tuple(_read_value(result, {}) for result in data["gives"]))
     if isinstance(data, dict):
         return axes[data["axis"]] if "axis" in data else DTYPES[data["dtype"]]
     return data
@@ -119,6 +124,7 @@ def _write_parameter(parameter: Parameter) -> Json:
         "dimensions": [_write_value(dimension) for dimension in parameter.dimensions],
         "unit": _write_value(parameter.strides.unit),
         "align": _write_value(parameter.strides.align),
+        "optional": parameter.optional,
     }
 
 
@@ -129,7 +135,7 @@ def _read_parameter(data: Json, axes: Mapping[str, Switch]) -> Parameter:
         return ScalarType(data["name"], dtype, None if data["default"] is None else kind(float(data["default"])))
     strides = Strides(_read_value(data["unit"], axes), _read_value(data["align"], axes))
     dimensions = tuple(_read_value(dimension, axes) for dimension in data["dimensions"])
-    return TensorType(data["name"], data["role"], dtype, dimensions, strides)
+    return TensorType(data["name"], data["role"], dtype, dimensions, strides, data.get("optional", False))
 
 
 def _write_interface(interface: Interface) -> Json:
@@ -139,6 +145,7 @@ def _write_interface(interface: Interface) -> Json:
             "values": [_write_value(value) for value in switch.values],
             "exact": switch.exact,
             "opt_in": switch.opt_in,
+            "fallback": {spell(lacking): spell(other) for lacking, other in switch.fallback.items()},
             "default": spell(interface.defaults[name]) if name in interface.defaults else None,
             "pick": [asdict(case) for case in interface.picks[name]] if name in interface.picks else None,
         }
@@ -155,6 +162,7 @@ def write_kernel(built: Built) -> Json:
             "fingerprint": variant.fingerprint,
             "steps": variant.steps,
             "workspace": variant.workspace,
+            "only_read": variant.only_read,
             "launches": [asdict(launch) for launch in variant.launches],
         }
         for variant in built.variants
@@ -166,7 +174,11 @@ def write_kernel(built: Built) -> Json:
 def read_kernel(name: str, data: Json) -> Built:
     axes = {
         axis["name"]: Switch(
-            axis["name"], *(_read_value(v, {}) for v in axis["values"]), exact=axis["exact"], opt_in=axis["opt_in"]
+            axis["name"],
+            *(_read_value(value, {}) for value in axis["values"]),
+            exact=axis["exact"],
+            opt_in=axis["opt_in"],
+            fallback=axis.get("fallback"),
         )
         for axis in data["axes"]
     }
@@ -185,6 +197,7 @@ def read_kernel(name: str, data: Json) -> Built:
             variant["steps"],
             variant["workspace"],
             [Launch(**launch) for launch in variant["launches"]],
+            variant.get("only_read", []),
         )
         for variant in data["variants"]
     ]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from turnout.dsl.declarations import Choice, TensorType, options
+from turnout.dsl.declarations import Choice, TensorType, axis_of, chosen, options
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.switches import AxisValue, Switch, spell
 from turnout.runtime.limits import MAX_STRIDE_BYTES
@@ -21,10 +21,23 @@ _FITS = _Verdict(5)
 
 def check_strides(tensor: TensorType, geometry: Geometry, choice: Choice) -> None:
     if fault := _judge(tensor, geometry, choice).fault:
-        strides = tuple(int(stride) if stride == int(stride) else stride for stride in geometry.strides)
-        raise ArgumentError(
-            f"{tensor.name}, of shape {tuple(geometry.shape)} and strides {strides}, cannot be used as it is: {fault}"
-        )
+        raise _unusable(tensor.name, geometry, fault)
+
+
+def check_writable(name: str, geometry: Geometry) -> None:
+    if not geometry.writable:
+        raise ArgumentError(f"{name} is written to, but the array is read-only")
+    if not geometry.empty and any(
+        extent > 1 and not stride for extent, stride in zip(geometry.shape, geometry.strides)
+    ):
+        raise _unusable(name, geometry, "it is written to, and a stride of 0 makes its elements overlap")
+
+
+def _unusable(name: str, geometry: Geometry, fault: str) -> ArgumentError:
+    strides = tuple(int(stride) if stride == int(stride) else stride for stride in geometry.strides)
+    return ArgumentError(
+        f"{name}, of shape {tuple(geometry.shape)} and strides {strides}, cannot be used as it is: {fault}"
+    )
 
 
 def select_for_strides(
@@ -52,8 +65,6 @@ def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
     used = {n: stride for n, (extent, stride) in steps if extent > 1}
     if any(not 0 <= stride * size < MAX_STRIDE_BYTES for stride in used.values()):
         return _Verdict(0, "a stride is negative, or 2^40 bytes or more. Pass a copy")
-    if tensor.role != "In" and 0 in used.values():
-        return _Verdict(0, "it is written to, and a stride of 0 makes its elements overlap")
     if unit is not None and used.pop(unit, 1) != 1:
         return _Verdict(1, _unit_fault(tensor, geometry, choice))
     looser = f", or declare it with tn.Strides(align={size})" * (align > size)
@@ -70,8 +81,8 @@ def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
 def _unit_fault(tensor: TensorType, geometry: Geometry, choice: Choice) -> str:
     unit = tensor.strides.unit
     allowed = {option: tensor.dimension(option) or 0 for option in options(unit)}
-    if isinstance(unit, Switch) and any(geometry.strides[n] == 1 for n in allowed.values()):
-        value = choice[unit.name]
-        return f"with {unit.name}={spell(value)}, dimension {allowed[value]} must have a unit stride"
+    if (axis := axis_of(unit)) and any(geometry.strides[n] == 1 for n in allowed.values()):
+        value = spell(choice[axis.name])
+        return f"with {axis.name}={value}, dimension {allowed[chosen(unit, choice)]} must have a unit stride"
     wanted = " or ".join(map(str, sorted(allowed.values())))
     return f"dimension {wanted} must have a unit stride. Pass a contiguous copy, or declare tn.Strides(unit=None)"

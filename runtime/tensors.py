@@ -10,7 +10,7 @@ import numpy as np
 from turnout.dsl.dtypes import DTYPES, DType
 from turnout.dsl.errors import ArgumentTypeError
 
-_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int32": "i32"}
+_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float32": "f32", "int32": "i32"}
 
 
 @cache
@@ -46,6 +46,11 @@ class Geometry(NamedTuple):
         """Bytes from the first element to the end of the last."""
         last = sum((size - 1) * int(stride) for size, stride in zip(self.shape, self.strides))
         return 0 if self.empty else (last + 1) * self.dtype.bytes
+
+
+def nothing(rank: int, dtype: DType) -> Geometry:
+    """What stands for a tensor that the caller left out."""
+    return Geometry((0,) * rank, (0,) * rank, dtype.name, None, 0, True)
 
 
 def describe(name: str, tensor: Any) -> tuple[Geometry, int]:

@@ -12,7 +12,7 @@ from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
 from turnout.sim.memory import Memory, swizzled
 
-ELEMENTS = {"f16": "f16", "bf16": "bf16", "f32": "f32", "i32": "s32"}  # → PTX's name
+ELEMENTS = {"f16": "f16", "bf16": "bf16", "e4m3": "u8", "f32": "f32", "i32": "s32"}  # → PTX's name
 MAX_RANK = 5
 _MAGIC = b"simulTMA"
 _FORMAT = struct.Struct(f"<8s4sBBQ{MAX_RANK}Q{MAX_RANK}Q{MAX_RANK}H")

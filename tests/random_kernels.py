@@ -44,6 +44,7 @@ def random_schedule(rng, arch):
 def random_kernel(seed):
     kinds = random.Random(seed)
     a_unit, b_unit, out_unit, out_type = *(kinds.choice([0, 1, 1]) for _ in range(3)), kinds.choice([tn.f16, tn.f32])
+    gathers_a, gathers_b, scatters, two_bounds = (kinds.random() < 0.3 for _ in range(4))
 
     @tn.kernel(schedule=lambda arch: random_schedule(random.Random(seed), arch))
     def fuzzed(
@@ -52,6 +53,7 @@ def random_kernel(seed):
         b: Annotated[tn.In, tn.f16, "n", "k", tn.Strides(unit=b_unit)],
         out: Annotated[tn.Out, out_type, "m", "n", tn.Strides(unit=out_unit)],
         rows: Annotated[tn.Out, tn.f32, "blocks", "m"],
+        order: Annotated[tn.In, tn.i32, "n"],
         edge: tn.i32,
     ):
         (bm, bn, bk), rng = plan.tile, random.Random(seed + 1)
@@ -59,10 +61,23 @@ def random_kernel(seed):
         middles, last = rng.sample(range(8), 2), rng.randrange(6)
         a_tiles, b_tiles = (a[8 : a.shape[0] - 3] if sliced else a).tiled(bm, bk), b.tiled(bn, bk)
 
+        def left_tile(i, step):
+            return tn.load(
+                a[(i * bm + tn.indices(bm)[0]) * 3 % (a.shape[0] + 2)].tiled(bm, bk)[0, step]
+                if gathers_a
+                else a_tiles[i, step]
+            )
+
+        def right_tile(j, step):
+            if not gathers_b:
+                return tn.load(b_tiles[j, step])
+            looked_up = tn.load(order[j * bn + tn.indices(bn)[0] + step], fill=-1)
+            return tn.load(b[looked_up].tiled(bn, bk)[0, step])
+
         def middle(kind, s, state, step):
             row, col = tn.indices(s.shape)
             if kind == 0:
-                with tn.when(step >= edge, split=split):
+                with tn.when((step >= edge) | (two_bounds and step < edge - 1), split=split):
                     s.set(tn.where(col - row < edge * 3 - step, s, 1))
             elif kind == 1:
                 s.set(tn.minimum(s, s.max(axis=1) - 2))
@@ -84,7 +99,7 @@ def random_kernel(seed):
             for again in tn.loop(2) if nested else [0]:
                 for step in tn.loop(again + (i if by_item else 0), a_tiles.shape[1], reverse=reverse):
                     with tn.stage("one"):
-                        s = tn.var(tn.load(a_tiles[i, step]) @ tn.load(b_tiles[j, step]).T)
+                        s = tn.var(left_tile(i, step) @ right_tile(j, step).T)
                     with tn.stage("two"):
                         for kind in middles:
                             middle(kind, s, state, step)
@@ -98,7 +113,8 @@ def random_kernel(seed):
                             left = tn.shared(narrow) if last == 2 or plan.warps[1] > 1 else narrow
                             acc += left @ (tn.load(b.tiled(bn, bn)[step, 0]) if fixed is None else fixed)
             tn.store(rows[j].tiled(bm)[i], state[:, 0])
-            tn.store(out.tiled(bm, bn)[i, j], acc.to(out_type))
+            backward = out[out.shape[0] - 1 - i * bm - tn.indices(bm)[0]].tiled(bm, bn)[0, j]
+            tn.store(backward if scatters else out.tiled(bm, bn)[i, j], acc.to(out_type))
 
     return fuzzed, (a_unit, b_unit, out_unit, out_type.numpy)
 
@@ -112,12 +128,12 @@ def check(seed, capability):
         m, n, k = 2 * bm + 8, 2 * bn - 8, trips * bk - 8
         a = np.asarray(rng.integers(-1, 2, (m, k)), np.float16, order="FC"[a_unit])
         b = np.asarray(rng.integers(-1, 2, (n, k)), np.float16, order="FC"[b_unit])
-        results = []
+        order, results = rng.integers(-1, n + 1, n).astype(np.int32), []
         for backend in ("reference", "simulator"):
             out, rows = np.full((m, n), np.nan, out_type, order="FC"[out_unit]), np.full((2, m), np.nan, np.float32)
             with mock.patch.dict(os.environ, TURNOUT_BACKEND=backend, TURNOUT_ARCH=str(capability)):
                 try:
-                    kernel(a, b, out, rows, 2)
+                    kernel(a, b, out, rows, order, 2)
                 except tn.Error as error:
                     if not (isinstance(error, ValueError) and __file__ in str(error)):
                         raise

@@ -1,6 +1,7 @@
 """The shipped kernels under other schedules."""
 
 import dataclasses
+import inspect
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -8,10 +9,11 @@ from turnout._kernel import definition_of
 
 def rescheduled(kernel, **changes):
     definition = definition_of(kernel)
-    axes = list(definition.signature.axes)
+    axes = definition.signature.axes
 
-    def schedule(arch, dtype, head_dim=None, mask=None):
-        choice = {"dtype": dtype, "head_dim": head_dim, "mask": mask}
-        return dataclasses.replace(definition.plan(arch, {axis: choice.get(axis) for axis in axes}), **changes)
+    def schedule(arch, **choice):
+        return dataclasses.replace(definition.plan(arch, choice), **changes)
 
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    schedule.__signature__ = inspect.Signature([inspect.Parameter(name, keyword) for name in ("arch", *axes)])
     return tn.kernel(schedule=schedule)(definition.function)

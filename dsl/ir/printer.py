@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections import Counter
 
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
+from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Input, Value
 from turnout.dsl.ir.statements import Assign, Block, Box, Node, Program, Region, Stmt, Tensor
 from turnout.dsl.operations import OPERATIONS
 
@@ -69,11 +69,12 @@ class _Printer:
         return f"{type(node).__name__.lower()}({', '.join(parts)})"
 
     def box(self, box: Box) -> str:
-        sizes = dict(zip(box.dimensions, box.shape))
-        parts = [self.item(at) + (f":+{sizes[n]}" if n in sizes else "") for n, at in enumerate(box.origin)]
-        order = "" if list(box.dimensions) == sorted(box.dimensions) else f".permute{box.dimensions}"
+        parts = [self.item(at) + f":+{box.size(n)}" * (n in box.dimensions) for n, at in enumerate(box.origin)]
+        walked = [n for n in box.dimensions if n is not None]
+        order = "" if box.is_dense and walked == sorted(walked) else f".permute{box.dimensions}"
         windows = "".join(f" in {self.node(window)}" for window in box.windows)
-        return f"{box.tensor.name}[{', '.join(parts)}]{order}{windows}"
+        inside = "" if box.inside == TRUE else f" if {self.item(box.inside)}"
+        return f"{box.tensor.name}[{', '.join(parts)}]{order}{windows}{inside}"
 
     def item(self, item: object, nested: bool = False) -> str:
         if isinstance(item, Expr):

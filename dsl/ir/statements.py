@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from turnout.dsl.arch import Arch
 from turnout.dsl.core import Layout
 from turnout.dsl.dtypes import DType
-from turnout.dsl.ir.expressions import Expr, Shape, Source, Value, as_expr, substitute, values_in
+from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Shape, Source, Value, as_expr, substitute, values_in
 from turnout.dsl.schedule import Schedule
 
 
@@ -81,23 +81,26 @@ class Window(Node):
 
 @dataclass(frozen=True)
 class Box(Node):
-    """A dense block of a tensor: axis `n` of the tile walks dimension `dimensions[n]` from `origin`."""
+    """Some elements of a tensor: axis `n` of the tile walks dimension `dimensions[n]` from `origin`.
+
+    Where that is None the axis is gathered, and the origin has tiles of coordinates that vary along it. Where `inside`
+    is false there is no element.
+    """
 
     tensor: Tensor
     origin: tuple[Expr, ...]
-    dimensions: tuple[int, ...]
+    dimensions: tuple[int | None, ...]
     shape: Shape
     windows: tuple[Window, ...] = ()
+    inside: Expr = TRUE
 
+    @property
+    def is_dense(self) -> bool:
+        return None not in self.dimensions
 
-@dataclass(frozen=True)
-class Gather(Node):
-    """Any elements of a tensor, by a tile of coordinates for each dimension. Where `inside` is false there is none."""
-
-    tensor: Tensor
-    coordinates: tuple[Expr, ...]
-    inside: Expr
-    shape: Shape
+    def size(self, dimension: int) -> int:
+        """How far the box walks along one of the tensor's dimensions."""
+        return dict(zip(self.dimensions, self.shape)).get(dimension, 1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -149,18 +152,19 @@ class Assign(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Load(Stmt):
-    """What lies past an edge is zero."""
+    """What lies past an edge is `fill`, or else zero."""
 
     target: Value
-    access: Box | Gather
+    access: Box
     name: str
+    fill: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Store(Stmt):
     """What lies past an edge is dropped."""
 
-    access: Box | Gather
+    access: Box
     value: Expr
 
 
@@ -236,6 +240,8 @@ class Tiles(Region):
     target: tuple[Value, ...]
     extents: tuple[Expr, ...]
     interleave: Expr
+    spare: Expr = ZERO  # multiprocessors that a persistent launch leaves free
+    schedule: Schedule | None = None  # if not the program's
 
 
 @dataclass(frozen=True)
@@ -270,6 +276,10 @@ def reads(block: Iterable[Stmt]) -> set[Value]:
 
 def writes(block: Iterable[Stmt]) -> set[Value]:
     return {value for stmt in walk(block) for value in stmt.writes}
+
+
+def stored_tensors(block: Iterable[Stmt]) -> set[Tensor]:
+    return {store.access.tensor for store in each(Store, block)}
 
 
 def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:

@@ -9,22 +9,26 @@ from turnout.dsl.errors import RuledOut
 from turnout.dsl.ir.expressions import Value, mistake
 from turnout.dsl.ir.printer import show_block
 from turnout.dsl.ir.statements import Block, Loop, Region, Require, Tiles, When, walk, writes
+from turnout.dsl.schedule import Schedule
 from turnout.dsl.tracing.builder import builder, error, here
 from turnout.dsl.tracing.tiles import Index, Tile, scalar
 
 
-def tiles(*extents: Index, interleave: Index = 1) -> Iterator[Any]:
+def tiles(*extents: Index, interleave: Index = 1, spare: Index = 0, schedule: Schedule | None = None) -> Iterator[Any]:
     """One launch. Yields the coordinates of a block's work items, as a tuple; the first runs fastest.
 
-    With `interleave=n`, n values of the later coordinates walk the first one together.
+    With `interleave=n`, n values of the later coordinates walk the first one together. A persistent launch leaves
+    `spare` multiprocessors free. `schedule` replaces the kernel's, for this launch.
     """
     if builder().in_launch:
         raise error("tn.tiles starts a launch, so it cannot be nested; use tn.loop inside one")
     if not extents:
         raise error("tn.tiles needs at least one extent")
+    if not isinstance(schedule, Schedule | None):
+        raise error(f"the schedule of tn.tiles must be a tn.Schedule, not {schedule!r}")
     counts = tuple(scalar(extent, i32, "an extent of tn.tiles") for extent in extents)
     coordinates = tuple(Value("", i32) for _ in extents)
-    region = Tiles(coordinates, counts, scalar(interleave, i32, "interleave"))
+    region = Tiles(coordinates, counts, scalar(interleave, i32, "interleave"), scalar(spare, i32, "spare"), schedule)
     return _traced_twice(region, tuple(map(Tile, coordinates)))
 
 
@@ -71,8 +75,8 @@ def _canonical(block: Block) -> tuple[str, list[Value]]:
 def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
     """Runs the block if a scalar holds.
 
-    With `split`, the condition compares a loop's index with a fixed bound, and the loop is compiled once for each
-    side of it.
+    With `split`, the condition compares a loop's index with fixed bounds, and the loop is compiled once for each
+    interval between them.
     """
     trace = builder()
     region = trace.located(When(scalar(condition, boolean, "the condition of tn.when"), bool(split)))

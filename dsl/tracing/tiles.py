@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from turnout.dsl.dtypes import HALVES, I32_RANGE, DType, boolean, f32, i32
+from turnout.dsl.dtypes import I32_RANGE, NARROW, DType, boolean, f32, i32
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
@@ -125,8 +125,8 @@ class Tile(Traced):
         a, b = self.read(), operand(other)
         if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
             raise error(f"@ needs tiles of shapes (m, k) and (k, n), not {describe(a)} and {describe(b)}")
-        if a.dtype is not b.dtype or a.dtype not in HALVES:
-            raise error(f"@ needs two f16 or two bf16 tiles, not {a.dtype} and {b.dtype}; convert with .to()")
+        if a.dtype is not b.dtype or a.dtype not in NARROW:
+            raise error(f"@ needs two f16, two bf16 or two e4m3 tiles, not {a.dtype} and {b.dtype}; convert with .to()")
         product = Value("", f32, (a.shape[0], b.shape[1]))
         builder().emit(Matmul(product, a, b))
         return Tile(product)
@@ -219,7 +219,7 @@ def describe(value: Expr) -> str:
 
 def checked_dtype(dtype: object) -> DType:
     if not isinstance(dtype, DType):
-        raise error(f"{dtype!r} is not a dtype; use tn.f16, tn.bf16, tn.f32, tn.i32 or tn.boolean")
+        raise error(f"{dtype!r} is not a dtype; use tn.f16, tn.bf16, tn.e4m3, tn.f32, tn.i32 or tn.boolean")
     return dtype
 
 
@@ -260,10 +260,10 @@ def scalar(item: object, dtype: DType, what: str) -> Expr:
 
 
 def convert(value: Expr, dtype: DType) -> Expr:
-    """A cast in steps that the hardware has: 16-bit floats go through f32, and a boolean is a comparison."""
+    """A cast in steps that the hardware has: narrow floats go through f32, and a boolean is a comparison."""
     if value.dtype is dtype:
         return value
-    if f32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
+    if f32 not in (value.dtype, dtype) and (value.dtype in NARROW or dtype in NARROW):
         value = convert(value, f32)
     if dtype is boolean:
         return ir.apply("ne", value, 0)
@@ -272,7 +272,7 @@ def convert(value: Expr, dtype: DType) -> Expr:
     return ir.cast(value, dtype)
 
 
-def _ranked(value: Expr, rank: int) -> Expr:
+def ranked(value: Expr, rank: int) -> Expr:
     """Adds leading axes, as NumPy does."""
     missing = rank - len(value.shape)
     if not (value.shape and missing):
@@ -280,7 +280,7 @@ def _ranked(value: Expr, rank: int) -> Expr:
     return tile_of(ir.rearrange(value, (*[None] * missing, *range(len(value.shape))))).value
 
 
-def _common_shape(*values: Expr) -> Shape | None:
+def common_shape(*values: Expr) -> Shape | None:
     try:
         return np.broadcast_shapes(*(value.shape for value in values))
     except ValueError:
@@ -294,9 +294,9 @@ def fitted(item: object, dtype: DType, shape: Shape, what: str) -> Expr:
         value = ir.const(value.value, dtype)
     if value.dtype is not dtype:
         raise error(f"{what} holds {dtype}, but this is {describe(value)}; convert it with .to(tn.{dtype})")
-    if _common_shape(value, Value("", dtype, shape)) != shape:
+    if common_shape(value, Value("", dtype, shape)) != shape:
         raise error(f"{what} has shape {shape}, but this is {describe(value)}")
-    return _ranked(value, len(shape))
+    return ranked(value, len(shape))
 
 
 def _promoted(values: list[Expr]) -> DType:
@@ -309,12 +309,12 @@ def _promoted(values: list[Expr]) -> DType:
 
 
 def pointwise(op: str, *items: object) -> Tile:
-    """Applies an operation with NumPy's broadcasting. 16-bit floats are computed in f32 and rounded once."""
+    """Applies an operation with NumPy's broadcasting. Narrow floats are computed in f32 and rounded once."""
     args = [operand(item) for item in items]
-    shape = _common_shape(*args)
+    shape = common_shape(*args)
     if shape is None:
         raise error(f"shapes {' and '.join(str(arg.shape) for arg in args)} do not broadcast together")
-    args = [_ranked(arg, len(shape)) for arg in args]
+    args = [ranked(arg, len(shape)) for arg in args]
     if op == "where":
         if args[0].dtype is not boolean:
             raise error(f"tn.where needs a boolean condition, not {describe(args[0])}")
@@ -330,5 +330,5 @@ def pointwise(op: str, *items: object) -> Tile:
         raise error("division by zero")
     if isinstance(last, Const) and op in ("shl", "shr") and not 0 <= last.value < 32:
         raise error(f"an i32 cannot be shifted by {last.value}")
-    result = ir.apply(op, *(convert(arg, f32 if dtype in HALVES else dtype) for arg in args))
+    result = ir.apply(op, *(convert(arg, f32 if dtype in NARROW else dtype) for arg in args))
     return tile_of(result if op in COMPARISONS else convert(result, dtype), shape)

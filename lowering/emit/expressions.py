@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from turnout.dsl.core import Layout
-from turnout.dsl.dtypes import DType, bf16, boolean, f16, f32, i32, i64
+from turnout.dsl.dtypes import DType, bf16, boolean, e4m3, f16, f32, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, values_in
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 from turnout.lowering.emit.writer import Names
 from turnout.lowering.passes.choose_divisions import is_power_of_two
 
 TYPES = {f16: "Float16", bf16: "BFloat16", f32: "Float32", i32: "Int32", i64: "Int64", boolean: "Boolean"}
+TYPES[e4m3] = "Uint8"  # CuTe has no arithmetic on single ones, so they are held as their bits.
 
 _FLOAT_CALLS = {
     "div": "cute.math.div({}, full=True)",  # An exactly rounded one is a subroutine, which serialises every wgmma.
@@ -55,6 +56,8 @@ def layout_code(layout: Layout) -> str:
 
 
 def _literal(value: Const) -> Code:
+    if value.dtype is e4m3:
+        return hex(e4m3.numpy.type(value.value).tobytes()[0]), _ATOM
     text = repr(value.value) if math.isfinite(value.value) else f'float("{value.value}")'
     return text, _UNARY if text.startswith("-") else _ATOM
 
@@ -129,6 +132,8 @@ class Expressions:
             return f"where({', '.join(self(arg, index) for arg in args)}, {kind})", _ATOM
         if op == "cast" and expr.dtype is i32 and args[0].dtype is f32:
             return f"truncate({self.typed(args[0], index)})", _ATOM
+        if op == "cast" and e4m3 in (expr.dtype, args[0].dtype):
+            return f"{'to' if expr.dtype is e4m3 else 'from'}_e4m3({self.typed(args[0], index)})", _ATOM
         if op == "cast":
             static = expr.dtype is i64 and not values_in(expr)
             return self.code(args[0], index) if static else (f"{kind}({self(args[0], index)})", _ATOM)

@@ -1,7 +1,7 @@
 """Statements that go through CuTe's MMA and copy atoms: ldmatrix, stmatrix, mma.sync, wgmma and the TMA store."""
 
 from turnout.dsl.core import Layout, concatenate
-from turnout.dsl.dtypes import DType
+from turnout.dsl.dtypes import DType, e4m3
 from turnout.dsl.ir.expressions import ZERO, Expr, apply
 from turnout.dsl.ir.statements import Matmul
 from turnout.lowering import matmuls, shared_layouts
@@ -18,6 +18,8 @@ from turnout.lowering.machine import (
     Shared,
     StoreMatrices,
     TmaStore,
+    TransposeMatrices,
+    Unweave,
 )
 from turnout.lowering.passes.route_stores import GROUP_ROWS
 from turnout.lowering.targets import WARPGROUP
@@ -37,7 +39,7 @@ class MatrixEmitter:
         layout = self.out.once(f"{buffer.name}_layout", layout_code(concatenate(rows, columns, slots)))
         address = self.code(start or SHARED_BASE + buffer.offset)
         pattern = f"cute.make_swizzle({swizzle.bits}, {swizzle.base}, {swizzle.shift})"
-        code = f"shared_tensor({address}, {TYPES[buffer.dtype]}, {pattern}, {layout}, {buffer.alignment})"
+        code = f"shared_tensor({address}, {_operand_type(buffer.dtype)}, {pattern}, {layout}, {buffer.alignment})"
         name = self.out.once(f"{buffer.name}_shared", code)
         return f"transposed({name})" if transposed else name
 
@@ -56,6 +58,14 @@ class MatrixEmitter:
         step = "" if stmt.step is None else f", step={stmt.step}"
         self.out.line(f"ldmatrix({self.code.name(stmt.target)}, {stmt.transposed}, {address}{step})")
 
+    def transpose(self, stmt: TransposeMatrices) -> None:
+        origin, destination = (f"lambda r, c: {self.code(at, 'rc')}" for at in (stmt.origin, stmt.destination))
+        self.out.line(f"transpose_bytes({list(stmt.counts)}, {origin}, {destination})")
+
+    def unweave(self, stmt: Unweave) -> None:
+        self.tiles.start(stmt.target)
+        self.out.line(f"unweave({self.code.name(stmt.target)}, {self.code.name(stmt.value)})")
+
     def mma_step(self, stmt: Mma) -> None:
         accumulator, a, b = map(self.code.name, (stmt.target, stmt.a, stmt.b))
         self.out.line(f"mma_step({self.mma(stmt.a.dtype)}, {accumulator}, {a}, {b}, {stmt.step})")
@@ -68,11 +78,12 @@ class MatrixEmitter:
             f"OperandMajorMode.{'MN' if found and _is_across(*found) else 'K'}" for found in operands.values()
         )
         shape = f"{(down // 4, across)}, {stmt.target.shape[1] // across}"
-        mma = self.out.once("wgmma", f"tiled_wgmma({TYPES[stmt.a.dtype]}, {shape}, {source}, {majors})")
+        mma = self.out.once("wgmma", f"tiled_wgmma({_operand_type(stmt.a.dtype)}, {shape}, {source}, {majors})")
         arguments = []
         for side, found in operands.items():
             if found is None:
-                arguments.append(f"as_operand({self.code.name(stmt.a)})")
+                view = "as_byte_operand" if stmt.a.dtype is e4m3 else "as_operand"
+                arguments.append(f"{view}({self.code.name(stmt.a)})")
                 continue
             tile, reversed_axes = found
             tiles = self.tensor(tile.buffer, reversed_axes)
@@ -94,9 +105,8 @@ class MatrixEmitter:
             f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({self.tensor(buffer, False, start, slots)})"
         )
         destination = self.out.once(f"{buffer.name}_destination", part)
-        leader = self.out.once("is_leader", f"{self.code(apply('eq', THREAD % WARPGROUP, 0))}")
-        columns = tile.shape[1] // across
-        origin = [stmt.origin[n] for n in stmt.tensor_map.dimensions]
+        leader = self.out.once("is_leader", self.code(apply("eq", THREAD % WARPGROUP, 0)))
+        columns, origin = tile.shape[1] // across, stmt.coordinates
         group_row, group_column = (GROUP, ZERO) if across == 1 else (GROUP % (down // 4), GROUP // (down // 4))
         column, row = self.code(origin[0] + group_column * columns), self.code(origin[1] + group_row * GROUP_ROWS)
         panels, repeats = columns // width, counts_of(tile)[0] // 2
@@ -111,6 +121,10 @@ class MatrixEmitter:
                 )
                 source = f"{self.code(start)} + panel % {slots} * {buffer.slot_bytes}"
                 self.out.line(f"tma_store({source}, {self.out.names(stmt.tensor_map, '')}, [{coordinates}])")
+
+
+def _operand_type(dtype: DType) -> str:
+    return "Float8E4M3FN" if dtype is e4m3 else TYPES[dtype]
 
 
 def _is_across(tile: Shared, reversed_axes: bool) -> bool:

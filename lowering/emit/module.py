@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from turnout.dsl.dtypes import CARRIERS
+from turnout.dsl.dtypes import CARRIERS, e4m3
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Assign, each, walk
 from turnout.lowering.emit.expressions import TYPES
@@ -10,10 +10,12 @@ from turnout.lowering.emit.prelude import prelude
 from turnout.lowering.emit.roles import emit_role
 from turnout.lowering.emit.writer import Names, comment, identifier, wrap
 from turnout.lowering.launch import BUILT_IN, Launch
-from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, Role, TensorMap, TmaLoad, TmaStore
-from turnout.lowering.targets import REGISTER_FILE, WARPGROUP
+from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Role, TensorMap, TmaLoad, TmaStore
+from turnout.lowering.targets import REGISTER_FILE, WARP, WARPGROUP
 
-PRODUCER_REGISTERS = 24  # the least that setmaxnreg allows
+# What a producer's threads keep, by their rings' engines. 24 is the least that setmaxnreg allows.
+PRODUCER_REGISTERS = {"tma": 24, "transpose": 32, "copy": 56}
+MOST_BESIDE_THREE = 32  # Three warpgroups would be left with under 160 each.
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ def register_split(launch: Launch) -> tuple[int, int] | None:
     if not launch.rings or launch.groups < 2:
         return None
     pool = REGISTER_FILE // launch.block_threads // 8 * 8 * (launch.groups + 1)
-    compute = (pool - PRODUCER_REGISTERS) // launch.groups // 8 * 8
+    kept = max(PRODUCER_REGISTERS[ring.engine] for ring in launch.rings)
+    compute = (pool - (kept if launch.groups == 2 else min(kept, MOST_BESIDE_THREE))) // launch.groups // 8 * 8
     return pool - compute * launch.groups, compute
 
 
@@ -45,11 +48,14 @@ def emit(launch: Launch, title: str) -> Emitted:
     functions = []
     calls = {}
     for role in roles:
-        taken = [names(v, "") for v in BUILT_IN if v in needs[role]] + [
-            n for n, x in things.items() if x in needs[role]
-        ]
-        calls[role.name] = f"{role.name}({', '.join(taken)})"
-        functions.append("\n".join(["@cute.jit", wrap(f"def {calls[role.name]}:", 0), *emit_role(launch, role, names)]))
+        taken = [names(v, "") for v in BUILT_IN if v in needs[role]]
+        taken += [name for name, thing in things.items() if thing in needs[role]]
+        # Each role counts its threads and warpgroups from 0.
+        firsts = {names(THREAD, ""): role.threads.start, names(GROUP, ""): role.threads.start // WARPGROUP}
+        passed = [f"{name} - {firsts[name]}" if firsts.get(name) else name for name in taken]
+        calls[role] = f"{role.name}({', '.join(passed)})"
+        header = wrap(f"def {role.name}({', '.join(taken)}):", 0)
+        functions.append("\n".join(["@cute.jit", header, *emit_role(launch, role, names)]))
     functions += [_kernel(launch, things, calls, names), *_entry(launch, things)]
     code = "\n\n\n".join(functions)
     heading = [comment(title), comment("Emitted by Turnout. Its launcher packs the parameters; `entry` is never run.")]
@@ -60,10 +66,9 @@ def _needs(launch: Launch, role: Role) -> dict[TensorMap | Value, None]:
     statements = list(walk(role.body))
     needs: list[TensorMap | Value] = [stmt.tensor_map for stmt in statements if isinstance(stmt, TmaLoad | TmaStore)]
     needs += [value for stmt in statements for value in stmt.reads] + [BLOCK, SHARED_BASE]
-    if role.name == "compute":
-        needs += [THREAD, GROUP] if launch.wgmma else [THREAD]
-    elif launch.counter:
-        needs.append(launch.counter)
+    needs += [THREAD] * (len(role.threads) > 1) + [GROUP] * (role.name == "compute" and launch.wgmma)
+    if role.name == "produce":
+        needs += [WARP_INDEX] * (len(role.threads) > 1) + ([launch.counter] if launch.counter else [])
     return dict.fromkeys(needs)
 
 
@@ -73,30 +78,42 @@ def _type(thing: TensorMap | Value) -> str:
     return TYPES[CARRIERS.get(thing.dtype, thing.dtype)]
 
 
-def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[str, str], names: Names) -> str:
+def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[Role, str], names: Names) -> str:
     thread, group, block, base = (names(value, "") for value in (THREAD, GROUP, BLOCK, SHARED_BASE))
     kept = [name + ".get_ptr()" * isinstance(thing, TensorMap) for name, thing in things.items()]
     lines = [(1, f"keep({', '.join(kept)})")]
     carried = {name: x.dtype for name, x in things.items() if isinstance(x, Value) and x.dtype in CARRIERS}
-    lines += [(1, f"{name} = {TYPES[dtype]}({name})") for name, dtype in carried.items()]
+    lines += [(1, f"{name} = {'to_e4m3' if kind is e4m3 else TYPES[kind]}({name})") for name, kind in carried.items()]
     lines += [
         (1, f"{base} = cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()"),
         (1, f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]"),
     ]
     if launch.wgmma:
         lines.append((1, f"{group} = cute.arch.make_warp_uniform({thread} // {WARPGROUP})"))
+    *helpers, compute = calls
+    if any(len(role.threads) > 1 for role in helpers):
+        lines.append((1, f"{names(WARP_INDEX, '')} = cute.arch.make_warp_uniform({thread} // {WARP})"))
     if not launch.rings:
-        lines.append((1, calls["compute"]))
+        lines.append((1, calls[compute]))
     else:
         split = register_split(launch)
         sync = "sync_cluster()" if launch.cluster > 1 else "cute.arch.sync_threads()"
         lines.append((1, f"if {thread} == 0:"))
-        lines += [(2, f"init_ring(barriers({base} + {r.offset}), {r.depth}, {r.readers})") for r in launch.rings]
+        for ring in launch.rings:
+            lines.append(
+                (2, f"init_ring(barriers({base} + {ring.offset}), {ring.depth}, {ring.writers}, {ring.readers})")
+            )
         lines += [(2, "cute.arch.mbarrier_init_fence()"), (1, sync), (1, f"if {group} == 0:")]
         lines += [(2, f"cute.arch.setmaxregister_decrease({split[0]})")] if split else []
-        lines += [(2, f"if {thread} == 0:"), (3, calls["produce"]), (1, "else:")]
+        for role in helpers:
+            first, stop, warp = role.threads.start, role.threads.stop, names(WARP_INDEX, "")
+            test = (
+                f"{thread} == 0" if stop == 1 else f"{warp} >= {first // WARP}" if first else f"{warp} < {stop // WARP}"
+            )
+            lines += [(2, calls[role])] if len(role.threads) == WARPGROUP else [(2, f"if {test}:"), (3, calls[role])]
+        lines.append((1, "else:"))
         lines += [(2, f"cute.arch.setmaxregister_increase({split[1]})")] if split else []
-        lines += [(2, calls["compute"].replace(f"({thread}, {group},", f"({thread} - {WARPGROUP}, {group} - 1,"))]
+        lines.append((2, calls[compute]))
         if launch.cluster > 1:
             lines += [(1, "# No block may leave while a peer can still signal it."), (1, sync)]
     signature = ", ".join(f"{name}: {_type(thing)}" for name, thing in things.items())

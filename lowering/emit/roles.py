@@ -1,5 +1,7 @@
 """One role's function: its loops, rings and barriers. Work on tiles is passed on."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from turnout.dsl.ir.expressions import Expr, Value, apply
 from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Matmul, Reduce, Stmt, When, each, walk
 from turnout.lowering import machine as m
@@ -27,6 +29,7 @@ class _RoleEmitter:
         statements = list(walk(role.body))
         products = [stmt for stmt in statements if isinstance(stmt, Matmul | m.Mma)]
         operands = {stmt.a for stmt in products if isinstance(stmt.a, Value)}
+        operands |= {stmt.value for stmt in each(m.Unweave, role.body)}
         fragments = operands | {stmt.target for stmt in [*products, *each(m.LoadMatrices, role.body)]}
         fragments |= {v for stmt in statements if isinstance(stmt, m.StoreMatrices | m.TmaStore) for v in stmt.reads}
         self.tiles = TileEmitter(out, fragments, operands)
@@ -60,6 +63,8 @@ class _RoleEmitter:
                 self.tiles.reduce(stmt)
             case m.Shuffle():
                 self.tiles.shuffle(stmt)
+            case m.Pool():
+                self.tiles.pool(stmt)
             case m.Vote():
                 self.tiles.vote(stmt)
             case m.LoadVectors():
@@ -70,6 +75,10 @@ class _RoleEmitter:
                 self.tiles.copy(stmt)
             case m.LoadMatrices() | m.StoreMatrices():
                 self.matrices.move(stmt)
+            case m.TransposeMatrices():
+                self.matrices.transpose(stmt)
+            case m.Unweave():
+                self.matrices.unweave(stmt)
             case m.Mma():
                 self.matrices.mma_step(stmt)
             case Matmul():
@@ -123,12 +132,21 @@ class _RoleEmitter:
         line(f"{item} = {first}")
         with self.out.block(f"while {item} < {total}"):
             if producing:
-                line(f"{drawn} = draw_item({self.code(launch.counter)}, {total})")
+                line(f"{drawn} = Int32(0)")
+                with self.first(m.THREAD):
+                    line(f"{drawn} = draw_item({self.code(launch.counter)}, {total})")
             self.block(items.body)
-            line(f"{item} = {drawn if producing else f'receive_item({ticket})'}")
             if producing:
-                line(f"post_item({ticket}, {item})")
+                with self.first(m.WARP_INDEX):
+                    line(f"await_empty({ticket})")
+                    with self.first(m.THREAD):
+                        line(f"post_item({ticket}, {drawn})")
+            line(f"{item} = {drawn if len(self.role.threads) == 1 else f'receive_item({ticket})'}")
             line(f"{count} += 1")
+
+    def first(self, index: Value) -> AbstractContextManager[None]:
+        """For the role's first thread, or its first warp."""
+        return self.out.block(f"if {self.code(index)} == 0") if len(self.role.threads) > 1 else nullcontext()
 
     def barrier(self) -> None:
         if self.fenced:
@@ -155,15 +173,22 @@ class _RoleEmitter:
         line, slot = self.out.line, f"{self.ring(stmt.ring)}, {self.code(stmt.count)}"
         match stmt:
             case m.Acquire():
-                line(f"acquire({slot}, {stmt.bytes})")
-            case m.Await():
+                line(f"await_empty({slot})")
+            case m.Expect():
+                line(f"expect_bytes({slot}, {stmt.bytes})")
+            case m.Publish(ring=ring):
+                line(f"publish_copies({slot})" if ring.engine == "copy" else f"publish({slot})")
+            case m.Await(ring=ring):
                 line(f"await_full({slot})")
+                if ring.engine == "copy" and self.role.name == "compute":  # wgmma reads through the async proxy.
+                    line("cute.arch.fence_view_async_shared()")
             case m.TmaLoad(buffer=buffer):
                 place = apply("umod", stmt.count, buffer.depth) * buffer.slot_bytes if buffer.depth > 1 else 0
                 destination = self.code(m.SHARED_BASE + buffer.offset + stmt.offset + place)
                 arguments = [slot, destination, self.out.names(stmt.tensor_map, "")]
                 arguments.append(f"[{', '.join(map(self.code, stmt.coordinates))}]")
-                line(f"tma_load({', '.join(arguments + [self.code(mask) for mask in [stmt.multicast] if mask])})")
+                arguments += [self.code(stmt.multicast)] if stmt.multicast else []
+                line(f"tma_load({', '.join(arguments)})")
             case m.Release(every_thread=True):
                 line("cute.arch.fence_view_async_shared()")
                 line(f"release({slot})")

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from turnout.dsl.dtypes import f32
-from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value
+from turnout.dsl.dtypes import e4m3, f32
+from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value, const
 from turnout.dsl.ir.statements import Assign, Reduce
 from turnout.lowering.emit.expressions import TYPES, Expressions, combiner
 from turnout.lowering.emit.writer import Writer
-from turnout.lowering.machine import Addresses, CopyVectors, LoadVectors, Shuffle, StoreVectors, Vote, spreads_of
+from turnout.lowering.machine import Addresses, CopyVectors, LoadVectors, Pool, Shuffle, StoreVectors, Vote, spreads_of
 
 
 def counts_of(tile: Expr) -> list[int]:
@@ -26,7 +26,9 @@ class TileEmitter:
         if not tile.shape:
             self.out.line(f"{name} = {kind}(0)")
         elif tile in self.fragments:
-            self.out.line(f"{name} = fragment_tile({counts[0]}, {counts[1]}, {kind})")
+            made = f"byte_fragments({counts[0]}, {counts[1]})"
+            made = made if tile.dtype is e4m3 else f"fragment_tile({counts[0]}, {counts[1]}, {kind})"
+            self.out.line(f"{name} = {made}")
         else:
             self.out.line(f"{name} = cute.make_rmem_tensor({tuple(counts)}, {kind})")
 
@@ -64,7 +66,8 @@ class TileEmitter:
     def assign(self, stmt: Assign) -> None:
         match stmt.value:
             case Apply(op="cast", args=(wide,)) if wide.dtype is f32 and stmt.target in self.operands:
-                self.elementwise(stmt.target, lambda index: self.code.typed(wide, index), "narrow")
+                setter = "narrow_to_bytes" if stmt.target.dtype is e4m3 else "narrow"
+                self.elementwise(stmt.target, lambda index: self.code.typed(wide, index), setter)
             case Const() | Value(shape=()) if stmt.target.mutable and stmt.target.shape:
                 self.out.line(f"{self.code.name(stmt.target)}.fill({self.code(stmt.value)})")
             case value:
@@ -84,6 +87,14 @@ class TileEmitter:
             template = f"across_lanes({combiner(stmt.op, stmt.target.dtype)}, {{}}, {[1 << bit for bit in stmt.bits]})"
         self.elementwise(stmt.target, lambda index: template.format(self.code.typed(stmt.value, index)))
 
+    def pool(self, stmt: Pool) -> None:
+        def element(index: list[str]) -> str:
+            (row,) = (at for at, size in zip(index, stmt.target.shape) if size > 1)
+            value = self.code(stmt.value, [f"{row} // {stmt.lanes}"] * len(index))
+            return f"from_lane({value}, {row} % {stmt.lanes}, {stmt.lanes})" if stmt.lanes > 1 else value
+
+        self.elementwise(stmt.target, element)
+
     def vote(self, stmt: Vote) -> None:
         self.out.line(f"{self.code.name(stmt.target)} = any_in_warp({self.code.name(stmt.value)})")
 
@@ -94,7 +105,7 @@ class TileEmitter:
         with self.each(counts) as index, ExitStack() as guard:
             if addresses.mask != TRUE:
                 guard.enter_context(self.out.block(f"if {self.code.typed(addresses.mask, index)}"))
-            vector = f"{self.code(tile) if not tile.shape else self.code.name(tile)}"
+            vector = self.code.name(tile) if tile.shape else self.code(tile)
             if tile.shape:
                 vector += f", [{', '.join(index)}], {addresses.axis}, {addresses.width}"
             yield vector, self.code(addresses.address, index)
@@ -102,10 +113,9 @@ class TileEmitter:
     def load(self, stmt: LoadVectors) -> None:
         tile, space = stmt.target, stmt.space.upper()
         self.start(tile)
-        if stmt.addresses.mask != TRUE and (tile.shape or tile.mutable):
-            self.out.line(
-                f"{self.code.name(tile)}.fill(0)" if tile.shape else f"{self.code(tile)} = {TYPES[tile.dtype]}(0)"
-            )
+        if stmt.addresses.mask != TRUE and (tile.shape or tile.mutable or stmt.fill):
+            name, fill = self.code.name(tile), self.code.typed(stmt.fill or const(0, tile.dtype))
+            self.out.line(f"{name}.fill({fill})" if tile.shape else f"{name} = {fill}")
         with self.each_vector(tile, stmt.addresses) as (vector, address):
             if tile.shape:
                 self.out.line(f"load_vector({vector}, {address}, {space})")

@@ -11,7 +11,20 @@ from turnout.dsl.ir.expressions import Source
 from turnout.lowering.emit.prelude import reserved_names
 
 WIDTH = 120
-OWN_NAMES = ("compute", "produce", "kernel", "entry", "arguments", "r", "c", "n", "panel", "blocks", "address")
+OWN_NAMES = (
+    "compute",
+    "produce",
+    "transpose",
+    "kernel",
+    "entry",
+    "arguments",
+    "r",
+    "c",
+    "n",
+    "panel",
+    "blocks",
+    "address",
+)
 
 # CuTe rewrites loops and branches with variables of these names, and would overwrite ours in silence.
 CUTE_NAMES = ("pred", "self", "yield_self", "write_args", "block_args", "then_block", "else_block")

@@ -12,8 +12,9 @@ from turnout.lowering.global_addresses import GlobalAddresses
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import spreads_of
 from turnout.lowering.shared_addresses import shared_address
-from turnout.lowering.spreads import Spread, in_vectors
+from turnout.lowering.spreads import Spread, Threads, in_vectors
 from turnout.lowering.targets import VECTOR_BYTES
+from turnout.lowering.transposes import transposing
 
 
 def address_accesses(launch: Launch) -> None:
@@ -38,7 +39,7 @@ class _Addresser:
         store: Stmt
         match stmt:
             case Load(target=tile, access=access):
-                return m.LoadVectors(tile, self.in_tensor(access, spreads_of(tile), before), "gmem", **at)
+                return m.LoadVectors(tile, self.in_tensor(access, spreads_of(tile), before), "gmem", stmt.fill, **at)
             case Store(value=tile, access=access):
                 store = m.StoreVectors(self.in_tensor(access, spreads_of(tile), before), tile, "gmem", **at)
                 return self.once(store, spreads_of(tile))
@@ -59,19 +60,22 @@ class _Addresser:
                     store = m.StoreVectors(self.vectors(shared, spreads_of(tile), before), tile, "smem", **at)
                 return self.once(store, spreads_of(tile))
             case m.Fill(buffer=buffer, box=box):
-                axis = boxes.unit_axis(box) or 0
-                spreads = self.launch.threads.chunks(box.shape, buffer.dtype, axis)
-                source = self.in_tensor(box, spreads, before)
+                axis, copiers = boxes.unit_axis(box) or 0, self.launch.copiers(stmt.by_producer)
+                spreads = copiers.chunks(box.shape, buffer.dtype, axis)
+                source = self.in_tensor.for_copy(box, copiers, spreads, before)
                 if not self.in_tensor.facts.holds(stmt.wanted):
                     source = source.but(mask=stmt.wanted & source.mask)
                 vectors = in_vectors(spreads, axis, VECTOR_BYTES // buffer.dtype.bytes)
                 destination = shared_address(buffer, stmt.slot, (0, 1), box.shape, vectors, before)
-                return self.once(m.CopyVectors(destination, source, tuple(s.count for s in vectors), **at), spreads)
+                copy = m.CopyVectors(destination, source, tuple(spread.count for spread in vectors), **at)
+                return self.once(copy, spreads, copiers)
+            case m.Transpose():
+                return transposing(stmt, before)
         return None
 
-    def once(self, stmt: Stmt, spreads: Sequence[Spread]) -> Stmt:
+    def once(self, stmt: Stmt, spreads: Sequence[Spread], threads: Threads | None = None) -> Stmt:
         """Of the threads that hold copies of an element, only the first writes it."""
-        threads = self.launch.threads
+        threads = threads or self.launch.threads
         spare = [n for n in range(len(threads.radices)) if not any(n in spread.digits for spread in spreads)]
         copy = m.thread_offset(threads.spread(threads.strides(spare, 1), Layout(1)))
         return When(apply("eq", copy, 0), body=[stmt], **stmt.at) if spare else stmt

@@ -2,28 +2,29 @@
 
 from turnout.dsl.ir.statements import Block, Loop, Region, Stmt, each
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Buffer, Fill, Ring, Shared, TmaStore
+from turnout.lowering.machine import Buffer, Fill, Ring, Role, Shared, TmaStore, Transpose
 
 BARRIER_BYTES = 8
 TICKET_DEPTH = 2
 
 
 def buffers_of(stmt: Stmt) -> list[Buffer]:
-    if isinstance(stmt, Fill | TmaStore):
-        return [stmt.buffer]
+    if isinstance(stmt, Fill | TmaStore | Transpose):
+        return [buffer for buffer in (stmt.buffer, stmt.buffer.raw) if buffer]
     return [value.buffer for value in (*stmt.reads, *stmt.writes) if isinstance(value, Shared)]
 
 
 def allocate_shared(launch: Launch) -> None:
     if launch.schedule.balance:
         if not launch.rings or launch.cluster > 1:
-            raise launch.refuse("balance=True needs a producer warp, so a load that TMA serves, and no cluster")
-        launch.tickets = Ring("ticket", TICKET_DEPTH, "tma", launch.schedule.threads)
+            raise launch.refuse("balance=True needs a producer warp, so a load that it serves, and no cluster")
+        readers = sum(len(role.threads) for role in each(Role, launch.body) if len(role.threads) > 1)
+        launch.tickets = Ring("ticket", TICKET_DEPTH, "tma", readers=readers)
         launch.rings.append(launch.tickets)
     lives: dict[Buffer, range] = {}
     _measure(launch.body, lives, 0)
     _place(launch, lives)
-    stores = [buffer for buffer in lives if buffer in _staging(launch.body) and buffer.depth > launch.groups]
+    stores = [store.buffer for store in each(TmaStore, launch.body) if store.buffer.depth > launch.groups]
     if launch.shared_bytes > launch.target.shared_bytes and stores:
         for buffer in stores:
             buffer.depth = launch.groups
@@ -35,10 +36,6 @@ def allocate_shared(launch: Launch) -> None:
             f"{launch.target.shared_bytes:,}. Give the schedule a smaller tile or a smaller depth",
             max(lives, key=lambda buffer: buffer.bytes).source,
         )
-
-
-def _staging(block: Block) -> set[Buffer]:
-    return {store.buffer for store in each(TmaStore, block)}
 
 
 def _measure(block: Block, lives: dict[Buffer, range], clock: int) -> int:

@@ -1,18 +1,30 @@
-"""Refuses a schedule that names something the kernel lacks, or asks for something the target lacks."""
+"""Refuses a schedule that names something the kernel lacks, and whatever else the target lacks."""
 
 from collections.abc import Iterable, Mapping
 
+from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import mistake
 from turnout.dsl.ir.statements import Load, Program, Share, Tiles, each, walk
+from turnout.dsl.schedule import Schedule
 from turnout.dsl.switches import spell_all
 from turnout.lowering.targets import Target
 
 
 def check_schedule(program: Program, target: Target) -> None:
-    plan, source = program.schedule, each(Tiles, program.body)[0].source
-    stages = {stmt.stage for stmt in walk(program.body) if stmt.stage}
-    loads = {stmt.name for stmt in each(Load, program.body)}
-    tiles = loads | {stmt.name for stmt in each(Share, program.body)}
+    launches = each(Tiles, program.body)
+    for launch in launches:
+        plan = launch.schedule or program.schedule
+        _check(plan, [other for other in launches if (other.schedule or program.schedule) is plan], target)
+    for stmt in walk(launches) if not target.warpgroups else ():
+        if any(value.dtype is e4m3 for value in (*stmt.reads, *stmt.writes)):
+            raise mistake(stmt.source, f"e4m3 needs sm90, and this is compiled for {target.arch}")
+
+
+def _check(plan: Schedule, launches: list[Tiles], target: Target) -> None:
+    source = launches[0].source
+    stages = {stmt.stage for stmt in walk(launches) if stmt.stage}
+    loads = {stmt.name for stmt in each(Load, launches)}
+    tiles = loads | {stmt.name for stmt in each(Share, launches)}
     named: list[tuple[str, Iterable[object], set[str], str]] = [
         ("depth", plan.depth if isinstance(plan.depth, Mapping) else (), loads, "loads"),
         ("layouts", plan.layouts, tiles, "loads and shared tiles"),

@@ -25,7 +25,8 @@ def distribute_work(launch: Launch) -> None:
     )
     clusters = total
     if plan.persistent:
-        clusters = apply("min", total, apply("max", Input("multiprocessors", "", 0, i32) // launch.cluster, 1))
+        usable = Input("multiprocessors", "", 0, i32) - apply("max", work.spare, 0)
+        clusters = apply("min", total, apply("max", usable // launch.cluster, 1))
     launch.blocks = clusters * launch.cluster
     if plan.balance:
         launch.counter = Value("counter", i64)

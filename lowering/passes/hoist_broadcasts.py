@@ -32,7 +32,7 @@ def hoist_broadcasts(launch: Launch) -> None:
             if not repeated:
                 return inner
             if inner not in before:
-                kept = tuple(s if size > 1 else launch.threads.whole(1) for s, size in zip(spreads, expr.shape))
+                kept = launch.threads.projected(spreads, expr.shape)
                 value = Registers("", expr.dtype, expr.shape, spreads=kept) if expr.shape else Value("", expr.dtype)
                 before[inner] = Assign(value, inner, **stmt.at)
             return before[inner].target

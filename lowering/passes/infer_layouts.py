@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 
 from turnout.dsl.dtypes import HALVES
-from turnout.dsl.ir.expressions import Expr, Source, Value, rearranged
+from turnout.dsl.ir.expressions import Expr, Source, Value, rearranged, values_in
 from turnout.dsl.ir.statements import Assign, Load, Matmul, Reduce, Share, Stmt, Store, Total, replace_values, walk
 from turnout.lowering import boxes, matmuls, shared_layouts
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Read, Registers, Shared
+from turnout.lowering.machine import Lift, Read, Registers, Shared
 from turnout.lowering.spreads import Spread
 
 MAX_VALUES = 1024  # of one tile, in one thread
@@ -61,6 +61,14 @@ class _Inference:
                 for value in stmt.reads:
                     self.join(tile, value, None, stmt)
                 self.contiguous(tile, boxes.unit_axis(access), boxes.access_width(access, self.facts))
+            case Lift(ring=ring):
+                copiers = self.launch.copiers(ring.has_barriers)
+                for box in (box for box in stmt.boxes if not box.is_dense):
+                    rows = box.dimensions.index(None)
+                    chunks = copiers.chunks(box.shape, box.tensor.dtype, 1 - rows)
+                    spread, _ = copiers.pooled(chunks[rows], chunks[1 - rows])
+                    for index in (value for at in box.origin for value in values_in(at) if value.shape):
+                        self.assign(self.classes[index, rows], spread, stmt.source, stmt)
             case Share(target=Shared(buffer=buffer), value=Value() as tile):
                 axis = shared_layouts.major_axis(buffer.layout, buffer.dtype)
                 if not any(self.classes[tile, n].run for n in range(len(tile.shape))):

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from turnout.dsl.core import Layout, SwizzledLayout
-from turnout.dsl.ir.dependencies import definitions, depends_on
+from turnout.dsl.dtypes import e4m3, i32
 from turnout.dsl.ir.expressions import Apply, Expr, Value, is_op, rearranged, substitute, with_args
 from turnout.dsl.ir.statements import (
     Assign,
     Block,
-    Box,
+    Declare,
     Load,
     Loop,
     Matmul,
@@ -23,13 +23,15 @@ from turnout.dsl.ir.statements import (
     Stmt,
     each,
     replace_values,
+    stored_tensors,
     transform,
     walk,
 )
 from turnout.lowering import boxes, shared_layouts
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Buffer, Lift, Read, Ring, Shared
-from turnout.lowering.slices import is_recomputable, stored_tensors
+from turnout.lowering.matmuls import TRANSPOSED_BLOCK
+from turnout.lowering.slices import Sources, is_pure
 from turnout.lowering.targets import MAX_THREADS, VECTOR_BYTES, WARPGROUP
 
 
@@ -47,18 +49,22 @@ def lift_loads(launch: Launch) -> None:
 class _Lifter:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.plan, self.facts = launch, launch.schedule, launch.facts()
-        self.defined, self.stored = definitions(launch.body), stored_tensors(launch.body)
+        self.sources, self.stored = Sources(launch.body), stored_tensors(launch.body)
         self.placed: dict[Value, Expr] = {}
         self.views: dict[Value, Expr] = {}  # rearranged tiles, in terms of the tile that they start from
         for stmt in each(Assign, launch.body):
             if is_op(stmt.value, "rearrange") and not stmt.target.mutable and stmt.target.shape == stmt.value.shape:
                 self.views[stmt.target] = substitute(stmt.value, self.views)
         self.operands: dict[Expr, int] = {}  # tile -> the widest panel, in bytes, that its matmuls can read
+        self.majors: dict[Expr, int | None] = {}  # 8-bit tile -> its k axis, along which it must be contiguous
         for product in each(Matmul, launch.body):
             for side, operand in enumerate((product.a, product.b)):
-                tile = rearranged(substitute(operand, self.views))[0]
+                tile, axes = rearranged(substitute(operand, self.views))
                 share = operand.shape[1] // self.plan.warps[1] * operand.dtype.bytes
-                fits = [span for span in shared_layouts.PANEL_BYTES if not (side and launch.wgmma and share % span)]
+                across = side and launch.wgmma and operand.dtype is not e4m3
+                fits = [span for span in shared_layouts.PANEL_BYTES if not (across and share % span)]
+                if operand.dtype is e4m3:
+                    self.majors[tile] = axes[1 - side]
                 self.operands[tile] = min(self.operands.get(tile, 128), max(fits, default=VECTOR_BYTES))
 
     def block(self, block: Block, around: list[Region]) -> Block:
@@ -69,15 +75,17 @@ class _Lifter:
             elif isinstance(stmt, Share):
                 self.place(stmt, len(stmt.target.shape) - 1)
                 result.append(stmt)
-            elif isinstance(stmt, Load) and (stmt.target in self.operands or self.is_named(stmt)):
+            elif isinstance(stmt, Load) and self.is_lifted(stmt):
                 result += self.lift(stmt, around)
             else:
                 result.append(stmt)
         return result
 
-    def is_named(self, load: Load) -> bool:
+    def is_lifted(self, load: Load) -> bool:
         by_depth = isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth
-        return bool(load.target.shape) and (by_depth or load.name in self.plan.layouts)
+        return load.target in self.operands or (
+            bool(load.target.shape) and (by_depth or load.name in self.plan.layouts)
+        )
 
     def depth(self, load: Load, around: list[Region]) -> int:
         depth = self.plan.depth
@@ -89,6 +97,7 @@ class _Lifter:
 
     def place(self, stmt: Load | Share, major: int) -> Shared:
         tile = stmt.target
+        major = major if (demanded := self.majors.get(tile)) is None else demanded
         widest = self.operands.get(tile, shared_layouts.PANEL_BYTES[0])
         layout = self.stated_layout(stmt) or shared_layouts.default_layout(tile.shape, tile.dtype, major, widest)
         buffer = Buffer(stmt.name, tile.dtype, layout, stmt.source)
@@ -114,47 +123,77 @@ class _Lifter:
         access, major = load.access, boxes.unit_axis(load.access)
         shared = self.place(load, len(access.shape) - 1 if major is None else major)
         buffer, depth = shared.buffer, self.depth(load, around)
-        chunk = VECTOR_BYTES // buffer.dtype.bytes
-        copyable = major is not None and shared_layouts.run_along(buffer.layout, buffer.dtype, major) == chunk
-        if not (isinstance(access, Box) and copyable and boxes.is_bulk(access, self.facts)):
-            if depth > 1 and isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth:
-                raise self.launch.refuse(
-                    f"the schedule gives {load.name!r} a depth of {depth}, but only a matrix whose rows are "
-                    "contiguous and aligned to 16 bytes, in memory and in its shared layout, can be loaded ahead",
-                    load.source,
-                )
-            passing = Value(load.name, buffer.dtype, access.shape)
-            return [load.but(target=passing), Share(shared, passing, load.name, **load.at)]
-
-        obstacle = self.obstacle(load.reads)
+        obstacle = self.obstacle(load.reads, around)
         if access.tensor in self.stored:
             obstacle = f"the same launch stores to {access.tensor.name}"
+        by_producer = (
+            self.launch.wgmma
+            and self.plan.threads + WARPGROUP <= MAX_THREADS
+            and not obstacle
+            and not self.obstacle(tuple(value for region in around for value in region.reads), around)
+        )
+        landing = buffer
+        crosswise = major is not None and self.majors.get(load.target) == 1 - major
+        if (
+            major is not None
+            and crosswise
+            and by_producer
+            and not any(size % TRANSPOSED_BLOCK for size in access.shape)
+        ):
+            layout = shared_layouts.default_layout(access.shape, buffer.dtype, major)
+            landing = Buffer(f"{load.name}_raw", buffer.dtype, layout, load.source)
+        chunk = VECTOR_BYTES // buffer.dtype.bytes
+        copyable = major is not None and shared_layouts.run_along(landing.layout, buffer.dtype, major) == chunk
+        if not (copyable and load.fill is None and boxes.is_bulk(access, self.facts)):
+            if depth > 1 and isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth:
+                raise self.launch.refuse(
+                    f"the schedule gives {load.name!r} a depth of {depth}, but only a matrix with no fill, whose rows "
+                    "are contiguous and aligned to 16 bytes, in memory and in its shared layout, can be loaded ahead",
+                    load.source,
+                )
+            return _through_registers(load, shared)
         if obstacle and depth > 1:
             raise self.launch.refuse(
                 f"the schedule gives {load.name!r} a depth of {depth}, but it cannot be loaded ahead: {obstacle}. "
                 f"Give it a depth of 1, as in depth={{{load.name!r}: 1, ...: {depth}}}",
                 load.source,
             )
-        panels = shared_layouts.as_panels(buffer.layout, buffer.dtype)
-        by_producer = (
-            self.launch.wgmma
-            and self.plan.threads + WARPGROUP <= MAX_THREADS
-            and panels is not None
-            and boxes.suits_tma(access, self.facts)
-            and not self.obstacle(tuple(value for region in around for value in region.reads))
-        )
-        engine = "here" if obstacle else "tma" if by_producer else "ahead"
-        if engine == "tma":
-            buffer.depth, buffer.asynchronous = depth, True
-        return [Lift((shared,), Ring(load.name, depth, engine), (access,), **load.at)]
+        if obstacle and not access.is_dense:  # Its indices have a layout of their own.
+            return _through_registers(load, shared)
+        if not by_producer:
+            return [Lift((shared,), Ring(load.name, depth, "here" if obstacle else "ahead"), (access,), **load.at)]
 
-    def obstacle(self, values: tuple[Value, ...]) -> str | None:
-        """Why these scalars cannot be worked out ahead of time, if they cannot."""
-        for value in depends_on(values, self.defined):
-            if value in self.defined and not is_recomputable(stmt := self.defined[value], self.stored):
-                what = "a variable" if value.mutable else "a result of the launch itself"
-                return f"its address depends on {f'`{value.name}`, ' * bool(value.name)}{what} from {stmt.source}"
+        panels = shared_layouts.as_panels(landing.layout, buffer.dtype)
+        box = boxes.for_tma(access, self.facts) if panels else None
+        ring = Ring(landing.name, depth, "tma" if box else "copy")
+        if landing is not buffer:
+            buffer.raw, ring, self.launch.transposes = landing, Ring(load.name, depth, "transpose", ring), True
+        for filled in (landing, buffer):
+            filled.depth, filled.asynchronous = depth, True
+        return [Lift((shared,), ring, (box or access,), **load.at)]
+
+    def obstacle(self, values: tuple[Value, ...], around: list[Region]) -> str | None:
+        """Why these values cannot be worked out ahead of a load in these regions, if they cannot."""
+        loops = {region for region in around if isinstance(region, Loop)}
+        for value, writers in self.sources(values).items():
+            for stmt in writers:
+                if value.mutable:  # A scalar that is settled before the load's loops start is as good as a constant.
+                    ahead = not value.shape and loops.isdisjoint(self.sources.around[stmt])
+                    ahead &= isinstance(stmt, Declare | Assign)
+                elif isinstance(stmt, Load) and value.shape:
+                    ahead = value.dtype is i32 and is_pure(stmt, self.stored) and not self.is_lifted(stmt)
+                else:
+                    ahead = isinstance(stmt, Region) or is_pure(stmt, self.stored)
+                if not ahead:
+                    what = "a variable" if value.mutable else "a result of the launch itself"
+                    name = f"`{value.name}`, " * bool(value.name)
+                    return f"its address depends on {name}{what} from {writers[0].source}"
         return None
+
+
+def _through_registers(load: Load, shared: Shared) -> Block:
+    passing = Value(load.name, shared.dtype, shared.shape)
+    return [load.but(target=passing), Share(shared, passing, load.name, **load.at)]
 
 
 def _join_rings(block: Block) -> Block:
@@ -171,7 +210,8 @@ def _join_rings(block: Block) -> Block:
         for stmt in region.body:
             if isinstance(stmt, Lift):
                 kind = (stmt.ring.depth, stmt.ring.engine, stmt.stage, users[stmt.target[0]])
-                if last and kind == (last.ring.depth, last.ring.engine, last.stage, users[last.target[0]]):
+                alike = last and kind == (last.ring.depth, last.ring.engine, last.stage, users[last.target[0]])
+                if last and alike and not stmt.ring.raw:
                     del body[last]
                     ring = Ring(f"{last.ring.name}_{stmt.ring.name}", stmt.ring.depth, stmt.ring.engine)
                     stmt = stmt.but(target=last.target + stmt.target, ring=ring, boxes=last.boxes + stmt.boxes)

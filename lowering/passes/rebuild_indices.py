@@ -1,27 +1,26 @@
 """Rebuilds constant and index tiles at each use, so that one of them never needs two layouts.
 
-A rebuilt tile keeps only the axes along which it varies: a row index costs a thread one value for each row.
+A rebuilt tile keeps only the axes along which it varies: a row index costs a thread one value for each row. Indices
+that are looked up in a table, as pages are, are rebuilt too, by whichever threads do the access.
 """
 
 from dataclasses import replace
 
-from turnout.dsl.ir.expressions import Expr, Value, is_op, nodes, substitute
-from turnout.dsl.ir.statements import Assign, Block, Load, Stmt, each, transform
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.dependencies import definitions, depends_on
+from turnout.dsl.ir.expressions import Expr, Value, is_op, nodes, substitute, values_in
+from turnout.dsl.ir.statements import Assign, Block, Load, Stmt, Store, stored_tensors, transform, walk
 from turnout.lowering.launch import Launch
 
 INLINE_NODES = 24
 
 
 def rebuild_indices(launch: Launch) -> None:
-    recipes: dict[Value, Assign] = {}
-    for stmt in each(Assign, launch.body):
-        pure = all(value in recipes or not (value.shape or value.mutable) for value in stmt.reads)
-        if pure and stmt.target.shape and not stmt.target.mutable:
-            recipes[stmt.target] = stmt
+    recipes = _recipes(launch.body)
     order = {value: n for n, value in enumerate(recipes)}
 
     def rebuilt(user: Stmt) -> Block | None:
-        if isinstance(user, Assign) and user.target in recipes:
+        if isinstance(user, Assign | Load) and user.target in recipes:
             return []
         needed = [value for value in user.reads if value in recipes]
         seen = set(needed)
@@ -40,9 +39,16 @@ def rebuild_indices(launch: Launch) -> None:
             return copy
 
         for value in sorted(seen, key=order.__getitem__):
-            expr = recipes[value].value
+            recipe = recipes[value]
+            if isinstance(recipe, Load):
+                built[value] = replace(value)
+                block.append(
+                    recipe.map(lambda expr: substitute(expr, built)).but(target=built[value], stage=user.stage)
+                )
+                continue
+            expr = recipe.value
             if is_op(expr, "rearrange"):  # It relabels a tile of the full shape.
-                (tile,) = recipes[value].reads
+                (tile,) = recipe.reads
                 built[value] = stated(value, substitute(expr, {tile: stated(tile, built[tile], True)}), True)
                 continue
             expr = substitute(expr, built)
@@ -53,3 +59,22 @@ def rebuild_indices(launch: Launch) -> None:
         return [*block, user.map(lambda expr: substitute(expr, built))]
 
     launch.body = transform(launch.body, rebuilt)
+
+
+def _recipes(body: Block) -> dict[Value, Assign | Load]:
+    accesses = [stmt.access for stmt in walk(body) if isinstance(stmt, Load | Store)]
+    indices = [
+        value for access in accesses for expr in access.expressions() for value in values_in(expr) if value.shape
+    ]
+    looked_up, stored = depends_on(indices, definitions(body)), stored_tensors(body)
+    recipes: dict[Value, Assign | Load] = {}
+    for stmt in walk(body):
+        if not isinstance(stmt, Assign | Load) or not stmt.target.shape or stmt.target.mutable:
+            continue
+        if isinstance(stmt, Load) and (
+            stmt.target not in looked_up or stmt.target.dtype is not i32 or stmt.access.tensor in stored
+        ):
+            continue
+        if all(value in recipes or not (value.shape or value.mutable) for value in stmt.reads):
+            recipes[stmt.target] = stmt
+    return recipes

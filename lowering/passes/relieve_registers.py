@@ -1,4 +1,6 @@
-"""Where accumulators fill most of the registers, has a loop work its addresses out again on every trip.
+"""Where registers are short, has a loop work its addresses out again on every trip.
+
+They are short where accumulators fill most of them, and in producer warps that copy, which have given theirs away.
 
 The backend hoists whatever depends on the thread's index alone, and then spills accumulators to make room for it.
 So the index is made to look as if it changed with each trip, by a zero that the backend cannot see through. Only the
@@ -10,9 +12,9 @@ import math
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import Expr, Value, apply, values_in
-from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Stmt, each, replace_values, transform
+from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Stmt, Tiles, each, replace_values, transform
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import BLOCK, THREAD, LoadMatrices, Mma, spreads_of
+from turnout.lowering.machine import BLOCK, THREAD, LoadMatrices, Mma, Role, spreads_of
 
 CROWDED = 192  # accumulator registers, of a thread's 255
 
@@ -50,7 +52,16 @@ def relieve_registers(launch: Launch) -> None:
         end = crowded[-1] + 1
         return [region.but(body=[*body[:end], *after, *replace_values(body[end:], {THREAD: thread})])]
 
-    launch.body = transform(launch.body, within)
+    def every_trip(region: Stmt) -> Block | None:
+        if not isinstance(region, Loop | Tiles):
+            return None
+        prologue, _, thread = afresh(region.target - region.start if isinstance(region, Loop) else region.target[0])
+        return [region.but(body=prologue + replace_values(region.body, {THREAD: thread}))]
+
+    launch.body = [
+        role.but(body=transform(role.body, every_trip if role.name == "produce" and len(role.threads) > 1 else within))
+        for role in each(Role, launch.body)
+    ]
 
 
 def _is_crowded(stmt: Stmt) -> bool:

@@ -32,7 +32,7 @@ from turnout.dsl.ir.statements import (
 from turnout.dsl.schedule import Lag
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Lift
-from turnout.lowering.slices import recomputable_part, stored_tensors
+from turnout.lowering.slices import recomputable_part, written_tensors
 
 
 @dataclass
@@ -55,13 +55,13 @@ class _Part:
 
 
 def rotate_stages(launch: Launch) -> None:
-    stored = stored_tensors(launch.body)
+    written = written_tensors(launch.body)
 
     def rotated(loop: Stmt) -> Block | None:
         if not isinstance(loop, Loop) or loop.stage:
             return None
-        scalars = recomputable_part(loop.body, stored)  # Each copy of the body works these out for its own trip.
-        rest = [stmt for stmt in loop.body if stmt not in set(scalars)]
+        scalars = recomputable_part(loop.body, written)  # Each copy of the body works these out for its own trip.
+        rest = [stmt for stmt in loop.body if stmt not in scalars]
         if not any(stmt.stage in launch.schedule.stages for stmt in rest):
             return None
         parts = _parts(launch, rest)

@@ -21,14 +21,14 @@ def route_stores(launch: Launch) -> None:
     accesses = Counter(stmt.access.tensor for stmt in walk(launch.body) if isinstance(stmt, Load | Store))
     accesses.update(box.tensor for lift in each(Lift, launch.body) for box in lift.boxes)
     in_loops = {stmt for loop in each(Loop, launch.body) for stmt in each(Store, loop.body)}
-    # Rings that TMA fills keep their memory to the end, so a whole tile would seldom fit beside them.
-    has_room = not any(lift.ring.engine == "tma" for lift in each(Lift, launch.body))
+    # Rings that the producer fills keep their memory to the end, so a whole tile would seldom fit beside them.
+    has_room = not any(lift.ring.has_barriers for lift in each(Lift, launch.body))
 
     def routed(stmt: Stmt) -> Block | None:
         if not isinstance(stmt, Store) or stmt in in_loops:
             return None
         box, tile = stmt.access, stmt.value
-        if not (isinstance(box, Box) and isinstance(tile, Registers) and boxes.is_bulk(box, facts)):
+        if not (box.is_dense and isinstance(tile, Registers) and boxes.is_bulk(box, facts)):
             return None
         axis = boxes.unit_axis(box)
         assert axis is not None
@@ -36,8 +36,9 @@ def route_stores(launch: Launch) -> None:
         if written * tile.dtype.bytes >= SECTOR_BYTES or written >= tile.shape[axis]:
             return None
         # Nothing orders a TMA store against the launch's other accesses, so it must be the only one.
-        if accesses[box.tensor] == 1 and axis == 1 and _suits_tma(launch, box, tile, facts):
-            return [_by_tma(launch, stmt, box, tile)]
+        clipped = boxes.for_tma(box, facts)
+        if clipped and accesses[box.tensor] == 1 and axis == 1 and _suits_tma(launch, box, tile, facts):
+            return [_by_tma(launch, stmt, clipped, tile)]
         return _staged(launch, stmt, tile, axis) if has_room else None
 
     launch.body = transform(launch.body, routed)
@@ -49,7 +50,6 @@ def _suits_tma(launch: Launch, box: Box, tile: Registers, facts: Facts) -> bool:
         and tile.dtype in HALVES
         and matmuls.has_fragments(launch, tile.shape)
         and tile.spreads == matmuls.accumulator_spreads(launch, tile.shape)
-        and boxes.suits_tma(box, facts)
         and all(facts.holds(start >= 0) for start in box.origin)
     )
 
@@ -62,7 +62,8 @@ def _by_tma(launch: Launch, store: Store, box: Box, tile: Registers) -> TmaStore
     slots = 2 if columns // panel[1] % 2 == 0 else 1
     layout = shared_layouts.panels(panel, tile.dtype, 1, span)
     staging = Buffer(f"{box.tensor.name}_staging", tile.dtype, layout, store.source, slots * launch.groups, True)
-    return TmaStore(boxes.tensor_map(box, GROUP_ROWS, span), staging, box.origin, tile, **store.at)
+    tensor_map = boxes.tensor_map(box, GROUP_ROWS, span)
+    return TmaStore(tensor_map, staging, boxes.tma_coordinates(box, tensor_map), tile, **store.at)
 
 
 def _staged(launch: Launch, store: Store, tile: Registers, axis: int) -> Block:

@@ -36,7 +36,7 @@ def _block(block: Block) -> Block:
     result: Block = []
     moved: dict[Value, Expr] = {}
     for stmt in block:
-        if isinstance(stmt, Lift) and stmt.ring.engine != "tma":
+        if isinstance(stmt, Lift) and not stmt.ring.has_barriers:
             # Rotation may have left a copy of this load in a loop, so these tiles get buffers of their own.
             moved |= {
                 tile: replace(tile, buffer=replace(tile.buffer, depth=1, pipelined=False)) for tile in stmt.target

@@ -23,7 +23,7 @@ def skip_if_one(launch: Launch) -> None:
         served.add(stmt.stage)
         (factor,) = factors
         shape = factor.shape or (1,) * len(target.shape)
-        spreads = tuple(s if size > 1 else launch.threads.whole(1) for s, size in zip(target.spreads, shape))
+        spreads = launch.threads.projected(target.spreads, shape)
         differs, needed = Registers("differs", boolean, shape, spreads=spreads), Value("needed", boolean)
         # Among mma.sync, ptxas would predicate the multiplies, and they would still be issued. It keeps a branch
         # that holds a commit, and an empty group changes nothing.

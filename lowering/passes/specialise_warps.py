@@ -1,13 +1,16 @@
-"""Gives the loads that TMA serves to a producer warp, with a copy of the scalars and loops that they need.
+"""Gives loads to a producer warpgroup, with a copy of the scalars, indices and loops that they need.
+
+One thread starts TMA, and all share the cp.async of what TMA cannot move. If 8-bit tiles must be transposed, the last
+two warps do that instead: they consume one ring, and fill another.
 
 Each ring has a full and an empty barrier for each slot. Both roles count their way through the slots, and the
 counts carry over between work items. Byte and arrival counts follow from the tiles and the warps.
 """
 
 import math
+from collections.abc import Callable
 
 from turnout.dsl.dtypes import i32
-from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import ZERO, Expr, Value, apply, as_expr
 from turnout.dsl.ir.statements import (
     Assign,
@@ -19,6 +22,7 @@ from turnout.dsl.ir.statements import (
     Region,
     Stmt,
     Tiles,
+    When,
     clone,
     each,
     reads,
@@ -26,9 +30,30 @@ from turnout.dsl.ir.statements import (
     walk,
 )
 from turnout.lowering import boxes, shared_layouts
-from turnout.lowering.launch import Launch
-from turnout.lowering.machine import BLOCK, Acquire, Await, Bind, Buffer, Lift, Release, Ring, Role, TmaLoad
+from turnout.lowering.launch import TRANSPOSERS, Launch
+from turnout.lowering.machine import (
+    BLOCK,
+    THREAD,
+    WARP_INDEX,
+    Acquire,
+    Await,
+    AwaitCopies,
+    Bind,
+    Buffer,
+    Commit,
+    Expect,
+    Fill,
+    Lift,
+    Publish,
+    Release,
+    Ring,
+    Role,
+    TmaLoad,
+    Transpose,
+)
 from turnout.lowering.passes.simplify import without_dead_code
+from turnout.lowering.slices import Sources
+from turnout.lowering.targets import WARPGROUP
 
 SWIZZLE_ROWS = 8  # A box must start where the swizzle's pattern does.
 
@@ -37,19 +62,23 @@ def specialise_warps(launch: Launch) -> None:
     (work,) = launch.body
     assert isinstance(work, Tiles)
     lifts = each(Lift, work.body)
-    launch.rings = list(dict.fromkeys(lift.ring for lift in lifts))
+    launch.rings = list(dict.fromkeys(ring for lift in lifts for ring in (lift.ring, lift.ring.raw) if ring))
     per_thread = _released_by_every_thread(work)
     sharing = _sharing(launch, work, per_thread)
     for ring in launch.rings:
         ring.multicast = any(sharing[tile.buffer] for lift in lifts if lift.ring is ring for tile in lift.target)
         readers = launch.schedule.threads if ring in per_thread else launch.groups
         ring.readers = readers * (launch.cluster if ring.multicast else 1)
+        ring.writers = {"tma": 1, "copy": launch.producers.count, "transpose": TRANSPOSERS.count}[ring.engine]
+    for raw in (ring.raw for ring in launch.rings if ring.raw):
+        raw.readers = TRANSPOSERS.count
     if launch.cluster > 1 and not any(ring.multicast for ring in launch.rings):
         raise launch.refuse(
             f"cluster={launch.schedule.cluster} has nothing to multicast: no matmul operand that TMA loads is the "
             "same, in the same loops, for neighbouring work items"
         )
     roles = [_producer(launch, work, sharing)] if launch.rings else []
+    roles += [_transposer(launch, work)] if launch.transposes else []
     launch.body = [*roles, _consumer(launch, work, per_thread)]
 
 
@@ -70,6 +99,10 @@ def _counts(launch: Launch) -> tuple[dict[Ring, Value], Block]:
     return counts, [stmt for count in counts.values() for stmt in (Declare(count), Assign(count, ZERO))]
 
 
+def _slot(ring: Ring, count: Value) -> Assign:
+    return Assign(Value(f"{ring.name}_slot", i32), apply("umod", count, ring.depth) if ring.depth > 1 else ZERO)
+
+
 def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
     counts, declarations = _counts(launch)
 
@@ -82,9 +115,7 @@ def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
         for n, stmt in enumerate(region.body):
             if isinstance(stmt, Lift):
                 ring, count, at = stmt.ring, counts[stmt.ring], stmt.at
-                slot = Assign(
-                    Value(f"{ring.name}_slot", i32), apply("umod", count, ring.depth) if ring.depth > 1 else ZERO
-                )
+                slot = _slot(ring, count)
                 body += [Await(ring, count, **at), slot, Bind(stmt.target, slot.target, **at), Assign(count, count + 1)]
                 last = max(m for m, values in enumerate(read) if not values.isdisjoint(stmt.target))
                 releases.setdefault(last, []).append(Release(ring, count - 1, ring in per_thread))
@@ -92,36 +123,75 @@ def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
                 body += [stmt, *releases.get(n, ())]
         return [region.but(body=body)]
 
-    return Role("compute", body=declarations + transform([work], waiting))
+    return Role(
+        "compute",
+        range(launch.block_threads)[-launch.schedule.threads :],
+        body=declarations + transform([work], waiting),
+    )
 
 
-def _producer(launch: Launch, work: Tiles, sharing: dict[Buffer, tuple[int, ...]]) -> Role:
+def _sliced(launch: Launch, work: Tiles, serve: Callable[[Lift, dict[Ring, Value]], Block]) -> Block:
+    """What `serve` does for each load, in a copy of as much of the work as that needs."""
     counts, declarations = _counts(launch)
 
     def needed(stmt: Stmt) -> Block | None:
-        scalar = isinstance(stmt, Assign | Load) and not stmt.target.shape and not stmt.target.mutable
-        return None if scalar or isinstance(stmt, Lift | Region) else []
+        if isinstance(stmt, Tiles | When):
+            return [stmt.but(body=_deep_ring_first(stmt.body))]
+        return None if isinstance(stmt, Assign | Load | Declare | Lift | Region) else []
 
-    def loading(lift: Stmt) -> Block | None:
-        if not isinstance(lift, Lift):
-            return None
-        count = counts[lift.ring]
-        block: Block = [
-            Acquire(lift.ring, count, sum(math.prod(t.shape) * t.dtype.bytes for t in lift.target), **lift.at)
-        ]
-        for tile, box in zip(lift.target, lift.boxes):
-            block += _boxes(launch, lift, count, tile.buffer, box, sharing[tile.buffer])
+    body = transform(transform([work], needed), lambda stmt: serve(stmt, counts) if isinstance(stmt, Lift) else None)
+    return clone(without_dead_code(declarations + body))
+
+
+def _producer(launch: Launch, work: Tiles, sharing: dict[Buffer, tuple[int, ...]]) -> Role:
+    copies = any(ring.engine == "copy" for ring in launch.rings)
+
+    def loading(lift: Lift, counts: dict[Ring, Value]) -> Block:
+        ring, at = lift.ring.raw or lift.ring, lift.at
+        count = counts[ring]
+        block: Block = [Acquire(ring, count, **at)]
+        if ring.engine == "copy":
+            block.append(slot := _slot(ring, count))
+            for tile, box in zip(lift.target, lift.boxes):
+                block.append(Fill(tile.buffer.raw or tile.buffer, slot.target, box, by_producer=True, **at))
+            block.append(Publish(ring, count, **at))
+        else:
+            loads: Block = [Expect(ring, count, sum(math.prod(t.shape) * t.dtype.bytes for t in lift.target))]
+            for tile, box in zip(lift.target, lift.boxes):
+                loads += _boxes(launch, ring, count, tile.buffer.raw or tile.buffer, box, sharing[tile.buffer])
+            loads = [load.but(**at) for load in loads]
+            if copies:  # After a wait by one lane, ptxas takes the warp for diverged, and drops its uniform registers.
+                block = [When(apply("eq", WARP_INDEX, 0), body=[*block, When(apply("eq", THREAD, 0), body=loads)])]
+            else:
+                block += loads
         return [*block, Assign(count, count + 1)]
 
-    (sliced,) = transform([work], needed)
-    assert isinstance(sliced, Tiles)
-    body = transform([sliced.but(body=_deep_ring_first(sliced.body))], loading)
-    return Role("produce", body=without_dead_code(declarations + clone(body)))
+    drain: Block = [Commit(), AwaitCopies(0)] if copies else []
+    return Role("produce", range(launch.producers.count if copies else 1), body=_sliced(launch, work, loading) + drain)
+
+
+def _transposer(launch: Launch, work: Tiles) -> Role:
+    def turning(lift: Lift, counts: dict[Ring, Value]) -> Block:
+        ring, count, at = lift.ring, counts[lift.ring], lift.at
+        if not ring.raw:
+            return []
+        slot = _slot(ring, count)
+        return [
+            Await(ring.raw, count, **at),
+            Acquire(ring, count, **at),
+            slot,
+            Transpose(lift.target[0].buffer, slot.target, **at),
+            Publish(ring, count, **at),
+            Release(ring.raw, count, every_thread=True, **at),
+            Assign(count, count + 1),
+        ]
+
+    return Role("transpose", range(WARPGROUP)[-TRANSPOSERS.count :], body=_sliced(launch, work, turning))
 
 
 def _deep_ring_first(body: Block) -> Block:
     """A ring of one slot frees late in the previous item. The next ring need not wait behind it, so it goes first."""
-    lifts = [stmt for stmt in body if isinstance(stmt, Lift | Region)][:2]
+    lifts = [stmt for stmt in body if each(Lift, [stmt])][:2]
     match lifts:
         case [Lift(ring=Ring(depth=1)) as shallow, Lift(ring=Ring(depth=depth)) as deep] if depth > 1:
             body = [stmt for stmt in body if stmt is not shallow]
@@ -131,12 +201,12 @@ def _deep_ring_first(body: Block) -> Block:
 
 def _sharing(launch: Launch, work: Tiles, per_thread: set[Ring]) -> dict[Buffer, tuple[int, ...]]:
     """For each buffer, the axes of the cluster along which blocks load the same tiles at the same points."""
-    defined = definitions(work.body)
+    sources = Sources(work.body)
     axes = [n for n, size in enumerate(launch.schedule.cluster) if size > 1]
     sharing: dict[Buffer, tuple[int, ...]] = {}
 
     def varies(values: list[Value]) -> list[int]:
-        needed = depends_on(values, defined)
+        needed = sources(values)
         return [n for n in axes if work.target[n] in needed]
 
     # Blocks release each other's slots, so all must meet every ring in step.
@@ -148,11 +218,12 @@ def _sharing(launch: Launch, work: Tiles, per_thread: set[Ring]) -> dict[Buffer,
             same = tuple(n for n in axes if n not in differs and n in sharing.get(tile.buffer, axes))
             rows = box.shape[1 - (boxes.unit_axis(box) or 0)]
             divides = rows % (SWIZZLE_ROWS * math.prod(launch.schedule.cluster[n] for n in same)) == 0
-            sharing[tile.buffer] = same if in_step and divides and lift.ring not in per_thread else ()
+            multicasts = lift.ring.engine == "tma" and lift.ring not in per_thread
+            sharing[tile.buffer] = same if in_step and divides and multicasts else ()
     return sharing
 
 
-def _boxes(launch: Launch, lift: Lift, count: Value, buffer: Buffer, box: Box, shared_along: tuple[int, ...]) -> Block:
+def _boxes(launch: Launch, ring: Ring, count: Value, buffer: Buffer, box: Box, shared_along: tuple[int, ...]) -> Block:
     """One TMA instruction for each panel, and for each 256 rows. Blocks that share a tile each load some rows."""
     found = shared_layouts.as_panels(buffer.layout, buffer.dtype)
     assert found is not None
@@ -166,10 +237,10 @@ def _boxes(launch: Launch, lift: Lift, count: Value, buffer: Buffer, box: Box, s
     for column in range(0, box.shape[major], width):
         for first in range(0, own_rows, rows):
             row = part * own_rows + first
-            coordinates = [box.origin[n] for n in tensor_map.dimensions]
+            coordinates = list(boxes.tma_coordinates(box, tensor_map))
             coordinates[:2] = coordinates[0] + column, coordinates[1] + row
             offset = row * span + column * all_rows * buffer.dtype.bytes
-            block.append(TmaLoad(lift.ring, count, tensor_map, buffer, offset, tuple(coordinates), mask, **lift.at))
+            block.append(TmaLoad(ring, count, tensor_map, buffer, offset, tuple(coordinates), mask))
     return block
 
 

@@ -33,7 +33,7 @@ from turnout.dsl.core import (
     zipped_divide,
     zipped_product,
 )
-from turnout.dsl.declarations import Strides
+from turnout.dsl.declarations import Strides, absent
 from turnout.dsl.errors import Error
 from turnout.dsl.schedule import Schedule, lag
 from turnout.dsl.switches import Flag, Switch
@@ -59,11 +59,12 @@ from turnout.dsl.tracing.functions import (
     zeros,
 )
 from turnout.dsl.tracing.tiles import Index, Tile
-from turnout.dsl.tracing.views import In, InOut, Out, View, load, store
+from turnout.dsl.tracing.views import In, InOut, Out, View, given, load, store
 
 # Typed as Any, so that a type checker accepts them as annotations too: `scale: tn.f32`.
 f16: Any = _dtypes.f16
 bf16: Any = _dtypes.bf16
+e4m3: Any = _dtypes.e4m3
 f32: Any = _dtypes.f32
 i32: Any = _dtypes.i32
 boolean: Any = _dtypes.boolean
@@ -73,12 +74,12 @@ sm80, sm86, sm90 = Arch.sm80, Arch.sm86, Arch.sm90
 # fmt: off
 __all__ = [  # noqa: RUF022
     # Kernels, their signatures, axes and schedules
-    "kernel", "Kernel", "open_bundle", "Error", "In", "Out", "InOut", "Strides", "f16", "bf16", "f32", "i32",
-    "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag",
+    "kernel", "Kernel", "open_bundle", "Error", "In", "Out", "InOut", "Strides", "absent", "f16", "bf16", "e4m3",
+    "f32", "i32", "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag",
     # The language
     "View", "Tile", "Index", "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
     "zeros", "indices", "where", "minimum", "maximum", "clamp", "cdiv", "floor", "exp", "exp2", "log", "log2", "sqrt",
-    "rsqrt", "tanh",
+    "rsqrt", "tanh", "given",
     # Layouts and their algebra
     "Layout", "Swizzle", "blocked_product", "coalesce", "complement", "composition", "concatenate", "downcast",
     "equivalent", "filter", "flat_divide", "flatten", "left_inverse", "logical_divide", "logical_product",

@@ -5,11 +5,12 @@ from functools import cache
 
 from turnout.dsl.interpreter import interpret
 from turnout.dsl.ir.host import HostProgram
-from turnout.dsl.ir.statements import Program, Tiles, each, walk
+from turnout.dsl.ir.statements import Program, Tiles, each, stored_tensors, walk
 from turnout.runtime.arguments import Call
 from turnout.runtime.dispatch import Run
 from turnout.runtime.formulas import evaluate
 from turnout.runtime.places import Host
+from turnout.runtime.strides import check_writable
 from turnout.runtime.tensors import as_array
 
 
@@ -32,6 +33,8 @@ def _say_once() -> None:
 
 def interpreted(program: Program, call: Call) -> Run:
     """Refuses what a compiled variant would: a failed requirement, or host arithmetic that overflows."""
+    for tensor in stored_tensors(program.body):
+        check_writable(tensor.name, call.tensors[tensor.name])
     host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
     read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
     evaluate(HostProgram(host, read).steps, (), call.inputs)

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, overload
 
 from turnout import _host
@@ -54,14 +54,19 @@ class Kernel:
 @overload
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
-def kernel(*, schedule: Schedule | Callable[..., Schedule]) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Any = None, /, *, schedule: Schedule | Callable[..., Schedule] | None = None) -> Any:
-    """Makes a kernel of a function. `schedule` is one, or a function of `arch` and any axes that returns one."""
+def kernel(
+    *, schedule: Schedule | Callable[..., Schedule] = ..., default_variants: Sequence[Mapping[str, Any]] = ...
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(function: Any = None, /, *, schedule: Any = None, default_variants: Any = ()) -> Any:
+    """Makes a kernel of a function. `schedule` is one, or a function of `arch` and any axes that returns one.
+
+    `default_variants` lists the sets that a build makes unless it is told otherwise, each a dict from axes to values.
+    """
     if function is None:
-        return functools.partial(kernel, schedule=schedule)
+        return functools.partial(kernel, schedule=schedule, default_variants=default_variants)
     if not inspect.isfunction(function):
         raise KernelError(f"tn.kernel decorates a function, not {function!r}; a schedule goes in as schedule=...")
-    made = Kernel(function.__name__, _FromSource(Definition(function, schedule or Schedule())))
+    made = Kernel(function.__name__, _FromSource(Definition(function, schedule or Schedule(), default_variants)))
     made.__doc__, made.__module__, made.__qualname__ = function.__doc__, function.__module__, function.__qualname__
     return made
 
@@ -93,8 +98,8 @@ class _FromBundle:
     def __init__(self, bundle: Bundle, name: str) -> None:
         self.bundle, self.name, self.interface = bundle, name, bundle.kernels[name].interface
 
-    def compiled(self, arch: Arch, choice: Choice) -> Compiled:
-        return self.bundle.load(self.bundle.find(self.name, arch, choice))
+    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
+        return self.bundle.load(self.bundle.find(self.name, arch, choice, pinned))
 
     def interpreted(self, arch: Arch, call: Call) -> Run:
         raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
@@ -117,12 +122,12 @@ class _FromSource:
     def interpreted(self, arch: Arch, call: Call) -> Run:
         return _host.interpreted(self.traced(arch, call.choice), call)
 
-    def compiled(self, arch: Arch, choice: Choice) -> Compiled:
-        """From the first bundle in TURNOUT_BUNDLE that has the variant, or else from the cache or the compiler."""
+    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
+        """From the first bundle in TURNOUT_BUNDLE that can serve the call, or else from the cache or the compiler."""
         misses = []
         for folder in bundle_folders():
             try:
-                if found := self.in_bundle(Bundle(folder), arch, choice):
+                if found := self.in_bundle(Bundle(folder), arch, choice, pinned):
                     return found
             except VariantError as miss:
                 misses.append(str(miss))
@@ -141,7 +146,7 @@ class _FromSource:
                 raise VariantError(f"{missed}. It cannot be compiled here: {absent}") from None
         return lowered.compile()
 
-    def in_bundle(self, bundle: Bundle, arch: Arch, choice: Choice) -> Compiled | None:
+    def in_bundle(self, bundle: Bundle, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled | None:
         name = self.definition.name
         built = bundle.kernels.get(name)
         if built is None:
@@ -150,8 +155,8 @@ class _FromSource:
         fixed = built.shipped and is_shipped(self.definition)
         if built.interface.axes.keys() != choice.keys() or (fixed and not built.interface.same_as(self.interface)):
             raise _stale(f"{name} in the bundle {bundle.folder} has other arguments or axes than this one")
-        variant = bundle.find(name, arch, choice)
-        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, choice)):
+        variant = bundle.find(name, arch, choice, pinned)
+        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, variant.choice)):
             raise _stale(f"{name} in the bundle {bundle.folder} was built from other source or another schedule")
         return bundle.load(variant)
 

@@ -95,7 +95,7 @@ def indexed_tile(x, y):
     tile(x)[3]  # here
 
 
-@mistake("@ needs two f16 or two bf16 tiles, not f32 and f16")
+@mistake("@ needs two f16, two bf16 or two e4m3 tiles, not f32 and f16")
 def matmul_dtype(x, y):
     tile(x).to(tn.f32) @ tile(x)  # here
 
@@ -167,7 +167,7 @@ def broken_order(x, y):
             tn.store(y.tiled(64, 64)[j, 0], made.to(tn.f32))  # here
 
 
-@mistake("split=True needs one comparison")
+@mistake("split=True needs comparisons")
 def unsplittable(x, y):
     for j in tn.loop(4):
         with tn.when(j % 2 == 0, split=True):  # here
@@ -192,6 +192,48 @@ def overlapping_layout(x, y):
 @mistake(r"wgmma cannot read 'x' in the layout .*\(_72,_1\)", tn.sm90, layouts={"x": tn.Layout((64, 64), (72, 1))})
 def layout_unknown_to_wgmma(x, y):
     keep(y, tile(x) @ tile(x))  # here
+
+
+@mistake("a tile that indexes a view must hold i32, not f16")
+def float_indices(x, y):
+    x[tile(x)]  # here
+
+
+@mistake(r"indices of shapes \(4,\) and \(8,\) do not broadcast")
+def unequal_indices(x, y):
+    x[tn.indices(4)[0], tn.indices(8)[0]]  # here
+
+
+@mistake("already indexed by tiles; give them all in one index")
+def indexed_twice(x, y):
+    x[tn.indices(4)[0]][:, tn.indices(8)[0]]  # here
+
+
+@mistake("axis 0 of .* comes from tiles of indices, so it cannot be cut")
+def gathered_axis_cut(x, y):
+    x[tn.indices(64)[0]].tiled(32, 32)[1, 0]  # here
+
+
+@mistake(r"the fill for x has shape \(\), but this is a \(64, 64\) tile")
+def tile_as_fill(x, y):
+    tn.load(x.tiled(64, 64)[0, 0], fill=tile(x))  # here
+
+
+@mistake("e4m3 needs sm90, and this is compiled for sm86", tn.sm86)
+def fp8_on_ampere(x, y):
+    keep(y, tile(x).to(tn.e4m3))  # here
+
+
+@mistake(r"@ on e4m3 needs wgmma, so warps\[0\] must be a multiple of 4", tn.sm90, warps=(2, 2))
+def fp8_with_no_warpgroup(x, y):
+    narrow = tn.shared(tile(x).to(tn.e4m3))
+    keep(y, narrow @ narrow.T)  # here
+
+
+@mistake("@ reads an e4m3 operand only along k.*Load it once for each", tn.sm90)
+def fp8_read_both_ways(x, y):
+    narrow = tn.shared(tile(x).to(tn.e4m3))
+    keep(y, narrow @ narrow)  # here
 
 
 @pytest.mark.parametrize(("body", "message", "arch", "schedule"), MISTAKES)

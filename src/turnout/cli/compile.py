@@ -17,9 +17,9 @@ from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants,
 from turnout.dsl.arch import Arch
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, BundleError
-from turnout.dsl.selection import Selection
+from turnout.dsl.selection import Selection, Value, size
 from turnout.dsl.signature import source_of
-from turnout.dsl.switches import spell_all
+from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.bundle import MANIFEST, bundle_folder
 from turnout.runtime.manifest import Built, label
@@ -71,11 +71,26 @@ def compile_bundle(
 def _announce(definition: Definition, selection: Selection, count: int, ruled_out: dict[str, list[str]]) -> None:
     axes = definition.signature.axes
     typer.echo(f"{definition.name}: {counted(count)}")
-    for name, values in selection.values(axes).items():
+    products = selection.products(axes, definition.default_sets)
+    built = {
+        name: [value for value in values if any(value in product[name] for product in products)]
+        for name, values in selection.values(axes).items()
+    }
+    for name, values in built.items():
         left_out = [value for value in (axes[name].values if name in axes else Arch) if value not in values]
         typer.echo(f"  {name}: {spell_all(values)}" + f" (left out: {spell_all(left_out)})" * bool(left_out))
+    if others := size(built) - count - sum(map(len, ruled_out.values())):
+        typer.echo("  in these sets, where an axis that is not shown is off, or else takes the values above:")
+        for product in products:
+            shown = [name for name, values in product.items() if values != _unsaid(axes.get(name), built[name])]
+            typer.echo("    " + (" ".join(f"{n}={','.join(map(spell, product[n]))}" for n in shown) or "all off"))
+        typer.echo(f"  left out: {others:,} other combinations; --enable AXIS or --only AXIS=V adds to every set")
     for reason, labels in ruled_out.items():
         typer.echo(f"  {len(labels)} ruled out: {reason}")
+
+
+def _unsaid(axis: Switch | None, built: list[Value]) -> list[Value]:
+    return [axis.off] if axis and axis.off is not None and axis.off in built else built
 
 
 def _claim(folder: Path) -> dict[str, Built]:

@@ -48,7 +48,9 @@ def _declared(parameter: Parameter) -> str:
     if isinstance(parameter, ScalarType):
         return f"{parameter.name}: {parameter.dtype}" + f" = {parameter.default}" * (parameter.default is not None)
     dimensions = spell_all(getattr(dimension, "name", dimension) for dimension in parameter.dimensions)
-    return f"{parameter.name}: {parameter.role} {parameter.dtype.name} ({dimensions})"
+    return (
+        f"{parameter.name}: {parameter.role} {parameter.dtype.name} ({dimensions})" + " = absent" * parameter.optional
+    )
 
 
 def _table(built: Built) -> str:

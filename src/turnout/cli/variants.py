@@ -17,7 +17,7 @@ from turnout.dsl.signature import source_of
 from turnout.runtime.manifest import label
 
 Target = Annotated[
-    str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention), file.py:name or module:name.")
+    str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention, ...), file.py:name or module:name.")
 ]
 Archs = Annotated[
     list[str] | None, typer.Option("--arch", metavar="A[,A]", help="Architectures; by default sm80,sm86,sm90.")
@@ -49,7 +49,7 @@ class Variants:
 
     def __init__(self, definition: Definition, selection: Selection) -> None:
         self.definition = definition
-        self.selected = selection.variants(definition.signature.axes)
+        self.selected = selection.variants(definition.signature.axes, definition.default_sets)
         self.ruled_out: dict[str, list[str]] = {}  # labels, by reason
 
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
