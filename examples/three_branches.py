@@ -13,8 +13,11 @@ import torch
 from turnout import ops
 
 BUILDS = {
-    "gemm": ["dtype=bf16", "a_major=k", "b_major=n"],
-    "attention": ["dtype=bf16", "head_dim=128", "mask=causal"],
+    "gemm": ["--only=dtype=bf16,a_major=k,b_major=n"],
+    "attention": [
+        "--only=dtype=bf16,head_dim=128,mask=causal",
+        "--disable=softcap,varlen,paged_kv,append_kv,pack_gqa,split",
+    ],
 }
 
 
@@ -34,9 +37,8 @@ def errors(device: str) -> dict[str, float]:
 
 
 def main(folder: str) -> None:
-    for kernel, axes in BUILDS.items():
-        only = [f"--only={axis}" for axis in axes]
-        subprocess.run([sys.executable, "-m", "turnout", "compile", kernel, "-o", folder, *only], check=True)
+    for kernel, options in BUILDS.items():
+        subprocess.run([sys.executable, "-m", "turnout", "compile", kernel, "-o", folder, *options], check=True)
 
     os.environ["TURNOUT_BUNDLE"] = folder
     warnings.filterwarnings("ignore", "Turnout runs CPU tensors")  # Each line below says so.

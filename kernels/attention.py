@@ -1,91 +1,122 @@
 """Flash attention's forward pass: an online softmax over blocks of keys."""
 
-from math import e, inf, log2
-from typing import Annotated
+from math import e, inf, log, log2
+from typing import Annotated, Any
 
 import turnout as tn
+from turnout.kernels import attention_axes as axes
+from turnout.kernels.attention_append import Rotary, append
+from turnout.kernels.attention_axes import DTYPE, RESULT, V_ORDER
+from turnout.kernels.attention_combine import ANY, F32_MAX, combine
+from turnout.kernels.attention_masks import Mask
 from turnout.kernels.attention_schedules import Plan, schedule
+from turnout.kernels.attention_sequences import Cache, Sequences
 
-DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
-HEAD_DIM = tn.Switch("head_dim", 64, 96, 128, 192, 256, pick=lambda q: q.shape[-1])
-MASK = tn.Switch("mask", "none", "causal")
+Starts = Annotated[tn.In, tn.i32, "batch + 1", ANY]
+Each = Annotated[tn.In, tn.i32, "batch", ANY]
+Fresh = Annotated[tn.In, DTYPE, "new_rows", "seq_new", "kv_heads", "d"]
+Angles = Annotated[tn.In, DTYPE, "positions", "half", ANY]
+Descale = Annotated[tn.In, tn.f32, "batch", "kv_heads", ANY]
 
-F32_MAX, F32_TINY = 3.4028234e38, 2.0**-149
 
-
-@tn.kernel(schedule=schedule)
+@tn.kernel(schedule=schedule, default_variants=axes.DEFAULT_VARIANTS)
 def attention(
     plan: Plan,
-    q: Annotated[tn.In, DTYPE, "batch", "seq_q", "heads", "d"],
-    k: Annotated[tn.In, DTYPE, "batch", "seq_k", "kv_heads", "d"],
-    v: Annotated[tn.In, DTYPE, "batch", "seq_k", "kv_heads", "d"],
-    out: Annotated[tn.Out, DTYPE, "batch", "seq_q", "heads", "d"],
-    lse: Annotated[tn.Out, tn.f32, "batch", "heads", "seq_q", tn.Strides(align=4)],
-    scale: tn.f32,
-    *,
-    head_dim: Annotated[int, HEAD_DIM],
-    mask: Annotated[str, MASK] = "none",
-) -> None:
-    """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. The causal diagonal ends at the last key."""
-    bm, bn = plan.tile
-    batch, seq_q, heads, d = q.shape
-    _, seq_k, kv_heads, _ = k.shape
+    q: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "d"],
+    k: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d"],
+    v: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d", V_ORDER],
+    out: Annotated[tn.Out, RESULT, "rows", "seq_q", "heads", "d"],
+    lse: Annotated[tn.Out, tn.f32, "rows", "heads", "seq_q", tn.Strides(align=4)],
+    scale: tn.f32, left: tn.i32 = -1, right: tn.i32 = -1, chunk: tn.i32 = 0, cap: tn.f32 = 0.0, sm_margin: tn.i32 = 0,
+    cu_q: Starts = tn.absent, cu_k: Starts = tn.absent, used_q: Each = tn.absent, used_k: Each = tn.absent,
+    cache_rows: Each = tn.absent, leftpad: Each = tn.absent,
+    pages: Annotated[tn.In, tn.i32, "tables", "most_pages", ANY] = tn.absent,
+    new_k: Fresh = tn.absent, new_v: Fresh = tn.absent, cu_new: Starts = tn.absent,
+    cos: Angles = tn.absent, sin: Angles = tn.absent, rotary_at: Each = tn.absent, interleaved: tn.boolean = True,
+    q_descale: Descale = tn.absent, k_descale: Descale = tn.absent, v_descale: Descale = tn.absent,
+    rotated_q: Annotated[tn.InOut, DTYPE, "rows", "seq_q", "heads", "d"] = tn.absent,
+    parts: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", "d"] = tn.absent,
+    part_lse: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", ANY] = tn.absent,
+    *, head_dim: Annotated[int, axes.HEAD_DIM], mask: Annotated[str, axes.MASK], softcap: Annotated[bool, axes.SOFTCAP],
+    varlen: Annotated[bool, axes.VARLEN], paged_kv: Annotated[Any, axes.PAGED_KV],
+    append_kv: Annotated[bool, axes.APPEND_KV], pack_gqa: Annotated[bool, axes.PACK_GQA],
+    split: Annotated[bool, axes.SPLIT], cluster: bool,
+) -> None:  # fmt: skip
+    """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
+    (bm, bn), fp8, levels = plan.tile, q.dtype is tn.e4m3, lse.permute(0, 2, 1)
+    (rows, seq_q, heads, d), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
     tn.require(d <= head_dim, f"the head size must be at most head_dim, {head_dim}")
-    tn.require(kv_heads > 0, "k and v must have at least one head")
-    tn.require(heads % kv_heads == 0, "q's heads must be a multiple of k's and v's")
+    tn.require((kv_heads > 0) & (heads % kv_heads == 0), "q's heads must be a multiple of k's and v's")
+    tn.require(varlen or bool(paged_kv) or rows == k_rows, "q, k and v must agree in batch")
     tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
-    group = heads // kv_heads
-    in_l2 = plan.l2_share // (4 * head_dim) // tn.maximum(seq_k, 1) if plan.l2_share else 1
+    tn.require(not softcap or (cap > 0) & (cap < F32_MAX / 2), "softcap needs a cap that is finite and positive")
+    tn.require(not paged_kv or (seq_k > 0) & tn.given(pages), "paged_kv needs pages that hold a token, and their table")
+    tn.require(paged_kv != "boxes" or (seq_k % bn == 0) & ~tn.given(leftpad), "boxes need whole tiles, and no leftpad")
+    tn.require(not append_kv or tn.given(used_k) & (tn.given(rotated_q) == tn.given(q)), "give used_k and rotated_q")
+    tn.require(not split or tn.given(parts) & tn.given(part_lse), "split needs parts and part_lse")
 
-    # A weight is exp2(s * rate - peak * rate). The two products round differently, and past 2^26 the gap could
-    # overflow. There f32 scores are too coarse to feel the scale's last bit, so a power of two stands in for it.
-    exact_rate = tn.maximum(scale * log2(e), F32_TINY)
-    coarse_rate = tn.exp2(tn.floor(tn.log2(tn.maximum(scale, F32_TINY))))
-    coarse_from = 2.0**26 / exact_rate
-    lowest = -F32_MAX / tn.maximum(coarse_rate, 1.0)  # Finite, so that a row with no key computes no inf - inf.
+    queries = Sequences(rows, seq_q, *[cu_q, used_q] * varlen)
+    keys = Sequences(k_rows, seq_k * pages.shape[1] if paged_kv else seq_k, *[cu_k, used_k] * varlen)
+    fresh = Sequences(new_k.shape[0], new_k.shape[1], cu_new) if append_kv else None
+    cache = Cache(keys, fresh, cache_rows, leftpad, pages, paged_kv)
+    if fresh:
+        rotary = Rotary(cos, sin, rotary_at, interleaved, mask == "causal" or (left >= 0) | (right >= 0) | (chunk > 0))
+        append(fresh, cache, queries, rotary, head_dim, q=(q, rotated_q), k=(new_k, k), v=(new_v, v))
 
-    def visible(row: tn.Index) -> tn.Index:
-        """How many keys a query row sees."""
-        keys: tn.Index = tn.clamp(row + 1 + seq_k - seq_q, 0, seq_k) if mask == "causal" else seq_k
-        return keys
+    group, splits = heads // kv_heads, parts.shape[0] if split else 1
+    pack, members = (group, 1) if pack_gqa else (1, group)
+    in_l2 = plan.l2_share // (4 * head_dim) // tn.maximum(keys.room, 1) if plan.l2_share else 1
+    host_rates = None if fp8 and not softcap else _rates(cap if softcap else scale, fp8)
+    extents = queries.slots(bm, pack), members, kv_heads, splits, rows
+    for slot, member, kv_head, part, row in tn.tiles(*extents, interleave=in_l2, spare=sm_margin):
+        b, i, q_span, exists = queries.locate(row, slot, bm, pack)
+        with tn.when(exists):
+            k_span, mine = cache.span(b), (i, kv_head * group + member, pack, bm)
+            seen = Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, pack)
+            query = tn.load(q_span.tile(rotated_q if append_kv else q, *mine, head_dim), name="q")
+            q_unit, k_unit, v_unit = (tn.load(x[b, kv_head], fill=1.0) for x in (q_descale, k_descale, v_descale))
+            unit = scale * q_unit * k_unit if fp8 else scale
+            exact_rate, coarse_rate, coarse_from, lowest = host_rates or _rates(unit, fp8)
+            start, stop, clear_from, clear_to = seen.blocks(bm, bn, part, splits)
 
-    for i, member, kv_head, b in tn.tiles(tn.cdiv(seq_q, bm), group, kv_heads, batch, interleave=in_l2):
-        h = kv_head * group + member
-        keys, values = k[b, :, kv_head].tiled(bn, head_dim), v[b, :, kv_head].tiled(bn, head_dim)
-        query = tn.load(q[b, :, h].tiled(bm, head_dim)[i, 0])
+            peak, mass, acc = map(tn.var, (tn.full((bm, 1), lowest), tn.zeros((bm, 1)), tn.zeros((bm, head_dim))))
+            for j in tn.loop(start, stop, reverse=True):
+                with tn.stage("scores"):
+                    s = tn.var(query @ tn.load(cache.block(k, k_span, kv_head, j, bn, head_dim)).T)
+                with tn.stage("peak"):
+                    if softcap:
+                        s.set(tn.tanh(s * (unit / cap)))
+                    with tn.when((j >= clear_to) | (mask == "local" and j < clear_from), split=True):
+                        s.set(seen.applied(s, j * bn))
+                    new_peak = tn.maximum(peak, s.max(axis=1))
+                    if plan.slack:
+                        new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
+                    decay = tn.exp2((peak - new_peak) * exact_rate)
+                    peak.set(new_peak)
+                    mass *= decay
+                with tn.stage("weights"):  # FP8's are 256 times as large, to use its range.
+                    rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
+                    p = tn.exp2(s * rate - (new_peak * rate - 8 if fp8 else new_peak * rate))
+                    mass += p.partial_sum(axis=1)
+                with tn.stage("narrow"):
+                    weights = p.to(v.dtype)
+                with tn.stage("rescale"):
+                    acc *= decay
+                with tn.stage("output"):
+                    acc += weights @ tn.load(cache.block(v, k_span, kv_head, j, bn, head_dim))
 
-        # Key blocks below `clear` need no mask, and those from `stop` on are never read. There is always one.
-        clear = visible(i * bm) // bn
-        stop = tn.maximum(tn.cdiv(visible(i * bm + bm - 1), bn), 1)
+            total, target, target_levels = mass.total(), *((parts[part], part_lse[part]) if split else (out, levels))
+            level = peak * (cap if softcap else unit) + (tn.log(total) - log(256) if fp8 else tn.log(total))
+            tn.store(q_span.tile(target_levels, *mine), tn.where(total > 0, level, -inf)[:, 0])
+            norm = tn.where(total > 0, (v_unit if fp8 else 1) / total, 0.0)
+            tn.store(q_span.tile(target, *mine, head_dim), (acc * norm).to(target.dtype))
+    if split:
+        combine(queries, parts, part_lse, out, levels)
 
-        peak = tn.var(tn.full((bm, 1), lowest))
-        mass = tn.var(tn.zeros((bm, 1)))
-        acc = tn.var(tn.zeros((bm, head_dim)))
-        for j in tn.loop(stop, reverse=True):
-            with tn.stage("scores"):
-                s = tn.var(query @ tn.load(keys[j, 0]).T)
-            with tn.stage("peak"):
-                with tn.when(j >= clear, split=True):
-                    row, col = tn.indices(s.shape)
-                    s.set(tn.where(col < visible(i * bm + row) - j * bn, s, -inf))
-                new_peak = tn.maximum(peak, s.max(axis=1))
-                if plan.slack:
-                    new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
-                decay = tn.exp2((peak - new_peak) * exact_rate)
-                peak.set(new_peak)
-                mass *= decay
-            with tn.stage("weights"):
-                rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
-                p = tn.exp2(s * rate - new_peak * rate)
-                mass += p.partial_sum(axis=1)
-            with tn.stage("narrow"):
-                weights = p.to(v.dtype)
-            with tn.stage("rescale"):
-                acc *= decay
-            with tn.stage("output"):
-                acc += weights @ tn.load(values[j, 0])
 
-        total = mass.total()
-        tn.store(lse[b, h].tiled(bm)[i], tn.where(total > 0, peak * scale + tn.log(total), -inf)[:, 0])
-        norm = tn.where(total > 0, 1 / total, 0.0)
-        tn.store(out[b, :, h].tiled(bm, head_dim)[i, 0], (acc * norm).to(out.dtype))
+def _rates(unit: tn.Tile, fp8: bool) -> tuple[tn.Tile, ...]:
+    """A weight is exp2(s * rate - peak * rate). The two products round differently, and for huge scores the gap could
+    overflow. There f32 is too coarse to feel the scale's last bit, so a power of two stands in for it."""
+    exact, coarse = tn.maximum(unit * log2(e), 2.0**-149), tn.exp2(tn.floor(tn.log2(tn.maximum(unit, 2.0**-149))))
+    lowest = -F32_MAX / tn.maximum(coarse, 1.0)  # Finite, so that a row with no key computes no inf - inf.
+    return exact, coarse, 2.0 ** (22 if fp8 else 26) / exact, lowest

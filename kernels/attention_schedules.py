@@ -8,52 +8,58 @@ import turnout as tn
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(tn.Schedule):
-    slack: float = 8.0
-    """Powers of two by which the running maximum may lag. Most blocks then need no rescale."""
-    l2_share: int = 0
-    """Bytes of keys and values that may stay in L2. That many heads' query blocks are taken together, longest first."""
+    slack: float = 8.0  # Powers of two by which the running maximum may lag. Most blocks then need no rescale.
+    l2_share: int = 0  # Bytes of keys and values that may stay in L2. That many heads are taken together.
 
 
-def schedule(arch: tn.Arch, head_dim: int, mask: str) -> Plan:
-    return _hopper(head_dim, mask == "causal") if arch == tn.sm90 else _ampere(arch, head_dim)
-
-
-def _hopper(head_dim: int, causal: bool) -> Plan:
-    rows, keys = {64: (192, 128), 96: (128, 128), 128: (128, 128), 192: (128, 96), 256: (128, 64)}[head_dim]
-    order: tuple[Any, ...]
-    if head_dim == 256 and causal:  # The rescale runs under the next block's scores.
-        order = ("scores", tn.lag("rescale"), tn.lag("output"), "peak", "weights", "narrow")
-    else:
-        order = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
+def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any,
+             append_kv: bool, pack_gqa: bool, split: bool, cluster: bool, v_colmajor: bool) -> Plan:  # fmt: skip
+    fp8, hopper, decoding = dtype is tn.e4m3, arch == tn.sm90, split and pack_gqa
+    tn.require(hopper or not fp8, "dtype e4m3 (FP8) needs sm90")
+    tn.require(varlen or not append_kv, "append_kv needs varlen, for the cache's lengths")
+    tn.require(not v_colmajor or (fp8 and not varlen and not paged_kv), "v_colmajor needs e4m3, and no varlen or pages")
+    same_keys = mask == "none" and not varlen and paged_kv != "rows"
+    tn.require(not cluster or (hopper and same_keys), "cluster needs sm90, and no mask, varlen or gathered pages")
+    if not hopper:
+        return _ampere(arch, head_dim, decoding, gathers=paged_kv == "rows")
+    lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows")  # It fits three warpgroups' registers.
+    rows = 64 if decoding else 192 if lean else 128
+    keys = 128 if head_dim <= 128 else 64 if paged_kv or (head_dim == 256 and not fp8) else 96
+    order: tuple[Any, ...] = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
+    if head_dim == 256 and mask != "none":  # The rescale runs under the next block's scores.
+        order = ("scores", tn.lag("rescale"), *order[1:-1])
     return Plan(
         tile=(rows, keys),
         warps=(rows // 16, 1),
-        depth={"q": 1, ...: 2},
+        depth={"q": 1, ...: 3 if decoding and head_dim <= 128 else 2},
         order=order,
-        turns=("scores", "output"),
-        slack=8.0 if head_dim > 64 else 0.0,
+        turns=() if decoding else ("scores", "output"),
+        slack=8.0 if head_dim > 64 and not fp8 else 0.0,  # FP8's weights have no room above 256.
         skip_if_one=("rescale",) if head_dim > 64 else (),
         persistent=True,
-        balance=True,
+        balance=not cluster,
+        cluster=(2 if cluster else 1, 1),
         last_first=True,  # Under a causal mask, late query blocks see the most keys.
-        l2_share=32 << 20 if causal else 0,
+        l2_share=32 << 20 if mask != "none" else 0,
     )
 
 
-def _ampere(arch: tn.Arch, head_dim: int) -> Plan:
+def _ampere(arch: tn.Arch, head_dim: int, decoding: bool, gathers: bool) -> Plan:
     # Two blocks of 4 warps share an sm80 multiprocessor. From head size 96 on, only one block fits on sm86.
     if arch == tn.sm80:
         shapes = {64: (128, 128, 4), 96: (128, 64, 4), 128: (128, 64, 4), 192: (128, 64, 8), 256: (128, 64, 8)}
     else:
         shapes = {64: (128, 128, 4), 96: (128, 128, 8), 128: (128, 128, 8), 192: (128, 64, 8), 256: (128, 32, 8)}
-    rows, keys, warps = shapes[head_dim]
+    rows, keys, warps = (64, 64 if head_dim < 256 else 32, 4) if decoding else shapes[head_dim]
+    if gathers:  # Their addresses need the registers.
+        keys, warps = min(keys, 64), rows // 16
     # After the rescale's branch the exponentials interleave with the output's matmul, unless that would spill.
-    crowded = (head_dim, warps) == (128, 4)
+    crowded = (head_dim, rows // warps) == (128, 32)
     middle = ("weights", "narrow", "rescale") if crowded else ("rescale", "weights", "narrow")
     return Plan(
         tile=(rows, keys),
         warps=(warps, 1),
-        in_registers=("q",) if warps == 8 and head_dim <= 128 else (),
+        in_registers=("q",) if rows // warps == 16 and head_dim <= 128 else (),
         order=("scores", "peak", *middle, "output"),
         skip_if_one=("rescale",),
         last_first=True,

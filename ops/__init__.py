@@ -7,7 +7,22 @@ except ModuleNotFoundError as _missing:
         "turnout.ops needs torch; install Turnout with its [torch] extra", name="torch"
     ) from _missing
 
-from turnout.ops._attention import flash_attn_func
+from turnout.ops._attention import (
+    flash_attn_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    get_scheduler_metadata,
+)
+from turnout.ops._attention_combine import flash_attn_combine
 from turnout.ops._matmul import matmul
 
-__all__ = ["flash_attn_func", "matmul"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+    "matmul",
+]

@@ -1,29 +1,28 @@
-"""`flash_attn_func`, with FlashAttention-3's signature, over the attention kernel."""
+"""FlashAttention-3's forward functions, with its signatures. docs/attention.md gives each argument's meaning."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from turnout.kernels.attention import HEAD_DIM, attention
-from turnout.ops._tensors import check_halves, copied, forward_only, is_readable, padded
-
-MAX_HEAD_SIZE = max(map(int, HEAD_DIM.values))  # type: ignore[arg-type]
+from turnout.dsl.errors import ArgumentError
+from turnout.ops._attention_call import attend
+from turnout.ops._attention_options import read_options, whole_number
+from turnout.ops._attention_tensors import DTYPES, Tensors
+from turnout.ops._tensors import check_tensor
 
 
 def flash_attn_func(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    qv: torch.Tensor | None = None,
-    q_descale: torch.Tensor | None = None,
-    k_descale: torch.Tensor | None = None,
-    v_descale: torch.Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: Sequence[int] = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -35,71 +34,177 @@ def flash_attn_func(
 ) -> Any:
     """Attention of q (batch, seq_q, heads, d) over k and v (batch, seq_k, kv_heads, d).
 
-    Returns the output, or with `return_attn_probs` the output and the log-sum-exp (batch, heads, seq_q). A causal
-    mask's diagonal ends at the last key. A row that sees no key gives zeros, and a log-sum-exp of -inf. The result is
-    always deterministic, and the descales apply only to FP8, so they are ignored.
+    Returns the output, or with `return_attn_probs` the output and the log-sum-exp (batch, heads, seq_q). Masks set the
+    last query level with the last key. A row that sees no key gives zeros, and a log-sum-exp of -inf. The result is
+    always deterministic.
     """
-    check_halves("flash_attn_func", q=q, k=k, v=v)
-    _check_shapes(q, k, v)
-    if len(window_size) != 2:
-        raise ArgumentError(f"flash_attn_func: window_size must be (left, right), not {window_size!r}")
-    left, right = map(int, window_size)
-    unbuilt = {
-        "qv": qv is not None,
-        "window_size": left >= 0 or (right > 0 and not causal),
-        "attention_chunk": attention_chunk != 0,
-        "softcap": softcap > 0,
-        "num_splits": num_splits not in (0, 1),
-        "pack_gqa": bool(pack_gqa),
-        "sm_margin": sm_margin != 0,
-    }
-    for option, asked in unbuilt.items():
-        if asked:
-            raise UnsupportedError(f"flash_attn_func: {option} is not supported; leave it at its default")
-    scale = _scale(softmax_scale, q.shape[-1])
-    mask = "causal" if causal or right == 0 else "none"
-    out, lse = forward_only("flash_attn_func", lambda: _attend(q, k, v, scale, mask), q, k, v)
-    return (out, lse) if return_attn_probs else out
+    name = "flash_attn_func"
+    options = read_options(
+        name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
+    )
+    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options)
+    return results[:2] if return_attn_probs else results[0]
 
 
-def _check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    kind: type[Exception] = ArgumentError
-    if not q.dim() == k.dim() == v.dim() == 4:
-        fault = "each must have the shape (batch, sequence, heads, head size)"
-    elif k.shape[:3] != v.shape[:3]:
-        fault = "k and v must agree in batch, sequence and heads"
-    elif (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
-        fault = "q and k must agree in batch and head size"
-    elif v.shape[3] != q.shape[3]:
-        kind, fault = UnsupportedError, "a head size for v that differs from q's is not supported"
-    elif q.shape[2] % k.shape[2] if k.shape[2] else q.shape[2]:
-        fault = "q's heads must be a multiple of k's and v's"
-    elif not 0 < q.shape[3] <= MAX_HEAD_SIZE:
-        fault = f"the head size (axis head_dim) must be from 1 to {MAX_HEAD_SIZE}"
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention within sequences that lie end to end: q is (total_q, heads, d), and the log-sum-exp (heads, total_q).
+
+    The kernel finds its work from `cu_seqlens`, so `max_seqlen_q` and `max_seqlen_k` are never read.
+    """
+    name = "flash_attn_varlen_func"
+    options = read_options(
+        name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
+    )
+    tensors = Tensors(q, k, v, q_descale, k_descale, v_descale, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    results = attend(name, tensors, options)
+    return results[:2] if return_attn_probs else results[0]
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention over a cache, after `k` and `v` are written into it from `cache_seqlens` on.
+
+    With `return_softmax_lse` it returns four values: the output, the log-sum-exp, and each split's own of both.
+    """
+    name = "flash_attn_with_kvcache"
+    options = read_options(
+        name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
+    )
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = whole_number(name, "cache_seqlens", cache_seqlens)
+    tensors = Tensors(
+        q,
+        k_cache,
+        v_cache,
+        q_descale,
+        k_descale,
+        v_descale,
+        cu_seqlens_q,
+        seqused_k=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        page_table=page_table,
+        new_k=k,
+        new_v=v,
+        cu_seqlens_k_new=cu_seqlens_k_new,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_seqlens=rotary_seqlens,
+        is_cache=True,
+    )
+    results = attend(name, tensors, options, bool(rotary_interleaved), shows_parts=return_softmax_lse)
+    return results if return_softmax_lse else results[0]
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` of (batch, seq, 3, heads, d), or of (batch, seq, num_heads_q + 2 * kv_heads, d)."""
+    name = "flash_attn_qkvpacked_func"
+    check_tensor(name, "qkv", qkv, DTYPES)
+    heads = None if num_heads_q is None else whole_number(name, "num_heads_q", num_heads_q)
+    if qkv.dim() == 5 and qkv.shape[2] == 3:
+        q, k, v = qkv.unbind(2)
+    elif qkv.dim() == 4 and heads is not None and heads < qkv.shape[2] and (qkv.shape[2] - heads) % 2 == 0:
+        q, (k, v) = qkv[:, :, :heads], qkv[:, :, heads:].chunk(2, dim=2)
     else:
-        return
-    raise kind(f"flash_attn_func: {fault}, but q is {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}")
+        raise ArgumentError(
+            f"{name}: qkv must be (batch, seq, 3, heads, d), or (batch, seq, num_heads_q + 2 * kv_heads, d), "
+            f"but it is {tuple(qkv.shape)} and num_heads_q is {num_heads_q}"
+        )
+    options = read_options(name, softmax_scale, causal, None, window_size, attention_chunk, softcap, 1, None, sm_margin)
+    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options)
+    return results[:2] if return_attn_probs else results[0]
 
 
-def _scale(given: Any, head_size: int) -> float:
-    if given is None:
-        return float(head_size**-0.5)
-    if not (isinstance(given, numbers.Real) or getattr(given, "ndim", None) == 0):
-        raise ArgumentTypeError(f"flash_attn_func: softmax_scale must be a number, not {given!r}")
-    if not math.isfinite(given):
-        raise ArgumentError(f"flash_attn_func: softmax_scale must be finite, not {given}")
-    return float(given)
-
-
-def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, mask: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, seq_q, heads, d = q.shape
-    if not (q.numel() and k.numel()):
-        return q.new_zeros(q.shape), q.new_full((batch, heads, seq_q), -math.inf, dtype=torch.float32)
-    if scale < 0:  # The kernel takes each row's maximum before it scales.
-        q, scale = -q, -scale
-    q, k, v = (x if is_readable(x, 3) else copied(x, (*x.shape[:3], padded(d))) for x in (q, k, v))
-    out, lse = q.new_empty(q.shape), q.new_empty((batch, heads, seq_q), dtype=torch.float32)
-    attention(q, k, v, out, lse, scale, mask=mask)
-    return out if d == padded(d) else out[..., :d].contiguous(), lse
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An empty int32 tensor. The kernel schedules itself, and `flash_attn_with_kvcache` ignores this."""
+    return torch.empty(0, dtype=torch.int32, device=getattr(cache_seqlens, "device", None))

@@ -6,12 +6,12 @@ import torch
 
 from turnout.dsl.errors import ArgumentError
 from turnout.kernels.gemm import gemm
-from turnout.ops._tensors import check_halves, copied, forward_only, is_readable, padded
+from turnout.ops._tensors import HALVES, check_alike, copied, forward_only, is_readable, padded
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`a @ b` for float16 or bfloat16, accumulated in float32. `a` is (..., m, k) and `b` is (k, n)."""
-    check_halves("matmul", a=a, b=b)
+    check_alike("matmul", HALVES, a=a, b=b)
     if a.dim() < 2 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
         raise ArgumentError(
             f"matmul: the shapes must be (..., m, k) and (k, n), not {tuple(a.shape)} and {tuple(b.shape)}"
@@ -26,8 +26,8 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a.new_zeros((*rows, n))
     a, b = a.reshape(m, k), b.T
     # Only a dimension that rows run along must be a multiple of 8, so an operand is often fine as it is.
-    full_n = padded(n)
-    full_k = k if _is_usable(a) and _is_usable(b) and n == full_n else padded(k)
+    full_n = padded(n, a.dtype)
+    full_k = k if _is_usable(a) and _is_usable(b) and n == full_n else padded(k, a.dtype)
     c = a.new_empty((m, full_n))
     gemm(_operand(a, (m, full_k)), _operand(b, (full_n, full_k)), c)
     return (c if n == full_n else c[:, :n].contiguous()).view(*rows, n) if len(rows) > 1 or n != full_n else c
@@ -40,6 +40,6 @@ def _is_usable(operand: torch.Tensor) -> bool:
 def _operand(operand: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
     if operand.shape == shape and _is_usable(operand):
         return operand
-    if operand.stride(0) == 1 and padded(shape[0]) == shape[0]:  # A copy in its own order is the faster.
+    if operand.stride(0) == 1 and padded(shape[0], operand.dtype) == shape[0]:  # A copy in its own order is the faster.
         return copied(operand.T, shape[::-1]).T
     return copied(operand, shape)

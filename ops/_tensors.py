@@ -1,41 +1,62 @@
 """What the torch functions share: checks that speak of their own arguments, and copies that kernels can read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
-ROW = 8  # 16-bit elements in the 16 bytes that rows are aligned to
+ROW_BYTES = 16  # what rows are aligned to
+HALVES = (torch.float16, torch.bfloat16)
 
 
-def check_halves(function: str, **tensors: torch.Tensor) -> None:
-    """They must be dense tensors of one 16-bit dtype, on one device."""
+def check_tensor(function: str, name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        raise ArgumentTypeError(f"{function}: {name} must be a dense torch tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise ArgumentTypeError(f"{function}: {name} has dtype {tensor.dtype}, but must be {allowed}")
+
+
+def check_alike(function: str, dtypes: Sequence[torch.dtype], **tensors: torch.Tensor) -> None:
+    """They must be dense tensors of one of these dtypes, on one device."""
     for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
-            raise ArgumentTypeError(f"{function}: {name} must be a dense torch tensor, not {type(tensor).__name__}")
-        if tensor.dtype not in (torch.float16, torch.bfloat16):
-            raise ArgumentTypeError(f"{function}: {name} has dtype {tensor.dtype}, but must be float16 or bfloat16")
+        check_tensor(function, name, tensor, dtypes)
     if len({tensor.dtype for tensor in tensors.values()}) > 1:
         listed = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
         raise ArgumentTypeError(f"{function}: the tensors must have one dtype, but {listed}")
+    check_devices(function, **tensors)
+
+
+def check_devices(function: str, **tensors: torch.Tensor) -> None:
     devices = {tensor.device for tensor in tensors.values()}
     if len(devices) > 1 or devices.pop().type not in ("cuda", "cpu"):
         listed = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
         raise ArgumentError(f"{function}: the tensors must be on one device, cuda or cpu, but {listed}")
 
 
-def padded(size: int) -> int:
-    return size + -size % ROW
+def padded(size: int, dtype: torch.dtype) -> int:
+    """The least length from `size` on at which a row ends aligned."""
+    return size + -size % (ROW_BYTES // dtype.itemsize)
 
 
 def is_readable(tensor: torch.Tensor, unit: int) -> bool:
     """Whether its rows along dimension `unit` are contiguous, and start and end on 16 bytes."""
-    shape, strides = tensor.shape, tensor.stride()
-    others = (stride for n, stride in enumerate(strides) if n != unit and shape[n] > 1)
-    aligned = tensor.data_ptr() % 16 == 0 and shape[unit] % ROW == 0 and not any(stride % ROW for stride in others)
-    return aligned and strides[unit] == 1 and not tensor.is_neg()
+    shape, strides, row = tensor.shape, tensor.stride(), ROW_BYTES // tensor.itemsize
+    if strides[unit] != 1 or shape[unit] % row or tensor.data_ptr() % ROW_BYTES or tensor.is_neg():
+        return False
+    others = (stride for n, stride in enumerate(strides) if n != unit % len(shape) and shape[n] > 1)
+    return not any(stride % row for stride in others)
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy whose last dimension is contiguous and padded."""
+    return (
+        tensor
+        if is_readable(tensor, -1)
+        else copied(tensor, (*tensor.shape[:-1], padded(tensor.shape[-1], tensor.dtype)))
+    )
 
 
 def copied(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

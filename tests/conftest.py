@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and threads of NumPy or torch would fight over it.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must work where the compiler, which other tests import, is not installed."""

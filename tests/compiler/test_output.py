@@ -8,6 +8,7 @@ import sys
 from typing import Annotated
 
 import pytest
+from attention_variants import PLAIN
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -21,7 +22,7 @@ from turnout.kernels.gemm import gemm
 from turnout.lowering.build import lower_variant
 
 GEMM = {"dtype": tn.f16, "a_major": "k", "b_major": "k"}
-ATTENTION = {"dtype": tn.bf16, "head_dim": 128, "mask": "causal"}
+ATTENTION = PLAIN | {"dtype": tn.bf16, "head_dim": 128, "mask": "causal"}
 
 
 def lowered(kernel, arch, choice):
@@ -111,7 +112,7 @@ def test_softmax_overlaps_the_previous_block_s_output_on_sm90():
 
 
 def test_the_producer_runs_keys_a_block_ahead_of_values():
-    rings = [ring for _, ring in calls(source(attention, tn.sm90, ATTENTION), "produce", ["acquire"])]
+    rings = [ring for _, ring in calls(source(attention, tn.sm90, ATTENTION), "produce", ["expect_bytes"])]
     assert [ring[0] for ring in rings] == list("kq" + "kv" * 2 + "v")
 
 

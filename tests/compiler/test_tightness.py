@@ -1,6 +1,7 @@
 """The unmasked main loops are as tight as those of hand-written CuTe schedules, at the same tiles."""
 
 import pytest
+from attention_variants import PLAIN
 from compiler.sass import main_loops
 from plain_attention import attention as plain_attention
 from rescheduled import rescheduled
@@ -64,13 +65,13 @@ def test_gemm(tmp_path, row):
 @pytest.mark.parametrize("row", ATTENTIONS, ids=lambda row: "-".join(map(str, row[:3])))
 def test_attention(tmp_path, row):
     arch, head_dim, mask, *reference = row
-    assert_tight(tmp_path, attention, arch, {"head_dim": head_dim, "mask": mask}, *reference)
+    assert_tight(tmp_path, attention, arch, PLAIN | {"head_dim": head_dim, "mask": mask}, *reference)
 
 
 @pytest.mark.parametrize("head_dim", [96, 192])
 @pytest.mark.parametrize("mask", ["none", "causal"])
 def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask):
-    choice = {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
+    choice = PLAIN | {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
     (launch,) = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile().variant.launches
     assert (launch.spilled_bytes, launch.notices) == (0, [])
 

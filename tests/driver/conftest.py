@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+from attention_variants import FEATURES
 from driver.library import library
 from driver.stand_in import stand_in
 
@@ -13,7 +14,8 @@ def bundle(tmp_path_factory):
     library()  # Skips before anything is compiled.
     folder = tmp_path_factory.mktemp("bundle")
     compile_bundle("gemm", folder, only=["dtype=bf16", "a_major=k", "b_major=k"])
-    compile_bundle("attention", folder, arch=["sm90"], only=["dtype=bf16", "head_dim=64", "mask=causal"])
+    only = ["dtype=bf16", "head_dim=64", "mask=causal"]
+    compile_bundle("attention", folder, arch=["sm90"], only=only, disable=FEATURES)
     return folder
 
 

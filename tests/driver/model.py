@@ -18,7 +18,7 @@ from turnout.sim.variables import Variables
 MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
 MAX_DYNAMIC_SHARED = 8
 CLUSTER_DIMENSION = 4
-DATA_TYPES = {3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
+DATA_TYPES = {0: "e4m3", 3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
 
 SHARED_LIMITS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}

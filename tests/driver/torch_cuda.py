@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from driver import model
 
-FACTORIES = ("empty", "ones", "randn", "zeros")
+FACTORIES = ("arange", "empty", "ones", "randn", "zeros")
 LAUNCH_MS, EVENT_MS = 9.0, 1.0  # The clock counts calls. Nothing here measures time.
 
 
@@ -77,8 +77,8 @@ class TorchCuda:
             stream.capture.append(tensor.fill_(1).zero_)
         return tensor
 
-    def properties(self, index=0):
-        simulator = self.driver.cards[index].simulator
+    def properties(self, device=0):
+        simulator = self.driver.cards[getattr(device, "index", device)].simulator
         major, minor = divmod(simulator.capability, 10)
         name = "a stand-in, whose times are made up"
         return SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=simulator.multiprocessors)

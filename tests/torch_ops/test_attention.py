@@ -1,16 +1,15 @@
 """`ops.flash_attn_func` and the attention kernel, against float64, on each branch."""
 
-import inspect
 import math
 
 import pytest
 import torch
+from attention_variants import plan
 from oracles import assert_attention
 
 import turnout as tn
 from turnout import ops
 from turnout.kernels.attention import attention
-from turnout.kernels.attention_schedules import schedule
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +36,7 @@ def check(q, k, v, causal=False, scale=None):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("bucket", [64, 96, 128, 192, 256])
 def test_each_bucket_at_ragged_sizes(arch, bucket, causal):
-    rows, keys = schedule(tn.Arch(arch), bucket, "none").tile
+    rows, keys = plan(arch, head_dim=bucket).tile
     dtype = torch.float16 if bucket in (96, 192) else torch.bfloat16
     q, k, v = problem(rows + 9, 2 * keys + 21, bucket if causal else bucket - 24, dtype=dtype)
     check(3 * q, k, v, causal)
@@ -45,7 +44,7 @@ def test_each_bucket_at_ragged_sizes(arch, bucket, causal):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_every_count_of_trips_around_the_ring_s_depth(arch, causal):
-    keys = schedule(tn.Arch(arch), 128, "none").tile[1]
+    keys = plan(arch).tile[1]
     for seq_k in (0, 1, keys, 2 * keys, 3 * keys, 3 * keys + 1):
         q, k, v = problem(20, seq_k)
         out, lse = torch.full_like(q, math.nan), torch.full((1, 1, 20), math.nan)
@@ -56,13 +55,6 @@ def test_every_count_of_trips_around_the_ring_s_depth(arch, causal):
 @pytest.mark.parametrize("causal", [False, True])
 def test_several_tiles_for_each_block_with_grouped_heads(arch, causal):
     check(*problem(130, 150, 64, batch=2, heads=3 if causal else 4, kv_heads=1 if causal else 2), causal)
-
-
-def test_rows_that_see_no_key(arch):
-    for seq_q, seq_k in [(5, 2), (300, 40)]:
-        out, lse = check(*problem(seq_q, seq_k, 64), causal=True)
-        blind = seq_q - seq_k
-        assert (out[:, :blind] == 0).all() and (lse[..., :blind] == -math.inf).all()
 
 
 def test_nothing_beside_a_view_is_read(arch):
@@ -120,15 +112,6 @@ def test_strided_views(backend):
     check(torch.randn(2, 20, 2, 65).bfloat16()[..., 1:], k, torch.randn(2, 20, 2, 128).bfloat16()[..., ::2])
 
 
-def test_the_signature_is_flash_attention_3_s():
-    parameters = inspect.signature(ops.flash_attn_func).parameters.values()
-    assert ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default}" for p in parameters) == (
-        "q, k, v, softmax_scale=None, causal=False, qv=None, q_descale=None, k_descale=None, v_descale=None, "
-        "window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False, "
-        "sm_margin=0, return_attn_probs=False"
-    )
-
-
 def test_options_that_mean_what_is_built(in_numpy):
     q, k, v = problem(9, 11, 8)
     causal = ops.flash_attn_func(q, k, v, causal=True)
@@ -138,23 +121,9 @@ def test_options_that_mean_what_is_built(in_numpy):
     assert torch.equal(ops.flash_attn_func(q, k, v, torch.tensor(8**-0.5), True, **others), causal)
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"qv": torch.ones(1)},
-        {"window_size": (4, 0)},
-        {"window_size": (-1, 3)},
-        {"attention_chunk": 8},
-        {"softcap": 30.0},
-        {"num_splits": 4},
-        {"pack_gqa": True},
-        {"sm_margin": 2},
-    ],
-    ids=str,
-)
-def test_an_option_that_is_not_built_raises(option):
-    with pytest.raises(NotImplementedError, match=f"{next(iter(option))} is not supported") as caught:
-        ops.flash_attn_func(*problem(4, 4), **option)
+def test_qv_raises():
+    with pytest.raises(NotImplementedError, match="qv is not supported") as caught:
+        ops.flash_attn_func(*problem(4, 4), qv=torch.ones(1))
     assert isinstance(caught.value, tn.Error)
 
 
@@ -176,7 +145,7 @@ def test_bad_shapes(shapes, message):
 
 def test_a_bad_scale(in_numpy):
     q, k, v = problem(4, 4)
-    with pytest.raises(ValueError, match="softmax_scale must be finite, not nan"):
+    with pytest.raises(ValueError, match=r"softmax_scale must be finite, .* not nan"):
         ops.flash_attn_func(q, k, v, math.nan)
     with pytest.raises(ValueError, match="scale must be finite and not negative"):
         attention(q, k, v, torch.empty_like(q), torch.empty(1, 1, 4), -1.0)

@@ -1,0 +1,43 @@
+"""Attention's axes, how a call picks each, and which variants a build makes by default."""
+
+from typing import Any
+
+import turnout as tn
+
+
+def _mask(left: tn.Tile, right: tn.Tile, chunk: tn.Tile) -> dict[str, Any]:
+    return {"local": (left >= 0) | (right > 0) | (chunk > 0), "causal": right == 0, "none": True}
+
+
+def _varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In, leftpad: tn.In, cache_rows: tn.In) -> Any:
+    return sum(map(tn.given, (cu_q, cu_k, used_q, used_k, leftpad, cache_rows)))
+
+
+def _paged(k: tn.In, pages: tn.In, leftpad: tn.In, head_dim: int) -> dict[Any, Any]:
+    whole_tiles = k.shape[1] % (128 if head_dim <= 128 else 64) == 0
+    return {False: ~tn.given(pages), "boxes": whole_tiles & ~tn.given(leftpad), "rows": True}
+
+
+def _saves_tiles(q: tn.In, k: tn.In, cu_q: tn.In) -> Any:  # a tenth of them, at the mean length
+    group, length = q.shape[2] // tn.maximum(k.shape[2], 1), tn.cdiv(q.shape[1], tn.maximum(cu_q.shape[0] - 1, 1))
+    return tn.floor((length.to(tn.f32) * group + 127) / 128) < 0.9 * group * tn.cdiv(length, 128)
+
+
+DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.e4m3)
+RESULT = DTYPE.map(lambda dtype: tn.bf16 if dtype is tn.e4m3 else dtype)
+V_ORDER = tn.Strides(unit=tn.Flag("v_colmajor", opt_in=True).map(lambda on: "seq_k" if on else "d"))
+SIZES = (64, 96, 128, 192, 256)
+HEAD_DIM = tn.Switch("head_dim", *SIZES, pick=lambda q: q.shape[-1], fallback={64: 96, 96: 128, 128: 192, 192: 256})
+MASK = tn.Switch("mask", "none", "causal", "local", pick=_mask, fallback={"none": "local", "causal": "local"})
+SOFTCAP = tn.Flag("softcap", pick=lambda cap: cap > 0)
+VARLEN = tn.Flag("varlen", pick=_varlen, fallback={False: True})
+PAGED_KV = tn.Switch("paged_kv", False, "boxes", "rows", pick=_paged, fallback={"boxes": "rows"})
+APPEND_KV = tn.Flag("append_kv", pick=lambda new_k, rotated_q: tn.given(new_k) | tn.given(rotated_q))
+PACK_GQA = tn.Flag("pack_gqa", pick=_saves_tiles, fallback={False: True, True: False})
+SPLIT = tn.Flag("split", pick=lambda parts: tn.given(parts), fallback={True: False})
+
+_RAGGED: dict[str, Any] = {"varlen": True, "mask": ("none", "causal")}
+_CACHED = _RAGGED | {"head_dim": 128, "paged_kv": (False, "rows"), "pack_gqa": True, "split": (False, True)}
+_GENERAL = {"head_dim": (128, 256), "mask": "local", "varlen": True}  # what other sizes and masks fall back to
+DEFAULT_VARIANTS: list[Any] = [{"mask": MASK.values}, _RAGGED, _GENERAL | {"softcap": True}, _CACHED | _GENERAL]
+DEFAULT_VARIANTS += [_CACHED | {"paged_kv": PAGED_KV.values}, _CACHED | {"dtype": (tn.f16, tn.bf16), "append_kv": True}]

@@ -1,0 +1,170 @@
+"""The tensors of one attention call, and checks that speak of them as the caller does."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from turnout.dsl.errors import ArgumentError, UnsupportedError
+from turnout.kernels.attention_axes import SIZES
+from turnout.ops._tensors import HALVES, check_alike, check_devices, check_tensor, is_readable
+
+FP8 = torch.float8_e4m3fn
+DTYPES = (*HALVES, FP8)
+_IN_A_CACHE = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "seqused_k": "cache_seqlens"}
+
+
+class Tensors(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | int | None = None
+    cache_batch_idx: Tensor | None = None
+    cache_leftpad: Tensor | None = None
+    page_table: Tensor | None = None
+    new_k: Tensor | None = None
+    new_v: Tensor | None = None
+    cu_seqlens_k_new: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_seqlens: Tensor | None = None
+    is_cache: bool = False
+
+    @property
+    def batch(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def room(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.k.shape[-3] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    def called(self, field: str) -> str:
+        return _IN_A_CACHE.get(field, field) if self.is_cache else field
+
+
+def checked(function: str, t: Tensors) -> Tensors:
+    """The tensors, with one length for all spelled out, and without the descales that 16 bits ignore."""
+    _check_heads(function, t)
+    if t.cu_seqlens_q is not None:
+        _check(function, t, "cu_seqlens_q", torch.int32, ("batch + 1", None))
+        if not t.cu_seqlens_q.numel():
+            raise ArgumentError(f"{function}: cu_seqlens_q is empty, but must start with 0")
+    each = ("batch", t.batch)
+    if t.page_table is not None:
+        _check(
+            function,
+            t,
+            "page_table",
+            torch.int32,
+            each if t.cache_batch_idx is None else ("rows", None),
+            ("pages", None),
+        )
+    elif t.cu_seqlens_k is None and t.cache_batch_idx is None and t.k.shape[0] != t.batch:
+        raise ArgumentError(
+            f"{function}: q and {t.called('k')} must agree in batch, but have {t.batch} and {t.k.shape[0]}"
+        )
+    _check_new(function, t)
+    if isinstance(t.seqused_k, int):
+        _check_room(function, t, t.seqused_k)
+        t = t._replace(seqused_k=torch.full((t.batch,), t.seqused_k, dtype=torch.int32, device=t.q.device))
+    elif isinstance(t.seqused_k, Tensor) and t.is_cache and not t.seqused_k.dim():
+        t = t._replace(seqused_k=t.seqused_k.expand(t.batch))
+    for field in ("cu_seqlens_k", "cu_seqlens_k_new"):
+        _check(function, t, field, torch.int32, ("batch + 1", t.batch + 1))
+    for field in ("seqused_q", "seqused_k", "cache_batch_idx", "cache_leftpad", "rotary_seqlens"):
+        _check(function, t, field, torch.int32, each)
+    if t.q.dtype is not FP8:
+        return t._replace(q_descale=None, k_descale=None, v_descale=None)
+    for field in ("q_descale", "k_descale", "v_descale"):
+        _check(function, t, field, torch.float32, each, ("kv_heads", t.k.shape[-2]))
+    return t
+
+
+def _check(function: str, t: Tensors, field: str, dtype: torch.dtype, *dimensions: tuple[str, int | None]) -> None:
+    """Each dimension has a name, and a size unless any will do."""
+    tensor: Any = getattr(t, field)
+    if tensor is None:
+        return
+    name = t.called(field)
+    check_tensor(function, name, tensor, (dtype,))
+    if tensor.device != t.q.device:
+        check_devices(function, q=t.q, **{name: tensor})
+    if tensor.dim() != len(dimensions) or any(
+        want not in (None, got) for (_, want), got in zip(dimensions, tensor.shape)
+    ):
+        wanted = ", ".join(label + f" = {size}" * (size is not None) for label, size in dimensions)
+        raise ArgumentError(f"{function}: {name} has shape {tuple(tensor.shape)}, but must be ({wanted})")
+
+
+def _check_heads(function: str, t: Tensors) -> None:
+    q, k, v, keys, values = t.q, t.k, t.v, t.called("k"), t.called("v")
+    check_alike(function, DTYPES, **{"q": q, keys: k, values: v})
+    ranks = [4 - (starts is not None) for starts in (t.cu_seqlens_q, t.cu_seqlens_k, t.cu_seqlens_k)]
+    kind: type[Exception] = ArgumentError
+    if [q.dim(), k.dim(), v.dim()] != ranks:
+        fault = "each must have the shape (batch, sequence, heads, head size)"
+        fault += ", or (tokens, heads, head size) where it has cu_seqlens" * (function != "flash_attn_func")
+    elif k.shape[:-1] != v.shape[:-1]:
+        fault = f"{keys} and {values} must agree in batch, sequence and heads"
+    elif q.shape[-1] != k.shape[-1]:
+        fault = f"q and {keys} must agree in head size"
+    elif v.shape[-1] != q.shape[-1]:
+        kind, fault = UnsupportedError, f"a head size for {values} that differs from q's is not supported"
+    elif q.shape[-2] % k.shape[-2] if k.shape[-2] else q.shape[-2]:
+        fault = f"q's heads must be a multiple of {keys}'s and {values}'s"
+    elif not 0 < q.shape[-1] <= max(SIZES):
+        fault = f"the head size (axis head_dim) must be from 1 to {max(SIZES)}"
+    elif t.is_cache and k.numel() and not (is_readable(k, -1) and is_readable(v, -1)):
+        fault = (
+            f"a cache is never copied, so its last dimension must be contiguous, and start and end on 16 bytes "
+            f"(the strides are {k.stride()} and {v.stride()})"
+        )
+    else:
+        return
+    shapes = f"q is {tuple(q.shape)}, {keys} {tuple(k.shape)} and {values} {tuple(v.shape)}"
+    raise kind(f"{function}: {fault}, but {shapes}")
+
+
+def _check_new(function: str, t: Tensors) -> None:
+    """What is appended, and how it is rotated."""
+    needs = (
+        ("new_k", "new_v"),
+        ("new_v", "new_k"),
+        ("new_k", "seqused_k"),
+        ("cu_seqlens_k_new", "new_k"),
+        ("rotary_cos", "rotary_sin"),
+        ("rotary_sin", "rotary_cos"),
+        ("rotary_cos", "new_k"),
+    )
+    for field, other in needs if t.is_cache else ():
+        if getattr(t, field) is not None and getattr(t, other) is None:
+            raise ArgumentError(f"{function}: {t.called(field)} needs {t.called(other)} too")
+    if t.new_k is None:
+        return
+    heads, d = t.k.shape[-2:]
+    rows = [("batch", t.batch)] * (t.cu_seqlens_k_new is None)
+    _check(function, t, "new_k", t.q.dtype, *rows, ("new tokens", None), ("kv_heads", heads), ("d", d))
+    _check(function, t, "new_v", t.q.dtype, *rows, ("new tokens", t.new_k.shape[-3]), ("kv_heads", heads), ("d", d))
+    if t.rotary_cos is not None:
+        _check(function, t, "rotary_cos", t.q.dtype, ("positions", None), ("rotary_dim / 2", None))
+        positions, half = t.rotary_cos.shape
+        _check(function, t, "rotary_sin", t.q.dtype, ("positions", positions), ("rotary_dim / 2", half))
+        if 2 * half > d:
+            raise ArgumentError(f"{function}: rotary_cos has {half} columns, so it turns {2 * half} elements of {d}")
+
+
+def _check_room(function: str, t: Tensors, filled: int) -> None:
+    """Lengths in a tensor cannot be checked without waiting for the card. One that the host holds can."""
+    added = t.new_k.shape[1] if t.new_k is not None and t.cu_seqlens_k_new is None else 0
+    if filled + added > t.room:
+        raise ArgumentError(
+            f"{function}: the cache has room for {t.room} tokens, but cache_seqlens is {filled}"
+            + f" and k adds {added}" * bool(added)
+        )

@@ -1,0 +1,23 @@
+"""Every pair of attention's axis values, against float64: on the simulator, and more widely in the interpreter."""
+
+import random
+
+import pytest
+from attention_problems import Problem
+from attention_variants import covering, existing, name_of
+
+import turnout as tn
+
+COVERING = [(arch, choice) for arch in tn.Arch for choice in covering(arch)]
+
+
+@pytest.mark.parametrize(("target", "choice"), COVERING, ids=[f"{arch}-{name_of(choice)}" for arch, choice in COVERING])
+def test_compiled(monkeypatch, target, choice):
+    monkeypatch.setenv("TURNOUT_ARCH", str(target.value))
+    Problem(choice, seed=COVERING.index((target, choice))).check()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_interpreted(monkeypatch, seed):
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
+    Problem(random.Random(seed).choice(existing(tn.sm90)), seed).check()
