@@ -4,18 +4,21 @@ Exits with 1 if one is missed.
 """
 
 import argparse
+import contextlib
 import os
 import platform
 import sys
 import time
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 import turnout as tn
 from turnout import ops
 from turnout._kernel import definition_of
+from turnout.dsl.errors import RuledOut
 from turnout.dsl.selection import Selection
 from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
@@ -29,14 +32,15 @@ Figure = tuple[str, float, float]  # what, its seconds, and its target
 
 
 def lowering(kernel: tn.Kernel) -> Figure:
-    """The slowest of the kernel's variants, from Python to CuTe source, in CPU time: other load counts for little."""
+    """The slowest default variant, from Python to CuTe source, in CPU time. Those in f16 are as those in bf16."""
     definition = definition_of(kernel)
     assert definition is not None
     times = {}
-    for arch, choice in Selection().variants(definition.signature.axes):
-        start = time.process_time()
-        lower_variant(definition.trace(arch, choice), choice)
-        times[label(arch, choice)] = time.process_time() - start
+    for arch, choice in Selection(disable=["f16"]).variants(definition.signature.axes, definition.default_sets):
+        with contextlib.suppress(RuledOut):
+            start = time.process_time()
+            lower_variant(definition.trace(arch, choice), choice)
+            times[label(arch, choice)] = time.process_time() - start
     slowest = max(times, key=times.__getitem__)
     return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
 
@@ -45,7 +49,8 @@ def simulation(arch: tn.Arch) -> Figure:
     """A first call, which lowers the variant, finds it in the cache, reads its PTX and runs it."""
     definition = definition_of(attention)
     assert definition is not None
-    choice = {"dtype": tn.bf16, "head_dim": SHAPE[-1], "mask": "none"}
+    choice: Any = {name: axis.off for name, axis in definition.signature.axes.items()}
+    choice |= {"dtype": tn.bf16, "head_dim": SHAPE[-1]}
     lower_variant(definition.trace(arch, choice), choice).compile()
     os.environ.update(TURNOUT_ARCH=str(arch), TURNOUT_BACKEND="simulator", TURNOUT_BUNDLE="")
     q, k, v = (torch.randn(SHAPE, dtype=torch.bfloat16) for _ in range(3))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 from unittest import mock
 
 import torch
@@ -29,14 +29,44 @@ class Contender:
     """Entered around many calls, so that it is not timed."""
 
     rivals: tuple[str, ...] = ()
-    """For a reference schedule, the branches that should match it."""
+    """The branches that are held against it."""
+
+    target: float = 0.97
+    """The share of its speed that they should reach. With 0 the ratio is only shown."""
+
+    work: float | None = None
+    """For a yardstick that does other work than the problem's: how much. Its result is not checked."""
 
 
-def _branch(name: str, run: Callable[[], None]) -> Contender:
+class Problem(Protocol):
+    kernel: str  # the table that it belongs to
+    title: str
+    work: float  # operations, or for decoding thousandths of a byte, so that a rate is in TFLOP/s or GB/s
+    outputs: list[torch.Tensor]
+
+    def exact(self) -> list[torch.Tensor]: ...
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender: ...
+
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]: ...
+
+
+def on_branch(name: str, run: Callable[[], Any]) -> Contender:
     return Contender(name, run, lambda: mock.patch.dict(os.environ, TURNOUT_ARCH=name))
 
 
-def _randn(*shape: int) -> torch.Tensor:
+def torch_backends(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> list[Contender]:
+    views = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    options = {"is_causal": causal, "enable_gqa": q.shape[2] != k.shape[2]}
+
+    def run() -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(*views, **options).transpose(1, 2)  # type: ignore[arg-type]
+
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FA2": SDPBackend.FLASH_ATTENTION}
+    return [Contender(name, run, partial(sdpa_kernel, backend)) for name, backend in backends.items()]
+
+
+def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
@@ -46,17 +76,17 @@ class Gemm:
     kernel = "gemm"
 
     def __init__(self, m: int, n: int, k: int) -> None:
-        self.title, self.flops = f"{m}x{n}x{k}", 2 * m * n * k
-        self.a, self.b, self.c = _randn(m, k), _randn(n, k), _randn(m, n)
+        self.title, self.work = f"{m}x{n}x{k}", 2.0 * m * n * k
+        self.a, self.b, self.c = randn(m, k), randn(n, k), randn(m, n)
         self.outputs = [self.c]
 
     def exact(self) -> list[torch.Tensor]:
         return [self.a.double() @ self.b.double().T]
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        return _branch(branch, partial(kernels[self.kernel], self.a, self.b, self.c))
+        return on_branch(branch, partial(kernels[self.kernel], self.a, self.b, self.c))
 
-    def libraries(self) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
         return [Contender("cuBLAS", partial(torch.mm, self.a, self.b.T, out=self.c))]
 
 
@@ -69,8 +99,8 @@ class Attention:
         batch, heads = TOKENS // length, CHANNELS // d
         self.d, self.causal, self.scale, self.mask = d, causal, d**-0.5, "causal" if causal else "none"
         self.title = f"d={d} {self.mask} {length}"
-        self.flops = (2 if causal else 4) * batch * heads * length**2 * d
-        self.q, self.k, self.v, self.out = (_randn(batch, length, heads, d) for _ in range(4))
+        self.work = (2.0 if causal else 4.0) * batch * heads * length**2 * d
+        self.q, self.k, self.v, self.out = (randn(batch, length, heads, d) for _ in range(4))
         self.lse = torch.empty((batch, heads, length), dtype=torch.float32, device="cuda")
         self.outputs = [self.out, self.lse]
 
@@ -87,23 +117,16 @@ class Attention:
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         arguments = (self.q, self.k, self.v, self.out, self.lse, self.scale)
-        return _branch(branch, partial(kernels[self.kernel], *arguments, mask=self.mask))
+        return on_branch(branch, partial(kernels[self.kernel], *arguments, mask=self.mask))
 
-    def libraries(self) -> list[Contender]:
-        q, k, v = (tensor.transpose(1, 2) for tensor in (self.q, self.k, self.v))
-
-        def run() -> torch.Tensor:
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2)
-
-        backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FA2": SDPBackend.FLASH_ATTENTION}
-        return [Contender(name, run, partial(sdpa_kernel, backend)) for name, backend in backends.items()]
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+        return torch_backends(self.q, self.k, self.v, self.causal)
 
 
-Problem = Gemm | Attention
-
-
-def problems(kernel: str) -> Iterator[Problem]:
+def gemms() -> Iterator[Problem]:
     """Lazily, so that the card does not hold them all."""
-    if kernel == Gemm.kernel:
-        return (Gemm(*sizes) for sizes in GEMMS)
+    return (Gemm(*sizes) for sizes in GEMMS)
+
+
+def attentions() -> Iterator[Problem]:
     return (Attention(d, causal, length) for d in HEAD_SIZES for causal in (False, True) for length in LENGTHS)

@@ -16,7 +16,9 @@ class References:
         self.branches = branches
 
     def contenders(self, problem: Problem) -> list[Contender]:
-        return self._gemm(problem) if isinstance(problem, Gemm) else self._attention(problem)
+        if isinstance(problem, Gemm):
+            return self._gemm(problem)
+        return self._attention(problem) if isinstance(problem, Attention) else []
 
     def _wanted(self, *rivals: str) -> tuple[str, ...]:
         return tuple(branch for branch in self.branches if branch in rivals)

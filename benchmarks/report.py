@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from race import Result
 
-TARGET = 0.97  # of a reference schedule's speed
+UNITS = {"decoding": "GB/s"}
 
 
 class Ratio(NamedTuple):
     branch: str
     reference: str
     value: float
+    target: float
 
     @property
     def reached(self) -> bool:
-        return self.value >= TARGET
+        return self.value >= self.target
 
 
 @dataclass
@@ -34,18 +35,19 @@ class Row:
     @property
     def ratios(self) -> list[Ratio]:
         pairs = [(branch, name) for name, result in self.results.items() for branch in result.rivals]
-        return [Ratio(*pair, value) for pair in pairs if (value := self.ratio(*pair))]
+        return [Ratio(*pair, value, self.results[pair[1]].target) for pair in pairs if (value := self.ratio(*pair))]
 
     @property
     def columns(self) -> list[str]:
-        """Our branches and the libraries. The reference schedules differ from row to row."""
+        """Our branches and the libraries. What a branch is held against is shown as a ratio."""
         return [name for name, result in self.results.items() if not result.rivals]
 
     def __str__(self) -> str:
         speeds = (self.results[name].speed for name in self.columns)
-        line = f"{self.title:<18}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
+        line = f"{self.title:<22}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
         for ratio in self.ratios:
-            line += f"  {ratio.branch}/{ratio.reference} {ratio.value:.3f} {'ok' if ratio.reached else 'UNDER'}"
+            line += f"  {ratio.branch}/{ratio.reference} {ratio.value:.3f}"
+            line += (" ok" if ratio.reached else f" UNDER {ratio.target}") * bool(ratio.target)
         return line
 
 
@@ -57,8 +59,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether every branch was right, and reached the target wherever a reference was timed."""
-        faults = [row.results[branch].fault for row in self.rows for branch in self.branches]
+        """Whether every branch was right, and reached each target whose yardstick was timed."""
+        faults = [row.results[branch].fault for row in self.rows for branch in self.branches if branch in row.results]
         return not any(faults) and all(ratio.reached for row in self.rows for ratio in row.ratios)
 
     def json(self) -> str:
@@ -66,26 +68,29 @@ class Report:
             {
                 "kernel": row.kernel,
                 "problem": row.title,
-                "tflops": {name: result.speed for name, result in row.results.items()},
+                "unit": UNITS.get(row.kernel, "TFLOP/s"),
+                "speed": {name: result.speed for name, result in row.results.items()},
                 "rounds": {name: result.rounds for name, result in row.results.items()},
                 "faults": {name: result.fault for name, result in row.results.items() if result.fault},
                 "ratios": [ratio._asdict() | {"reached": ratio.reached} for ratio in row.ratios],
             }
             for row in self.rows
         ]
-        return json.dumps({"machine": self.machine, "target": TARGET, "rows": rows}, indent=1) + "\n"
+        return json.dumps({"machine": self.machine, "rows": rows}, indent=1) + "\n"
 
     def __str__(self) -> str:
         lines = [", ".join(f"{name} {value}" for name, value in self.machine.items())]
         for kernel in dict.fromkeys(row.kernel for row in self.rows):
             rows = [row for row in self.rows if row.kernel == kernel]
-            header = f"{kernel + ' TFLOP/s':<18}" + "".join(f"{name:>7}" for name in rows[0].columns)
+            header = f"{kernel + ' ' + UNITS.get(kernel, 'TFLOP/s'):<22}" + "".join(
+                f"{name:>7}" for name in rows[0].columns
+            )
             lines += ["", header, *map(str, rows), *self._means(rows)]
         return "\n".join([*lines, "", *self._verdict()])
 
     def _means(self, rows: Sequence[Row]) -> Iterator[str]:
         for library in (name for name in rows[0].columns if name not in self.branches):
-            line = f"{'mean / ' + library:<18}"
+            line = f"{'mean / ' + library:<22}"
             for branch in self.branches:
                 ratios = [ratio for row in rows if (ratio := row.ratio(branch, library))]
                 line += f"{statistics.geometric_mean(ratios):7.2f}" if ratios else f"{'-':>7}"
@@ -96,6 +101,5 @@ class Report:
         yield from (f"{name} at {row.title} {result.fault}" for row, name, result in results if result.fault)
         if spreads := [max(result.rounds) / min(result.rounds) - 1 for _, _, result in results if result.rounds]:
             yield f"Rounds differ by {statistics.median(spreads):.1%} at the median, and {max(spreads):.1%} at most."
-        if ratios := [ratio for row in self.rows for ratio in row.ratios]:
-            reached, lowest = sum(ratio.reached for ratio in ratios), min(ratio.value for ratio in ratios)
-            yield f"{reached} of {len(ratios)} ratios to a reference reach {TARGET}; the lowest is {lowest:.3f}."
+        if ratios := [ratio for row in self.rows for ratio in row.ratios if ratio.target]:
+            yield f"{sum(ratio.reached for ratio in ratios)} of {len(ratios)} ratios reach their target."

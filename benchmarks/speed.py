@@ -1,4 +1,4 @@
-"""Measures GEMM and attention in bf16, from a bundle, beside cuBLAS, cuDNN and FlashAttention-2.
+"""Measures GEMM, attention, each of its axes and decoding, from a bundle, beside cuBLAS, cuDNN and FlashAttention-2.
 
 Exits with 1 if a branch is wrong or under its target, and with 2 if it cannot run.
 """
@@ -13,14 +13,16 @@ from pathlib import Path
 
 import torch
 from cuda.bindings import driver
-from problems import problems
+from features import decodings, features
+from problems import attentions, gemms
 from race import race
 from references import References
 from report import Report, Row
 
 import turnout as tn
 
-KERNELS = ["attention", "gemm"]
+KERNELS = {"attention": attentions, "gemm": gemms, "axes": features, "decoding": decodings}
+HOPPER_ONLY = ("axes", "decoding")  # Their targets are for an H100.
 
 # The sm80 branch needs 163 KB of shared memory, and PTX loads on later cards only.
 BRANCHES = {80: ["sm80"], 87: ["sm80", "sm86"], 90: ["sm90", "sm80", "sm86"], 100: ["sm80", "sm86"]}
@@ -31,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     bundle = os.environ.get("TURNOUT_BUNDLE")
     parser.add_argument("--bundle", metavar="DIR", default=bundle, help="from `turnout compile`; or set TURNOUT_BUNDLE")
     parser.add_argument("--reference", metavar="DIR", type=Path, help="a built folder of hand-written schedules")
-    parser.add_argument("--kernel", choices=KERNELS, action="append", help="only this one; may be repeated")
+    parser.add_argument("--kernel", choices=KERNELS, action="append", help="only this table; may be repeated")
     parser.add_argument("--arch", choices=BRANCHES[90], action="append", help="only this branch; may be repeated")
     parser.add_argument("--json", metavar="FILE", type=Path, help="rewritten after each problem, with every round")
     return parser
@@ -66,6 +68,10 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     branches = _branches(parser, options.arch)
     names = [name for name in KERNELS if name in (options.kernel or KERNELS)]
+    if "sm90" not in branches:
+        if asked := [name for name in options.kernel or () if name in HOPPER_ONLY]:
+            parser.error(f"--kernel {asked[0]} measures the sm90 branch")
+        names = [name for name in names if name not in HOPPER_ONLY]
     if not options.bundle:
         parser.error("name a bundle with --bundle or TURNOUT_BUNDLE; benchmarks/README.md says how to build it")
     if options.reference and not any(options.reference.glob("build/*.cubin")):
@@ -73,13 +79,15 @@ def main(arguments: Sequence[str]) -> int:
     report = Report(_machine(), branches)
     try:
         kernels = tn.open_bundle(options.bundle)
-        if missing := [name for name in names if name not in kernels]:
+        if missing := sorted({name if name == "gemm" else "attention" for name in names} - kernels.keys()):
             parser.error(f"{options.bundle} has no {missing[0]}; add it with `turnout compile`, or pass --kernel")
         if options.json:
             options.json.write_text(report.json())
         references = References(options.reference, branches) if options.reference else None
-        for problem in (problem for name in names for problem in problems(name)):
-            contenders = [problem.ours(kernels, branch) for branch in branches] + problem.libraries()
+        os.environ["TURNOUT_BUNDLE"] = str(options.bundle)  # for turnout.ops
+        for problem in (problem for name in names for problem in KERNELS[name]()):
+            timed = ["sm90"] if problem.kernel in HOPPER_ONLY else branches
+            contenders = [problem.ours(kernels, branch) for branch in timed] + problem.peers(kernels)
             contenders += references.contenders(problem) if references else []
             report.rows.append(Row(problem.kernel, problem.title, race(problem, contenders)))
             print(report.rows[-1], flush=True)

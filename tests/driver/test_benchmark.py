@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from attention_variants import AXES
 from driver.torch_cuda import EVENT_MS, LAUNCH_MS
 
 import turnout as tn
+from turnout.kernels.attention import attention
+from turnout.ops import _attention_splits
+from turnout.runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kernel not used because", "ignore:.*has been runtime disabled")
 
@@ -36,7 +40,7 @@ def test_it_runs_each_branch_and_reports_what_the_clock_said(load, cards, tmp_pa
     assert turns == ["sm_90a", "sm_80", "sm_86"] * 3  # the check, then two rounds
     (row,) = json.loads((tmp_path / "speed.json").read_text())["rows"]
     ours, library = (2 * 40 * 24 * 72 / milliseconds / 1e9 for milliseconds in (LAUNCH_MS + EVENT_MS, EVENT_MS))
-    assert row["tflops"] == pytest.approx({"sm90": ours, "sm80": ours, "sm86": ours, "cuBLAS": library})
+    assert row["speed"] == pytest.approx({"sm90": ours, "sm80": ours, "sm86": ours, "cuBLAS": library})
     assert torch.cuda.get_device_properties(0).name in capsys.readouterr().out
 
 
@@ -50,7 +54,7 @@ def test_a_contender_is_timed_only_if_it_writes_every_output_right(load, cards, 
         problem.out.copy_(problem.exact()[0])
 
     fakes = {"idle": lambda: None, "no lse": only_out, "off": lambda: problem.exact()[0].bfloat16() * 1.01}
-    contenders = [ours, *(problems.Contender(*fake) for fake in fakes.items()), *problem.libraries()]
+    contenders = [ours, *(problems.Contender(*fake) for fake in fakes.items()), *problem.peers({})]
     results = load("race").race(problem, contenders)
     assert [name for name, result in results.items() if result.speed] == ["sm90", "FA2"]
     assert all(results[name].fault.startswith("wrong") for name in fakes)
@@ -97,3 +101,33 @@ def test_refusals(load, cards, monkeypatch, capsys, capability, arguments, messa
     with pytest.raises(SystemExit, match="2"):
         load("speed").main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_each_axis_and_decoding_is_checked_timed_and_in_the_bundle(load, cards, monkeypatch):
+    """The interpreter stands in for the kernels, which other tests compile, and says which variants they would be."""
+    features, race, build, needed = load("features"), load("race"), load("bundle"), []
+    sizes = {"LENGTH": 256, "PAGES": (0, 16, 256), "BATCHES": (1,), "CACHE_LENGTHS": (256,), "COPIED_BYTES": 64}
+    for name, value in {**sizes, "QUERY_HEADS": 4, "KV_HEADS": 1}.items():
+        monkeypatch.setattr(features, name, value)
+    for name, value in {"HEAD_SIZES": (64, 128, 256), "TOKENS": 256, "CHANNELS": 256}.items():
+        monkeypatch.setattr(load("problems"), name, value)
+    monkeypatch.setattr(_attention_splits, "_capacity", lambda device: (132, 1))
+    monkeypatch.setattr(race, "_milliseconds", lambda run, flush: 1.0)
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
+    cards(90)
+    monkeypatch.setattr(dispatch, "_card_of", lambda tensors: None)
+    real = dispatch.check_call
+    monkeypatch.setattr(dispatch, "check_call", lambda *given: needed.append(real(*given)) or needed[-1])
+
+    for problem in (*features.features(), *features.decodings()):
+        kernels = {"attention": attention}
+        results = race.race(problem, [problem.ours(kernels, "sm90"), problem.peers(kernels)[0]])
+        assert [result.fault for result in results.values()] == [None, None], problem.title
+        if problem.title == "d=128 window":  # The mask leaves three blocks of four.
+            assert results["sm90"].speed / results["plain"].speed == 0.75
+    built = [
+        choice for program, choice in build.variants(attention, build.MEASURED[attention]) if program.arch is tn.sm90
+    ]
+    assert [call.choice for call in needed if call.choice not in built] == []
+    for name in AXES:
+        assert len({call.choice[name] for call in needed}) > 1, name

@@ -37,6 +37,7 @@ def branch(request, card, monkeypatch):
     monkeypatch.setenv("TURNOUT_ARCH", request.param)
     # Outputs reuse freed memory. With inputs of its own, no test can pass on what another left there.
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+    return request.param
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["f16", "bf16"])

@@ -1,0 +1,76 @@
+"""Builds the bundle that speed.py needs, and with --tests the one that `pytest -m gpu` needs too. It needs no GPU."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import turnout as tn
+from turnout._interface import describe_interface
+from turnout._kernel import definition_of
+from turnout.cli.jobs import compile_all
+from turnout.dsl.selection import Selection, read_sets
+from turnout.kernels.attention import attention
+from turnout.kernels.gemm import gemm
+from turnout.lowering.toolchain import TOOLCHAIN
+from turnout.runtime.manifest import Built
+from turnout.runtime.writing import write_bundle
+
+Sets = list[dict[str, Any]]
+
+_HOPPER: dict[str, Any] = {"arch": "sm90", "dtype": "bf16", "head_dim": 128}
+_FEATURES: Sets = [
+    {"mask": "local"},
+    {"paged_kv": ("boxes", "rows")},
+    {"varlen": True, "append_kv": (False, True)},
+    *({axis: True} for axis in ("softcap", "split", "pack_gqa", "cluster")),
+    {"dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)},
+    {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
+]
+MEASURED: dict[tn.Kernel, Sets] = {
+    gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
+    attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
+    + [_HOPPER | feature for feature in _FEATURES],
+}
+
+
+def tested() -> dict[tn.Kernel, Sets]:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from attention_variants import covering  # type: ignore[import-not-found]
+
+    pairs = [{"arch": arch, **choice} for arch in tn.Arch for choice in covering(arch)]
+    plain = {"dtype": ("f16", "bf16"), "mask": ("none", "causal")}
+    ragged = {"dtype": "bf16", "head_dim": 128, "varlen": True}
+    growing = ragged | {"paged_kv": "boxes", "append_kv": True, "pack_gqa": True, "split": True}
+    return {gemm: [{}], attention: [plain, ragged, growing, *pairs, *MEASURED[attention]]}
+
+
+def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:
+    """Just these, where `turnout compile` would build every combination of their values."""
+    definition = definition_of(kernel)
+    assert definition is not None
+    axes = definition.signature.axes
+    found = []
+    for product in read_sets(sets, axes):
+        only = [f"{name}={','.join(map(str, values))}" for name, values in product.items()]
+        found += [variant for variant in Selection(only=only).variants(axes) if variant not in found]
+    return [(definition.trace(arch, choice), choice) for arch, choice in found]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tests", action="store_true")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for kernel, sets in (tested() if options.tests else MEASURED).items():
+        definition = definition_of(kernel)
+        assert definition is not None
+        compiled, _ = compile_all(variants(kernel, sets), min(os.cpu_count() or 1, 16))
+        built = Built(describe_interface(definition), True, [], [each.variant for each in compiled], {}, TOOLCHAIN)
+        write_bundle(options.folder, built, [each.files for each in compiled])
+
+
+if __name__ == "__main__":
+    main()
