@@ -22,8 +22,13 @@ FILE_NAME = "kernel.py"  # A real path would end up in the output.
 def compile_source(source: str, options: str) -> dict[str, Any]:
     try:
         import cutlass.cute as cute
+        from cutlass.base_dsl import dsl
     except Exception as error:
         return {"unusable": f"{type(error).__name__}: {error}"}
+
+    # Asking for the assembler's log makes it find a source position for every operation, which we never read. That
+    # takes half of a compile, and changes no byte of the result. The hook is private, and the version is pinned.
+    dsl._set_enable_frame_filtering = lambda enable: None
 
     module = types.ModuleType("kernel")
     module.__file__ = FILE_NAME
