@@ -4,6 +4,7 @@ The reference interpreter, the constant folder and the runtime's formulas all ev
 function takes Python numbers, NumPy scalars or arrays.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ OPERATIONS = COMPARISONS | {
     "rounded_mul": Operation(operator.mul, 2, ("float",)),
     "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
     "bit_length": Operation(int.bit_length, 1, ("int",)),
+    "gcd": Operation(math.gcd, 2, ("int",)),
     "shl": Operation(operator.lshift, 2, ("int",), "<<"),
     "shr": Operation(operator.rshift, 2, ("int",), ">>"),
     "and": Operation(operator.and_, 2, BITS, "&"),

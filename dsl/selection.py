@@ -65,13 +65,16 @@ class Selection:
         return result
 
     def products(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[Product]:
-        """The options decide an axis that they keep or enable, or of which they leave a default set no value."""
+        """The options decide an axis that they keep or enable. A set that loses all of an axis's values gets others."""
         allowed = self.values(axes)
         kept, _, enabled = self._read(_Space(axes))
         named = {name for name, _ in kept} | enabled
 
         def within(default: Product, name: str) -> list[Value]:
-            return [value for value in allowed[name] if name in named or value in default[name]] or allowed[name]
+            wanted: list[Any] = allowed[name] if name in named else default[name]
+            stand_ins = [other for value in wanted for other in axes[name].stand_ins(value)] if name in axes else []
+            nearest: list[Value] = [value for value in stand_ins if value in allowed[name]]
+            return [value for value in allowed[name] if value in wanted] or nearest[:1] or allowed[name]
 
         products = [{name: within(default, name) for name in allowed} for default in default_sets or [allowed]]
         distinct: list[Product] = []

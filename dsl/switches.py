@@ -91,6 +91,8 @@ class Switch:
 
     def map(self, function: Callable[[Any], Any]) -> "Mapped":
         """For a tensor's dtype or strides: what follows from this axis's value."""
+        if not callable(function):
+            raise KernelError(f"the map of axis {self.name} takes a function of its value, not {function!r}")
         return Mapped(self, tuple(map(function, self.values)))
 
     def stand_ins(self, value: AxisValue) -> list[AxisValue]:

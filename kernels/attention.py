@@ -73,41 +73,43 @@ def attention(
         with tn.when(exists):
             k_span, mine = cache.span(b), (i, kv_head * group + member, pack, bm)
             seen = Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, pack)
-            query = tn.load(q_span.tile(rotated_q if append_kv else q, *mine, head_dim), name="q")
             q_unit, k_unit, v_unit = (tn.load(x[b, kv_head], fill=1.0) for x in (q_descale, k_descale, v_descale))
             unit = scale * q_unit * k_unit if fp8 else scale
             exact_rate, coarse_rate, coarse_from, lowest = host_rates or _rates(unit, fp8)
-            start, stop, clear_from, clear_to = seen.blocks(bm, bn, part, splits)
+            start, stop, clear_from, clear_to = seen.blocks(bm, bn, part, splits, plan.skips_empty)
 
             peak, mass, acc = map(tn.var, (tn.full((bm, 1), lowest), tn.zeros((bm, 1)), tn.zeros((bm, head_dim))))
-            for j in tn.loop(start, stop, reverse=True):
-                with tn.stage("scores"):
-                    s = tn.var(query @ tn.load(cache.block(k, k_span, kv_head, j, bn, head_dim)).T)
-                with tn.stage("peak"):
-                    if softcap:
-                        s.set(tn.tanh(s * (unit / cap)))
-                    with tn.when((j >= clear_to) | (mask == "local" and j < clear_from), split=True):
-                        s.set(seen.applied(s, j * bn))
-                    new_peak = tn.maximum(peak, s.max(axis=1))
-                    if plan.slack:
-                        new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
-                    decay = tn.exp2((peak - new_peak) * exact_rate)
-                    peak.set(new_peak)
-                    mass *= decay
-                with tn.stage("weights"):  # FP8's are 256 times as large, to use its range.
-                    rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
-                    p = tn.exp2(s * rate - (new_peak * rate - 8 if fp8 else new_peak * rate))
-                    mass += p.partial_sum(axis=1)
-                with tn.stage("narrow"):
-                    weights = p.to(v.dtype)
-                with tn.stage("rescale"):
-                    acc *= decay
-                with tn.stage("output"):
-                    acc += weights @ tn.load(cache.block(v, k_span, kv_head, j, bn, head_dim))
+            with tn.when(not plan.skips_empty or start < stop):
+                query = tn.load(q_span.tile(rotated_q if append_kv else q, *mine, head_dim), name="q")
+                for j in tn.loop(start, tn.maximum(stop, start + 1), reverse=True):
+                    with tn.stage("scores"):
+                        s = tn.var(query @ tn.load(cache.block(k, k_span, kv_head, j, bn, head_dim)).T)
+                    with tn.stage("peak"):
+                        if softcap:
+                            s.set(tn.tanh(s * (unit / cap)))
+                        with tn.when((j >= clear_to) | (mask == "local" and j < clear_from), split=True):
+                            s.set(seen.applied(s, j * bn))
+                        new_peak = tn.maximum(peak, s.max(axis=1))
+                        if plan.slack:
+                            new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
+                        decay = tn.exp2((peak - new_peak) * exact_rate)
+                        peak.set(new_peak)
+                        mass *= decay
+                    with tn.stage("weights"):  # FP8's are 256 times as large, to use its range.
+                        rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
+                        p = tn.exp2(s * rate - (new_peak * rate - 8 if fp8 else new_peak * rate))
+                        mass += p.partial_sum(axis=1)
+                    with tn.stage("narrow"):
+                        weights = p.to(v.dtype)
+                    with tn.stage("rescale"):
+                        acc *= decay
+                    with tn.stage("output"):
+                        acc += weights @ tn.load(cache.block(v, k_span, kv_head, j, bn, head_dim))
 
             total, target, target_levels = mass.total(), *((parts[part], part_lse[part]) if split else (out, levels))
             level = peak * (cap if softcap else unit) + (tn.log(total) - log(256) if fp8 else tn.log(total))
-            tn.store(q_span.tile(target_levels, *mine), tn.where(total > 0, level, -inf)[:, 0])
+            level = level if split else tn.where(total > 0, level, -inf)  # A part's NaN must reach the merge.
+            tn.store(q_span.tile(target_levels, *mine), level[:, 0])
             norm = tn.where(total > 0, (v_unit if fp8 else 1) / total, 0.0)
             tn.store(q_span.tile(target, *mine, head_dim), (acc * norm).to(target.dtype))
     if split:

@@ -39,5 +39,6 @@ SPLIT = tn.Flag("split", pick=lambda parts: tn.given(parts), fallback={True: Fal
 _RAGGED: dict[str, Any] = {"varlen": True, "mask": ("none", "causal")}
 _CACHED = _RAGGED | {"head_dim": 128, "paged_kv": (False, "rows"), "pack_gqa": True, "split": (False, True)}
 _GENERAL = {"head_dim": (128, 256), "mask": "local", "varlen": True}  # what other sizes and masks fall back to
-DEFAULT_VARIANTS: list[Any] = [{"mask": MASK.values}, _RAGGED, _GENERAL | {"softcap": True}, _CACHED | _GENERAL]
-DEFAULT_VARIANTS += [_CACHED | {"paged_kv": PAGED_KV.values}, _CACHED | {"dtype": (tn.f16, tn.bf16), "append_kv": True}]
+DEFAULT_VARIANTS: list[Any] = [{"mask": MASK.values}, _RAGGED, _CACHED | {"paged_kv": PAGED_KV.values}]
+DEFAULT_VARIANTS += [_CACHED | _GENERAL, _GENERAL | {"softcap": True, "paged_kv": (False, "rows")}]
+DEFAULT_VARIANTS += [_CACHED | {"dtype": (tn.f16, tn.bf16), "mask": MASK.values, "append_kv": True}]

@@ -34,13 +34,13 @@ class Mask(NamedTuple):
         low, high = (edge - first_key for edge in self.visible(row))
         return tn.where((column < high) & (self.kind != "local" or column >= low), scores, -inf)
 
-    def blocks(self, rows: int, size: int, part: tn.Index, parts: tn.Index) -> tuple[Any, ...]:
+    def blocks(self, rows: int, size: int, part: tn.Index, parts: tn.Index, may_be_empty: bool) -> tuple[Any, ...]:
         """One part's share of the blocks of keys that the tile sees, then the range of those that need no mask."""
         (top_low, top_high), (bottom_low, bottom_high) = self.visible(0), self.visible(rows - 1)
         start, stop = top_low // size, tn.cdiv(bottom_high, size)
         if is_split := not isinstance(parts, int):
             share = tn.cdiv(tn.maximum(stop - start, 0), parts)
             start, stop = start + part * share, tn.minimum(stop, start + part * share + share)
-        if is_split or self.kind != "none":  # In place of none, the loop takes the block of zeros past the last key.
+        if not may_be_empty and (is_split or self.kind != "none"):  # Take the block of zeros past the last key.
             start = tn.where(start < stop, start, tn.cdiv(self.keys, size))
-        return start, tn.maximum(stop, start + 1), tn.cdiv(bottom_low, size), top_high // size
+        return start, stop, tn.cdiv(bottom_low, size), top_high // size

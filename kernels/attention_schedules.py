@@ -10,6 +10,7 @@ import turnout as tn
 class Plan(tn.Schedule):
     slack: float = 8.0  # Powers of two by which the running maximum may lag. Most blocks then need no rescale.
     l2_share: int = 0  # Bytes of keys and values that may stay in L2. That many heads are taken together.
+    skips_empty: bool = False  # A tile that sees no key branches past the loop. The join would wait for wgmma early.
 
 
 def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any,
@@ -62,5 +63,6 @@ def _ampere(arch: tn.Arch, head_dim: int, decoding: bool, gathers: bool) -> Plan
         in_registers=("q",) if rows // warps == 16 and head_dim <= 128 else (),
         order=("scores", "peak", *middle, "output"),
         skip_if_one=("rescale",),
+        skips_empty=True,
         last_first=True,
     )

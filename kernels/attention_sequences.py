@@ -26,27 +26,31 @@ class Sequences(NamedTuple):  # Those of a tensor of (rows, room, ...). Without 
     starts: Any = None
     used: Any = None
 
+    def start(self, b: tn.Index) -> Any:
+        return tn.clamp(tn.load(self.starts[b]), 0, self.room)
+
     def span(self, b: tn.Index) -> Span:
-        if not self.starts:
+        if self.starts is None:
             return Span(b, 0, self.room)
-        first = tn.clamp(tn.load(self.starts[b]), 0, self.room)
+        first = self.start(b)
         last = tn.clamp(tn.load(self.starts[b + 1], fill=self.room), first, self.room)
-        last = first + tn.clamp(tn.load(self.used[b], fill=self.room), 0, last - first) if self.used else last
+        if self.used is not None:
+            last = first + tn.clamp(tn.load(self.used[b], fill=self.room), 0, last - first)
         return Span(tn.where(tn.given(self.starts), 0, b), first, last)
 
     def slots(self, size: int = 1, pack: tn.Index = 1) -> Any:
         """A row's places for tiles. Sequence b's start at `starts[b] * pack // size + b`, so each may waste one."""
-        return tn.cdiv(self.room * pack, size) + (tn.maximum(self.starts.shape[0] - 1, 0) if self.starts else 0)
+        return tn.cdiv(self.room * pack, size) + (0 if self.starts is None else tn.maximum(self.starts.shape[0] - 1, 0))
 
     def locate(self, row: tn.Index, slot: tn.Index, size: int = 1, pack: tn.Index = 1) -> tuple[Any, Any, Span, Any]:
         """By bisection: the sequence that owns a slot, which of its tiles that is, its span, and whether it exists."""
-        if not self.starts:
+        if self.starts is None:
             return row, slot, self.span(row), True
         last, found = self.starts.shape[0] - 2, tn.var(0)
         for bit in tn.loop(tn.where(last > 0, (tn.log2(last) + 1.01).to(tn.i32), 0), reverse=True):
             probe = tn.minimum(found + (1 << bit), last)
-            found.set(tn.where(tn.load(self.starts[probe]) * pack // size + probe <= slot, probe, found))
-        span, i = self.span(b := row + found), slot - found - tn.load(self.starts[found]) * pack // size
+            found.set(tn.where(self.start(probe) * pack // size + probe <= slot, probe, found))
+        span, i = self.span(b := row + found), slot - found - self.start(found) * pack // size
         return b, tn.maximum(i, 0), span, (row < self.rows) & (i >= 0) & (i * size < span.length * pack)
 
 
@@ -60,7 +64,7 @@ class Cache(NamedTuple):  # The keys, as new tokens, a choice of rows, left padd
 
     def span(self, b: tn.Index) -> Span:
         old = self.keys.span(b)
-        if not self.keys.starts:
+        if self.keys.starts is None:
             return old
         last = old.last + (tn.minimum(self.fresh.span(b).length, self.keys.room - old.last) if self.fresh else 0)
         return Span(tn.load(self.rows[b], fill=old.row), tn.clamp(old.first + tn.load(self.leftpad[b]), 0, last), last)

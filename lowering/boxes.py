@@ -2,11 +2,14 @@
 
 import math
 
-from turnout.dsl.ir.expressions import ZERO, Expr, apply
-from turnout.dsl.ir.statements import Box, Window
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.expressions import ZERO, Expr, apply, as_expr, cast, wide
+from turnout.dsl.ir.statements import Box, Require, Tensor, Window
 from turnout.lowering.facts import Facts
+from turnout.lowering.launch import Launch
 from turnout.lowering.machine import TensorMap
 from turnout.lowering.targets import VECTOR_BYTES
+from turnout.runtime.limits import END_ROWS, MAX_EXTENT
 
 TMA_RANK = 5
 TMA_BOX = 256
@@ -42,7 +45,7 @@ def last_coordinate(box: Box, dimension: int) -> Expr:
 def for_tma(box: Box, facts: Facts) -> Box | None:
     """The box with no window but the one that its map must clip at, or None if TMA cannot move it.
 
-    TMA clips at the tensor's edges. With one more dimension, it can also stop short along one that is not contiguous.
+    TMA clips at the tensor's edges. With more dimensions, it can also stop short along one that is not contiguous.
     """
     if not (box.is_dense and is_bulk(box, facts)):
         return None
@@ -63,7 +66,7 @@ def for_tma(box: Box, facts: Facts) -> Box | None:
         return None
     stop = box.tensor.extents[dimension]
     for window in cuts:
-        stop = apply("min", stop, window.stop if facts.holds(window.stop >= 0) else apply("max", window.stop, 0))
+        stop = apply("min", stop, window.stop)
     return box.but(windows=(Window(dimension, ZERO, stop),)) if facts.holds(box.origin[dimension] >= 0) else None
 
 
@@ -72,14 +75,35 @@ def tensor_map(box: Box, rows: int, span: int) -> TensorMap:
     tensor = box.tensor
     walked = sorted((n for n in box.dimensions if n is not None), key=lambda n: n != tensor.unit)
     others = [n for n in reversed(range(len(box.origin))) if n not in walked]
-    sizes = (span // tensor.dtype.bytes, rows) + (1,) * len(others)
     end = next((window.dimension for window in box.windows), None)
-    return TensorMap(tensor, (*walked, *others), sizes, span if span > VECTOR_BYTES else 0, end)
+    folded = [n for n in others if n != end][-1] if end is not None and len(box.origin) + 2 > TMA_RANK else None
+    order = (*walked, *(n for n in others if n != folded))
+    sizes = (span // tensor.dtype.bytes, rows) + (1,) * (len(order) - 2)
+    return TensorMap(tensor, order, sizes, span if span > VECTOR_BYTES else 0, end, folded)
 
 
-def tma_coordinates(box: Box, described: TensorMap) -> tuple[Expr, ...]:
-    """Where the box starts in its map. The launcher's `_with_end` explains the last dimension."""
-    origin = list(box.origin)
-    for window in box.windows:
-        origin[window.dimension] += box.tensor.extents[window.dimension] - window.stop
-    return (*(origin[n] for n in described.dimensions), *(window.stop for window in box.windows))
+def tma_coordinates(launch: Launch, box: Box, described: TensorMap) -> tuple[Expr, ...]:
+    """Where the box starts in its map. `turnout.runtime.tensor_maps` explains one that has an end."""
+    origin, tensor = list(box.origin), box.tensor
+    if not box.windows:
+        return tuple(origin[n] for n in described.dimensions)
+    ((end, stop),), folded = [(window.dimension, window.stop) for window in box.windows], described.folded
+    count = apply("min", apply("max", stop, origin[end]) - origin[end], box.size(end))
+    after = origin[end] + count
+    if folded is not None:
+        count = apply("where", (origin[folded] >= 0) & (origin[folded] < tensor.extents[folded]), count, 0)
+        steps = _in_common_steps(launch, tensor, (end, folded))
+        after = after * steps[0] + origin[folded] * steps[1]
+    origin[end] = END_ROWS - count
+    return (*(origin[n] for n in described.dimensions), apply("where", count > 0, after, 0), as_expr(END_ROWS))
+
+
+def _in_common_steps(launch: Launch, tensor: Tensor, dimensions: tuple[int, int]) -> list[Expr]:
+    """Two strides, as multiples of their greatest common divisor."""
+    strides = [wide(tensor.strides[n]) for n in dimensions]
+    steps = [stride // apply("max", apply("gcd", *strides), 1) for stride in strides]
+    reach = steps[0] * wide(tensor.extents[dimensions[0]]) + steps[1] * wide(tensor.extents[dimensions[1]])
+    fits = Require(reach <= MAX_EXTENT, f"the rows of {tensor.name} are too many, or too unevenly spaced, for TMA")
+    if not any(isinstance(stmt, Require) and stmt.condition == fits.condition for stmt in launch.host):
+        launch.host.append(fits)
+    return [launch.on_host(f"{tensor.name}_steps{n}", cast(step, i32)) for step, n in zip(steps, dimensions)]

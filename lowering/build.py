@@ -66,7 +66,7 @@ def _parameter(thing: TensorMap | Value, host: HostProgram, counters: list[Value
     if isinstance(thing, TensorMap):
         box = {"dimensions": list(thing.dimensions), "box": list(thing.box), "swizzle": thing.swizzle}
         return {"kind": "tensor_map", "tensor": thing.tensor.name, **box} | (
-            {} if thing.end is None else {"end": thing.end}
+            {} if thing.end is None else {"end": thing.end, "folded": thing.folded}
         )
     if thing in counters:
         return {"kind": "workspace", "offset": COUNTER_BYTES * counters.index(thing)}

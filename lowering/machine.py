@@ -130,13 +130,17 @@ class Ring:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor. `dimensions` orders the tensor's, innermost first. Boxes can stop short along `end`."""
+    """A TMA descriptor. `dimensions` orders the tensor's, innermost first.
+
+    Boxes can stop short along `end`, which takes two more dimensions. To make room, one may be `folded` into those.
+    """
 
     tensor: Tensor
     dimensions: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
     end: int | None = None
+    folded: int | None = None
 
     def __repr__(self) -> str:
         return f"{self.tensor.name}{list(self.box)}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Assign, Block, Load, Region, Stmt, Tensor, each, stored_tensors
+from turnout.dsl.ir.statements import Assign, Block, Load, Region, Stmt, Tensor, each, stored_tensors, writes
 from turnout.lowering.machine import TmaStore
 
 
@@ -17,11 +17,11 @@ def is_pure(stmt: Stmt, written: set[Tensor]) -> bool:
 
 
 def recomputable_part(body: Block, written: set[Tensor]) -> Block:
-    """The scalars in a loop's body that follow from its index and from constant values outside it."""
-    local = {value for stmt in body for value in stmt.defines}
+    """The scalars in a loop's body that follow from its index and from values that it leaves alone."""
+    local = writes(body)
     part: Block = []
     for stmt in body:
-        free = not any(value in local or value.mutable for value in stmt.reads)
+        free = local.isdisjoint(stmt.reads)
         if free and is_pure(stmt, written) and not any(value.shape or value.mutable for value in stmt.writes):
             part.append(stmt)
             local.difference_update(stmt.writes)

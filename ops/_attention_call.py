@@ -22,55 +22,55 @@ def attend(
 
 
 def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) -> tuple[Tensor, ...]:
-    d, packed = t.q.shape[-1], t.cu_seqlens_q is not None
+    d = t.q.shape[-1]
     scale = d**-0.5 if options.scale is None else options.scale
-    q = _in_rows(readable(t.q if scale >= 0 else _negated(t.q)))  # The kernel takes each maximum before it scales.
-    rows, seq_q, heads, width = q.shape
+    q = readable(t.q if scale >= 0 else _negated(t.q))  # The kernel takes each row's maximum before it scales.
+    *rows, seq_q, heads, width = q.shape
     out = q.new_empty(q.shape, dtype=torch.bfloat16 if q.dtype is FP8 else q.dtype)
-    lse = q.new_empty((rows, heads, seq_q), dtype=torch.float32)
-    parts = part_lse = None
+    lse = q.new_empty((*rows, heads, seq_q), dtype=torch.float32)
+    parts: list[Tensor] = []
     if not (t.batch and t.room and t.k.numel() and (q.numel() or t.new_k is not None)):
         out.zero_(), lse.fill_(-math.inf)
     else:
-        axes = {} if options.pack_gqa is None else {"pack_gqa": options.pack_gqa}
-        splits = (options.splits or choose_splits(t, options)) if q.numel() else 1
-        if splits > 1:
-            axes |= {"split": True} if options.splits else {}
-            parts = lse.new_empty((splits, rows, heads, seq_q, width))
-            part_lse = lse.new_empty((splits, rows, heads, seq_q))
+        if q.numel() and (splits := options.splits or choose_splits(t, options)) > 1:
+            parts = [lse.new_empty((splits, *lse.shape, width)), lse.new_empty((splits, *lse.shape))]
             if shows_parts:  # Rows that nothing writes must read as empty parts.
-                parts.zero_(), part_lse.fill_(-math.inf)
-        by_columns = (
-            q.dtype is FP8 and d == width and not _has_lengths(t) and is_readable(t.v, 1) and t.v.stride(3) != 1
-        )
-        k, v = (t.k, t.v) if t.is_cache else (readable(t.k), t.v if by_columns else readable(t.v))
-        new_k, new_v = (None if x is None else _in_rows(readable(x)) for x in (t.new_k, t.new_v))
-        attention(
-            *(q, _in_rows(k), _in_rows(v), out, lse),
-            *(abs(scale), options.left, options.right, options.chunk, options.cap, options.sm_margin),
-            *(t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k, t.cache_batch_idx, t.cache_leftpad),
-            *(
-                t.page_table,
-                new_k,
-                new_v,
-                t.cu_seqlens_k_new,
-                t.rotary_cos,
-                t.rotary_sin,
-                t.rotary_seqlens,
-                interleaved,
-            ),
-            *(t.q_descale, t.k_descale, t.v_descale, None if new_k is None else q.new_empty(q.shape)),
-            *(None if x is None else x.transpose(2, 3) for x in (parts, part_lse)),
-            **axes,
-        )
-    if d != width:
-        out = out[..., :d].contiguous()
-    results = (out[0], lse[0]) if packed else (out, lse)
-    if not shows_parts:
-        return results
-    if parts is None or part_lse is None:
-        return *results, lse.new_empty(0), lse.new_empty(0)
-    return *results, *((parts[:, 0], part_lse[:, 0]) if packed else (parts, part_lse))
+                parts[0].zero_(), parts[1].fill_(-math.inf)
+        if rows:
+            _launch(t, options, q, out, lse, abs(scale), interleaved, parts)
+        else:
+            _launch(t, options, q[None], out[None], lse[None], abs(scale), interleaved, [x[:, None] for x in parts])
+    results = out if d == width else out[..., :d].contiguous(), lse
+    return (*results, *(parts or (lse.new_empty(0), lse.new_empty(0)))) if shows_parts else results
+
+
+def _launch(
+    t: Tensors,
+    options: Options,
+    q: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    interleaved: bool,
+    parts: list[Tensor],
+) -> None:
+    k, v = t.k, t.v
+    if not t.is_cache:
+        by_columns = q.dtype is FP8 and v.stride(-1) != 1 and q.shape[3] == v.shape[-1] and not _has_lengths(t)
+        k, v = _in_rows(readable(k)), v if by_columns and is_readable(v, 1) else _in_rows(readable(v))
+    new_k = new_v = rotated_q = None
+    if t.new_k is not None and t.new_v is not None:
+        new_k, new_v, rotated_q = _in_rows(readable(t.new_k)), _in_rows(readable(t.new_v)), q.new_empty(q.shape)
+        torch.autograd.graph.increment_version((k, v))  # A backward pass that saved a cache must know that it changed.
+    # What the caller asked for is set by keyword, so that no bundle serves another value in its place.
+    axes = {} if options.pack_gqa is None else {"pack_gqa": options.pack_gqa}
+    if parts and options.splits:
+        axes["split"] = True
+    scalars = scale, options.left, options.right, options.chunk, options.cap, options.sm_margin
+    places = t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k, t.cache_batch_idx, t.cache_leftpad, t.page_table
+    appended = new_k, new_v, t.cu_seqlens_k_new, t.rotary_cos, t.rotary_sin, t.rotary_seqlens, interleaved
+    memory = rotated_q, *([part.transpose(2, 3) for part in parts] or (None, None))
+    attention(q, k, v, out, lse, *scalars, *places, *appended, t.q_descale, t.k_descale, t.v_descale, *memory, **axes)
 
 
 def _has_lengths(t: Tensors) -> bool:

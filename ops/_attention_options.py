@@ -10,6 +10,7 @@ from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedErro
 MAX_SPLITS = 256
 I32_MAX = 2**31 - 1
 F32_LIMIT = 1.7e38
+LEAST_CAP = 1e-20  # The scale over it must stay finite.
 
 
 class Options(NamedTuple):
@@ -35,14 +36,19 @@ def read_options(
     pack_gqa: Any,
     sm_margin: Any,
 ) -> Options:
+    if isinstance(causal, float):
+        raise ArgumentTypeError(
+            f"{function}: causal must be True or False, not {causal}. FlashAttention-3 has no dropout_p, so "
+            "positional arguments for FlashAttention-2 do not carry over"
+        )
     if qv is not None:
         raise UnsupportedError(f"{function}: qv is not supported; leave it as None")
     scale = None if softmax_scale is None else _number(function, "softmax_scale", softmax_scale)
     if scale is not None and not abs(scale) < F32_LIMIT:
         raise ArgumentError(f"{function}: softmax_scale must be finite, and under {F32_LIMIT}, not {softmax_scale}")
     cap = 0.0 if softcap is None else _number(function, "softcap", softcap)
-    if math.isnan(cap):
-        raise ArgumentError(f"{function}: softcap must be a number, or 0 for none, not nan")
+    if not (cap <= 0 or cap >= LEAST_CAP):
+        raise ArgumentError(f"{function}: softcap must be a number from {LEAST_CAP} up, or 0 for none, not {cap}")
     splits = whole_number(function, "num_splits", num_splits)
     if splits > MAX_SPLITS:
         raise ArgumentError(f"{function}: num_splits must be at most {MAX_SPLITS}, or 0 to choose, not {splits}")
@@ -83,5 +89,5 @@ def _window(function: str, given: Any) -> tuple[int, int]:
         sides = []
     if len(sides) != 2:
         raise ArgumentError(f"{function}: window_size must be (left, right), not {given!r}")
-    left, right = (-1 if side is None else whole_number(function, "window_size", side, -math.inf) for side in sides)
+    left, right = [-1 if side is None else whole_number(function, "window_size", side, -math.inf) for side in sides]
     return max(left, -1), max(right, -1)

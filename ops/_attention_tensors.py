@@ -11,6 +11,7 @@ from turnout.ops._tensors import HALVES, check_alike, check_devices, check_tenso
 
 FP8 = torch.float8_e4m3fn
 DTYPES = (*HALVES, FP8)
+_DESCALES = ("q_descale", "k_descale", "v_descale")
 _IN_A_CACHE = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "seqused_k": "cache_seqlens"}
 
 
@@ -56,35 +57,36 @@ def checked(function: str, t: Tensors) -> Tensors:
         _check(function, t, "cu_seqlens_q", torch.int32, ("batch + 1", None))
         if not t.cu_seqlens_q.numel():
             raise ArgumentError(f"{function}: cu_seqlens_q is empty, but must start with 0")
-    each = ("batch", t.batch)
-    if t.page_table is not None:
-        _check(
-            function,
-            t,
-            "page_table",
-            torch.int32,
-            each if t.cache_batch_idx is None else ("rows", None),
-            ("pages", None),
-        )
-    elif t.cu_seqlens_k is None and t.cache_batch_idx is None and t.k.shape[0] != t.batch:
+    batch = t.batch
+    if t.is_cache:
+        t = _checked_cache(function, t)
+    if t.cu_seqlens_k is not None:
+        _check(function, t, "cu_seqlens_k", torch.int32, ("batch + 1", batch + 1))
+    elif t.page_table is None and t.cache_batch_idx is None and t.k.shape[0] != batch:
         raise ArgumentError(
-            f"{function}: q and {t.called('k')} must agree in batch, but have {t.batch} and {t.k.shape[0]}"
+            f"{function}: q and {t.called('k')} must agree in batch, but have {batch} and {t.k.shape[0]}"
         )
+    _check(function, t, "seqused_q", torch.int32, ("batch", batch))
+    _check(function, t, "seqused_k", torch.int32, ("batch", batch))
+    if t.q.dtype is FP8:
+        for field in _DESCALES:
+            _check(function, t, field, torch.float32, ("batch", batch), ("kv_heads", t.k.shape[-2]))
+    elif not (t.q_descale is t.k_descale is t.v_descale is None):
+        return t._replace(q_descale=None, k_descale=None, v_descale=None)
+    return t
+
+
+def _checked_cache(function: str, t: Tensors) -> Tensors:
+    each = ("batch", t.batch)
+    rows = each if t.cache_batch_idx is None else ("rows", None)
+    _check(function, t, "page_table", torch.int32, rows, ("pages", None))
+    for field in ("cache_batch_idx", "cache_leftpad", "rotary_seqlens"):
+        _check(function, t, field, torch.int32, each)
     _check_new(function, t)
     if isinstance(t.seqused_k, int):
         _check_room(function, t, t.seqused_k)
-        t = t._replace(seqused_k=torch.full((t.batch,), t.seqused_k, dtype=torch.int32, device=t.q.device))
-    elif isinstance(t.seqused_k, Tensor) and t.is_cache and not t.seqused_k.dim():
-        t = t._replace(seqused_k=t.seqused_k.expand(t.batch))
-    for field in ("cu_seqlens_k", "cu_seqlens_k_new"):
-        _check(function, t, field, torch.int32, ("batch + 1", t.batch + 1))
-    for field in ("seqused_q", "seqused_k", "cache_batch_idx", "cache_leftpad", "rotary_seqlens"):
-        _check(function, t, field, torch.int32, each)
-    if t.q.dtype is not FP8:
-        return t._replace(q_descale=None, k_descale=None, v_descale=None)
-    for field in ("q_descale", "k_descale", "v_descale"):
-        _check(function, t, field, torch.float32, each, ("kv_heads", t.k.shape[-2]))
-    return t
+        return t._replace(seqused_k=torch.full((t.batch,), t.seqused_k, dtype=torch.int32, device=t.q.device))
+    return t._replace(seqused_k=t.seqused_k.expand(t.batch)) if t.seqused_k is not None and not t.seqused_k.dim() else t
 
 
 def _check(function: str, t: Tensors, field: str, dtype: torch.dtype, *dimensions: tuple[str, int | None]) -> None:
@@ -106,20 +108,21 @@ def _check(function: str, t: Tensors, field: str, dtype: torch.dtype, *dimension
 def _check_heads(function: str, t: Tensors) -> None:
     q, k, v, keys, values = t.q, t.k, t.v, t.called("k"), t.called("v")
     check_alike(function, DTYPES, **{"q": q, keys: k, values: v})
-    ranks = [4 - (starts is not None) for starts in (t.cu_seqlens_q, t.cu_seqlens_k, t.cu_seqlens_k)]
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     kind: type[Exception] = ArgumentError
-    if [q.dim(), k.dim(), v.dim()] != ranks:
+    if len(q_shape) != 3 + (t.cu_seqlens_q is None) or not len(k_shape) == len(v_shape) == 3 + (t.cu_seqlens_k is None):
         fault = "each must have the shape (batch, sequence, heads, head size)"
-        fault += ", or (tokens, heads, head size) where it has cu_seqlens" * (function != "flash_attn_func")
-    elif k.shape[:-1] != v.shape[:-1]:
+        if function != "flash_attn_func":
+            fault += f", or (tokens, heads, head size) {'for a q that' if t.is_cache else 'where it'} has cu_seqlens"
+    elif k_shape[:-1] != v_shape[:-1]:
         fault = f"{keys} and {values} must agree in batch, sequence and heads"
-    elif q.shape[-1] != k.shape[-1]:
+    elif q_shape[-1] != k_shape[-1]:
         fault = f"q and {keys} must agree in head size"
-    elif v.shape[-1] != q.shape[-1]:
+    elif v_shape[-1] != q_shape[-1]:
         kind, fault = UnsupportedError, f"a head size for {values} that differs from q's is not supported"
-    elif q.shape[-2] % k.shape[-2] if k.shape[-2] else q.shape[-2]:
+    elif q_shape[-2] % k_shape[-2] if k_shape[-2] else q_shape[-2]:
         fault = f"q's heads must be a multiple of {keys}'s and {values}'s"
-    elif not 0 < q.shape[-1] <= max(SIZES):
+    elif not 0 < q_shape[-1] <= max(SIZES):
         fault = f"the head size (axis head_dim) must be from 1 to {max(SIZES)}"
     elif t.is_cache and k.numel() and not (is_readable(k, -1) and is_readable(v, -1)):
         fault = (
@@ -128,7 +131,7 @@ def _check_heads(function: str, t: Tensors) -> None:
         )
     else:
         return
-    shapes = f"q is {tuple(q.shape)}, {keys} {tuple(k.shape)} and {values} {tuple(v.shape)}"
+    shapes = f"q is {q_shape}, {keys} {k_shape} and {values} {v_shape}"
     raise kind(f"{function}: {fault}, but {shapes}")
 
 
@@ -143,12 +146,13 @@ def _check_new(function: str, t: Tensors) -> None:
         ("rotary_sin", "rotary_cos"),
         ("rotary_cos", "new_k"),
     )
-    for field, other in needs if t.is_cache else ():
+    for field, other in needs:
         if getattr(t, field) is not None and getattr(t, other) is None:
             raise ArgumentError(f"{function}: {t.called(field)} needs {t.called(other)} too")
     if t.new_k is None:
         return
     heads, d = t.k.shape[-2:]
+    _check(function, t, "cu_seqlens_k_new", torch.int32, ("batch + 1", t.batch + 1))
     rows = [("batch", t.batch)] * (t.cu_seqlens_k_new is None)
     _check(function, t, "new_k", t.q.dtype, *rows, ("new tokens", None), ("kv_heads", heads), ("d", d))
     _check(function, t, "new_v", t.q.dtype, *rows, ("new tokens", t.new_k.shape[-3]), ("kv_heads", heads), ("d", d))

@@ -46,8 +46,8 @@ def is_readable(tensor: torch.Tensor, unit: int) -> bool:
     shape, strides, row = tensor.shape, tensor.stride(), ROW_BYTES // tensor.itemsize
     if strides[unit] != 1 or shape[unit] % row or tensor.data_ptr() % ROW_BYTES or tensor.is_neg():
         return False
-    others = (stride for n, stride in enumerate(strides) if n != unit % len(shape) and shape[n] > 1)
-    return not any(stride % row for stride in others)
+    unit %= len(shape)
+    return not [n for n, stride in enumerate(strides) if stride % row and n != unit and shape[n] > 1]
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor:

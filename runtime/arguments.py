@@ -26,7 +26,8 @@ Tensors = Mapping[str, Geometry]
 class Call:
     """Arguments that passed their checks, but for their addresses."""
 
-    tensors: Tensors
+    tensors: Tensors  # An absent one is empty.
+    given: list[str]
     scalars: dict[str, Any]
     choice: Choice
     inputs: Inputs
@@ -37,7 +38,6 @@ def listed(values: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name} {tuple(value.shape)}" if isinstance(value, Geometry) else f"{name}={value!s}"
         for name, value in values.items()
-        if value is not None
     )
 
 
@@ -51,10 +51,10 @@ def python_number(name: str, value: Any) -> bool | int | float:
 
 
 def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
-    """`values` has a `Geometry` or None for each tensor, and a Python number for each scalar."""
+    """`values` has a `Geometry` for each tensor given, and a Python number for each scalar."""
     every = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
-    declared = [tensor for tensor in every if values[tensor.name] is not None]
-    tensors = {t.name: values[t.name] or nothing(len(t.dimensions), options(t.dtype)[0]) for t in every}
+    declared = [tensor for tensor in every if tensor.name in values]
+    tensors = {t.name: values.get(t.name) or nothing(len(t.dimensions), options(t.dtype)[0]) for t in every}
     scalars = {p.name: _scalar(p, values[p.name]) for p in interface.parameters if isinstance(p, ScalarType)}
     for tensor in declared:
         _check_kind(tensor, tensors[tensor.name])
@@ -82,8 +82,8 @@ def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], over
         _check_against_axes(tensor, tensors, choice, declared)
     for tensor in declared:
         check_strides(tensor, tensors[tensor.name], choice)
-    tensors |= {t.name: nothing(len(t.dimensions), chosen(t.dtype, choice)) for t in every if values[t.name] is None}
-    return Call(tensors, scalars, choice, inputs)
+    tensors |= {t.name: nothing(len(t.dimensions), chosen(t.dtype, choice)) for t in every if t.name not in values}
+    return Call(tensors, [tensor.name for tensor in declared], scalars, choice, inputs)
 
 
 def _scalar(declared: ScalarType, value: bool | int | float) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from turnout.dsl.arch import Arch
-from turnout.dsl.declarations import Choice, ScalarType, TensorType
+from turnout.dsl.declarations import Choice, ScalarType, TensorType, absent
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.switches import spell_all
 from turnout.runtime import settings
@@ -17,9 +17,10 @@ from turnout.runtime.tensors import Geometry, describe
 
 SIMULATED_CAPABILITY = 90
 REMEMBERED_CALLS = 1024
+_PLAIN_NUMBERS = (int, float, bool)
 
 Run = Callable[[tuple[int, ...]], None]
-"""Runs a checked call, given its tensors' addresses."""
+"""Runs a checked call, given the addresses of the tensors that are not absent."""
 
 
 class Provider(Protocol):
@@ -48,23 +49,23 @@ class Dispatcher:
         try:
             if len(args) != len(self.names):
                 args = self.bind(args, keywords)
-            values, addresses = [], []
+            values, addresses = {}, []
             key: list[Hashable] = [settings.snapshot(), repr(keywords) if keywords else ""]
             for name, value in zip(self.names, args):
-                if value is None and name in self.optional:
-                    addresses.append(0)
-                elif name not in self.scalars:
+                if (value is None or value is absent) and name in self.optional:
+                    continue
+                if name not in self.scalars:
                     value, address = describe(name, value)
                     addresses.append(address)
-                elif type(value) is not float and type(value) is not int:
+                elif type(value) not in _PLAIN_NUMBERS:
                     value = python_number(name, value)
-                values.append(value)
+                values[name] = value
                 key.append(value.hex() if type(value) is float else value)  # As numbers, 0.0 and -0.0 are one key.
-            run = self.runs.get(whole := tuple(key))
+            run = self.runs.get(whole := (*key, *values))
             if run is None:
                 if len(self.runs) >= REMEMBERED_CALLS:
                     self.runs.clear()
-                run = self.runs[whole] = self.prepare(dict(zip(self.names, values)), keywords)
+                run = self.runs[whole] = self.prepare(values, keywords)
             run(tuple(addresses))
         except (ArgumentError, ArgumentTypeError, VariantError) as error:
             raise type(error)(f"{self.interface.name}: {error}") from None

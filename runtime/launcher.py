@@ -1,6 +1,5 @@
 """Launches a variant: loads it once on a device, works its parameters out once for a call's sizes, then packs them."""
 
-import itertools
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,6 +13,7 @@ from turnout.runtime.formulas import evaluate
 from turnout.runtime.manifest import Json, carrier_of, parameter_sizes
 from turnout.runtime.places import Host, Place
 from turnout.runtime.strides import check_writable
+from turnout.runtime.tensor_maps import EMPTY_ROW, tensor_map
 
 REMEMBERED_ADDRESSES = 32
 _ADDRESS = struct.Struct("<Q")
@@ -23,8 +23,7 @@ _MAP_ALIGNMENT = 64
 # so every one is laid out alike, and all but the sink stays zero:
 #
 #     | the sink, for stores | a row of zeros, for loads | the variant's counters ...
-_ROW = 16
-_SINK, _ZEROS, _COUNTERS = 0, _ROW, 2 * _ROW
+_SINK, _ZEROS, _COUNTERS = 0, EMPTY_ROW, 2 * EMPTY_ROW
 
 
 def _offsets(parameters: Sequence[Json]) -> tuple[tuple[int, ...], int]:
@@ -71,8 +70,8 @@ class _Packer:
         for offset, base, shift in self.pointers:
             _ADDRESS.pack_into(buffer, offset, addresses[base] + shift)
         for offset, base, shift, (dtype, _, extents, strides, box, swizzle) in self.maps:
-            tensor_map = TensorMap(dtype, addresses[base] + shift, extents, strides, box, swizzle)
-            buffer[offset : offset + TENSOR_MAP_BYTES] = loaded.encode(tensor_map)
+            placed = TensorMap(dtype, addresses[base] + shift, extents, strides, box, swizzle)
+            buffer[offset : offset + TENSOR_MAP_BYTES] = loaded.encode(placed)
         return bytes(buffer)
 
 
@@ -121,8 +120,8 @@ class Prepared:
 
     def _launch_checked(self, packer: _Packer, parameters: bytes, addresses: tuple[int, ...], scratch: Any) -> None:
         """Names the memory that the launch may touch, and finds what on a card would spoil the next launch."""
-        tensors = zip(self.call.tensors.items(), addresses)
-        memory = [Span(name, address, geometry.span, name in self.written) for (name, geometry), address in tensors]
+        tensors = zip(self.call.given, addresses)
+        memory = [Span(name, address, self.call.tensors[name].span, name in self.written) for name, address in tensors]
         if self.workspace:
             memory.append(Span("the workspace", addresses[-1], self.workspace, True))
         packer.function.launch(packer.grid, parameters, 0, memory)
@@ -133,49 +132,18 @@ class Prepared:
             )
 
     def _add_address(self, packer: _Packer, parameter: Json, offset: int) -> None:
-        workspace = len(self.call.tensors)
+        workspace = len(self.call.given)
         if parameter["kind"] == "workspace":
             packer.pointers.append((offset, workspace, _COUNTERS + parameter["offset"]))
             return
         name = parameter["tensor"]
-        base, shift = list(self.call.tensors).index(name), 0
         if parameter["kind"] == "address":
-            packer.pointers.append((offset, base, shift))
+            if name in self.call.given:
+                packer.pointers.append((offset, self.call.given.index(name), 0))
             return
         if self.call.tensors[name].empty:
             base, shift = workspace, _SINK if name in self.written else _ZEROS
             self.workspace = max(self.workspace, _COUNTERS)
-        tensor_map = _tensor_map(parameter, self.call)
-        if "end" in parameter:
-            tensor_map = _with_end(tensor_map, parameter["dimensions"].index(parameter["end"]), base == workspace)
-        packer.maps.append((offset, base, shift + tensor_map.address, tensor_map))
-
-
-def _tensor_map(parameter: Json, call: Call) -> TensorMap:
-    """All but its address."""
-    name, order = parameter["tensor"], parameter["dimensions"]
-    geometry = call.tensors[name]
-    size = geometry.dtype.bytes
-    extents = (_ROW // size, *[1] * (len(order) - 1)) if geometry.empty else tuple(geometry.shape[n] for n in order)
-    # A dimension of one element gets the stride that packed data would give it.
-    packed = itertools.accumulate(extents, lambda stride, extent: stride * extent, initial=size)
-    strides = [
-        call.inputs["stride", name, n] * size if extent > 1 else min(natural, 2**39)
-        for n, extent, natural in zip(order, extents, packed)
-    ]
-    return TensorMap(geometry.dtype_name, 0, extents, tuple(strides[1:]), tuple(parameter["box"]), parameter["swizzle"])
-
-
-def _with_end(tensor_map: TensorMap, clipped: int, empty: bool) -> TensorMap:
-    """Adds a last dimension that lets a box end anywhere along another, of length L.
-
-    It has that one's stride, and the base moves back by L. Row r of rows that end at e is then (L - e + r, e), which
-    is inside the map only while r < e.
-    """
-    length, stride = tensor_map.extents[clipped], tensor_map.strides[clipped - 1]
-    return tensor_map._replace(
-        address=0 if empty else -length * stride,
-        extents=(*tensor_map.extents, 1 if empty else length + 1),
-        strides=(*tensor_map.strides, stride),
-        box=(*tensor_map.box, 1),
-    )
+        else:
+            base, shift = self.call.given.index(name), 0
+        packer.maps.append((offset, base, shift, tensor_map(parameter, self.call)))

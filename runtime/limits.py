@@ -5,3 +5,6 @@ MAX_EXTENT = 2**31 - 2**20
 
 MAX_STRIDE_BYTES = 2**40
 """What a tensor map can hold."""
+
+END_ROWS = 2**30
+"""The length that a tensor map gives a dimension along which boxes stop short."""

@@ -73,6 +73,8 @@ class Box:
             raise Fault(f"the box at {tuple(corner)} has a negative coordinate, which only a load may have")
         if tensor_map.box[0] * size < tensor_map.swizzle:
             raise Fault("the simulator does not model a box that is narrower than its swizzle span")
+        if not write:  # A load is reported to fault if the base is not mapped, even where the box is.
+            memory.check(np.array([tensor_map.address]), 1, False)
         row = tensor_map.extents[0] * size
         if write:
             row = -(-row // 16) * 16  # a load clips at the element, but a store writes whole 16 bytes
@@ -85,8 +87,8 @@ class Box:
         self.inside = tuple(slice(start - at, start - at + n) for start, at, n in zip(starts, first, counts))
         self.tensor: Array = np.empty(counts, np.uint8)
         if all(counts):
-            address = tensor_map.address + sum(start * stride for start, stride in zip(starts, strides))
-            rows = np.array([address])
+            address = (tensor_map.address + sum(start * stride for start, stride in zip(starts, strides))) % 2**64
+            rows = np.array([address], np.uint64).view(np.int64)
             for count, stride in zip(counts[:-1], strides):
                 if count > 1:
                     rows = np.add.outer(rows, np.arange(count) * stride)

@@ -65,6 +65,9 @@ class View:
         sizes = ", ".join(str(n) if isinstance(n, int) else n.value.name or "?" for n in self.shape)
         return f"a ({sizes}) view of {self._tensor.name}"
 
+    def __bool__(self) -> bool:
+        raise error(f"{self!r} is neither true nor false; tn.given says at run time whether a tensor was left out")
+
     def __iter__(self) -> Any:
         raise error(f"Python cannot iterate over {self!r}; index it in a tn.loop")
 
@@ -236,10 +239,10 @@ def _checked(view: object, verb: str, refused: str) -> View:
 
 
 def given(view: View) -> Any:
-    """Whether a view has any element. A tensor that the caller left out has none."""
+    """Whether the tensor behind a view has any element. One that the caller left out has none."""
     if not isinstance(view, View):
         raise error(f"tn.given takes a tensor argument, or a view of one, not {view!r}")
-    return reduce(operator.and_, (extent > 0 for extent in view.shape), True)
+    return reduce(operator.and_, (index_of(extent) > 0 for extent in view._tensor.extents), True)
 
 
 def load(view: View, name: str | None = None, *, fill: Tile | float | None = None) -> Tile:
@@ -248,6 +251,8 @@ def load(view: View, name: str | None = None, *, fill: Tile | float | None = Non
     Schedules know the load by `name`, or by its argument's.
     """
     access = _checked(view, "load", "Out")._access("load")
+    if not isinstance(name, str | None):
+        raise error(f"tn.load's second argument is a name for schedules, not {name!r}; a fill goes in as fill=...")
     outside = None if fill is None else fitted(fill, view.dtype, (), f"the fill for {access.tensor.name}")
     result = Value("", view.dtype, access.shape)
     builder().emit(Load(result, access, name or access.tensor.name, outside))

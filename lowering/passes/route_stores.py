@@ -63,7 +63,7 @@ def _by_tma(launch: Launch, store: Store, box: Box, tile: Registers) -> TmaStore
     layout = shared_layouts.panels(panel, tile.dtype, 1, span)
     staging = Buffer(f"{box.tensor.name}_staging", tile.dtype, layout, store.source, slots * launch.groups, True)
     tensor_map = boxes.tensor_map(box, GROUP_ROWS, span)
-    return TmaStore(tensor_map, staging, boxes.tma_coordinates(box, tensor_map), tile, **store.at)
+    return TmaStore(tensor_map, staging, boxes.tma_coordinates(launch, box, tensor_map), tile, **store.at)
 
 
 def _staged(launch: Launch, store: Store, tile: Registers, axis: int) -> Block:

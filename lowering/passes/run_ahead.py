@@ -13,7 +13,19 @@ from dataclasses import dataclass, replace
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Value, apply, as_expr
-from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Stmt, When, clone, reads, replace_values
+from turnout.dsl.ir.statements import (
+    Assign,
+    Block,
+    Declare,
+    Loop,
+    Region,
+    Stmt,
+    When,
+    clone,
+    reads,
+    replace_values,
+    writes,
+)
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import AwaitCopies, Barrier, Bind, Commit, Fill, Lift, Read
 
@@ -47,10 +59,10 @@ def _block(block: Block) -> Block:
             result.append(Bind(lift.target, ZERO, **lift.at))
         elif isinstance(stmt, Loop) and (streams := _streams(stmt)):
             pipeline = _Pipeline(stmt, streams)
-            at = len(result)
-            while at and _can_follow(result[at - 1]):
+            prologue, at = pipeline.prologue(), len(result)
+            while at and _can_follow(result[at - 1]) and reads(prologue).isdisjoint(result[at - 1].writes):
                 at -= 1
-            result[at:at] = pipeline.prologue()
+            result[at:at] = prologue
             result += [stmt.but(body=_block(pipeline.body())), AwaitCopies(0)]
         else:
             result.append(stmt.but(body=_block(stmt.body)) if isinstance(stmt, Region) else stmt)
@@ -68,10 +80,14 @@ def _fills(lift: Lift, slot: Expr, wanted: Expr = TRUE, steady: bool = False) ->
 
 def _streams(loop: Loop) -> list[_Stream]:
     read = [reads([stmt]) for stmt in loop.body]
+    # Rotation hands values to a late stage in variables, and the next trip's are not known yet.
+    defined, changing = definitions(loop.body), {value for value in writes(loop.body) if value.mutable}
     streams = [
         _Stream(stmt, n, max(m for m, values in enumerate(read) if not values.isdisjoint(stmt.target)))
         for n, stmt in enumerate(loop.body)
-        if isinstance(stmt, Lift) and stmt.ring.engine == "ahead"
+        if isinstance(stmt, Lift)
+        and stmt.ring.engine == "ahead"
+        and changing.isdisjoint(depends_on(stmt.reads, defined))
     ]
     for stream in streams:
         stream.meeting = max((other.last + 1 for other in streams if other.last < stream.first), default=0)
@@ -150,7 +166,7 @@ class _Pipeline:
         for n, stmt in enumerate(self.loop.body):
             if any(stream.meeting == n for stream in self.streams):
                 block += self.meet(n)
-            if isinstance(stmt, Lift) and stmt.ring.engine == "ahead":
+            if isinstance(stmt, Lift) and any(stream.lift is stmt for stream in self.streams):
                 current = Assign(Value(f"{stmt.ring.name}_slot", i32), self.slots.get(stmt.ring.depth, ZERO))
                 block += [current, Bind(stmt.target, current.target, **stmt.at)]
             else:

@@ -237,7 +237,7 @@ def _boxes(launch: Launch, ring: Ring, count: Value, buffer: Buffer, box: Box, s
     for column in range(0, box.shape[major], width):
         for first in range(0, own_rows, rows):
             row = part * own_rows + first
-            coordinates = list(boxes.tma_coordinates(box, tensor_map))
+            coordinates = list(boxes.tma_coordinates(launch, box, tensor_map))
             coordinates[:2] = coordinates[0] + column, coordinates[1] + row
             offset = row * span + column * all_rows * buffer.dtype.bytes
             block.append(TmaLoad(ring, count, tensor_map, buffer, offset, tuple(coordinates), mask))

@@ -95,12 +95,18 @@ def _seam(launch: Launch, loop: Loop, condition: Expr, branch: When) -> _Seam | 
     low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
     if low.dtype is not i32:
         return None
-    slack = Assign(Value("", i32), high - low - int(condition.op in ("lt", "gt")))  # The condition is slack >= 0.
+    strict = condition.op in ("lt", "gt")
+    slack = Assign(Value("", i32), high - low - int(strict))  # The condition is slack >= 0.
     at_zero = clone([*scalars, slack], {loop.target: ZERO})
     (start,) = at_zero[-1].writes
     facts = replace(launch, body=[*launch.body, *scalars, slack, *at_zero]).facts()
     for sign in (1, -1):
         if facts.divisor(slack.target - start - loop.target * sign) == 0:
-            seam = Assign(Value("seam", i32), 0 - start if sign > 0 else start + 1, source=branch.source)
+            turn = 0 - start if sign > 0 else start + 1
+            if strict == (sign > 0):  # It lies one past the kernel's own bound, which may be the largest integer.
+                turn = apply("min", turn - 1, loop.stop - 1) + 1
+            if not facts.holds(turn >= 0):  # A reversed loop starts one below it, which must not wrap either.
+                turn = apply("max", turn, loop.start)
+            seam = Assign(Value("seam", i32), turn, source=branch.source)
             return _Seam([*(stmt.but(stage=loop.stage) for stmt in at_zero), seam], seam.target, sign > 0)
     return None

@@ -40,9 +40,8 @@ def interpreted(program: Program, call: Call) -> Run:
     evaluate(HostProgram(host, read).steps, (), call.inputs)
 
     def run(addresses: tuple[int, ...]) -> None:
-        arrays = {
-            name: as_array(geometry, address) for (name, geometry), address in zip(call.tensors.items(), addresses)
-        }
+        given = dict(zip(call.given, addresses))
+        arrays = {name: as_array(geometry, given.get(name, 0)) for name, geometry in call.tensors.items()}
         interpret(program, arrays | call.scalars)
 
     return run

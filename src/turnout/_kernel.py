@@ -142,7 +142,7 @@ class _FromSource:
             try:
                 require_compiler()
             except CompilerError as absent:
-                missed = misses[0] if misses else "no bundle in TURNOUT_BUNDLE has this kernel"
+                missed = ". And ".join(misses) or "no bundle in TURNOUT_BUNDLE has this kernel"
                 raise VariantError(f"{missed}. It cannot be compiled here: {absent}") from None
         return lowered.compile()
 

@@ -40,6 +40,8 @@ ATTENTIONS = [
     (tn.sm86, 128, "none", (128, 128), 826, 0, {HMMA: 256}),
     (tn.sm86, 128, "causal", (128, 128), 826, 0, {HMMA: 256}),
 ]
+# The same loops, compiled from a source that has no other axes. An axis that is off must cost nothing.
+WITH_NO_OTHER_AXES = [437, 435, 502, 501, 449, 448, 1176, 1176, 942, 944, 860, 860]
 
 
 def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matrix):
@@ -54,6 +56,7 @@ def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matr
     assert loop.total() <= instructions + max(0.05 * instructions, 16)
     assert launch.spilled_bytes <= spilled
     assert launch.notices == []
+    return loop.total()
 
 
 @pytest.mark.parametrize("row", GEMMS, ids=lambda row: f"{row[0]}-cluster{row[2][0]}")
@@ -65,7 +68,19 @@ def test_gemm(tmp_path, row):
 @pytest.mark.parametrize("row", ATTENTIONS, ids=lambda row: "-".join(map(str, row[:3])))
 def test_attention(tmp_path, row):
     arch, head_dim, mask, *reference = row
-    assert_tight(tmp_path, attention, arch, PLAIN | {"head_dim": head_dim, "mask": mask}, *reference)
+    count = assert_tight(tmp_path, attention, arch, PLAIN | {"head_dim": head_dim, "mask": mask}, *reference)
+    assert count <= WITH_NO_OTHER_AXES[ATTENTIONS.index(row)]
+
+
+@pytest.mark.parametrize(
+    ("axes", "extra"),
+    [({"mask": "local"}, 0), ({"varlen": True}, 0), ({"dtype": tn.e4m3}, 0), ({"softcap": True}, 2 * 64)],
+    ids=["local", "varlen", "fp8", "softcap"],
+)
+def test_an_axis_adds_only_its_own_arithmetic(tmp_path, axes, extra):
+    """A thread holds 64 scores, and a cap is a product and a tanh for each."""
+    matrix = {"QGMMA.64x128x32.F32.E4M3.E4M3": 8} if "dtype" in axes else {hgmma(128): 16}
+    assert_tight(tmp_path, attention, tn.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
 
 
 @pytest.mark.parametrize("head_dim", [96, 192])

@@ -153,7 +153,7 @@ def test_long_unrolled_chains_of_scalars(backend):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_loop_split_at_two_bounds(backend, reverse):
     @tn.kernel
-    def marks(y: Annotated[tn.Out, tn.i32, 2, "n", tn.Strides(unit=None)], low: tn.i32, high: tn.i32):
+    def marks(y: Annotated[tn.Out, tn.i32, 2, "n", tn.Strides(unit=None)], low: tn.i32, high: tn.i32, most: tn.i32):
         for _ in tn.tiles(1):
             trip = tn.var(0)
             for j in tn.loop(y.shape[1], reverse=reverse):
@@ -161,12 +161,12 @@ def test_a_loop_split_at_two_bounds(backend, reverse):
                 outside = (j >= high) | (j < low)
                 with tn.when(outside, split=True):
                     tn.store(y[0, j], trip)
-                with tn.when(~outside & (j + 1 > 3), split=True):
+                with tn.when(~outside & (j + 1 > 3) & (j <= most) & ~(j > most), split=True):
                     tn.store(y[1, j], trip)
 
     j = np.arange(9)
     trip = 9 - j if reverse else j + 1
-    for low, high in [(2, 6), (6, 2), (-3, 4), (5, 99), (4, 4), (99, 100)]:
-        marks(y := np.zeros((2, 9), np.int32), low, high)
+    for low, high in [(2, 6), (6, 2), (-3, 4), (5, 99), (4, 4), (99, 100), (-(2**31), 2**31 - 1)]:
+        marks(y := np.zeros((2, 9), np.int32), low, high, 2**31 - 1)
         outside = (j >= high) | (j < low)
         np.testing.assert_array_equal(y, [trip * outside, trip * (~outside & (j > 2))])

@@ -144,3 +144,75 @@ def test_slices_that_end_at_run_time(backend):
 def test_tma_moves_those_slices():
     source = emitted(ragged, tn.sm90)
     assert "tma_load(" in source and "tma_store(" in source and "copy_async(" not in source
+
+
+@pytest.mark.parametrize("source", ["variable", "tile"])
+def test_an_address_from_an_early_stage_reaches_a_late_one(backend, source):
+    @tn.kernel(schedule=tn.Schedule(depth=2, order=("scores", tn.lag("output"), "weights")))
+    def lagged(
+        a: Annotated[tn.In, tn.f16, "m", 64], steps: Annotated[tn.In, tn.i32, 2], c: Annotated[tn.Out, tn.f32, 64, 64]
+    ):
+        for _ in tn.tiles(1):
+            base, acc, blocks = tn.var(0), tn.var(tn.zeros((64, 64))), a.tiled(64, 64)
+            for n in tn.loop(2):
+                base += tn.load(steps[n])
+            fixed, one = tn.load(blocks[0, 0], name="fixed"), tn.load(steps.tiled(1)[1]) + 1
+            for j in tn.loop(4):
+                with tn.stage("scores"):
+                    s = fixed @ tn.load(blocks[j, 0]).T
+                with tn.stage("weights"):
+                    block, w = (base if source == "variable" else one[0]) + j, (s > 0).to(tn.f16)
+                with tn.stage("output"):
+                    acc += w @ tn.load(blocks[block, 0])
+            tn.store(c, acc)
+
+    a, c = small(6, 64, 64), np.zeros((64, 64), np.float32)
+    lagged(a.reshape(-1, 64), np.int32([1, 1]), c)
+    np.testing.assert_array_equal(c, sum((a[0] @ a[j].T > 0).astype(np.float32) @ a[2 + j] for j in range(4)))
+
+
+def test_a_loop_s_first_copies_follow_the_tile_that_they_need(backend):
+    @tn.kernel(schedule=tn.Schedule(depth=2))
+    def shifted(
+        a: Annotated[tn.In, tn.f16, "m", 64], at: Annotated[tn.In, tn.i32, 1], c: Annotated[tn.Out, tn.f32, 64, 64]
+    ):
+        for _ in tn.tiles(1):
+            acc, first = tn.var(tn.zeros((64, 64))), tn.load(at) + 1
+            for j in tn.loop(3):
+                block = tn.load(a.tiled(64, 64)[first[0] + j, 0])
+                acc += block @ block.T
+            tn.store(c, acc)
+
+    a, c = small(5, 64, 64), np.zeros((64, 64), np.float32)
+    shifted(a.reshape(-1, 64), np.int32([1]), c)
+    np.testing.assert_array_equal(c, (a[2:] @ a[2:].mT).sum(0))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 1, 0, 3)], ids=str)
+def test_a_run_time_end_in_four_dimensions(backend, order):
+    """The first dimension then has no place in the tensor map, so the kernel itself keeps to its edges."""
+
+    @tn.kernel
+    def square(
+        a: Annotated[tn.In, tn.f16, "rows", "m", "heads", 64],
+        c: Annotated[tn.Out, tn.f16, "rows", "m", "heads", 64],
+        row: tn.i32,
+        first: tn.i32,
+        last: tn.i32,
+    ):
+        for (h,) in tn.tiles(a.shape[2]):
+            source, target = (x[tn.maximum(row, 0), tn.maximum(first, 0) : last, h].tiled(64, 64)[0, 0] for x in (a, c))
+            tile = tn.load(source)
+            tn.store(target, (tile @ tile.T).to(tn.f16))
+
+    padded = small(*np.array([4, 91, 3, 72])[list(order)]).transpose(np.argsort(order))
+    a = padded[:3, :90, :2, :64]
+    for row, first, last in [(0, 0, 3), (2, 40, 999), (1, 5, 70), (3, 0, 9), (1, 9, 2), (1, 2**31 - 99, 2**31 - 1)]:
+        c = np.full_like(padded, 9, order="K")
+        want = c.copy()
+        square(a, c[:3, :90, :2, :64], row, first, last)
+        for h in range(2 * (row < 3)):
+            rows = np.pad(part := a[row, first:last, h][:64], ((0, 64 - len(part)), (0, 0)))
+            want[row, first : first + len(part), h, :64] = part @ rows.T
+        np.testing.assert_array_equal(c, want)
+    assert "tma_load(" in emitted(square, tn.sm90) and "tma_store(" in emitted(square, tn.sm90)

@@ -219,6 +219,17 @@ def tile_as_fill(x, y):
     tn.load(x.tiled(64, 64)[0, 0], fill=tile(x))  # here
 
 
+@mistake("neither true nor false; tn.given says")
+def python_if_on_a_view(x, y):
+    if x:  # here
+        pass
+
+
+@mistake("second argument is a name for schedules, not -1.0; a fill goes in as fill=")
+def fill_by_position(x, y):
+    tn.load(x[0, 0], -1.0)  # here
+
+
 @mistake("e4m3 needs sm90, and this is compiled for sm86", tn.sm86)
 def fp8_on_ampere(x, y):
     keep(y, tile(x).to(tn.e4m3))  # here

@@ -27,16 +27,16 @@ def affine(
         if clear:
             tn.store(x.tiled(64)[i], 0)
     for _ in tn.tiles(1, schedule=tn.Schedule(warps=(1, 1))):
-        tn.store(count[0], x.shape[0] + tn.given(gain))
+        tn.store(count[0], x.shape[0] + tn.given(gain.tiled(8)[0]))
 
 
 def check(kernel):
     x, y, count = np.arange(70, dtype=np.float16) % 8, np.zeros(70, np.float32), np.zeros(1, np.int32)
     kernel(x, y)
     np.testing.assert_array_equal(y, 2 * x)
-    for gain, want in ((x, 71), (None, 70)):
+    for gain, want in ((x, 71), (None, 70), (tn.absent, 70)):
         kernel(x, y, gain, count=count)
-        np.testing.assert_array_equal(y, x * (2 if gain is None else gain))
+        np.testing.assert_array_equal(y, x * (gain if gain is x else 2))
         assert count == want
     with pytest.raises(ValueError, match="dimension 'n' is 70 in x"):
         kernel(x, y, x[:8])

@@ -70,6 +70,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
 def test_each_disable_flag_of_flash_attention(flag, gone):
     before, after = set().union(*built()), set().union(*built(disable=[flag]))
     assert (before - after, after - before) == (set(gone.split()), set())
+    assert len(built(disable=[flag])) <= len(built())
 
 
 def test_cluster_and_v_colmajor_are_built_when_asked_for():
@@ -87,7 +88,7 @@ def test_a_build_says_what_it_leaves_out():
     status, out, _ = command("compile attention --arch sm80 --only dtype=bf16,fp8 --only head_dim=64 --dry-run")
     assert status == 0
     assert "  cluster: false (left out: true)" in out and "ruled out: dtype e4m3 (FP8) needs sm90" in out
-    assert "    mask=local softcap=true varlen=true\n" in out
+    assert "    mask=local softcap=true varlen=true paged_kv=false,rows\n" in out
     count, ruled_out, others = (
         int(re.search(text, out)[1]) for text in (r"(\d+) variants", r"(\d+) ruled", r"(\d+) other")
     )
@@ -123,8 +124,9 @@ def test_the_default_build_serves_the_usual_calls(tmp_path):
     assert call(cached, *tensors(1, 256), **lengths, **table) == "bf16-128-varlen-boxes-pack_gqa-split"
     assert call(cached, *tensors(1, 256, 192), **lengths, **table) == "bf16-256-local-varlen-rows-pack_gqa-split"
     assert call(cached, *tensors(1, 16), *tensors(0, 1)[1:], **lengths) == "bf16-128-varlen-append_kv-pack_gqa"
-    with pytest.raises(tn.Error, match=r"needs paged_kv=rows .* has only paged_kv=false"):
-        call(cached, *tensors(1, 16), **table, softcap=9.0)
+    assert call(cached, *tensors(1, 16), **table, softcap=9.0) == "bf16-128-local-softcap-varlen-rows"
+    with pytest.raises(tn.Error, match=r"needs append_kv=true .* has only append_kv=false"):
+        call(cached, *tensors(1, 16), *tensors(0, 1)[1:], **lengths, softcap=9.0)
 
 
 def test_what_only_costs_speed_falls_back_and_what_was_asked_for_raises(tmp_path):

@@ -110,7 +110,12 @@ def test_only_the_rows_in_use_are_written(compiled):
 def test_lengths_that_make_no_sense_touch_nothing_outside(compiled):
     q, k, v = qkv(40, 40, heads=1)
     out, lse = torch.zeros_like(q), torch.zeros(1, 1, 40)
-    for starts in ([0, 90, 2**31 - 1], [-(2**31), -5, 20], [30, 10, 0]):  # The simulator faults on a stray access.
+    for starts in (
+        [0, 90, 2**31 - 1],
+        [-(2**31), -5, 20],
+        [30, 10, 0],
+        [128 - 2**31, 40, 40],
+    ):  # The simulator faults on a stray access.
         attention(q, k, v, out, lse, 0.125, cu_q=ints(starts), cu_k=ints(starts), used_k=ints([-3, 2**31 - 1]))
         assert out.isfinite().all()
 
@@ -183,6 +188,27 @@ def test_combine(compiled, splits, d):
         torch.testing.assert_close(out, want.float(), atol=2e-5, rtol=2e-5)
         torch.testing.assert_close(lse, levels.logsumexp(0))
     assert out is given
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_nan_spoils_its_rows_however_the_keys_are_split(compiled, splits):
+    q, k, v = qkv(1, 400, 128, batch=3, heads=4)
+    k[0, 5] = q[1, 0, 2] = math.nan
+    options = {"cache_seqlens": 400, "num_splits": splits, "return_softmax_lse": True}
+    out, lse, *_ = ops.flash_attn_with_kvcache(q, k, v, **options)
+    spoiled = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 0], [0, 0, 0, 0]]).bool()
+    assert torch.equal(out.isnan().all(-1)[:, 0], spoiled) and torch.equal(lse[..., 0] == -math.inf, spoiled)
+
+
+def test_autograd_sees_results_and_caches_as_torch_s_own():
+    (q, k, v), starts = qkv(4, 4), ints([0, 4])
+    ops.flash_attn_varlen_func(q[0].requires_grad_(), k[0], v[0], starts, starts, 4, 4).mul_(2)
+    earlier = (k * torch.ones(1, requires_grad=True)).sum()
+    ops.flash_attn_with_kvcache(q, k, v, *qkv(0, 1)[1:], cache_seqlens=2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        earlier.backward()
+    with torch.inference_mode():
+        assert ops.flash_attn_with_kvcache(*qkv(1, 4), *qkv(0, 1)[1:], cache_seqlens=2).isfinite().all()
 
 
 def test_packed_qkv():
@@ -270,12 +296,14 @@ TABLES = {"rotary_cos": randn(9, 16), "rotary_sin": randn(9, 16)}
         ({"page_table": ints([0, 1])}, r"page_table has shape \(2,\), but must be \(batch = 2, pages\)"),
         ({"k_cache": randn(3, 8, 1, 64), "v_cache": randn(3, 8, 1, 64)}, "q and k_cache must agree in batch"),
         ({"v_cache": randn(2, 8, 1, 128)[..., ::2]}, "a cache is never copied"),
-        ({"cu_seqlens_q": ints([0, 1, 2])}, r"\(tokens, heads, head size\) where it has cu_seqlens"),
+        ({"cu_seqlens_q": ints([0, 1, 2])}, r"\(tokens, heads, head size\) for a q that has cu_seqlens"),
         ({"num_splits": 257}, "num_splits must be at most 256"),
         ({"window_size": 5}, r"window_size must be \(left, right\), not 5"),
         ({"window_size": (1.5, 0)}, "window_size must be an integer, not 1.5"),
         ({"attention_chunk": -4}, "attention_chunk must not be negative"),
         ({"softcap": math.nan}, "softcap must be a number"),
+        ({"softcap": 1e-42}, "softcap must be a number from 1e-20 up"),
+        ({"causal": 0.125}, "causal must be True or False, not 0.125. FlashAttention-3 has no dropout_p"),
         ({"qv": randn(2, 1, 2, 64)}, "qv is not supported"),
     ],
     ids=lambda item: item if isinstance(item, str) else "",
