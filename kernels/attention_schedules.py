@@ -22,8 +22,9 @@ def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool,
     same_keys = mask == "none" and not varlen and paged_kv != "rows"
     tn.require(not cluster or (hopper and same_keys), "cluster needs sm90, and no mask, varlen or gathered pages")
     if not hopper:
-        return _ampere(arch, head_dim, decoding, gathers=paged_kv == "rows")
-    lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows")  # It fits three warpgroups' registers.
+        busy = bool(paged_kv) or (head_dim == 96 and (varlen or mask == "local"))
+        return _ampere(arch, head_dim, decoding, busy)
+    lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows" or (fp8 and varlen))  # in 160 registers
     rows = 64 if decoding else 192 if lean else 128
     keys = 128 if head_dim <= 128 else 64 if paged_kv or (head_dim == 256 and not fp8) else 96
     order: tuple[Any, ...] = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
@@ -45,14 +46,12 @@ def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool,
     )
 
 
-def _ampere(arch: tn.Arch, head_dim: int, decoding: bool, gathers: bool) -> Plan:
-    # Two blocks of 4 warps share an sm80 multiprocessor. From head size 96 on, only one block fits on sm86.
-    if arch == tn.sm80:
-        shapes = {64: (128, 128, 4), 96: (128, 64, 4), 128: (128, 64, 4), 192: (128, 64, 8), 256: (128, 64, 8)}
-    else:
-        shapes = {64: (128, 128, 4), 96: (128, 128, 8), 128: (128, 128, 8), 192: (128, 64, 8), 256: (128, 32, 8)}
+def _ampere(arch: tn.Arch, head_dim: int, decoding: bool, busy: bool) -> Plan:
+    shapes = {64: (128, 128, 4), 96: (128, 64, 4), 128: (128, 64, 4), 192: (128, 64, 8), 256: (128, 64, 8)}
+    if arch == tn.sm86:  # Two blocks of 4 warps share an sm80 multiprocessor. From head size 96 on, only one fits here.
+        shapes |= {96: (128, 128, 8), 128: (128, 128, 8), 256: (128, 32, 8)}
     rows, keys, warps = (64, 64 if head_dim < 256 else 32, 4) if decoding else shapes[head_dim]
-    if gathers:  # Their addresses need the registers.
+    if busy:  # Addresses and masks need the registers.
         keys, warps = min(keys, 64), rows // 16
     # After the rescale's branch the exponentials interleave with the output's matmul, unless that would spill.
     crowded = (head_dim, rows // warps) == (128, 32)

@@ -1,6 +1,5 @@
 """The imports and helper functions that head an emitted file. Only those that it uses are copied in."""
 
-import ast
 import re
 from functools import cache
 from importlib.resources import files
@@ -33,13 +32,9 @@ CONSTANTS = {"GMEM": "cutlass.AddressSpace.gmem", "SMEM": "cutlass.AddressSpace.
 
 @cache
 def _helpers() -> dict[str, str]:
-    text = files(__package__).joinpath("helpers.txt").read_text(encoding="utf-8")
-    lines = text.splitlines()
-    return {
-        node.name: "\n".join(lines[node.lineno - 1 - len(node.decorator_list) : node.end_lineno])
-        for node in ast.parse(text).body
-        if isinstance(node, ast.FunctionDef)
-    }
+    """Two blank lines part them. `ast.parse` would do, but in Python 3.11 it can fail when two threads call it."""
+    functions = files(__package__).joinpath("helpers.txt").read_text(encoding="utf-8").strip().split("\n\n\n")
+    return {re.findall(r"def (\w+)", function)[0]: function for function in functions}
 
 
 def reserved_names() -> set[str]:
