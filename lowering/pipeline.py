@@ -21,6 +21,7 @@ from turnout.lowering.passes.pad_clusters import pad_clusters
 from turnout.lowering.passes.place_barriers import place_barriers
 from turnout.lowering.passes.place_waits import place_waits
 from turnout.lowering.passes.prefetch_fragments import prefetch_fragments
+from turnout.lowering.passes.read_shared import read_shared
 from turnout.lowering.passes.rebuild_indices import rebuild_indices
 from turnout.lowering.passes.relieve_registers import relieve_registers
 from turnout.lowering.passes.reuse_scalars import reuse_scalars
@@ -43,6 +44,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     check_splits,
     fuse,
     lift_loads,
+    read_shared,
     infer_layouts,
     weave_operands,
     finish_reductions,

@@ -100,17 +100,13 @@ def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[Ro
         sync = "sync_cluster()" if launch.cluster > 1 else "cute.arch.sync_threads()"
         lines.append((1, f"if {thread} == 0:"))
         for ring in launch.rings:
-            lines.append(
-                (2, f"init_ring(barriers({base} + {ring.offset}), {ring.depth}, {ring.writers}, {ring.readers})")
-            )
+            counts = f"{ring.depth}, {ring.writers}, {ring.readers}"
+            lines.append((2, f"init_ring(barriers({base} + {ring.offset}), {counts})"))
         lines += [(2, "cute.arch.mbarrier_init_fence()"), (1, sync), (1, f"if {group} == 0:")]
         lines += [(2, f"cute.arch.setmaxregister_decrease({split[0]})")] if split else []
         for role in helpers:
-            first, stop, warp = role.threads.start, role.threads.stop, names(WARP_INDEX, "")
-            test = (
-                f"{thread} == 0" if stop == 1 else f"{warp} >= {first // WARP}" if first else f"{warp} < {stop // WARP}"
-            )
-            lines += [(2, calls[role])] if len(role.threads) == WARPGROUP else [(2, f"if {test}:"), (3, calls[role])]
+            test = _selects(role.threads, names)
+            lines += [(2, f"if {test}:"), (3, calls[role])] if test else [(2, calls[role])]
         lines.append((1, "else:"))
         lines += [(2, f"cute.arch.setmaxregister_increase({split[1]})")] if split else []
         lines.append((2, calls[compute]))
@@ -120,6 +116,15 @@ def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[Ro
     return "\n".join(
         ["@cute.kernel", wrap(f"def kernel({signature}):", 0), *(wrap(text, depth) for depth, text in lines)]
     )
+
+
+def _selects(threads: range, names: Names) -> str | None:
+    """The test for a role that takes the first thread of the producer's warpgroup, or its first or last warps."""
+    if len(threads) == 1:
+        return f"{names(THREAD, '')} == 0"
+    if threads.start:
+        return f"{names(WARP_INDEX, '')} >= {threads.start // WARP}"
+    return f"{names(WARP_INDEX, '')} < {threads.stop // WARP}" if threads.stop < WARPGROUP else None
 
 
 def _entry(launch: Launch, things: dict[str, TensorMap | Value]) -> list[str]:

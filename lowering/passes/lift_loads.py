@@ -1,7 +1,7 @@
 """Decides which tiles lie in shared memory, in what layout, and by what means they get there.
 
 A load is lifted if a matmul reads it directly or the schedule names it. Loads that stand together and feed the same
-statements share a ring. Every other use of a shared tile becomes a `Read`, in the layout that its user needs.
+statements share a ring.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 
 from turnout.dsl.core import Layout, SwizzledLayout
 from turnout.dsl.dtypes import e4m3, i32
-from turnout.dsl.ir.expressions import Apply, Expr, Value, is_op, rearranged, substitute, with_args
+from turnout.dsl.ir.expressions import Expr, Value, is_op, rearranged, substitute
 from turnout.dsl.ir.statements import (
     Assign,
     Block,
@@ -29,7 +29,7 @@ from turnout.dsl.ir.statements import (
 )
 from turnout.lowering import boxes, shared_layouts
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Buffer, Lift, Read, Ring, Shared
+from turnout.lowering.machine import Buffer, Lift, Ring, Shared
 from turnout.lowering.matmuls import TRANSPOSED_BLOCK
 from turnout.lowering.slices import Sources, is_pure
 from turnout.lowering.targets import MAX_THREADS, VECTOR_BYTES, WARPGROUP
@@ -41,9 +41,7 @@ def lift_loads(launch: Launch) -> None:
     aliases = {value: substitute(view, lifter.placed) for value, view in lifter.views.items()}
     aliases = {value: view for value, view in aliases.items() if isinstance(rearranged(view)[0], Shared)}
     body = transform(body, lambda stmt: [] if isinstance(stmt, Assign) and stmt.target in aliases else None)
-    body = replace_values(body, {**lifter.placed, **aliases})
-    body = transform(_join_rings(body), _with_reads)
-    launch.body = transform(body, lambda stmt: _keep_in_registers(launch, stmt))
+    launch.body = _join_rings(replace_values(body, {**lifter.placed, **aliases}))
 
 
 class _Lifter:
@@ -83,9 +81,8 @@ class _Lifter:
 
     def is_lifted(self, load: Load) -> bool:
         by_depth = isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth
-        return load.target in self.operands or (
-            bool(load.target.shape) and (by_depth or load.name in self.plan.layouts)
-        )
+        is_named = by_depth or load.name in self.plan.layouts
+        return load.target in self.operands or (is_named and bool(load.target.shape))
 
     def depth(self, load: Load, around: list[Region]) -> int:
         depth = self.plan.depth
@@ -132,18 +129,9 @@ class _Lifter:
             and not obstacle
             and not self.obstacle(tuple(value for region in around for value in region.reads), around)
         )
-        landing = buffer
-        crosswise = major is not None and self.majors.get(load.target) == 1 - major
-        if (
-            major is not None
-            and crosswise
-            and by_producer
-            and not any(size % TRANSPOSED_BLOCK for size in access.shape)
-        ):
-            layout = shared_layouts.default_layout(access.shape, buffer.dtype, major)
-            landing = Buffer(f"{load.name}_raw", buffer.dtype, layout, load.source)
+        raw = self.raw_buffer(load) if by_producer else None
         chunk = VECTOR_BYTES // buffer.dtype.bytes
-        copyable = major is not None and shared_layouts.run_along(landing.layout, buffer.dtype, major) == chunk
+        copyable = major is not None and shared_layouts.run_along((raw or buffer).layout, buffer.dtype, major) == chunk
         if not (copyable and load.fill is None and boxes.is_bulk(access, self.facts)):
             if depth > 1 and isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth:
                 raise self.launch.refuse(
@@ -160,17 +148,29 @@ class _Lifter:
             )
         if obstacle and not access.is_dense:  # Its indices have a layout of their own.
             return _through_registers(load, shared)
-        if not by_producer:
-            return [Lift((shared,), Ring(load.name, depth, "here" if obstacle else "ahead"), (access,), **load.at)]
+        if by_producer:
+            buffer.raw = raw
+            return [self.produced(load, shared, depth)]
+        return [Lift((shared,), Ring(load.name, depth, "here" if obstacle else "ahead"), (access,), **load.at)]
 
-        panels = shared_layouts.as_panels(landing.layout, buffer.dtype)
-        box = boxes.for_tma(access, self.facts) if panels else None
-        ring = Ring(landing.name, depth, "tma" if box else "copy")
-        if landing is not buffer:
-            buffer.raw, ring, self.launch.transposes = landing, Ring(load.name, depth, "transpose", ring), True
+    def raw_buffer(self, load: Load) -> Buffer | None:
+        """Where an 8-bit operand lands, if it lies across k in memory and the producer's warps can transpose it."""
+        tile, major = load.target, boxes.unit_axis(load.access)
+        if major is None or self.majors.get(tile) != 1 - major or any(size % TRANSPOSED_BLOCK for size in tile.shape):
+            return None
+        layout = shared_layouts.default_layout(tile.shape, tile.dtype, major)
+        return Buffer(f"{load.name}_raw", tile.dtype, layout, load.source)
+
+    def produced(self, load: Load, shared: Shared, depth: int) -> Lift:
+        buffer = shared.buffer
+        landing = buffer.raw or buffer
         for filled in (landing, buffer):
             filled.depth, filled.asynchronous = depth, True
-        return [Lift((shared,), ring, (box or access,), **load.at)]
+        box = boxes.for_tma(load.access, self.facts) if shared_layouts.as_panels(landing.layout, buffer.dtype) else None
+        ring = Ring(landing.name, depth, "tma" if box else "copy")
+        if buffer.raw:
+            ring, self.launch.transposes = Ring(load.name, depth, "transpose", raw=ring), True
+        return Lift((shared,), ring, (box or load.access,), **load.at)
 
     def obstacle(self, values: tuple[Value, ...], around: list[Region]) -> str | None:
         """Why these values cannot be worked out ahead of a load in these regions, if they cannot."""
@@ -222,41 +222,3 @@ def _join_rings(block: Block) -> Block:
         return [region.but(body=list(body))]
 
     return transform(block, joined)
-
-
-def _keep_in_registers(launch: Launch, region: Stmt) -> Block | None:
-    """Reads each operand that the schedule names just before the first statement that needs it."""
-    if not isinstance(region, Region):
-        return None
-    body = region.body
-    for tile in [value for stmt in body for value in stmt.defines if isinstance(value, Shared)]:
-        if tile.name not in launch.schedule.in_registers:
-            continue
-        products = [product for product in each(Matmul, body) if tile in product.reads]
-        if not products or any(product.a != products[0].a or rearranged(product.b)[0] is tile for product in products):
-            raise launch.refuse(
-                f"in_registers names {tile.name!r}, which is not just a left operand of @", tile.buffer.source
-            )
-        kept = Value(tile.name, tile.dtype, products[0].a.shape)
-        first = next(n for n, stmt in enumerate(body) if products[0] in walk([stmt]))
-        read = Read(kept, products[0].a, source=tile.buffer.source, stage=body[first].stage)
-        changed = {product: [product.but(a=kept)] for product in products}
-        body = [*body[:first], read, *transform(body[first:], changed.get)]  # type: ignore[arg-type]
-    return [region.but(body=body)]
-
-
-def _with_reads(stmt: Stmt) -> Block | None:
-    if isinstance(stmt, Matmul) or not any(value.shared for value in stmt.reads):
-        return None
-    reads: Block = []
-
-    def in_registers(expr: Expr) -> Expr:
-        tile = rearranged(expr)[0]
-        if isinstance(tile, Shared):
-            copy = Value(f"{tile.name}_read", expr.dtype, expr.shape)
-            reads.append(Read(copy, expr, **stmt.at))
-            return copy
-        return with_args(expr, tuple(map(in_registers, expr.args))) if isinstance(expr, Apply) else expr
-
-    user = stmt.map(in_registers)
-    return [*reads, user]

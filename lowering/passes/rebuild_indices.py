@@ -62,18 +62,14 @@ def rebuild_indices(launch: Launch) -> None:
 
 
 def _recipes(body: Block) -> dict[Value, Assign | Load]:
-    accesses = [stmt.access for stmt in walk(body) if isinstance(stmt, Load | Store)]
-    indices = [
-        value for access in accesses for expr in access.expressions() for value in values_in(expr) if value.shape
-    ]
-    looked_up, stored = depends_on(indices, definitions(body)), stored_tensors(body)
+    coordinates = [expr for stmt in walk(body) if isinstance(stmt, Load | Store) for expr in stmt.access.expressions()]
+    needed = depends_on((value for expr in coordinates for value in values_in(expr) if value.shape), definitions(body))
+    looked_up, stored = {value for value in needed if value.dtype is i32}, stored_tensors(body)
     recipes: dict[Value, Assign | Load] = {}
     for stmt in walk(body):
         if not isinstance(stmt, Assign | Load) or not stmt.target.shape or stmt.target.mutable:
             continue
-        if isinstance(stmt, Load) and (
-            stmt.target not in looked_up or stmt.target.dtype is not i32 or stmt.access.tensor in stored
-        ):
+        if isinstance(stmt, Load) and (stmt.target not in looked_up or stmt.access.tensor in stored):
             continue
         if all(value in recipes or not (value.shape or value.mutable) for value in stmt.reads):
             recipes[stmt.target] = stmt

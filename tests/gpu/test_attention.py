@@ -16,7 +16,7 @@ RAGGED = [(1, 1, 1, 1, 1), (1, 128, 128, 2, 2), (2, 200, 256, 2, 1), (2, 333, 77
 
 
 def attend(q, k, v, causal):
-    return ops.flash_attn_func(q, k, v, causal=causal, return_attn_probs=True)
+    return ops.flash_attn_func(q, k, v, causal=causal, pack_gqa=False, return_attn_probs=True)
 
 
 def check(q, k, v, causal):

@@ -2,12 +2,16 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
-from simulator.harness import BODY_LINE, kernel
+from simulator.harness import BODY_LINE, aligned, kernel, span
 
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, TensorMap
 from turnout.sim import Simulator
+from turnout.sim.faults import Fault
+from turnout.sim.memory import GlobalMemory
+from turnout.sim.tensor_map import Box
 
 
 def code(body="ret;", directives="", target="sm_80", **changes):
@@ -123,3 +127,15 @@ def test_a_tensor_map_may_have_strides_in_any_order():
 def test_a_tensor_map_is_refused(changes, message):
     with pytest.raises(DeviceError, match=message):
         Simulator().encode(MAP._replace(**changes))
+
+
+def test_tma_addresses_wrap_but_a_load_s_base_must_be_mapped():
+    rows = aligned(np.arange(32).reshape(4, 8), np.float16)
+    memory, base = GlobalMemory([span("rows", rows)]), rows.ctypes.data
+    wrapping = TensorMap("f16", base, (8, 2**30, 9, 2**30 + 1), (16, 16, 2**34 - 16), (8, 3, 1, 1), 0)
+    box = Box(wrapping, [0, 2**30 - 2, 3, 2**30], memory, write=False)
+    np.testing.assert_array_equal(box.read().view(np.float16), [*range(8, 24), *[0] * 8])
+    moved_back = TensorMap("f16", base - 64, (8, 4, 5), (16, 16), (8, 3, 1), 0)
+    Box(moved_back, [0, 2, 3], memory, write=True)
+    with pytest.raises(Fault, match="at byte -64 of `rows`"):
+        Box(moved_back, [0, 2, 3], memory, write=False)
