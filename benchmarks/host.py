@@ -5,6 +5,7 @@ Exits with 1 if one is missed.
 
 import argparse
 import contextlib
+import math
 import os
 import platform
 import sys
@@ -26,6 +27,7 @@ from turnout.lowering.build import lower_variant
 from turnout.runtime.manifest import label
 
 LOWERING_TARGET_S, SIMULATION_TARGET_S = 1.0, 10.0
+TRIES = 3  # for a variant that would be the slowest, since one may include a full garbage collection
 SHAPE = (1, 256, 2, 128)
 
 Figure = tuple[str, float, float]  # what, its seconds, and its target
@@ -35,12 +37,15 @@ def lowering(kernel: tn.Kernel) -> Figure:
     """The slowest default variant, from Python to CuTe source, in CPU time. Those in f16 are as those in bf16."""
     definition = definition_of(kernel)
     assert definition is not None
-    times = {}
+    times: dict[str, float] = {}
     for arch, choice in Selection(disable=["f16"]).variants(definition.signature.axes, definition.default_sets):
         with contextlib.suppress(RuledOut):
-            start = time.process_time()
-            lower_variant(definition.trace(arch, choice), choice)
-            times[label(arch, choice)] = time.process_time() - start
+            record, tries = max(times.values(), default=0.0), list[float]()
+            while len(tries) < TRIES and min(tries, default=math.inf) > record:
+                start = time.process_time()
+                lower_variant(definition.trace(arch, choice), choice)
+                tries.append(time.process_time() - start)
+            times[label(arch, choice)] = min(tries)
     slowest = max(times, key=times.__getitem__)
     return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from turnout.dsl.ir.statements import Declare, Program, Tiles
+from turnout.dsl.ir.statements import Program, Tiles, writes
 from turnout.dsl.ir.verifier import verify
 from turnout.lowering.launch import BUILT_IN, Launch
 from turnout.lowering.passes.address_accesses import address_accesses
@@ -86,8 +86,11 @@ def lower(program: Program) -> list[Launch]:
         for stmt in program.body
         if isinstance(stmt, Tiles)
     ]
+    outer, verified = set(BUILT_IN), 0
     for launch in launches:
         for step in PASSES:
             step(launch)
-            verify([*map(Declare, BUILT_IN), *launch.host, *launch.body], step.__name__)
+            added, verified = host[verified:], len(host)  # Passes only append to it.
+            verify([*added, *launch.body], step.__name__, outer)
+            outer |= writes(added)
     return launches

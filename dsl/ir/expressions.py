@@ -108,6 +108,8 @@ ZERO = Const(0, i32)
 
 
 def const(value: Any, dtype: DType) -> Const:
+    if dtype.kind == "float" and (value == 0 or value != value):  # Exact in every type, so ml_dtypes need not load.
+        return Const(float(value), dtype)
     with np.errstate(over="ignore"):
         rounded = as_scalar(value, dtype)
     return Const(float(rounded) if dtype.kind == "float" else rounded, dtype)

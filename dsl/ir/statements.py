@@ -114,12 +114,12 @@ class Stmt(Node):
     def reads(self) -> tuple[Value, ...]:
         return tuple(value for expr in self.expressions() for value in values_in(expr))
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Value, ...]:
         target = getattr(self, "target", ())
         return target if isinstance(target, tuple) else (target,)
 
-    @property
+    @cached_property
     def defines(self) -> tuple[Value, ...]:
         """The values whose scope starts here."""
         return tuple(value for value in self.writes if not value.mutable)
@@ -137,7 +137,7 @@ Block = list[Stmt]
 class Declare(Stmt):
     target: Value
 
-    @property
+    @cached_property
     def defines(self) -> tuple[Value, ...]:
         return (self.target,)
 

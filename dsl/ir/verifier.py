@@ -1,5 +1,6 @@
 """Checks scopes, types and shapes. The tracer reports users' mistakes, so a failure here is a fault in a pass."""
 
+from collections.abc import Collection
 from weakref import WeakSet
 
 from turnout.dsl.dtypes import NARROW, boolean, f32, i32
@@ -12,14 +13,15 @@ from turnout.dsl.operations import COMPARISONS, OPERATIONS
 _well_formed: WeakSet[Stmt] = WeakSet()  # Statements are immutable, and most outlive many passes.
 
 
-def verify(block: Block, after: str) -> None:
-    _Verifier(after).block(block, set())
+def verify(block: Block, after: str, outer: Collection[Value] = ()) -> None:
+    """`outer` has the values that are in scope around the block."""
+    _Verifier(after, outer).block(block, set(outer))
 
 
 class _Verifier:
-    def __init__(self, after: str) -> None:
+    def __init__(self, after: str, outer: Collection[Value]) -> None:
         self.after = after
-        self.defined: set[Value] = set()
+        self.defined = set(outer)
         self.seen: set[Stmt] = set()
 
     def block(self, block: Block, outer: set[Value]) -> None:
