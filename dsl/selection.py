@@ -31,7 +31,7 @@ def read_sets(stated: Sequence[Mapping[str, Any]], axes: Mapping[str, Switch]) -
         kept = {(name, spell(axis.off)) for name, axis in axes.items() if axis.off is not None and name not in each}
         for name, values in each.items():
             for value in values if isinstance(values, tuple | list) else [values]:
-                kept |= space.pairs(name if name in space.values else space.axis(name), spell(value))
+                kept |= space.pairs(space.axis(name), spell(value))
         sets.append(space.narrowed(kept))
     return sets
 

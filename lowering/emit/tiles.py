@@ -25,10 +25,10 @@ class TileEmitter:
         name, kind, counts = self.code.name(tile), TYPES[tile.dtype], counts_of(tile)
         if not tile.shape:
             self.out.line(f"{name} = {kind}(0)")
+        elif tile in self.fragments and tile.dtype is e4m3:
+            self.out.line(f"{name} = byte_fragments({counts[0]}, {counts[1]})")
         elif tile in self.fragments:
-            made = f"byte_fragments({counts[0]}, {counts[1]})"
-            made = made if tile.dtype is e4m3 else f"fragment_tile({counts[0]}, {counts[1]}, {kind})"
-            self.out.line(f"{name} = {made}")
+            self.out.line(f"{name} = fragment_tile({counts[0]}, {counts[1]}, {kind})")
         else:
             self.out.line(f"{name} = cute.make_rmem_tensor({tuple(counts)}, {kind})")
 

@@ -12,10 +12,14 @@ from turnout.lowering.targets import Target
 
 def check_schedule(program: Program, target: Target) -> None:
     launches = each(Tiles, program.body)
+    sharing: dict[int, list[Tiles]] = {}
     for launch in launches:
-        plan = launch.schedule or program.schedule
-        _check(plan, [other for other in launches if (other.schedule or program.schedule) is plan], target)
-    for stmt in walk(launches) if not target.warpgroups else ():
+        sharing.setdefault(id(launch.schedule or program.schedule), []).append(launch)
+    for group in sharing.values():
+        _check(group[0].schedule or program.schedule, group, target)
+    if target.warpgroups:
+        return
+    for stmt in walk(launches):
         if any(value.dtype is e4m3 for value in (*stmt.reads, *stmt.writes)):
             raise mistake(stmt.source, f"e4m3 needs sm90, and this is compiled for {target.arch}")
 

@@ -60,7 +60,8 @@ def _block(block: Block) -> Block:
         elif isinstance(stmt, Loop) and (streams := _streams(stmt)):
             pipeline = _Pipeline(stmt, streams)
             prologue, at = pipeline.prologue(), len(result)
-            while at and _can_follow(result[at - 1]) and reads(prologue).isdisjoint(result[at - 1].writes):
+            needed = reads(prologue)
+            while at and _can_follow(result[at - 1]) and needed.isdisjoint(result[at - 1].writes):
                 at -= 1
             result[at:at] = prologue
             result += [stmt.but(body=_block(pipeline.body())), AwaitCopies(0)]
