@@ -1,6 +1,8 @@
 """A kernel as its author wrote it: a function, its signature and its schedule. Tracing one variant gives a program."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +16,10 @@ from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, eac
 from turnout.dsl.ir.verifier import verify
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.selection import read_sets
-from turnout.dsl.signature import read_signature, source_of
+from turnout.dsl.signature import Hooks, read_signature, source_of
 from turnout.dsl.switches import AxisValue, Switch, spell_all
 from turnout.dsl.tracing.builder import Builder
+from turnout.dsl.tracing.stated import with_stated_layouts
 from turnout.dsl.tracing.tiles import Tile, operand
 from turnout.dsl.tracing.views import View
 
@@ -34,14 +37,20 @@ class Definition:
         function: Callable[..., None],
         schedule: Schedule | Callable[..., Schedule],
         default_variants: Sequence[Mapping[str, Any]] = (),
+        bound: Hooks | None = None,
     ) -> None:
-        self.function, self.schedule = function, schedule
-        self.name = function.__name__
-        self.signature = read_signature(function)
+        self.function, self.schedule, self.default_variants = function, schedule, default_variants
+        self.bound = dict(bound or {})
+        self.name = "_".join([function.__name__, *itertools.starmap(_hook_name, self.bound.items())])
+        self.signature = read_signature(function, self.bound)
+        self._takes = list(inspect.signature(function).parameters)
         try:
             self.default_sets = read_sets(default_variants, self.signature.axes)
         except VariantError as fault:
             raise mistake(source_of(function), f"in the default_variants of {self.name}: {fault}") from None
+
+    def bind(self, hooks: Hooks) -> "Definition":
+        return Definition(self.function, self.schedule, self.default_variants, {**self.bound, **hooks})
 
     def plan(self, arch: Arch, choice: Choice) -> Schedule:
         plan = self.schedule
@@ -58,16 +67,20 @@ class Definition:
         trace = Builder()
         with trace.active() as body:
             arguments = _Arguments(trace, self.signature.parameters, choice)
-            static: dict[str, Any] = {name: choice[name] for name in self.signature.keywords}
-            if self.signature.plan:
-                static[self.signature.plan] = plan
-            result: object = self.function(**arguments.traced, **static)
+            result: object = self.function(**self._keywords({**choice, **arguments.traced}, plan))
         if result is not None:
             raise mistake(source_of(self.function), f"{self.name} returns a value; a kernel writes with tn.store")
         if not each(Tiles, body):
             raise mistake(source_of(self.function), f"{self.name} launches nothing: it has no tn.tiles loop")
+        body = with_stated_layouts(body, plan, trace.names)
         verify(body, "tracing")
         return Program(self.name, arch, plan, tuple(arguments.tensors), body)
+
+    def _keywords(self, known: dict[str, Any], plan: Schedule) -> dict[str, Any]:
+        signature = self.signature
+        for name, hook in signature.hooks.items():
+            known[name] = hook and functools.partial(hook, **{own: known[own] for own in signature.hook_takes[name]})
+        return {name: plan if name == signature.plan else known[name] for name in self._takes}
 
     def pick(self, switch: Switch, axes: Mapping[str, Any]) -> Pick:
         """Traces an axis's `pick`, given the axes that it can see. Every size is a run-time value there."""
@@ -83,6 +96,11 @@ class Definition:
             if isinstance(answer, Mapping):
                 return Pick(body, {switch.parse(value): operand(holds) for value, holds in answer.items()})
             return Pick(body, operand(answer))
+
+
+def _hook_name(parameter: str, hook: Callable[..., Any]) -> str:
+    name = getattr(hook, "__name__", "")
+    return name if name.isidentifier() else parameter
 
 
 def _wanted(function: Callable[..., Any], known: list[str]) -> list[str]:
@@ -109,6 +127,10 @@ class _Arguments:
                 self.traced[name] = Tile(self.given(name, "scalar", name, 0, parameter.dtype))
             else:
                 self.add_tensor(parameter)
+        for declared, tensor in zip((p for p in parameters if isinstance(p, TensorType)), self.tensors):
+            for size, extent in zip(declared.dimensions, tensor.extents) if declared.optional else ():
+                if isinstance(size, str) and size in self.sizes and isinstance(extent, Value):
+                    tensor.or_zero[extent] = self.sizes[size]
 
     def given(self, name: str, kind: str, argument: str, dimension: int, dtype: DType) -> Value:
         value = Value(name, dtype)

@@ -33,6 +33,7 @@ class _Machine:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.arguments = arguments
         self.values: dict[Value, Array] = {}
+        self.operands: list[Array] = []  # of a scan's function
 
     def run(self, block: ir.Block) -> None:
         for stmt in block:
@@ -40,7 +41,7 @@ class _Machine:
 
     def execute(self, stmt: ir.Stmt) -> None:
         match stmt:
-            case ir.Declare():
+            case ir.Declare() | ir.Stated():
                 pass
             case ir.Assign() | ir.Share() | ir.Total():
                 self.set(stmt.target, self.evaluate(stmt.value))
@@ -51,12 +52,20 @@ class _Machine:
                 self.set(target, tile)
             case ir.Store(access=access, value=value):
                 point, inside = self.locate(access)
-                if inside.any():
+                if stmt.add and inside.any():
+                    np.add.at(self.arguments[access.tensor.name], point, self.evaluate(value)[inside].squeeze())
+                elif inside.any():
                     self.arguments[access.tensor.name][point] = self.evaluate(value)[inside].squeeze()
             case ir.Matmul(target=target, a=a, b=b):
                 self.set(target, self.evaluate(a).astype(np.float32) @ self.evaluate(b).astype(np.float32))
             case ir.Reduce(target=target, op=op, value=value, axis=axis):
                 self.set(target, _FOLDS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
+            case ir.Scan():
+                self.scan(stmt)
+            case ir.Print(parts=parts):
+                columns = np.broadcast_arrays(*(self.evaluate(p) if isinstance(p, Expr) else p for p in parts))
+                for line in zip(*(column.ravel().tolist() for column in columns)):
+                    print("".join(f"{part:g}" if isinstance(part, float) else str(part) for part in line))
             case ir.Require(condition=condition, message=message):
                 if not self.evaluate(condition):
                     raise ArgumentError(message)
@@ -76,6 +85,16 @@ class _Machine:
             case _:
                 raise AssertionError(f"{type(stmt).__name__} is not a statement of the language")
 
+    def scan(self, stmt: ir.Scan) -> None:
+        results = [self.evaluate(value).copy() for value in stmt.values]
+        lines = [np.moveaxis(result, stmt.axis, 0)[:: -1 if stmt.reverse else 1] for result in results]
+        for n in range(1, len(lines[0])):
+            self.operands = [line[at].copy() for at in (n - 1, n) for line in lines]
+            for line, combine in zip(lines, stmt.combine):
+                line[n] = self.evaluate(combine)
+        for target, result in zip(stmt.target, results):
+            self.set(target, result)
+
     def set(self, target: Value, value: Any) -> None:
         self.values[target] = np.broadcast_to(_typed(value, target.dtype), target.shape)
 
@@ -90,6 +109,8 @@ class _Machine:
             case Input(kind=kind, argument=name, dimension=n):
                 # Arrays are indexed by coordinate here, so strides and addresses are never read.
                 return _typed(self.arguments[name].shape[n] if kind == "extent" else 0, expr.dtype)
+            case Apply(op="operand", detail=int(number)):
+                return self.operands[number]
             case Apply(op="iota"):
                 return np.arange(max(expr.shape), dtype=np.int32).reshape(expr.shape)
             case Apply(op="rearrange", args=(tile,), detail=tuple(axes)):

@@ -71,6 +71,9 @@ OPERATIONS = COMPARISONS | {
     "sqrt": Operation(np.sqrt, 1, ("float",)),
     "rsqrt": Operation(lambda value: 1 / np.sqrt(value), 1, ("float",)),
     "tanh": Operation(np.tanh, 1, ("float",)),
+    "reciprocal": Operation(np.reciprocal, 1, ("float",)),
+    "sin": Operation(np.sin, 1, ("float",)),
+    "cos": Operation(np.cos, 1, ("float",)),
 }
 
 

@@ -10,6 +10,8 @@ from turnout.dsl.errors import KernelError
 
 MAX_WARPS = 32
 MAX_CLUSTER = 8
+MAX_BLOCKS = 16
+MAX_RESIDENT = 16
 MAX_DEPTH = 16
 
 
@@ -31,10 +33,16 @@ class Schedule:
     """Tile sizes, for the kernel to read."""
     warps: tuple[int, int] = (4, 1)
     """How many warps share a tile's rows, and how many its columns."""
+    blocks: int = 1
+    """Blocks of one cluster that share each work item's tiles, as its warps do."""
+    resident: int = 1
+    """Blocks that must fit on a multiprocessor at once. It caps their registers and shared memory."""
     depth: int | Mapping[str | EllipsisType, int] = 1
     """Shared-memory slots for each load in a loop, or by the load's name, with `...` for the rest."""
     layouts: Mapping[str, Layout | SwizzledLayout] = field(default_factory=dict)
     """The layouts of shared tiles, by name."""
+    register_layouts: Mapping[str, Layout] = field(default_factory=dict)
+    """Who holds a register tile, by its variable's or its load's name: (thread, value) -> column-major index."""
     in_registers: tuple[str, ...] = ()
     """Matmul operands that are read from shared memory once and then stay in registers."""
     order: tuple[str | Lag, ...] = ()
@@ -44,7 +52,7 @@ class Schedule:
     skip_if_one: tuple[str, ...] = ()
     """Stages in which a warp skips `x *= factor` when all its factors are 1."""
     persistent: bool = False
-    """One block to a multiprocessor, each taking several work items."""
+    """Only as many blocks as are resident, each taking several work items."""
     balance: bool = False
     """Persistent blocks draw their next item from a counter, for items of unequal cost."""
     last_first: bool = False
@@ -71,6 +79,13 @@ class Schedule:
             isinstance(layout, Layout | SwizzledLayout) for layout in self.layouts.values()
         )
         _check(stated, "layouts", self.layouts, "a dict of layouts")
+        held = self.register_layouts
+        stated = isinstance(held, Mapping) and all(isinstance(layout, Layout) for layout in held.values())
+        _check(stated, "register_layouts", held, "a dict of layouts with no swizzle")
+        for name, limit in (("blocks", MAX_BLOCKS), ("resident", MAX_RESIDENT)):
+            count = getattr(self, name)
+            _check(_counts((count,)) and count <= limit, name, count, f"an integer from 1 to {limit}")
+        _check(self.blocks == 1 or self.cluster == (1, 1), "blocks", self.blocks, "1 if it has a cluster")
         _check(type(self.group) is int and self.group >= 0, "group", self.group, "0 or a positive integer")
         _check(len(set(self.stages)) == len(self.order), "order", self.order, "stages that each appear once")
         _check(self.persistent or not self.balance, "balance", self.balance, "False unless persistent=True")

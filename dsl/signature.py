@@ -2,39 +2,44 @@
 
 import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, TypeAlias, get_args, get_origin
 
 from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, absent, options
 from turnout.dsl.dtypes import I32_RANGE, DType, boolean, f32, i32
 from turnout.dsl.errors import KernelError, VariantError
 from turnout.dsl.ir.expressions import Source, mistake
 from turnout.dsl.schedule import Schedule
-from turnout.dsl.switches import AxisValue, Flag, Switch
+from turnout.dsl.switches import AxisValue, Flag, Switch, spell_all
 from turnout.dsl.tracing.views import In, InOut, Out
 
 _SCALARS = {float: f32, int: i32, bool: boolean, f32: f32, i32: i32, boolean: boolean}
+
+Hook: TypeAlias = Annotated[Callable[..., Any] | None, "a function that `Kernel.bind` supplies"]
+Hooks = Mapping[str, Callable[..., Any]]
 
 
 @dataclass
 class Signature:
     parameters: list[Parameter] = field(default_factory=list)
     axes: dict[str, Switch] = field(default_factory=dict)
-    keywords: list[str] = field(default_factory=list)  # the axes that the body takes
     defaults: dict[str, AxisValue] = field(default_factory=dict)
     plan: str | None = None  # the parameter that takes the schedule
+    hooks: dict[str, Hook] = field(default_factory=dict)
+    hook_takes: dict[str, list[str]] = field(default_factory=dict)  # the arguments and axes that each hook brought
 
 
 def source_of(function: Callable[..., Any]) -> Source:
     return Source(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def read_signature(function: Callable[..., None]) -> Signature:
+def read_signature(function: Callable[..., None], bound: Hooks) -> Signature:
     signature = Signature()
     try:
         for parameter in inspect.signature(function, eval_str=True).parameters.values():
             _read_parameter(parameter, signature)
+        _read_hooks(bound, signature)
         for taken in signature.parameters:
             if taken.name in signature.axes:
                 raise KernelError(f"{taken.name} names both an argument and an axis")
@@ -49,13 +54,40 @@ def read_signature(function: Callable[..., None]) -> Signature:
     return signature
 
 
+def _read_hooks(bound: Hooks, signature: Signature) -> None:
+    """A hook's annotated keyword-only parameters join the kernel's. One that it has already must be the same."""
+    if unknown := sorted(bound.keys() - signature.hooks.keys()):
+        known = spell_all(signature.hooks) or "none"
+        raise KernelError(f"there is no hook {unknown[0]!r} to bind; its hooks are: {known}")
+    for name, hook in (signature.hooks | dict(bound)).items():
+        if hook is not None and not callable(hook):
+            raise KernelError(f"hook {name} must be a function, not {hook!r}")
+        signature.hooks[name], signature.hook_takes[name] = hook, []
+        for parameter in inspect.signature(hook, eval_str=True).parameters.values() if hook else ():
+            if parameter.kind is not parameter.KEYWORD_ONLY or parameter.annotation is parameter.empty:
+                continue
+            own = Signature(axes=signature.axes, defaults=signature.defaults)
+            _read_parameter(parameter, own)
+            if own.plan or own.hooks:
+                raise KernelError(f"hook {name} can take tensors, scalars and axes, and {parameter.name} is none")
+            signature.hook_takes[name].append(parameter.name)
+            for added in own.parameters:
+                same = next((other for other in signature.parameters if other.name == added.name), None)
+                if same is None:
+                    signature.parameters.append(added)
+                elif same != added:
+                    raise KernelError(f"hook {name} declares {added.name}, which is taken; give it another name")
+
+
 def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
     name, annotation = parameter.name, parameter.annotation
     head, *details = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
     default = None if parameter.default is parameter.empty else parameter.default
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise KernelError(f"{parameter} must be an ordinary or a keyword-only parameter")
-    if isinstance(head, type) and issubclass(head, Schedule):
+    if annotation == Hook:
+        signature.hooks[name] = default
+    elif isinstance(head, type) and issubclass(head, Schedule):
         if signature.plan:
             raise KernelError(f"{signature.plan} and {name} both take the schedule; keep one")
         signature.plan = name
@@ -69,7 +101,6 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
         if switch.name != name:
             raise KernelError(f"the parameter for axis {switch.name} must have that name, not {name}")
         _add_axis(switch, signature)
-        signature.keywords.append(name)
         if default is not None:
             signature.defaults[name] = switch.parse(default)
     elif isinstance(head, type | DType) and head in _SCALARS:
@@ -77,7 +108,7 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
     else:
         raise KernelError(
             f"{name} needs an annotation: Annotated[tn.In, dtype, *dimensions] for a tensor (or tn.Out, tn.InOut); "
-            "tn.f32, tn.i32 or tn.boolean for a scalar; Annotated[type, switch] for an axis; or tn.Schedule"
+            "tn.f32, tn.i32 or tn.boolean for a scalar; Annotated[type, switch] for an axis; tn.Schedule; or tn.Hook"
         )
 
 

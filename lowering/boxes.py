@@ -3,7 +3,7 @@
 import math
 
 from turnout.dsl.dtypes import i32
-from turnout.dsl.ir.expressions import ZERO, Expr, apply, as_expr, cast, wide
+from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, as_expr, cast, wide
 from turnout.dsl.ir.statements import Box, Require, Tensor, Window
 from turnout.lowering.facts import Facts
 from turnout.lowering.launch import Launch
@@ -47,7 +47,7 @@ def for_tma(box: Box, facts: Facts) -> Box | None:
 
     TMA clips at the tensor's edges. With more dimensions, it can also stop short along one that is not contiguous.
     """
-    if not (box.is_dense and is_bulk(box, facts)):
+    if not (box.is_dense and box.inside == TRUE and is_bulk(box, facts)):
         return None
     if not all(facts.holds(w.start <= 0) or facts.holds(w.start <= box.origin[w.dimension]) for w in box.windows):
         return None

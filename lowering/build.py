@@ -10,10 +10,11 @@ from turnout.dsl.ir.host import HostProgram
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.ir.statements import Program, stored_tensors
 from turnout.lowering import cache
-from turnout.lowering.emit.module import Emitted, emit, register_split
+from turnout.lowering.emit.module import Emitted, emit
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import TensorMap
 from turnout.lowering.pipeline import lower
+from turnout.lowering.register_budget import register_split
 from turnout.lowering.toolchain import Binary, options_for
 from turnout.runtime import manifest
 from turnout.runtime.bundle import Compiled

@@ -61,6 +61,8 @@ class Facts:
         for stmt in block:
             if isinstance(stmt, Require):
                 self._learn(stmt.condition)
+        for extent, size in (pair for tensor in tensors for pair in tensor.or_zero.items()):
+            self._learn_divisor(extent, self.divisor(size))
 
     def holds(self, condition: Expr) -> bool:
         """Whether a condition is provably true, in every element."""

@@ -10,7 +10,7 @@ from turnout.dsl.schedule import Schedule
 from turnout.lowering.facts import Facts
 from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Ring
 from turnout.lowering.spreads import Threads
-from turnout.lowering.targets import WARP, WARPGROUP, Target
+from turnout.lowering.targets import RESERVED_BYTES, WARP, WARPGROUP, Target
 
 BUILT_IN = (THREAD, GROUP, WARP_INDEX, BLOCK, SHARED_BASE)
 TRANSPOSERS = Threads((2, 1))
@@ -39,7 +39,7 @@ class Launch:
 
     @cached_property
     def threads(self) -> Threads:
-        return Threads(self.schedule.warps)
+        return Threads(self.schedule.warps, self.schedule.blocks)
 
     @property
     def producers(self) -> Threads:
@@ -56,15 +56,21 @@ class Launch:
 
     @property
     def cluster(self) -> int:
-        return self.schedule.cluster[0] * self.schedule.cluster[1]
+        """Blocks in a cluster: they take neighbouring work items, or share one."""
+        return self.schedule.cluster[0] * self.schedule.cluster[1] * self.schedule.blocks
 
     @property
     def block_threads(self) -> int:
         """A launch with rings has one more warpgroup, for the producer."""
         return self.schedule.threads + WARPGROUP * bool(self.rings)
 
+    @property
+    def shared_limit(self) -> int:
+        """The most shared memory with which the resident blocks fit. Each costs the hardware a little more."""
+        return (self.target.shared_bytes + RESERVED_BYTES) // self.schedule.resident - RESERVED_BYTES
+
     def facts(self) -> Facts:
-        ranges = {THREAD: self.schedule.threads, GROUP: max(self.groups, 1), BLOCK: 2**31 - 1}
+        ranges = {THREAD: self.threads.count, GROUP: max(self.groups, 1), BLOCK: 2**31 - 1}
         return Facts(self.host + self.body, self.tensors, ranges)
 
     def on_host(self, name: str, expr: Expr) -> Expr:

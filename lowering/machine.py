@@ -11,7 +11,7 @@ from turnout.dsl.ir.expressions import TRUE, ZERO, Apply, Expr, Shape, Source, V
 from turnout.dsl.ir.statements import Box, Node, Region, Stmt, Tensor
 from turnout.lowering.spreads import Spread
 
-# Indices that every role has. THREAD counts the role's own threads.
+# Indices that every role has. THREAD counts the role's own threads, through all the blocks that share tiles.
 THREAD = Value("thread", i32)
 GROUP = Value("group", i32)
 WARP_INDEX = Value("warp_index", i32)
@@ -191,6 +191,37 @@ class Shuffle(Stmt):
     bits: tuple[int, ...]
 
 
+Level = int | tuple[int, ...]
+"""Some digits of a coordinate: a count of a thread's own values, or the masks of lane bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class ScanStep(Stmt):
+    """A part of a `Scan`, with its fields."""
+
+    target: tuple[Value, ...]
+    values: tuple[Expr, ...]
+    axis: int
+    combine: tuple[Expr, ...]
+    reverse: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ScanRuns(ScanStep):
+    """Scans each run of the axis that one warp holds. Any targets after the prefixes take the runs' totals."""
+
+    levels: tuple[Level, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class CarryIn(ScanStep):
+    """Folds the totals of the earlier runs into each run's prefixes. A thread's runs lie at `first + steps`."""
+
+    totals: tuple[Expr, ...]
+    first: Expr
+    steps: Layout
+
+
 @dataclass(frozen=True, eq=False)
 class Pool(Stmt):
     """Each group of `lanes` neighbours pools its addresses, so that all have the first of each, then the second..."""
@@ -232,7 +263,7 @@ class AwaitCopies(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Stmt):
-    """All compute threads meet."""
+    """All compute threads meet, in all the blocks that share tiles."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -340,6 +371,7 @@ class TmaStore(Stmt):
     buffer: Buffer
     coordinates: tuple[Expr, ...]
     value: Expr
+    repeated: bool = False  # An earlier trip's may write the same elements, so it must land first.
 
 
 @dataclass(frozen=True, eq=False)
@@ -355,6 +387,7 @@ class StoreVectors(Stmt):
     addresses: Addresses
     value: Expr
     space: str
+    add: bool = False
 
 
 @dataclass(frozen=True, eq=False)

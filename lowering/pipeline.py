@@ -7,11 +7,13 @@ from turnout.dsl.ir.verifier import verify
 from turnout.lowering.launch import BUILT_IN, Launch
 from turnout.lowering.passes.address_accesses import address_accesses
 from turnout.lowering.passes.allocate_shared import allocate_shared
+from turnout.lowering.passes.check_registers import check_registers
 from turnout.lowering.passes.check_schedule import check_schedule
 from turnout.lowering.passes.choose_divisions import choose_divisions
 from turnout.lowering.passes.distribute_indices import distribute_indices
 from turnout.lowering.passes.distribute_work import distribute_work
 from turnout.lowering.passes.expand_matmuls import expand_matmuls
+from turnout.lowering.passes.expand_scans import expand_scans
 from turnout.lowering.passes.finish_reductions import finish_reductions
 from turnout.lowering.passes.fuse import fuse
 from turnout.lowering.passes.hoist_broadcasts import hoist_broadcasts
@@ -48,6 +50,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     infer_layouts,
     weave_operands,
     finish_reductions,
+    expand_scans,
     route_stores,
     distribute_indices,
     skip_if_one,
@@ -60,6 +63,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     split_loops,
     simplify,
     specialise_warps,
+    check_registers,
     # Order: the memory, barriers and waits that make the overlap safe.
     allocate_shared,
     place_barriers,

@@ -34,6 +34,10 @@ def default_layout(shape: Shape, dtype: DType, major: int, widest: int = PANEL_B
     """The widest panels that divide the tile, or else plain rows along `major`."""
     if spans := [span for span in _spans(shape, dtype, major) if span <= widest]:
         return panels(shape, dtype, major, spans[0])
+    return plain_layout(shape, major)
+
+
+def plain_layout(shape: Shape, major: int) -> SwizzledLayout:
     strides, step = [0] * len(shape), 1
     for axis in sorted(range(len(shape)), key=lambda n: (n != major, -n)):
         strides[axis], step = step, step * shape[axis]

@@ -1,8 +1,9 @@
 """How a register tile lies over a block's threads, one axis at a time.
 
-A thread's number is a row of digits: five lane bits, then the prime factors of the warp counts. Along one axis, the
-element that a thread holds as its value `v` has the coordinate `threads(thread) + values(v)`. A digit serves at most
-one axis of a tile; threads that differ only in a digit that serves none hold copies.
+A thread's number is a row of digits: five lane bits, then the prime factors of the warp counts, and of the blocks
+that share tiles. Along one axis, the element that a thread holds as its value `v` has the coordinate
+`threads(thread) + values(v)`. A digit serves at most one axis of a tile; threads that differ only in a digit that
+serves none hold copies.
 
 For the accumulator of a matmul on 4 x 1 warps:
 
@@ -70,9 +71,9 @@ def _factors(number: int) -> tuple[int, ...]:
 class Threads:
     """The digits of a block's threads, and the spreads that can be made from them."""
 
-    def __init__(self, warps: tuple[int, int]) -> None:
+    def __init__(self, warps: tuple[int, int], blocks: int = 1) -> None:
         self.warps = warps
-        down, across = _factors(warps[0]), _factors(warps[1])
+        down, across = _factors(warps[0]), _factors(warps[1]) + _factors(blocks)
         self.radices = (2,) * LANE_DIGITS + down + across
         self.lanes = range(LANE_DIGITS)
         self.warp_digits = (

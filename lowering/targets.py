@@ -8,6 +8,8 @@ WARP = 32
 WARPGROUP = 128
 MAX_THREADS = 1024
 REGISTER_FILE = 65536
+MAX_REGISTERS = 255
+RESERVED_BYTES = 1024  # of shared memory, for each resident block
 VECTOR_BYTES = 16  # the widest access of one thread
 
 
@@ -16,11 +18,12 @@ class Target:
     arch: Arch
     gpu_arch: str  # as the CuTe compiler spells it
     shared_bytes: int  # the most that one block may use
+    resident_threads: int  # on one multiprocessor
     warpgroups: bool  # wgmma, TMA, stmatrix and clusters
 
 
 TARGETS = {
-    Arch.sm80: Target(Arch.sm80, "sm_80", 166_912, warpgroups=False),
-    Arch.sm86: Target(Arch.sm86, "sm_86", 101_376, warpgroups=False),
-    Arch.sm90: Target(Arch.sm90, "sm_90a", 232_448, warpgroups=True),
+    Arch.sm80: Target(Arch.sm80, "sm_80", 166_912, 2048, warpgroups=False),
+    Arch.sm86: Target(Arch.sm86, "sm_86", 101_376, 1536, warpgroups=False),
+    Arch.sm90: Target(Arch.sm90, "sm_90a", 232_448, 2048, warpgroups=True),
 }

@@ -75,6 +75,8 @@ def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], over
             found[name] = _select_by_type(switch, users, tensors, found)
         elif (fallback := interface.defaults.get(name, switch.off)) is not None:
             found[name] = fallback
+        elif any(axis.name == name for tensor in every for axis in tensor.switches):  # All its tensors are absent.
+            found[name] = switch.values[0]
         else:
             raise ArgumentTypeError(f"the keyword {name} is missing; it takes {spell_all(switch.values)}")
     choice = {name: found[name] for name in interface.axes}

@@ -12,6 +12,7 @@ from cuda.bindings import driver
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Span, TensorMap
 
+PORTABLE_CLUSTER = 8
 _DATA_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "e4m3": "UINT8", "f32": "FLOAT32", "i32": "INT32"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
@@ -75,6 +76,9 @@ class Card:
         function = self.call(driver.cuModuleGetFunction, module, code.symbol.encode())
         dynamic = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call(driver.cuFuncSetAttribute, function, dynamic, code.shared_bytes)
+        if code.cluster > PORTABLE_CLUSTER:
+            larger = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            self.call(driver.cuFuncSetAttribute, function, larger, 1)
         return _Function(self, function, code)
 
     def encode(self, tensor_map: TensorMap) -> bytes:

@@ -21,6 +21,7 @@ from turnout.sim.variables import Variables
 _SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448}
 _LEAST_SHARED_BYTES = 101_376  # of every other capability from 8.0 on
 _REGISTERS = 65_536
+_CLUSTER = 16  # on Hopper; the launcher opts in to more than 8
 _GRID = (2**31 - 1, 65_535, 65_535)
 
 
@@ -107,7 +108,7 @@ def _block_problem(code: Code, tuning: dict[str, tuple[int, ...]], shared_bytes:
 
 
 def _cluster_problem(cluster: int, tuning: dict[str, tuple[int, ...]], capability: int) -> str | None:
-    limit = min((8, *tuning.get("maxclusterrank", ())))
+    limit = min((_CLUSTER, *tuning.get("maxclusterrank", ())))
     if not 1 <= cluster <= limit:
         return f"a cluster has 1 to {limit} blocks, not {cluster}"
     if cluster > 1 and capability < 90:

@@ -93,7 +93,8 @@ class Apply(Expr):
     """One of `OPERATIONS`, broadcasting its arguments, or one of these:
 
     - `iota`: each element's coordinate along axis `detail`;
-    - `rearrange`: axis `n` of the result is axis `detail[n]` of the argument, or a new one where that is None.
+    - `rearrange`: axis `n` of the result is axis `detail[n]` of the argument, or a new one where that is None;
+    - `operand`: in a scan's function, its argument number `detail`.
     """
 
     op: str

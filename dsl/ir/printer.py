@@ -22,7 +22,7 @@ def fingerprint(program: Program) -> str:
     plan = [
         f"{f.name}={value!r}"
         for f in dataclasses.fields(program.schedule)
-        if (value := getattr(program.schedule, f.name))
+        if (value := getattr(program.schedule, f.name)) and not (f.name in ("blocks", "resident") and value == 1)
     ]
     lines = [*plan, *map(printer.tensor, program.tensors), *printer.block(program.body, "")]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()

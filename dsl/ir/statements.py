@@ -25,6 +25,7 @@ class Tensor:
     address: Value
     unit: int | None  # the dimension whose stride is 1
     align: int  # bytes that divide the address, the other strides and, past one dimension, a row's length
+    or_zero: dict[Value, Value] = field(default_factory=dict)  # If it may be absent: what each extent otherwise is.
 
     @cached_property
     def extents(self) -> tuple[Expr, ...]:
@@ -162,10 +163,11 @@ class Load(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Store(Stmt):
-    """What lies past an edge is dropped."""
+    """What lies past an edge is dropped. With `add`, each element is added to memory atomically."""
 
     access: Box
     value: Expr
+    add: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,6 +206,40 @@ class Reduce(Stmt):
 class Total(Stmt):
     target: Value
     value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Stmt):
+    """Inclusive prefixes of several tiles along one axis.
+
+    `combine` gives each result from `operand`s: first those that stand for the earlier elements, then the later.
+    """
+
+    target: tuple[Value, ...]
+    values: tuple[Expr, ...]
+    axis: int
+    combine: tuple[Expr, ...]
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Stmt):
+    """A line of text and numbers, for each element of the tiles among them."""
+
+    parts: tuple[str | Expr, ...]
+
+    @property
+    def tiles(self) -> list[Expr]:
+        return [part for part in self.parts if isinstance(part, Expr) and part.shape]
+
+
+@dataclass(frozen=True, eq=False)
+class Stated(Stmt):
+    """The schedule says which threads hold a tile, by a layout from (thread, value) to a column-major index."""
+
+    value: Expr
+    name: str
+    layout: Layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from turnout.dsl.dtypes import NARROW, boolean, f32, i32
 from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nodes
 from turnout.dsl.ir.printer import show_block
-from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Matmul, Reduce, Region, Stmt, Store, When
+from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Matmul, Reduce, Region, Scan, Stmt, Store, When
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 
 _well_formed: WeakSet[Stmt] = WeakSet()  # Statements are immutable, and most outlive many passes.
@@ -64,6 +64,9 @@ def _type_fault(stmt: Stmt) -> str | None:
             fits = types and a.shape[1] == b.shape[0] and target.shape == (a.shape[0], b.shape[1])
         case Reduce(target=target, value=value, axis=axis):
             fits = target.shape == (*value.shape[:axis], 1, *value.shape[axis + 1 :]) and target.dtype is value.dtype
+        case Scan(target=targets, values=values, combine=combine):
+            kinds = [(value.dtype, values[0].shape) for value in combine]
+            fits = kinds == [(v.dtype, v.shape) for v in targets] == [(v.dtype, v.shape) for v in values]
         case Loop(start=start, stop=stop):
             fits = all(bound.dtype is i32 and not bound.shape for bound in (start, stop))
         case When(condition=condition):

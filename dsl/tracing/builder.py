@@ -1,13 +1,14 @@
 """The state of one trace: where statements go, what is in scope, and which of the user's lines is running."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 
-from turnout.dsl.errors import KernelError
+from turnout.dsl.errors import KernelError, LayoutError
 from turnout.dsl.ir.expressions import Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Region, Require, Stmt, Tiles
 
@@ -24,9 +25,13 @@ class Scope:
     retraces: set[Value] | None = None  # When a body is traced again: what the first pass defined.
 
 
+def _is_users(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(("turnout.dsl.", "contextlib"))
+
+
 def _user_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("turnout.dsl.", "contextlib")):
+    while frame.f_back and not _is_users(frame):
         frame = frame.f_back
     return frame
 
@@ -58,12 +63,16 @@ class Builder:
         self.scopes = [Scope(None)]
         self.stage: str | None = None
         self.made_at: dict[Value, tuple[Source | None, Region | None]] = {}
+        self.names: dict[str, set[Value]] = {}  # what each of the user's variables has held
 
     @contextmanager
     def active(self) -> Iterator[Block]:
         token = _active.set(self)
         try:
             yield self.scopes[0].block
+        except LayoutError as fault:
+            *_, (frame, line) = (entry for entry in traceback.walk_tb(fault.__traceback__) if _is_users(entry[0]))
+            raise mistake(Source(frame.f_code.co_filename, line), str(fault)) from None
         finally:
             _active.reset(token)
         if len(self.scopes) > 1:
@@ -110,10 +119,11 @@ class Builder:
         self.scopes.pop()
 
     def learn_names(self) -> None:
-        """Names values after the user's variables, for messages and emitted code."""
+        """Names values after the user's variables, for messages, emitted code and stated layouts."""
         for name, held in _user_frame().f_locals.items():
-            if isinstance(held, Traced) and not held.value.name:
-                held.value.name = name
+            if isinstance(held, Traced):
+                held.value.name = held.value.name or name
+                self.names.setdefault(name, set()).add(held.value)
 
     def _define(self, stmt: Stmt, scope: Scope) -> None:
         scope.values.update(stmt.defines)

@@ -1,18 +1,30 @@
 """The functions of the language that make and combine tiles. On Python numbers they give Python numbers."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
 from turnout.dsl.dtypes import DType, f32, i32
 from turnout.dsl.ir import expressions as ir
-from turnout.dsl.ir.expressions import Shape, Value
-from turnout.dsl.ir.statements import Assign, Declare, Share
+from turnout.dsl.ir.expressions import Expr, Shape, Value
+from turnout.dsl.ir.statements import Assign, Declare, Print, Share
 from turnout.dsl.tracing.builder import builder, error
-from turnout.dsl.tracing.tiles import Index, Tile, Var, checked_dtype, fitted, operand, pointwise, tile_of
+from turnout.dsl.tracing.tiles import (
+    Index,
+    Tile,
+    Var,
+    checked_dtype,
+    common_shape,
+    convert,
+    fitted,
+    operand,
+    pointwise,
+    ranked,
+    tile_of,
+)
 
 Number = Tile | float
+MAX_PRINTED = 32  # what the driver's printf takes
 
 
 def static_shape(shape: object, what: str) -> Shape:
@@ -50,7 +62,8 @@ def shared(tile: Tile, name: str = "shared") -> Tile:
     """A read-only copy in shared memory: the one way for elements to move between threads."""
     value = operand(tile)
     if not value.shape or value.dtype.kind == "bool":
-        raise error(f"tn.shared takes a tile of numbers, not {tile!r}")
+        way_out = "convert it with .to(tn.i32)" if value.shape else "every thread has a scalar already"
+        raise error(f"tn.shared takes a tile of numbers, not {tile!r}; {way_out}")
     result = Value("", value.dtype, value.shape, shared=True)
     builder().emit(Share(result, value, name))
     return Tile(result)
@@ -88,41 +101,22 @@ def cdiv(a: Index, b: Index) -> Any:
     return (a + (b - 1)) // b
 
 
-def floor(x: Number) -> Tile:
-    return pointwise("floor", x)
-
-
-def exp2(x: Number) -> Tile:
-    return pointwise("exp2", x)
-
-
-def log2(x: Number) -> Tile:
-    return pointwise("log2", x)
-
-
-def exp(x: Number) -> Tile:
-    return _like(x, exp2(_widened(x) * math.log2(math.e)))
-
-
-def log(x: Number) -> Tile:
-    return _like(x, log2(_widened(x)) * math.log(2))
-
-
-def sqrt(x: Number) -> Tile:
-    return pointwise("sqrt", x)
-
-
-def rsqrt(x: Number) -> Tile:
-    return pointwise("rsqrt", x)
-
-
-def tanh(x: Number) -> Tile:
-    return pointwise("tanh", x)
-
-
-def _widened(x: Number) -> Number:
-    return x.to(f32) if isinstance(x, Tile) else x
-
-
-def _like(x: Number, result: Tile) -> Tile:
-    return result.to(x.dtype) if isinstance(x, Tile) and x.dtype.kind == "float" else result
+def print(*items: object) -> None:
+    """Prints a line from the kernel. If some items are tiles, each element gets a line, led by its coordinates."""
+    values = {n: operand(item) for n, item in enumerate(items) if isinstance(item, Tile)}
+    shape = common_shape(*values.values())
+    if shape is None:
+        raise error(f"shapes {' and '.join(str(value.shape) for value in values.values())} do not broadcast together")
+    parts: list[str | Expr] = []
+    for n, index in enumerate(indices(shape)):
+        parts += [", " if n else "[", index.value]
+    parts += ["] "] * bool(shape)
+    for n, item in enumerate(items):
+        part: str | Expr = str(item)
+        if n in values:
+            number = convert(values[n], f32 if values[n].dtype.kind == "float" else i32)
+            part = tile_of(ranked(tile_of(number).value, len(shape)), shape if number.shape else ()).value
+        parts += [" "] * bool(n) + [part]
+    if (count := sum(isinstance(part, Expr) for part in parts)) > MAX_PRINTED:
+        raise error(f"a line has room for {MAX_PRINTED} run-time numbers, with its coordinates, and this has {count}")
+    builder().emit(Print(tuple(parts) or ("",)))

@@ -151,10 +151,7 @@ class Tile(Traced):
         return Tile(result)
 
     def _reduce(self, op: str, axis: int, partial: bool = False) -> Tile:
-        rank = len(self.shape)
-        if type(axis) is not int or not -rank <= axis < rank:
-            raise error(f"{self!r} has no axis {axis!r}")
-        axis %= rank
+        axis = axis_of(self, axis)
         value = self.to(f32 if self.dtype.kind == "float" else i32).read()
         result = Value("", value.dtype, (*self.shape[:axis], 1, *self.shape[axis + 1 :]))
         builder().emit(Reduce(result, op, value, axis, partial))
@@ -217,6 +214,13 @@ def describe(value: Expr) -> str:
     return f"a {value.shape} tile of {value.dtype}" if value.shape else f"a scalar of {value.dtype}"
 
 
+def axis_of(tile: Tile, axis: object) -> int:
+    rank = len(tile.shape)
+    if type(axis) is not int or not -rank <= axis < rank:
+        raise error(f"{tile!r} has no axis {axis!r}")
+    return axis % rank
+
+
 def checked_dtype(dtype: object) -> DType:
     if not isinstance(dtype, DType):
         raise error(f"{dtype!r} is not a dtype; use tn.f16, tn.bf16, tn.e4m3, tn.f32, tn.i32 or tn.boolean")
@@ -249,7 +253,14 @@ def operand(item: object) -> Expr:
         return ir.const(item, i32)
     if isinstance(item, numbers.Real):
         return ir.const(item, f32)
+    if hint := captured(item):
+        raise error(f"expected a tile or a number, not {type(item).__name__}{hint}")
     raise error(f"expected a tile or a number, not {item!r}" + "; read it with tn.load" * hasattr(item, "tiled"))
+
+
+def captured(item: object) -> str:
+    """The way out, if this is a tensor or an array from outside the kernel."""
+    return "; a kernel cannot capture one, so make it a parameter, annotated with tn.In" * hasattr(item, "__dlpack__")
 
 
 def scalar(item: object, dtype: DType, what: str) -> Expr:

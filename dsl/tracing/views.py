@@ -1,15 +1,17 @@
-"""Views of tensor arguments, and the loads and stores that go through them.
+"""Views of tensor arguments.
 
 A view is a box in some space of coordinates. That space is a tensor, or a layout composed with another view:
 
     tensor <- box (index, slice, tiled, permute) <- layout (compose) <- box <- ...
 
 A box straight on a tensor is what TMA and 16-byte accesses can move. Tiles of indices gather along some of its axes,
-and leave the rest as wide as they were. A composed view gathers along all.
+and leave the rest as wide as they were. An access to a composed view becomes one to its parent, in which each axis that
+walks straight along one of the parent's stays a box, and the others are gathered.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,11 +20,22 @@ from typing import Any, NamedTuple
 
 from turnout.dsl.core import Layout, SwizzledLayout
 from turnout.dsl.dtypes import DType, boolean, i32
-from turnout.dsl.ir.expressions import Expr, Shape, Value, rearrange
-from turnout.dsl.ir.statements import Box, Load, Store, Tensor, Window
-from turnout.dsl.tracing.builder import builder, error
-from turnout.dsl.tracing.functions import cdiv, indices, maximum, minimum, static_shape
-from turnout.dsl.tracing.tiles import Index, Tile, common_shape, fitted, index_of, operand, ranked, scalar, tile_of
+from turnout.dsl.ir.expressions import Expr, Shape, rearrange
+from turnout.dsl.ir.statements import Box, Tensor, Window
+from turnout.dsl.tracing.builder import error
+from turnout.dsl.tracing.composed import Composed
+from turnout.dsl.tracing.functions import cdiv, full, indices, maximum, minimum, static_shape, where
+from turnout.dsl.tracing.tiles import (
+    Index,
+    Tile,
+    common_shape,
+    fitted,
+    index_of,
+    operand,
+    ranked,
+    scalar,
+    tile_of,
+)
 
 
 class Axis(NamedTuple):
@@ -30,11 +43,6 @@ class Axis(NamedTuple):
     extent: Index
     whole: bool = True  # It spans its dimension, so the space's own edge is the axis's edge.
     of_indices: int | None = None  # which of those tiles' axes it is
-
-
-class Composed(NamedTuple):
-    parent: View
-    layout: Layout | SwizzledLayout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,10 +80,16 @@ class View:
         raise error(f"Python cannot iterate over {self!r}; index it in a tn.loop")
 
     def __getitem__(self, key: Any) -> View:
-        """Indexes and slices by scalars. Tiles of indices broadcast together, and their axes replace the first's."""
+        """Indexes and slices by scalars. Tiles of indices broadcast together, and their axes replace the first's.
+
+        A tuple indexes a nested mode of a layout, with None for a part that stays an axis.
+        """
         items = key if isinstance(key, tuple) else (key,)
         if len(items) > len(self._axes):
             raise error(f"{self!r} has {len(self._axes)} axes, but got {len(items)} indices")
+        if (nested := next((n for n, item in enumerate(items) if isinstance(item, tuple)), None)) is not None:
+            inner = (slice(None) if item is None else item for item in items[nested])
+            return self._opened(nested, len(items[nested]))[*items[:nested], *inner, *items[nested + 1 :]]
         gathered = {n: operand(item) for n, item in enumerate(items) if isinstance(item, Tile) and item.shape}
         shape = self._gathered_shape(list(gathered.values()))
         view = self
@@ -128,13 +142,36 @@ class View:
         """Looks through a layout: element `c` is this view's element number `layout(c)`, counted column-major."""
         if not isinstance(layout, Layout | SwizzledLayout):
             raise error(f"compose takes a tn.Layout, not {layout!r}")
+        return self._through(Composed.linear(self._composable(), layout))
+
+    def _composable(self) -> View:
         if not self._axes:
             raise error(f"{self!r} has no axis to compose with")
         if self._is_gathered:
             raise error(f"{self!r} is indexed by tiles; compose first, and index the result")
-        plain = layout if isinstance(layout, Layout) else layout.layout
-        axes = tuple(Axis(n, plain[n].size) for n in range(plain.rank))
-        return View(self._tensor, self._role, (0,) * len(axes), axes, (), Composed(self, layout))
+        return self
+
+    def _through(self, composed: Composed) -> View:
+        axes = tuple(itertools.starmap(Axis, enumerate(composed.sizes)))
+        return View(self._tensor, self._role, (0,) * len(axes), axes, (), composed)
+
+    def _opened(self, n: int, parts: int) -> View:
+        """The same elements, with an axis for each part of the nested mode that is axis `n`."""
+        axis, composed = self._axes[n], self._composed
+        if not (composed and axis.whole and axis.dimension is not None and composed.parts(axis.dimension) == parts):
+            raise error(
+                f"axis {n} of {self!r} is not a whole mode of a layout with {parts} parts, so it takes no tuple"
+            )
+        mode, opened = axis.dimension, composed.opened(axis.dimension)
+
+        def moved(number: Any) -> Any:
+            return number + parts - 1 if number is not None and number > mode else number
+
+        axes = [other._replace(dimension=moved(other.dimension)) for other in self._axes]
+        axes[n : n + 1] = (Axis(part, opened.sizes[part]) for part in range(mode, mode + parts))
+        origin = (*self._origin[:mode], *[0] * parts, *self._origin[mode + 1 :])
+        windows = tuple((moved(number), *ends) for number, *ends in self._windows)
+        return View(self._tensor, self._role, origin, tuple(axes), windows, opened)  # type: ignore[arg-type]
 
     def _moved(self, n: int, offset: Index, extent: Index | None) -> View:
         """Starts axis `n` at `offset`, with a new extent or none at all. The old extent still bounds it."""
@@ -157,10 +194,36 @@ class View:
                 "take one tile of it with .tiled(...)[...]"
             )
         if self._composed:
-            return self._gather(indices(self.shape), True, self.shape)
+            return self._in_parent(self._composed, verb) or self._gather(indices(self.shape), True, self.shape)
         windows = tuple(Window(n, operand(start), operand(stop)) for n, start, stop in self._windows)
         dimensions = tuple(axis.dimension for axis in self._axes)
         return Box(self._tensor, tuple(map(operand, self._corner())), dimensions, self.shape, windows)
+
+    def _in_parent(self, composed: Composed, verb: str) -> Box | None:
+        """The access as one to the parent, if some of its axes stay boxes there."""
+        modes = [axis.dimension for axis in self._axes if axis.dimension is not None]
+        straight = composed.straight(modes)  # mode -> the parent's axis
+        crooked = [n for n, mode in enumerate(modes) if mode not in straight]
+        others = [p for p in range(len(composed.parent.shape)) if p not in straight.values()]
+        if self._is_gathered or not straight or (crooked and not others):
+            return None
+        at = [0 if mode in straight else start for mode, start in enumerate(self._origin)]
+        for n, index in zip(crooked, indices([self.shape[n] for n in crooked])):
+            at[modes[n]] += index
+        inside = composed.has(at) & _within(at, [window for window in self._windows if window[0] not in straight])
+        view, point = composed.parent, composed.point(at)
+        for mode, p in straight.items():
+            view, start = view._moved(p, point[p], composed.sizes[mode]), 0
+            for first, last in (ends for number, *ends in self._windows if number == mode):
+                view, start = view._moved(p, first - start, last - first), first  # type: ignore[assignment]
+            view = view._moved(p, self._origin[mode] - start, self.shape[modes.index(mode)])
+        if crooked:
+            gathered = full([self.shape[n] for n in crooked], point[others[0]], i32)
+            point[others[0]], inside = where(inside, gathered, -1), True
+        view = view[tuple(point[p] if p in others else slice(None) for p in range(len(point)))]
+        places = [(straight.get(mode, others and others[0]), n) for n, mode in enumerate(modes)]
+        box = view.permute(*map(sorted(places).index, places))._access(verb)
+        return box.but(inside=box.inside & operand(inside))
 
     def _corner(self) -> list[Index]:
         """The origin, with its tiles of indices laid along the view's axes."""
@@ -173,21 +236,15 @@ class View:
         for axis, coordinate in zip(self._axes, point):
             if axis.dimension is not None:
                 at[axis.dimension] = at[axis.dimension] + coordinate
-        for n, start, stop in self._windows:
-            inside = inside & (at[n] >= start) & (at[n] < stop)
-        if not self._composed:
-            mask = fitted(inside, boolean, shape, "the mask")
-            return Box(self._tensor, tuple(map(operand, at)), (None,) * len(shape), shape, inside=mask)
-        parent, layout = self._composed
-        for coordinate, axis in zip(at, parent.compose(layout)._axes):
-            inside = inside & (coordinate >= 0) & (coordinate < axis.extent)
-        number = layout(*at)
-        point = []
-        for extent in parent.shape[:-1]:
-            divisor = maximum(extent, 1)
-            point.append(number % divisor)
-            number, inside = number // divisor, inside & (extent > 0)
-        return parent._gather([*point, number], inside & (number >= 0) & (number < parent.shape[-1]), shape)
+        inside = inside & _within(at, self._windows)
+        if composed := self._composed:
+            return composed.parent._gather(*composed.bounded_point(at, inside), shape)
+        mask = fitted(inside, boolean, shape, "the mask")
+        return Box(self._tensor, tuple(map(operand, at)), (None,) * len(shape), shape, inside=mask)
+
+
+def _within(at: Sequence[Index], windows: Sequence[tuple[int, Index, Index]]) -> Any:
+    return reduce(operator.and_, ((at[n] >= start) & (at[n] < stop) for n, start, stop in windows), True)
 
 
 class In(View):
@@ -227,40 +284,3 @@ def _position(item: object) -> Index:
     if isinstance(position, int) and position < 0:
         raise error(f"index {position} does not count from the end, as indices never wrap; subtract from the extent")
     return position
-
-
-def _checked(view: object, verb: str, refused: str) -> View:
-    if not isinstance(view, View):
-        hint = "; index it to take one tile" * isinstance(view, Tiling)
-        raise error(f"tn.{verb} takes a view of a tensor argument, not {type(view).__name__}{hint}")
-    if view._role == refused:
-        raise error(f"tn.{verb} cannot use {view._tensor.name}, which is declared tn.{refused}; declare it tn.InOut")
-    return view
-
-
-def given(view: View) -> Any:
-    """Whether the tensor behind a view has any element. One that the caller left out has none."""
-    if not isinstance(view, View):
-        raise error(f"tn.given takes a tensor argument, or a view of one, not {view!r}")
-    return reduce(operator.and_, (index_of(extent) > 0 for extent in view._tensor.extents), True)
-
-
-def load(view: View, name: str | None = None, *, fill: Tile | float | None = None) -> Tile:
-    """Reads a view into a tile, with zeros past any edge, or the scalar `fill`.
-
-    Schedules know the load by `name`, or by its argument's.
-    """
-    access = _checked(view, "load", "Out")._access("load")
-    if not isinstance(name, str | None):
-        raise error(f"tn.load's second argument is a name for schedules, not {name!r}; a fill goes in as fill=...")
-    outside = None if fill is None else fitted(fill, view.dtype, (), f"the fill for {access.tensor.name}")
-    result = Value("", view.dtype, access.shape)
-    builder().emit(Load(result, access, name or access.tensor.name, outside))
-    return Tile(result)
-
-
-def store(view: View, tile: Tile | float) -> None:
-    """Writes a tile, broadcast to the view's shape. What lies past an edge is dropped."""
-    access = _checked(view, "store", "In")._access("store")
-    value: Expr = fitted(tile, view.dtype, access.shape, f"the view of {access.tensor.name}")
-    builder().emit(Store(access, tile_of(value, access.shape).value))

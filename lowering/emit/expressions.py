@@ -26,6 +26,9 @@ _FLOAT_CALLS = {
     "sqrt": 'special("sqrt.approx", {})',
     "rsqrt": 'special("rsqrt.approx", {})',
     "tanh": 'special("tanh.approx", {})',
+    "reciprocal": 'special("rcp.approx.ftz", {})',
+    "sin": 'special("sin.approx", {})',
+    "cos": 'special("cos.approx", {})',
 }
 _INTEGER_CALLS = {
     "min": "cutlass.min({})",

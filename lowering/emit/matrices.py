@@ -110,6 +110,8 @@ class MatrixEmitter:
         group_row, group_column = (GROUP, ZERO) if across == 1 else (GROUP % (down // 4), GROUP // (down // 4))
         column, row = self.code(origin[0] + group_column * columns), self.code(origin[1] + group_row * GROUP_ROWS)
         panels, repeats = columns // width, counts_of(tile)[0] // 2
+        if stmt.repeated:
+            self.out.line("cute.arch.cp_async_bulk_wait_group(0)")
         with self.out.block(f"for panel in cutlass.range_constexpr({panels * repeats})"):
             staged = f"{destination}[None, None, None, panel % {slots}]"
             barrier = self.code(GROUP + FIRST_STORE_BARRIER)

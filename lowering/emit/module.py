@@ -11,27 +11,14 @@ from turnout.lowering.emit.roles import emit_role
 from turnout.lowering.emit.writer import Names, comment, identifier, wrap
 from turnout.lowering.launch import BUILT_IN, Launch
 from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Role, TensorMap, TmaLoad, TmaStore
-from turnout.lowering.targets import REGISTER_FILE, WARP, WARPGROUP
-
-# What a producer's threads keep, by their rings' engines. 24 is the least that setmaxnreg allows.
-PRODUCER_REGISTERS = {"tma": 24, "transpose": 32, "copy": 56}
-MOST_BESIDE_THREE = 32  # Three warpgroups would be left with under 160 each.
+from turnout.lowering.register_budget import register_split
+from turnout.lowering.targets import WARP, WARPGROUP
 
 
 @dataclass(frozen=True)
 class Emitted:
     source: str
     parameters: list[TensorMap | Value]
-
-
-def register_split(launch: Launch) -> tuple[int, int] | None:
-    """The registers that producer and compute threads trade their equal shares for, if that helps."""
-    if not launch.rings or launch.groups < 2:
-        return None
-    pool = REGISTER_FILE // launch.block_threads // 8 * 8 * (launch.groups + 1)
-    kept = max(PRODUCER_REGISTERS[ring.engine] for ring in launch.rings)
-    compute = (pool - (kept if launch.groups == 2 else min(kept, MOST_BESIDE_THREE))) // launch.groups // 8 * 8
-    return pool - compute * launch.groups, compute
 
 
 def emit(launch: Launch, title: str) -> Emitted:
@@ -93,6 +80,8 @@ def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[Ro
     *helpers, compute = calls
     if any(len(role.threads) > 1 for role in helpers):
         lines.append((1, f"{names(WARP_INDEX, '')} = cute.arch.make_warp_uniform({thread} // {WARP})"))
+    if (blocks := launch.schedule.blocks) > 1:
+        lines += [(1, f"{thread} += umod({block}, {blocks}) * {launch.schedule.threads}"), (1, "meet_cluster()")]
     if not launch.rings:
         lines.append((1, calls[compute]))
     else:
@@ -132,7 +121,8 @@ def _entry(launch: Launch, things: dict[str, TensorMap | Value]) -> list[str]:
     passed = [name if name in scalars else f"placeholder_map(address + {16 * n})" for n, name in enumerate(things)]
     # A constant grid would let the compiler assume the block's index.
     shape = f"grid=(blocks, 1, 1), block=({launch.block_threads}, 1, 1), smem={launch.shared_bytes}"
-    shape += f", cluster=({launch.cluster}, 1, 1)" * (launch.cluster > 1) + ", min_blocks_per_mp=1" * bool(launch.rings)
+    shape += f", cluster=({launch.cluster}, 1, 1)" * (launch.cluster > 1)
+    shape += f", min_blocks_per_mp={launch.schedule.resident}" * bool(launch.rings or launch.schedule.resident > 1)
     signature = ", ".join(
         f"{name}: {kind}" for name, kind in {"blocks": "Int32", "address": "Int64", **scalars}.items()
     )

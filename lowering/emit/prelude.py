@@ -5,6 +5,7 @@ from functools import cache
 from importlib.resources import files
 
 IMPORTS = {
+    "import functools": ["functools"],
     "import itertools": ["itertools"],
     "import operator": ["operator"],
     "import cutlass": ["cutlass"],
@@ -23,6 +24,7 @@ IMPORTS = {
         "Uint32",
         "Uint64",
     ],
+    "from cutlass._mlir.dialects import {}": ["gpu"],
     "from cutlass.cute.nvgpu import {}": ["OperandMajorMode", "warp", "warpgroup"],
     "from cutlass.experimental import {}": ["primitives"],
     "from cutlass.experimental.cuda import {}": ["TensorMap", "TensorMapSwizzle", "create_tensor_map_tiled"],

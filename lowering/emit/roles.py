@@ -3,9 +3,10 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from turnout.dsl.ir.expressions import Expr, Value, apply
-from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Matmul, Reduce, Stmt, When, each, walk
+from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Matmul, Print, Reduce, Stmt, When, each, walk
 from turnout.lowering import machine as m
 from turnout.lowering.emit.matrices import FIRST_STORE_BARRIER, MatrixEmitter
+from turnout.lowering.emit.scans import emit_scan
 from turnout.lowering.emit.tiles import TileEmitter
 from turnout.lowering.emit.writer import Names, Writer
 from turnout.lowering.launch import Launch
@@ -32,7 +33,7 @@ class _RoleEmitter:
         operands |= {stmt.value for stmt in each(m.Unweave, role.body)}
         fragments = operands | {stmt.target for stmt in [*products, *each(m.LoadMatrices, role.body)]}
         fragments |= {v for stmt in statements if isinstance(stmt, m.StoreMatrices | m.TmaStore) for v in stmt.reads}
-        self.tiles = TileEmitter(out, fragments, operands)
+        self.tiles = TileEmitter(launch, out, fragments, operands)
         self.matrices = MatrixEmitter(launch, self.tiles)
         self.code = self.tiles.code
         # wgmma reads through the async proxy, so what threads wrote for it needs a fence before their barrier.
@@ -63,6 +64,10 @@ class _RoleEmitter:
                 self.tiles.reduce(stmt)
             case m.Shuffle():
                 self.tiles.shuffle(stmt)
+            case m.ScanStep():
+                emit_scan(self.tiles, stmt)
+            case Print():
+                self.tiles.print(stmt)
             case m.Pool():
                 self.tiles.pool(stmt)
             case m.Vote():
@@ -151,7 +156,9 @@ class _RoleEmitter:
     def barrier(self) -> None:
         if self.fenced:
             self.out.line("cute.arch.fence_view_async_shared()")
-        if self.launch.rings:
+        if self.launch.schedule.blocks > 1:
+            self.out.line("sync_cluster()")
+        elif self.launch.rings:
             threads = self.launch.schedule.threads
             self.out.line(f"cute.arch.barrier(barrier_id={COMPUTE_BARRIER}, number_of_threads={threads})")
         else:

@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 
 from turnout.dsl.dtypes import e4m3, f32
 from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value, const
-from turnout.dsl.ir.statements import Assign, Reduce
+from turnout.dsl.ir.statements import Assign, Print, Reduce
 from turnout.lowering.emit.expressions import TYPES, Expressions, combiner
-from turnout.lowering.emit.writer import Writer
+from turnout.lowering.emit.writer import Writer, text_code
+from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Addresses, CopyVectors, LoadVectors, Pool, Shuffle, StoreVectors, Vote, spreads_of
 
 
@@ -16,9 +17,9 @@ def counts_of(tile: Expr) -> list[int]:
 
 
 class TileEmitter:
-    def __init__(self, out: Writer, fragments: set[Value], operands: set[Value]) -> None:
+    def __init__(self, launch: Launch, out: Writer, fragments: set[Value], operands: set[Value]) -> None:
         """`fragments` are the tiles that matrix instructions touch, and `operands` those that they multiply."""
-        self.out, self.code = out, Expressions(out.names)
+        self.launch, self.out, self.code = launch, out, Expressions(out.names)
         self.fragments, self.operands = fragments, operands
 
     def declare(self, tile: Value) -> None:
@@ -123,11 +124,26 @@ class TileEmitter:
                 self.out.line(f"{vector} = vector({address}, {TYPES[tile.dtype]}, 1, {space})[0]")
 
     def store(self, stmt: StoreVectors) -> None:
-        with self.each_vector(stmt.value, stmt.addresses) as (vector, address):
-            if stmt.value.shape:
+        tile, blocks = stmt.value, self.launch.schedule.blocks
+        with self.each_vector(tile, stmt.addresses) as (vector, address):
+            if stmt.add:
+                values = f"elements_of({vector})" if tile.shape else f"[{self.code.typed(tile)}]"
+                self.out.line(f"add_atomically({values}, {address}, hopper={self.launch.target.warpgroups})")
+            elif stmt.space == "smem" and blocks > 1:
+                self.out.line(f"store_in_cluster(elements_of({vector}), {address}, {blocks})")
+            elif tile.shape:
                 self.out.line(f"store_vector({vector}, {address}, {stmt.space.upper()})")
             else:
-                self.out.line(f"store_scalar({vector}, {TYPES[stmt.value.dtype]}, {address})")
+                self.out.line(f"store_scalar({vector}, {TYPES[tile.dtype]}, {address})")
+
+    def print(self, stmt: Print) -> None:
+        text = "".join(
+            part.replace("%", "%%").replace("\0", "") if isinstance(part, str) else "%g" if part.dtype is f32 else "%d"
+            for part in stmt.parts
+        )
+        with self.each(counts_of(stmt.tiles[0]) if stmt.tiles else []) as index:
+            numbers = [self.code.typed(part, index) for part in stmt.parts if isinstance(part, Expr)]
+            self.out.line(f"print_line({', '.join([text_code(text), *numbers])})")
 
     def copy(self, stmt: CopyVectors) -> None:
         with self.each(stmt.counts) as index:

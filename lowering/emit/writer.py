@@ -36,6 +36,12 @@ def comment(text: str) -> str:
     return "# " + "".join(character if character.isprintable() else " " for character in text)[: WIDTH - 20].rstrip()
 
 
+def text_code(text: str) -> str:
+    """A user's text as a literal with no bracket, comma or quote in it, so that `wrap` leaves it whole."""
+    escaped = re.sub(rb"[^\w %:=.+*/<>-]", lambda found: b"\\x%02x" % found[0][0], text.encode(errors="replace"))
+    return f'b"{escaped.decode()}"'
+
+
 def wrap(text: str, depth: int) -> str:
     """Indents a line, and breaks a long one after a comma, inside as few brackets as it can."""
     lines, line, nesting = [], "    " * depth + text, 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, rearrange, rearranged
-from turnout.dsl.ir.statements import Block, Load, Share, Stmt, Store, When, each, transform
+from turnout.dsl.ir.statements import Block, Load, Print, Share, Stmt, Store, When, each, transform
 from turnout.lowering import boxes, matmuls, shared_layouts
 from turnout.lowering import machine as m
 from turnout.lowering.global_addresses import GlobalAddresses
@@ -41,8 +41,10 @@ class _Addresser:
             case Load(target=tile, access=access):
                 return m.LoadVectors(tile, self.in_tensor(access, spreads_of(tile), before), "gmem", stmt.fill, **at)
             case Store(value=tile, access=access):
-                store = m.StoreVectors(self.in_tensor(access, spreads_of(tile), before), tile, "gmem", **at)
+                store = m.StoreVectors(self.in_tensor(access, spreads_of(tile), before), tile, "gmem", stmt.add, **at)
                 return self.once(store, spreads_of(tile))
+            case Print(tiles=tiles):
+                return self.once(stmt, spreads_of(tiles[0]) if tiles else ())
             case m.Fetch(target=fragment, operand=operand):
                 view = operand if fragment.side == "A" else rearrange(operand, (1, 0))
                 if stmt.step == 0 or (fragment, view) not in self.fetched:  # Later steps follow in the same block.

@@ -6,6 +6,7 @@ from turnout.lowering.machine import Buffer, Fill, Ring, Role, Shared, TmaStore,
 
 BARRIER_BYTES = 8
 TICKET_DEPTH = 2
+SMALL_BYTES = 2048
 
 
 def buffers_of(stmt: Stmt) -> list[Buffer]:
@@ -23,17 +24,17 @@ def allocate_shared(launch: Launch) -> None:
         launch.rings.append(launch.tickets)
     lives: dict[Buffer, range] = {}
     _measure(launch.body, lives, 0)
-    _place(launch, lives)
-    stores = [store.buffer for store in each(TmaStore, launch.body) if store.buffer.depth > launch.groups]
-    if launch.shared_bytes > launch.target.shared_bytes and stores:
-        for buffer in stores:
-            buffer.depth = launch.groups
-        _place(launch, lives)
-    if launch.shared_bytes > launch.target.shared_bytes:
+    _place(launch, lives, thrifty=False)
+    if launch.shared_bytes > launch.shared_limit:
+        for store in each(TmaStore, launch.body):
+            store.buffer.depth = launch.groups
+        _place(launch, lives, thrifty=True)
+    if launch.shared_bytes > launch.shared_limit:
         listed = ", ".join(f"{buffer.name} {buffer.depth} x {buffer.slot_bytes:,}" for buffer in lives)
+        crowd = f" with resident={launch.schedule.resident}" * (launch.schedule.resident > 1)
         raise launch.refuse(
             f"{launch.name} needs {launch.shared_bytes:,} bytes of shared memory ({listed}), and a block has "
-            f"{launch.target.shared_bytes:,}. Give the schedule a smaller tile or a smaller depth",
+            f"{launch.shared_limit:,}{crowd}. Give the schedule a smaller tile or a smaller depth",
             max(lives, key=lambda buffer: buffer.bytes).source,
         )
 
@@ -53,7 +54,8 @@ def _measure(block: Block, lives: dict[Buffer, range], clock: int) -> int:
     return clock
 
 
-def _place(launch: Launch, lives: dict[Buffer, range]) -> None:
+def _place(launch: Launch, lives: dict[Buffer, range], thrifty: bool) -> None:
+    """Sharing bytes can cost a barrier, so a small buffer gets its own unless memory is short."""
     placed: list[Buffer] = []
     for buffer in sorted(lives, key=lambda buffer: -buffer.alignment):
         life = lives[buffer]
@@ -62,6 +64,7 @@ def _place(launch: Launch, lives: dict[Buffer, range]) -> None:
             for other in placed
             if buffer.asynchronous
             or other.asynchronous
+            or (not thrifty and min(buffer.bytes, other.bytes) <= SMALL_BYTES)
             or (life.start < lives[other].stop and lives[other].start < life.stop)
         ]
         buffer.offset = 0

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import mistake
-from turnout.dsl.ir.statements import Load, Program, Share, Tiles, each, walk
+from turnout.dsl.ir.statements import Load, Matmul, Program, Share, Tiles, each, walk
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.switches import spell_all
 from turnout.lowering.targets import Target
@@ -42,7 +42,8 @@ def _check(plan: Schedule, launches: list[Tiles], target: Target) -> None:
             if name is not ... and name not in known:
                 listed = spell_all(sorted(known)) or "none"
                 raise mistake(source, f"the schedule's {field} names {name!r}, but the kernel's {kind} are: {listed}")
-    hopper_only = {"cluster": plan.cluster != (1, 1), "turns": plan.turns, "balance": plan.balance}
-    for field, wanted in hopper_only.items():
-        if wanted and not target.warpgroups:
+    for product in each(Matmul, launches) if plan.blocks > 1 else ():
+        raise mistake(product.source, f"@ works within one block, and the schedule has blocks={plan.blocks}")
+    for field in ("cluster", "blocks", "turns", "balance"):
+        if getattr(plan, field) != getattr(Schedule, field) and not target.warpgroups:
             raise mistake(source, f"the schedule's {field} needs sm90, and this is its schedule for {target.arch}")

@@ -26,7 +26,7 @@ def distribute_work(launch: Launch) -> None:
     clusters = total
     if plan.persistent:
         usable = Input("multiprocessors", "", 0, i32) - apply("max", work.spare, 0)
-        clusters = apply("min", total, apply("max", usable // launch.cluster, 1))
+        clusters = apply("min", total, apply("max", usable * plan.resident // launch.cluster, 1))
     launch.blocks = clusters * launch.cluster
     if plan.balance:
         launch.counter = Value("counter", i64)

@@ -8,13 +8,14 @@ import math
 
 from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, rearrange
-from turnout.dsl.ir.statements import Assign, Block, Reduce, Share, Stmt, Total, transform, walk
-from turnout.lowering import shared_layouts
+from turnout.dsl.ir.statements import Assign, Block, Reduce, Stmt, Total, transform, walk
+from turnout.lowering.exchanges import through_shared
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Buffer, Read, Registers, Shared, Shuffle, spreads_of
+from turnout.lowering.machine import Registers, Shuffle, spreads_of
 from turnout.lowering.spreads import LANE_DIGITS
 
 Digits = frozenset[int]
+READ_ALONE = 8  # warps' results that one thread reads and folds by itself
 
 
 class _NotLinear(Exception):
@@ -53,17 +54,19 @@ def _exchange(launch: Launch, stmt: Stmt, target: Value, op: str, value: Expr, d
     mine = Registers(
         "mine", target.dtype, shape, spreads=(*spreads, threads.spread(threads.strides(warps, 1), Layout(1)))
     )
-    buffer = Buffer("by_warp", target.dtype, shared_layouts.PLAIN @ Layout(shape), stmt.source)
-    shared = Shared(buffer.name, target.dtype, shape, shared=True, buffer=buffer)
-    every = Registers("every", target.dtype, shape, spreads=(*spreads, threads.whole(count)))
+    # Lanes that hold copies of the result share the reading out, where that saves more than their shuffles cost.
+    free = [digit for digit in threads.lanes if not any(digit in spread.digits for spread in spreads)]
+    readers = free[: math.gcd(count // min(count & -count, READ_ALONE), 1 << len(free)).bit_length() - 1]
+    own = count >> len(readers)
+    parted = threads.spread(threads.strides(readers, own), Layout(own))
+    every = Registers("every", target.dtype, shape, spreads=(*spreads, parted))
     folded = Registers("folded", target.dtype, (*target.shape, 1), spreads=(*spreads, threads.whole(1)))
     return [
         Shuffle(in_warp, op, value, lanes, **stmt.at),
         Assign(mine, rearrange(in_warp, (*range(rank), None)), **stmt.at),
-        Share(shared, mine, buffer.name, **stmt.at),
-        Read(every, shared, **stmt.at),
+        *through_shared("by_warp", [mine], [every], stmt),
         Reduce(folded, op, every, rank, **stmt.at),
-        Assign(target, rearrange(folded, tuple(range(rank))), **stmt.at),
+        Shuffle(target, op, rearrange(folded, tuple(range(rank))), tuple(readers), **stmt.at),
     ]
 
 

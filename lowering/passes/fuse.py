@@ -9,14 +9,14 @@ from collections import Counter
 
 from turnout.dsl.dtypes import f32
 from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, is_op, nodes, rewrite
-from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Stmt, each, transform, walk
+from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Scan, Stmt, each, transform, walk
 from turnout.lowering.launch import Launch
 
 
 def fuse(launch: Launch) -> None:
     uses = Counter(value for stmt in walk(launch.body) for value in stmt.reads)
     body = transform(launch.body, lambda s: [s.but(body=_accumulate(s.body, uses))] if isinstance(s, Region) else None)
-    body = transform(body, lambda s: [s.map(lambda e: rewrite(e, _fma))] if isinstance(s, Assign) else None)
+    body = transform(body, lambda s: [s.map(lambda e: rewrite(e, _fma))] if isinstance(s, Assign | Scan) else None)
     sums = [node for stmt in each(Assign, body) for node in nodes(stmt.value) if isinstance(node, Apply)]
     addends = {arg for node in sums if node.op in ("add", "sub") and node.dtype is f32 for arg in node.args}
 

@@ -1,18 +1,36 @@
 """Gives every register tile its spreads, by fixed rules: there is no solver and no hidden conversion.
 
 Axes that meet in a pointwise operation, a broadcast, a reduction or a transpose form a class. A matmul fixes the
-classes of its accumulator and of an A operand in registers. The other classes are laid out for coalesced access.
+classes of its accumulator and of an A operand in registers, and the schedule those of the tiles whose layouts it
+states. The other classes are laid out for coalesced access.
 """
 
 import math
 from dataclasses import dataclass
 
 from turnout.dsl.dtypes import HALVES
+from turnout.dsl.errors import LayoutError
 from turnout.dsl.ir.expressions import Expr, Source, Value, rearranged, values_in
-from turnout.dsl.ir.statements import Assign, Load, Matmul, Reduce, Share, Stmt, Store, Total, replace_values, walk
+from turnout.dsl.ir.statements import (
+    Assign,
+    Load,
+    Matmul,
+    Print,
+    Reduce,
+    Scan,
+    Share,
+    Stated,
+    Stmt,
+    Store,
+    Total,
+    replace_values,
+    transform,
+    walk,
+)
 from turnout.lowering import boxes, matmuls, shared_layouts
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Lift, Read, Registers, Shared
+from turnout.lowering.register_layouts import spreads_for
 from turnout.lowering.spreads import Spread
 
 MAX_VALUES = 1024  # of one tile, in one thread
@@ -24,7 +42,7 @@ Axis = tuple[Value, int]
 class _Class:
     members: list[Axis]
     spread: Spread | None = None
-    fixed_by: Source | None = None
+    fixed_by: str | None = None
     run: int = 0  # the widest access along it, in elements, if memory is contiguous there
 
 
@@ -38,7 +56,8 @@ def infer_layouts(launch: Launch) -> None:
             inference.prefer_ldmatrix(stmt)
     for value in sorted(inference.made_at, key=lambda value: -math.prod(value.shape)):
         inference.coalesce(value)
-    launch.body = replace_values(launch.body, {value: inference.placed(value) for value in inference.made_at})
+    body = transform(launch.body, lambda stmt: [] if isinstance(stmt, Stated) else None)
+    launch.body = replace_values(body, {value: inference.placed(value) for value in inference.made_at})
 
 
 class _Inference:
@@ -57,6 +76,14 @@ class _Inference:
                 tile, axes = rearranged(stmt.value)
                 for value in stmt.reads:
                     self.join(target, value, axes if value is tile else None, stmt)
+            case Scan(target=(tile, *others)):
+                for value in (*others, *stmt.reads):
+                    self.join(tile, value, None, stmt)
+            case Print(tiles=[Value() as tile, *_]):
+                for value in stmt.reads:
+                    self.join(tile, value, None, stmt)
+            case Stated():
+                self.obey(stmt)
             case Load(target=tile, access=access) | Store(value=Value() as tile, access=access):
                 for value in stmt.reads:
                     self.join(tile, value, None, stmt)
@@ -68,7 +95,7 @@ class _Inference:
                     chunks = copiers.chunks(box.shape, box.tensor.dtype, 1 - rows)
                     spread, _ = copiers.pooled(chunks[rows], chunks[1 - rows])
                     for index in (value for at in box.origin for value in values_in(at) if value.shape):
-                        self.assign(self.classes[index, rows], spread, stmt.source, stmt)
+                        self.assign(self.classes[index, rows], spread, f"the copy at {stmt.source}", stmt)
             case Share(target=Shared(buffer=buffer), value=Value() as tile):
                 axis = shared_layouts.major_axis(buffer.layout, buffer.dtype)
                 if not any(self.classes[tile, n].run for n in range(len(tile.shape))):
@@ -78,6 +105,15 @@ class _Inference:
                 self.fix(stmt.target, matmuls.accumulator_spreads(self.launch, stmt.target.shape), stmt)
                 if isinstance(stmt.a, Value) and not stmt.a.shared:
                     self.fix(stmt.a, matmuls.operand_spreads(self.launch, stmt.a.shape), stmt)
+
+    def obey(self, stated: Stated) -> None:
+        tile, what = stated.value, f"the schedule's register layout for {stated.name!r}"
+        assert isinstance(tile, Value)
+        try:
+            spreads = spreads_for(stated.layout, tile.shape, self.launch.threads)
+        except LayoutError as reason:
+            raise self.launch.refuse(f"{what}, {stated.layout}, {reason}", stated.source) from None
+        self.fix(tile, spreads, stated, what)
 
     def contiguous(self, tile: Value, axis: int | None, run: int) -> None:
         if axis is not None:
@@ -97,17 +133,19 @@ class _Inference:
             kept.members += merged.members
             self.classes.update(dict.fromkeys(merged.members, kept))
 
-    def fix(self, value: Value, spreads: tuple[Spread, ...], stmt: Stmt) -> None:
+    def fix(self, value: Value, spreads: tuple[Spread, ...], stmt: Stmt, cause: str = "the matmul") -> None:
         for n, spread in enumerate(spreads):
-            self.assign(self.classes[value, n], spread, stmt.source, stmt)
+            self.assign(self.classes[value, n], spread, f"{cause} at {stmt.source}", stmt)
 
-    def assign(self, group: _Class, spread: Spread, fixed_by: Source | None, stmt: Stmt) -> None:
+    def assign(self, group: _Class, spread: Spread, fixed_by: str | None, stmt: Stmt) -> None:
         if group.spread not in (None, spread):
             warps = self.launch.schedule.warps
             stacked = f", or stack the warps down the rows with warps=({warps[0] * warps[1]}, 1)" * (warps[1] > 1)
+            if "schedule" in f"{group.fixed_by} {fixed_by}":
+                stacked = ", or change the schedule's register_layouts"
             raise self.launch.refuse(
-                f"one axis of a tile needs two layouts here: the matmul at {group.fixed_by} spreads it as "
-                f"{group.spread}, and the one at {fixed_by} as {spread}. Pass the tile through tn.shared{stacked}",
+                f"one axis of a tile needs two layouts here: {group.fixed_by} spreads it as "
+                f"{group.spread}, and {fixed_by} as {spread}. Pass the tile through tn.shared{stacked}",
                 stmt.source,
             )
         group.spread, group.fixed_by = spread, group.fixed_by or fixed_by

@@ -132,11 +132,13 @@ class _Lifter:
         raw = self.raw_buffer(load) if by_producer else None
         chunk = VECTOR_BYTES // buffer.dtype.bytes
         copyable = major is not None and shared_layouts.run_along((raw or buffer).layout, buffer.dtype, major) == chunk
-        if not (copyable and load.fill is None and boxes.is_bulk(access, self.facts)):
+        if not (copyable and load.fill is None and boxes.is_bulk(access, self.facts) and self.plan.blocks == 1):
             if depth > 1 and isinstance(self.plan.depth, Mapping) and load.name in self.plan.depth:
                 raise self.launch.refuse(
                     f"the schedule gives {load.name!r} a depth of {depth}, but only a matrix with no fill, whose rows "
-                    "are contiguous and aligned to 16 bytes, in memory and in its shared layout, can be loaded ahead",
+                    "are contiguous and aligned to 16 bytes, in memory and in its shared layout, can be loaded ahead"
+                    + ", and only with blocks=1"
+                    * (self.plan.blocks > 1),
                     load.source,
                 )
             return _through_registers(load, shared)

@@ -1,12 +1,12 @@
 """Rounds the work up to whole clusters. A spare block loads for its peers, and stores nothing."""
 
 from turnout.dsl.ir.expressions import TRUE, Expr, ceil_div
-from turnout.dsl.ir.statements import Store, Tiles, When, transform
+from turnout.dsl.ir.statements import Print, Store, Tiles, When, transform
 from turnout.lowering.launch import Launch
 
 
 def pad_clusters(launch: Launch) -> None:
-    if launch.cluster == 1:
+    if launch.schedule.cluster == (1, 1):
         return
     (work,) = launch.body
     assert isinstance(work, Tiles)
@@ -18,5 +18,5 @@ def pad_clusters(launch: Launch) -> None:
         if size > 1:
             real &= work.target[n] < extents[n]
             extents[n] = ceil_div(extents[n], size) * size
-    body = transform(work.body, lambda stmt: [When(real, body=[stmt], **stmt.at)] if isinstance(stmt, Store) else None)
+    body = transform(work.body, lambda s: [When(real, body=[s], **s.at)] if isinstance(s, Store | Print) else None)
     launch.body = [work.but(extents=tuple(extents), body=body)]

@@ -7,12 +7,20 @@ a barrier before the first access that needs one. Rings order their own slots, b
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from turnout.dsl.ir.statements import Block, Load, Loop, Region, Share, Stmt, Store, Tensor, Tiles, walk
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import AwaitCopies, Barrier, Buffer, Commit, Fill, Role, Shared
 
-Memory = Buffer | Tensor
+
+class _Sum(NamedTuple):
+    """A tensor that is being added to. Additions need no order among themselves."""
+
+    tensor: Tensor
+
+
+Memory = Buffer | Tensor | _Sum
 
 
 @dataclass
@@ -34,6 +42,8 @@ def place_barriers(launch: Launch) -> None:
 
 
 def _collide(a: Memory, b: Memory) -> bool:
+    if isinstance(a, _Sum) or isinstance(b, _Sum):
+        return a != b and getattr(a, "tensor", a) is getattr(b, "tensor", b)
     return a.overlaps(b) if isinstance(a, Buffer) and isinstance(b, Buffer) else a is b
 
 
@@ -51,12 +61,14 @@ def _written_by(stmt: Stmt) -> list[Memory]:
     match stmt:
         case Share(target=Shared(buffer=buffer)) | Fill(buffer=buffer):
             return [buffer]
-    return [stmt.access.tensor] if isinstance(stmt, Store) else []
+        case Store(access=access, add=add):
+            return [_Sum(access.tensor) if add else access.tensor]
+    return []
 
 
 class _Placer:
     def __init__(self, launch: Launch) -> None:
-        self.persistent = launch.schedule.persistent
+        self.persistent, self.blocks = launch.schedule.persistent, launch.schedule.blocks
 
     def block(self, block: Block, entry: _State) -> tuple[Block, _State]:
         result: Block = []
@@ -80,6 +92,8 @@ class _Placer:
             if isinstance(region, Tiles):
                 if state.in_flight:
                     self.append(AwaitCopies(0), state, body)
+                if self.blocks > 1 and _buffers(state.written):  # No block may leave while a peer writes to it.
+                    self.append(Barrier(), state, body)
                 # Work items have no order among themselves, so only shared memory matters between them.
                 state = _State(_buffers(state.read), _buffers(state.written))
             merged = entry.merged(state)

@@ -1,12 +1,19 @@
 """Makes each use of a shared tile, other than by a matmul, a `Read` in the layout that its user needs."""
 
 from turnout.dsl.ir.expressions import Apply, Expr, Value, rearranged, with_args
-from turnout.dsl.ir.statements import Block, Matmul, Region, Stmt, each, transform, walk
+from turnout.dsl.ir.statements import Block, Matmul, Region, Stated, Stmt, each, transform, walk
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Read, Shared
 
 
 def read_shared(launch: Launch) -> None:
+    for stated in each(Stated, launch.body):
+        if isinstance(rearranged(stated.value)[0], Shared):
+            raise launch.refuse(
+                f"the schedule's register_layouts names {stated.name!r}, which lies in shared memory. State it in "
+                "layouts, or copy it into registers with tn.var",
+                stated.source,
+            )
     launch.body = transform(transform(launch.body, _with_reads), lambda stmt: _keep_in_registers(launch, stmt))
 
 

@@ -9,7 +9,19 @@ from dataclasses import replace
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import Expr, Value, is_op, nodes, substitute, values_in
-from turnout.dsl.ir.statements import Assign, Block, Load, Stmt, Store, stored_tensors, transform, walk
+from turnout.dsl.ir.statements import (
+    Assign,
+    Block,
+    Load,
+    Stated,
+    Stmt,
+    Store,
+    each,
+    reads,
+    stored_tensors,
+    transform,
+    walk,
+)
 from turnout.lowering.launch import Launch
 
 INLINE_NODES = 24
@@ -65,9 +77,10 @@ def _recipes(body: Block) -> dict[Value, Assign | Load]:
     coordinates = [expr for stmt in walk(body) if isinstance(stmt, Load | Store) for expr in stmt.access.expressions()]
     needed = depends_on((value for expr in coordinates for value in values_in(expr) if value.shape), definitions(body))
     looked_up, stored = {value for value in needed if value.dtype is i32}, stored_tensors(body)
+    stated = reads(each(Stated, body))
     recipes: dict[Value, Assign | Load] = {}
     for stmt in walk(body):
-        if not isinstance(stmt, Assign | Load) or not stmt.target.shape or stmt.target.mutable:
+        if not isinstance(stmt, Assign | Load) or not stmt.target.shape or stmt.target.mutable or stmt.target in stated:
             continue
         if isinstance(stmt, Load) and (stmt.target not in looked_up or stmt.access.tensor in stored):
             continue

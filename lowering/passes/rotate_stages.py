@@ -19,7 +19,6 @@ from turnout.dsl.ir.statements import (
     Load,
     Loop,
     Stmt,
-    Store,
     Tensor,
     When,
     clone,
@@ -51,7 +50,7 @@ class _Part:
 
     @property
     def written(self) -> set[Value | Tensor]:
-        return {*writes(self.body), *(store.access.tensor for store in each(Store, self.body))}
+        return {*writes(self.body), *written_tensors(self.body)}
 
 
 def rotate_stages(launch: Launch) -> None:

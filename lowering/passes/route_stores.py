@@ -25,7 +25,7 @@ def route_stores(launch: Launch) -> None:
     has_room = not any(lift.ring.has_barriers for lift in each(Lift, launch.body))
 
     def routed(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Store) or stmt in in_loops:
+        if not isinstance(stmt, Store):
             return None
         box, tile = stmt.access, stmt.value
         if not (box.is_dense and isinstance(tile, Registers) and boxes.is_bulk(box, facts)):
@@ -37,9 +37,12 @@ def route_stores(launch: Launch) -> None:
             return None
         # Nothing orders a TMA store against the launch's other accesses, so it must be the only one.
         clipped = boxes.for_tma(box, facts)
-        if clipped and accesses[box.tensor] == 1 and axis == 1 and _suits_tma(launch, box, tile, facts):
-            return [_by_tma(launch, stmt, clipped, tile)]
-        return _staged(launch, stmt, tile, axis) if has_room else None
+        # In a loop it first waits for the last trip's, which only a single warpgroup can do with no more barriers.
+        repeated = stmt in in_loops
+        alone = accesses[box.tensor] == 1 and not stmt.add and not (repeated and launch.groups > 1)
+        if clipped and alone and axis == 1 and _suits_tma(launch, box, tile, facts):
+            return [_by_tma(launch, stmt, clipped, tile).but(repeated=repeated)]
+        return _staged(launch, stmt, tile, axis) if has_room and not repeated else None
 
     launch.body = transform(launch.body, routed)
 

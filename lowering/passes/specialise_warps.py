@@ -72,7 +72,7 @@ def specialise_warps(launch: Launch) -> None:
         ring.writers = {"tma": 1, "copy": launch.producers.count, "transpose": TRANSPOSERS.count}[ring.engine]
     for raw in (ring.raw for ring in launch.rings if ring.raw):
         raw.readers = TRANSPOSERS.count
-    if launch.cluster > 1 and not any(ring.multicast for ring in launch.rings):
+    if launch.schedule.cluster != (1, 1) and not any(ring.multicast for ring in launch.rings):
         raise launch.refuse(
             f"cluster={launch.schedule.cluster} has nothing to multicast: no matmul operand that TMA loads is the "
             "same, in the same loops, for neighbouring work items"

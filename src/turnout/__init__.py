@@ -14,52 +14,48 @@ from turnout.dsl.core import (
     blocked_product,
     coalesce,
     complement,
-    composition,
     concatenate,
     downcast,
     equivalent,
     filter,
-    flat_divide,
     flatten,
     left_inverse,
-    logical_divide,
     logical_product,
     raked_product,
     right_inverse,
     tile_to_shape,
-    tiled_divide,
     tiled_product,
     upcast,
-    zipped_divide,
     zipped_product,
 )
 from turnout.dsl.declarations import Strides, absent
 from turnout.dsl.errors import Error
 from turnout.dsl.schedule import Schedule, lag
+from turnout.dsl.signature import Hook
 from turnout.dsl.switches import Flag, Switch
+from turnout.dsl.tracing.accesses import given, load, store
+from turnout.dsl.tracing.algebra import composition, flat_divide, logical_divide, tiled_divide, zipped_divide
 from turnout.dsl.tracing.control import loop, require, stage, tiles, when
-from turnout.dsl.tracing.functions import (
-    cdiv,
-    clamp,
+from turnout.dsl.tracing.functions import cdiv, clamp, full, indices, maximum, minimum, print, shared, var, where, zeros
+from turnout.dsl.tracing.maths import (
+    ceil,
+    cos,
+    erf,
     exp,
     exp2,
     floor,
-    full,
-    indices,
     log,
+    log1p,
     log2,
-    maximum,
-    minimum,
     rsqrt,
-    shared,
+    sigmoid,
+    sin,
     sqrt,
     tanh,
-    var,
-    where,
-    zeros,
 )
+from turnout.dsl.tracing.scans import cumsum, scan
 from turnout.dsl.tracing.tiles import Index, Tile
-from turnout.dsl.tracing.views import In, InOut, Out, View, given, load, store
+from turnout.dsl.tracing.views import In, InOut, Out, View
 
 # Typed as Any, so that a type checker accepts them as annotations too: `scale: tn.f32`.
 f16: Any = _dtypes.f16
@@ -75,11 +71,11 @@ sm80, sm86, sm90 = Arch.sm80, Arch.sm86, Arch.sm90
 __all__ = [  # noqa: RUF022
     # Kernels, their signatures, axes and schedules
     "kernel", "Kernel", "open_bundle", "Error", "In", "Out", "InOut", "Strides", "absent", "f16", "bf16", "e4m3",
-    "f32", "i32", "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag",
+    "f32", "i32", "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag", "Hook",
     # The language
     "View", "Tile", "Index", "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
-    "zeros", "indices", "where", "minimum", "maximum", "clamp", "cdiv", "floor", "exp", "exp2", "log", "log2", "sqrt",
-    "rsqrt", "tanh", "given",
+    "zeros", "indices", "where", "minimum", "maximum", "clamp", "cdiv", "given", "cumsum", "scan", "print",
+    "floor", "ceil", "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "erf",
     # Layouts and their algebra
     "Layout", "Swizzle", "blocked_product", "coalesce", "complement", "composition", "concatenate", "downcast",
     "equivalent", "filter", "flat_divide", "flatten", "left_inverse", "logical_divide", "logical_product",

@@ -30,6 +30,7 @@ class Kernel:
     def __init__(self, name: str, provider: "_FromSource | _FromBundle") -> None:
         self.__name__ = self.__qualname__ = name
         self._provider = provider
+        self._bound_from: tuple[Kernel, dict[str, Any]] | None = None
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
@@ -38,6 +39,16 @@ class Kernel:
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         self._dispatcher(args, keywords)
 
+    def bind(self, **hooks: Callable[..., Any]) -> "Kernel":
+        """A new kernel with these functions for its `tn.Hook` parameters. It is named after the kernel and them."""
+        definition = definition_of(self)
+        if definition is None:
+            raise KernelError(f"{self.__name__} comes from a bundle, so it has no source to bind a function into")
+        bound = definition.bind(hooks)
+        made = Kernel(bound.name, _FromSource(bound))
+        made.__doc__, made._bound_from = self.__doc__, (self, hooks)
+        return made
+
     def __repr__(self) -> str:
         return f"<turnout kernel {self.__name__}>"
 
@@ -45,7 +56,7 @@ class Kernel:
         """Like a function, it is pickled by name, so a module that holds one can be saved or sent to a process."""
         if isinstance(self._provider, _FromBundle):
             return _bundled, (self._provider.bundle.folder, self.__name__)
-        return self.__qualname__
+        return (_rebound, self._bound_from) if self._bound_from else self.__qualname__
 
     def __deepcopy__(self, memo: object) -> "Kernel":
         return self
@@ -79,6 +90,10 @@ def open_bundle(folder: str | os.PathLike[str]) -> dict[str, Kernel]:
 
 def _bundled(folder: os.PathLike[str], name: str) -> Kernel:
     return open_bundle(folder)[name]
+
+
+def _rebound(original: Kernel, hooks: dict[str, Any]) -> Kernel:
+    return original.bind(**hooks)
 
 
 def definition_of(target: Kernel) -> Definition | None:

@@ -16,7 +16,7 @@ from turnout.sim.variables import Variables
 
 # The numbers are cuda.h's, so that a wrong name in the runtime does not agree with itself here.
 MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
-MAX_DYNAMIC_SHARED = 8
+MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 8, 14
 CLUSTER_DIMENSION = 4
 DATA_TYPES = {0: "e4m3", 3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
@@ -69,6 +69,7 @@ class Function:
     module: Module
     symbol: str
     shared_limit: int = 48 * 1024
+    cluster_limit: int = 8
 
 
 @dataclass
@@ -183,6 +184,9 @@ class Driver:
         handle[0] = self.handle(function)
 
     def cuFuncSetAttribute(self, function, attribute, value):
+        if attribute == LARGE_CLUSTERS:
+            self.objects[function].cluster_limit = 16 if value else 8
+            return
         limit = SHARED_LIMITS[self.current().simulator.capability]
         require(attribute == MAX_DYNAMIC_SHARED and value <= limit, "INVALID_VALUE")
         self.objects[function].shared_limit = value
@@ -202,6 +206,7 @@ class Driver:
         require(config.shared_bytes <= function.shared_limit and not extra, "INVALID_VALUE")
         attributes = {attribute.id: attribute.value[:3] for attribute in config.attributes[: config.count]}
         cluster, *flat = attributes.pop(CLUSTER_DIMENSION, (1, 1, 1))
+        require(cluster <= function.cluster_limit, "INVALID_CLUSTER_SIZE")
         assert not attributes and flat == config.block[1:] == [1, 1], "the simulator has no such launch"
 
         offsets, sizes = _parameters(module.ptx, function.symbol)

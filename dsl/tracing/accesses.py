@@ -1,0 +1,54 @@
+"""Loads and stores, which go through views."""
+
+import operator
+from functools import reduce
+from typing import Any
+
+from turnout.dsl.dtypes import e4m3
+from turnout.dsl.ir.expressions import Expr, Value
+from turnout.dsl.ir.statements import Load, Store
+from turnout.dsl.tracing.builder import builder, error
+from turnout.dsl.tracing.tiles import Tile, captured, fitted, index_of, tile_of
+from turnout.dsl.tracing.views import Tiling, View
+
+
+def _checked(view: object, verb: str, refused: str) -> View:
+    if not isinstance(view, View):
+        hint = "; index it to take one tile" if isinstance(view, Tiling) else captured(view)
+        raise error(f"tn.{verb} takes a view of a tensor argument, not {type(view).__name__}{hint}")
+    if view._role == refused:
+        raise error(f"tn.{verb} cannot use {view._tensor.name}, which is declared tn.{refused}; declare it tn.InOut")
+    return view
+
+
+def given(view: View) -> Any:
+    """Whether the tensor behind a view has any element. One that the caller left out has none."""
+    if not isinstance(view, View):
+        raise error(f"tn.given takes a tensor argument, or a view of one, not {view!r}")
+    return reduce(operator.and_, (index_of(extent) > 0 for extent in view._tensor.extents), True)
+
+
+def load(view: View, name: str | None = None, *, fill: Tile | float | None = None) -> Tile:
+    """Reads a view into a tile, with zeros past any edge, or the scalar `fill`.
+
+    Schedules know the load by `name`, or by its argument's.
+    """
+    access = _checked(view, "load", "Out")._access("load")
+    if not isinstance(name, str | None):
+        raise error(f"tn.load's second argument is a name for schedules, not {name!r}; a fill goes in as fill=...")
+    outside = None if fill is None else fitted(fill, view.dtype, (), f"the fill for {access.tensor.name}")
+    result = Value("", view.dtype, access.shape)
+    builder().emit(Load(result, access, name or access.tensor.name, outside))
+    return Tile(result)
+
+
+def store(view: View, tile: Tile | float, *, add: bool = False) -> None:
+    """Writes a tile, broadcast to the view's shape. What lies past an edge is dropped.
+
+    With `add`, each element is added to what is there, atomically and in no fixed order.
+    """
+    access = _checked(view, "store", "In")._access("store")
+    if add and _checked(view, "store with add=True", "Out").dtype is e4m3:
+        raise error(f"tn.store cannot add to {access.tensor.name}, which holds e4m3; add into a wider tensor")
+    value: Expr = fitted(tile, view.dtype, access.shape, f"the view of {access.tensor.name}")
+    builder().emit(Store(access, tile_of(value, access.shape).value, bool(add)))

@@ -1,0 +1,108 @@
+"""The math functions. Those that the hardware lacks are written here in terms of those that it has."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from turnout.dsl.dtypes import f32
+from turnout.dsl.tracing.functions import Number, minimum, where
+from turnout.dsl.tracing.tiles import Tile, operand, pointwise, tile_of
+
+# Least-squares fits: erf(x) / x in x * x up to 1, and log2(1 - erf(x)) in x - 1 from there to 4.
+_ERF_NEAR = (1.12837917, -0.376126298, 0.112836345, -0.0268560629, 0.00519294254, -0.000805359227, 8.00626665e-05)
+_ERF_FAR = (-2.66841673, -3.80722349, -1.21636993, -0.0598489002, 0.0142346248, -0.00261195133, 0.000262447378)
+_TURN = (6.28125, 2 * math.pi - 6.28125)  # The first part has few bits, so its product with a count of turns is exact.
+
+
+def _in_f32(function: Callable[[Tile], Tile]) -> Callable[[Number], Tile]:
+    """A narrower float is widened first, and rounded once at the end."""
+
+    @functools.wraps(function)
+    def wrapped(x: Number) -> Tile:
+        given = tile_of(operand(x))
+        result = function(given.to(f32))
+        return result.to(given.dtype) if given.dtype.kind == "float" else result
+
+    return wrapped
+
+
+def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def _within_a_turn(x: Tile) -> Tile:
+    """The hardware's sine and cosine are accurate only from -pi to pi."""
+    turns = floor(x * (0.5 / math.pi) + 0.5)
+    return x - turns * _TURN[0] - turns * _TURN[1]
+
+
+def floor(x: Number) -> Tile:
+    return pointwise("floor", x)
+
+
+def ceil(x: Number) -> Tile:
+    return _in_f32(lambda x: -floor(-x))(x)
+
+
+def exp2(x: Number) -> Tile:
+    return pointwise("exp2", x)
+
+
+def log2(x: Number) -> Tile:
+    return pointwise("log2", x)
+
+
+def sqrt(x: Number) -> Tile:
+    return pointwise("sqrt", x)
+
+
+def rsqrt(x: Number) -> Tile:
+    return pointwise("rsqrt", x)
+
+
+def tanh(x: Number) -> Tile:
+    return pointwise("tanh", x)
+
+
+@_in_f32
+def exp(x: Tile) -> Tile:
+    return exp2(x * math.log2(math.e))
+
+
+@_in_f32
+def log(x: Tile) -> Tile:
+    return log2(x) * math.log(2)
+
+
+@_in_f32
+def log1p(x: Tile) -> Tile:
+    """log(1 + x). Near 0, where the hardware's logarithm has few good digits, it is the series of 2 atanh."""
+    ratio = x / (x + 2)
+    series = ratio * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
+    result: Tile = where(abs(ratio) < 0.18, series, log(x + 1))
+    return result
+
+
+@_in_f32
+def sin(x: Tile) -> Tile:
+    return pointwise("sin", _within_a_turn(x))
+
+
+@_in_f32
+def cos(x: Tile) -> Tile:
+    return pointwise("cos", _within_a_turn(x))
+
+
+@_in_f32
+def sigmoid(x: Tile) -> Tile:
+    return pointwise("reciprocal", exp2(x * -math.log2(math.e)) + 1)
+
+
+@_in_f32
+def erf(x: Tile) -> Tile:
+    far = 1 - exp2(_polynomial(minimum(abs(x), 4.0) - 1, _ERF_FAR))
+    result: Tile = where(abs(x) > 1, where(x < 0, -far, far), x * _polynomial(x * x, _ERF_NEAR))
+    return result
