@@ -8,6 +8,7 @@ from turnout.kernels import attention_axes as axes
 from turnout.kernels.attention_append import Rotary, append
 from turnout.kernels.attention_axes import DTYPE, RESULT, V_ORDER
 from turnout.kernels.attention_combine import ANY, F32_MAX, combine
+from turnout.kernels.attention_hooks import narrowed, scored
 from turnout.kernels.attention_masks import Mask
 from turnout.kernels.attention_schedules import Plan, schedule
 from turnout.kernels.attention_sequences import Cache, Sequences
@@ -40,7 +41,7 @@ def attention(
     *, head_dim: Annotated[int, axes.HEAD_DIM], mask: Annotated[str, axes.MASK], softcap: Annotated[bool, axes.SOFTCAP],
     varlen: Annotated[bool, axes.VARLEN], paged_kv: Annotated[Any, axes.PAGED_KV],
     append_kv: Annotated[bool, axes.APPEND_KV], pack_gqa: Annotated[bool, axes.PACK_GQA],
-    split: Annotated[bool, axes.SPLIT], cluster: bool,
+    split: Annotated[bool, axes.SPLIT], cluster: bool, score: tn.Hook = None, span: tn.Hook = None,
 ) -> None:  # fmt: skip
     """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
     (bm, bn), fp8, levels = plan.tile, q.dtype is tn.e4m3, lse.permute(0, 2, 1)
@@ -66,13 +67,13 @@ def attention(
     group, splits = heads // kv_heads, parts.shape[0] if split else 1
     pack, members = (group, 1) if pack_gqa else (1, group)
     in_l2 = plan.l2_share // (4 * head_dim) // tn.maximum(keys.room, 1) if plan.l2_share else 1
-    host_rates = None if fp8 and not softcap else _rates(cap if softcap else scale, fp8)
+    host_rates = None if fp8 and not (softcap or score) else _rates(1.0 if score else cap if softcap else scale, fp8)
     extents = queries.slots(bm, pack), members, kv_heads, splits, rows
     for slot, member, kv_head, part, row in tn.tiles(*extents, interleave=in_l2, spare=sm_margin):
         b, i, q_span, exists = queries.locate(row, slot, bm, pack)
         with tn.when(exists):
             k_span, mine = cache.span(b), (i, kv_head * group + member, pack, bm)
-            seen = Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, pack)
+            seen = narrowed(span, Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, pack), b)
             q_unit, k_unit, v_unit = (tn.load(x[b, kv_head], fill=1.0) for x in (q_descale, k_descale, v_descale))
             unit = scale * q_unit * k_unit if fp8 else scale
             exact_rate, coarse_rate, coarse_from, lowest = host_rates or _rates(unit, fp8)
@@ -85,16 +86,16 @@ def attention(
                     with tn.stage("scores"):
                         s = tn.var(query @ tn.load(cache.block(k, k_span, kv_head, j, bn, head_dim)).T)
                     with tn.stage("peak"):
-                        if softcap:
-                            s.set(tn.tanh(s * (unit / cap)))
-                        with tn.when((j >= clear_to) | (mask == "local" and j < clear_from), split=True):
+                        if softcap or score:
+                            raw, worth = (tn.tanh(s * (unit / cap)), cap) if softcap else (s, unit)
+                            s.set(scored(score, raw, worth, seen, b, mine[1], j * bn))
+                        with tn.when((j >= clear_to) | (seen.kind == "local" and j < clear_from), split=True):
                             s.set(seen.applied(s, j * bn))
                         new_peak = tn.maximum(peak, s.max(axis=1))
                         if plan.slack:
                             new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
-                        decay = tn.exp2((peak - new_peak) * exact_rate)
+                        mass *= (decay := tn.exp2((peak - new_peak) * exact_rate))
                         peak.set(new_peak)
-                        mass *= decay
                     with tn.stage("weights"):  # FP8's are 256 times as large, to use its range.
                         rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
                         p = tn.exp2(s * rate - (new_peak * rate - 8 if fp8 else new_peak * rate))
@@ -107,7 +108,7 @@ def attention(
                         acc += weights @ tn.load(cache.block(v, k_span, kv_head, j, bn, head_dim))
 
             total, target, target_levels = mass.total(), *((parts[part], part_lse[part]) if split else (out, levels))
-            level = peak * (cap if softcap else unit) + (tn.log(total) - log(256) if fp8 else tn.log(total))
+            level = peak * (1 if score else cap if softcap else unit) + (tn.log(total) - (log(256) if fp8 else 0))
             level = level if split else tn.where(total > 0, level, -inf)  # A part's NaN must reach the merge.
             tn.store(q_span.tile(target_levels, *mine), level[:, 0])
             norm = tn.where(total > 0, (v_unit if fp8 else 1) / total, 0.0)
@@ -116,7 +117,7 @@ def attention(
         combine(queries, parts, part_lse, out, levels)
 
 
-def _rates(unit: tn.Tile, fp8: bool) -> tuple[tn.Tile, ...]:
+def _rates(unit: Any, fp8: bool) -> tuple[tn.Tile, ...]:
     """A weight is exp2(s * rate - peak * rate). The two products round differently, and for huge scores the gap could
     overflow. There f32 is too coarse to feel the scale's last bit, so a power of two stands in for it."""
     exact, coarse = tn.maximum(unit * log2(e), 2.0**-149), tn.exp2(tn.floor(tn.log2(tn.maximum(unit, 2.0**-149))))

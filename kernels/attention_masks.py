@@ -30,7 +30,7 @@ class Mask(NamedTuple):
         return low, tn.clamp(tn.where(right >= 0, level + tn.minimum(right, keys - level) + 1, keys), 0, end)
 
     def applied(self, scores: tn.Tile, first_key: tn.Index) -> Any:
-        row, column = tn.indices(scores.shape)
+        row, column = tn.indices((scores.shape[0], 1))[0], tn.indices((1, scores.shape[1]))[1]
         low, high = (edge - first_key for edge in self.visible(row))
         return tn.where((column < high) & (self.kind != "local" or column >= low), scores, -inf)
 

@@ -22,8 +22,7 @@ def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool,
     same_keys = mask == "none" and not varlen and paged_kv != "rows"
     tn.require(not cluster or (hopper and same_keys), "cluster needs sm90, and no mask, varlen or gathered pages")
     if not hopper:
-        busy = bool(paged_kv) or (head_dim == 96 and (varlen or mask == "local"))
-        return _ampere(arch, head_dim, decoding, busy)
+        return _ampere(arch, head_dim, decoding, bool(paged_kv) or (head_dim == 96 and (varlen or mask == "local")))
     lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows" or (fp8 and varlen))  # in 160 registers
     rows = 64 if decoding else 192 if lean else 128
     keys = 128 if head_dim <= 128 else 64 if paged_kv or (head_dim == 256 and not fp8) else 96

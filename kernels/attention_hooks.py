@@ -1,0 +1,30 @@
+"""Calls the user's own score function and mask. Both count a query as the built-in masks do, from the last key back."""
+
+from typing import Any
+
+import turnout as tn
+from turnout.kernels.attention_masks import Mask
+
+
+def _query(mask: Mask, row: tn.Index) -> Any:
+    return tn.minimum((mask.first + row) // mask.pack - mask.queries, -1) + mask.keys
+
+
+def scored(score: tn.Hook, raw: tn.Tile, unit: Any, mask: Mask, batch: tn.Index, head: tn.Index, key: tn.Index) -> Any:
+    """`key` is the tile's first, and `head` its first row's."""
+    if score is None:
+        return raw
+    row, column = tn.indices((raw.shape[0], 1))[0], tn.indices((1, raw.shape[1]))[1]
+    return score(raw * unit, batch, head + (mask.first + row) % mask.pack, _query(mask, row), key + column)
+
+
+def narrowed(span: tn.Hook, mask: Mask, batch: tn.Index) -> Mask:
+    """The keys that both allow. Like a local mask, it skips the blocks on either side."""
+
+    class Narrowed(Mask):
+        def visible(self, row: tn.Index) -> tuple[Any, Any]:
+            assert span is not None
+            (low, high), (first, end) = mask.visible(row), span(batch, tn.maximum(_query(mask, row), 0))
+            return tn.clamp(first, low, mask.keys), tn.clamp(end, 0, high)
+
+    return Narrowed("local", *mask[1:]) if span else mask
