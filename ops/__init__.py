@@ -15,7 +15,9 @@ from turnout.ops._attention import (
     get_scheduler_metadata,
 )
 from turnout.ops._attention_combine import flash_attn_combine
+from turnout.ops._mamba import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
 from turnout.ops._matmul import matmul
+from turnout.ops._rows import layer_norm, rms_norm, softmax
 
 __all__ = [
     "flash_attn_combine",
@@ -24,5 +26,11 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
+    "layer_norm",
+    "mamba_chunk_scan_combined",
     "matmul",
+    "rms_norm",
+    "selective_scan_fn",
+    "selective_state_update",
+    "softmax",
 ]

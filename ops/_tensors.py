@@ -1,6 +1,6 @@
 """What the torch functions share: checks that speak of their own arguments, and copies that kernels can read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedErro
 
 ROW_BYTES = 16  # what rows are aligned to
 HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 
 
 def check_tensor(function: str, name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:
@@ -27,6 +28,23 @@ def check_alike(function: str, dtypes: Sequence[torch.dtype], **tensors: torch.T
         listed = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
         raise ArgumentTypeError(f"{function}: the tensors must have one dtype, but {listed}")
     check_devices(function, **tensors)
+
+
+def check_floats(
+    function: str, required: Mapping[str, torch.Tensor], optional: Mapping[str, torch.Tensor | None]
+) -> dict[str, torch.Tensor]:
+    """Each may have a float dtype of its own, on one device. Returns those that are given."""
+    given = {**required, **{name: tensor for name, tensor in optional.items() if tensor is not None}}
+    for name, tensor in given.items():
+        check_tensor(function, name, tensor, FLOATS)
+    check_devices(function, **given)
+    return given
+
+
+def of_one_dtype(*tensors: torch.Tensor | None) -> list[Any]:
+    """The tensors, or if their dtypes differ, the same in float32."""
+    mixed = len({tensor.dtype for tensor in tensors if tensor is not None}) > 1
+    return [tensor.float() if mixed and tensor is not None else tensor for tensor in tensors]
 
 
 def check_devices(function: str, **tensors: torch.Tensor) -> None:

@@ -1,0 +1,143 @@
+"""Mamba's recurrence a step at a time in float64, and checks of the three functions against it, on any device."""
+
+import itertools
+import math
+
+import torch
+from oracles import relative_error
+
+from turnout import ops
+
+# What rounding explains: of the result alone, and in the chunk scan of the matmuls' operands too.
+ROUNDING = {torch.float32: 2e-5, torch.float16: 4e-4, torch.bfloat16: 3e-3}
+ON_TENSOR_CORES = {torch.float16: 8e-4, torch.bfloat16: 6e-3}
+
+
+def steps_of(dt, bias, softplus):
+    step = dt.double() + (0 if bias is None else bias.double())
+    return torch.nn.functional.softplus(step) if softplus else step
+
+
+def finished(y, x, D, z):
+    y = y if D is None else y + x.double() * D.double()
+    return y if z is None else y * torch.nn.functional.silu(z.double())
+
+
+def exact_chunk_scan(
+    x, dt, A, B, C, D=None, z=None, dt_bias=None, initial_states=None, seq_idx=None, cu_seqlens=None,
+    dt_softplus=False, dt_limit=(0.0, math.inf),
+):  # fmt: skip
+    """The output, the final states, and the state at each sequence's end."""
+    (batch, time, heads, p), n = x.shape, B.shape[3]
+    step = steps_of(dt, dt_bias, dt_softplus).clamp(*dt_limit)
+    B, C = (mixer.double().repeat_interleave(heads // mixer.shape[2], 2) for mixer in (B, C))
+    edges = [] if cu_seqlens is None else cu_seqlens.tolist()
+    own = initial_states is not None and len(initial_states) != batch
+    state = x.new_zeros((batch, heads, p, n), dtype=torch.float64)
+    state = state if initial_states is None else initial_states[:batch].double()
+    labels = x.new_zeros((batch, time)) if seq_idx is None else seq_idx
+    same = labels == torch.nn.functional.pad(labels, (1, 0))[:, :-1]
+    y, ends = x.double().clone(), []
+    for t in range(time + 1):
+        while len(ends) + 1 < len(edges) and edges[len(ends) + 1] == t:
+            ends.append(state[0])
+            state = initial_states[len(ends), None].double() if own and len(ends) + 1 < len(edges) else state
+        if t < time:
+            state = state if own and t in edges[:-1] else state * same[:, t, None, None, None]
+            gain = (step[:, t, :, None] * x[:, t])[..., None] * B[:, t, :, None]
+            state = state * (step[:, t] * A).exp()[..., None, None] + gain
+            y[:, t] = (state * C[:, t, :, None]).sum(-1)
+    return finished(y, x, D if D is None or D.dim() == 2 else D[:, None], z), state, ends and torch.stack(ends)
+
+
+def exact_selective_scan(u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False):
+    (batch, channels, time), n = u.shape, A.shape[1]
+    step = steps_of(delta, None if delta_bias is None else delta_bias[:, None], delta_softplus)
+
+    def by_channel(mixer):
+        mixer = {2: lambda: mixer[None, :, :, None], 3: lambda: mixer[:, None], 4: lambda: mixer}[mixer.dim()]()
+        return mixer.double().repeat_interleave(channels // mixer.shape[1], 1).expand(batch, channels, n, time)
+
+    B, C, state, y = by_channel(B), by_channel(C), u.new_zeros((batch, channels, n)).double(), u.double().clone()
+    for t in range(time):
+        state = state * (step[..., t, None] * A).exp() + (step[..., t] * u[..., t])[..., None] * B[..., t]
+        y[..., t] = (state * C[..., t]).sum(-1)
+    return finished(y, u, None if D is None else D[:, None], z), state
+
+
+def exact_update(state, x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False):
+    step = steps_of(dt, dt_bias, dt_softplus)
+    if state.dim() == 4:
+        B, C = (mixer.repeat_interleave(x.shape[1] // mixer.shape[1], 1) for mixer in (B, C))
+    state = state.double() * (step[..., None] * A).exp() + (step * x)[..., None] * B.unsqueeze(-2)
+    return finished((state * C.unsqueeze(-2)).sum(-1), x, D, z), state
+
+
+class Maker:
+    """Random inputs like a real model's: slices of one projection, with steps of 0.01 to 0.5 after the softplus."""
+
+    def __init__(self, dtype=torch.bfloat16, device="cpu"):
+        self.dtype, self.device = dtype, device
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def ints(self, values):
+        return torch.zeros(len(values), dtype=torch.int32, device=self.device).copy_(torch.as_tensor(values))
+
+    def rates(self, *shape):
+        return -self.randn(*shape, dtype=torch.float32).abs()
+
+    def chunk_scan(self, batch, time, heads, p, groups, n, gated=False):
+        widths = [heads * p, heads * p, groups * n, groups * n, heads + -heads % 8]
+        z, x, B, C, dt = self.randn(batch, time, sum(widths)).split(widths, -1)
+        tensors = {"x": x.unflatten(2, (heads, p)), "dt": dt[..., :heads], "A": self.rates(heads)}
+        tensors |= {"B": B.unflatten(2, (groups, n)), "C": C.unflatten(2, (groups, n)), "D": self.randn(heads)}
+        tensors |= {"dt_bias": self.randn(heads) - 3, "dt_softplus": True}
+        return tensors | {"z": z.unflatten(2, (heads, p))} if gated else tensors
+
+    def packed(self, lengths):
+        labels = [number for number, length in enumerate(lengths) for _ in range(length)]
+        return {"seq_idx": self.ints(labels)[None], "cu_seqlens": self.ints([0, *itertools.accumulate(lengths)])}
+
+    def selective_scan(self, batch, channels, time, n):
+        u, z = self.randn(batch, 2 * channels, time).chunk(2, 1)
+        B, C = self.randn(batch, time, 2 * n).mT.chunk(2, 1)
+        D, bias = (self.randn(channels, dtype=torch.float32) for _ in range(2))
+        tensors = {"u": u, "delta": self.randn(batch, channels, time), "A": self.rates(channels, n), "B": B, "C": C}
+        return tensors | {"D": D, "z": z, "delta_bias": bias - 3, "delta_softplus": True}
+
+    def update(self, batch, heads, p, groups, n, state_dtype=None):
+        """As Mamba-2 calls it, with strides of 0."""
+        tensors = {"state": self.randn(batch, heads, p, n, dtype=state_dtype), "x": self.randn(batch, heads, p)}
+        tensors |= {"dt": self.randn(batch, heads, 1).expand(-1, -1, p), "A": self.rates(heads, 1, 1).expand(-1, p, n)}
+        tensors |= {name: self.randn(batch, groups, n) for name in "BC"} | {"z": self.randn(batch, heads, p)}
+        return tensors | {name: self.randn(heads, 1).expand(-1, p) for name in ("D", "dt_bias")} | {"dt_softplus": True}
+
+
+def assert_near(got, want, dtype, tolerance):
+    assert (got.shape, got.dtype) == (want.shape, dtype)
+    assert relative_error(got, want) < tolerance
+
+
+def check_chunk_scan(inputs, chunk_size=256):
+    packed, dtype = "cu_seqlens" in inputs, inputs["x"].dtype
+    got = ops.mamba_chunk_scan_combined(
+        **inputs, chunk_size=chunk_size, return_final_states=True, return_varlen_states=packed
+    )
+    assert len(got) == 2 + packed
+    for result, want, kind in zip(got, exact_chunk_scan(**inputs), (dtype, torch.float32, inputs["C"].dtype)):
+        assert_near(result, want, kind, ON_TENSOR_CORES[dtype])
+    return got
+
+
+def check_selective_scan(inputs):
+    got, dtype = ops.selective_scan_fn(**inputs, return_last_state=True), inputs["u"].dtype
+    for result, want, kind in zip(got, exact_selective_scan(**inputs), (dtype, torch.float32), strict=True):
+        assert_near(result, want, kind, ROUNDING[kind])
+
+
+def check_update(inputs):
+    want, state = exact_update(**inputs), inputs["state"]
+    for result, exact, like in zip((ops.selective_state_update(**inputs), state), want, (inputs["x"], state)):
+        assert_near(result, exact, like.dtype, ROUNDING[like.dtype])
