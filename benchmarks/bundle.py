@@ -13,6 +13,12 @@ from turnout.cli.jobs import compile_all
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
+from turnout.kernels.mamba_chunk_scan import mamba_chunk_scan
+from turnout.kernels.mamba_selective_scan import selective_scan
+from turnout.kernels.mamba_state_update import selective_state_update
+from turnout.kernels.norms import layer_norm, rms_norm
+from turnout.kernels.rows import PICKED, SHAPES
+from turnout.kernels.softmax import softmax
 from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.manifest import Built
 from turnout.runtime.writing import write_bundle
@@ -28,22 +34,48 @@ _FEATURES: Sets = [
     {"dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)},
     {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
 ]
+_ROWS: Sets = [shape | {"arch": "sm90", "dtype": "bf16", "align": 16} for shape in PICKED]
+_NORMS: Sets = [shape | {"weight_dtype": "bf16", "residual_dtype": "none"} for shape in _ROWS]
+_MAMBA = dict.fromkeys(("dtype", "skip_dtype", "bias_dtype"), "bf16")
 MEASURED: dict[tn.Kernel, Sets] = {
     gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
     attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
     + [_HOPPER | feature for feature in _FEATURES],
+    softmax: _ROWS,
+    rms_norm: _NORMS,
+    layer_norm: _NORMS,
+    mamba_chunk_scan: [_MAMBA | {"arch": "sm90", "dt_dtype": "bf16", "state_dim": 128}],
 }
 
 
 def tested() -> dict[tn.Kernel, Sets]:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from attention_variants import covering  # type: ignore[import-not-found]
+    from row_problems import ON_CARDS  # type: ignore[import-not-found]
 
     pairs = [{"arch": arch, **choice} for arch in tn.Arch for choice in covering(arch)]
     plain = {"dtype": ("f16", "bf16"), "mask": ("none", "causal")}
     ragged = {"dtype": "bf16", "head_dim": 128, "varlen": True}
     growing = ragged | {"paged_kv": "boxes", "append_kv": True, "pack_gqa": True, "split": True}
-    return {gemm: [{}], attention: [plain, ragged, growing, *pairs, *MEASURED[attention]]}
+    rows = [
+        {"arch": arch, "dtype": dtype, "align": 2 if odd else 16, "width": width, "warps": SHAPES[width][0]}
+        for arch, width, odd, dtype in ON_CARDS
+    ]
+    norms = [row | dict.fromkeys(("weight_dtype", "residual_dtype"), row["dtype"]) for row in rows]
+    single = {"skip_dtype": "f32", "bias_dtype": "f32", "dtype": "bf16", "mixer_dtype": "bf16"}
+    more: dict[tn.Kernel, Sets] = {
+        gemm: [{}],
+        attention: [plain, ragged, growing, *pairs],
+        softmax: rows,
+        rms_norm: norms,
+        layer_norm: norms,
+        mamba_chunk_scan: [_MAMBA | {"dt_dtype": "bf16", "state_dim": (64, 128, 256), "packed": (False, True)}],
+        selective_scan: [single | {"strided": (False, True)}],
+        selective_state_update: [
+            _MAMBA | {"dt_dtype": "bf16", "mixer_dtype": "bf16", "state_dtype": ("bf16", "f32"), "state_dim": (16, 128)}
+        ],
+    }
+    return {kernel: [*sets, *MEASURED.get(kernel, ())] for kernel, sets in more.items()}
 
 
 def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import problems
 import torch
-from problems import Attention, Contender, Problem, on_branch, randn, torch_backends
+from problems import Attention, Contender, Problem, copy_of_memory, on_branch, randn, torch_backends
 
 import turnout as tn
 from turnout import ops
@@ -19,7 +19,6 @@ LENGTH, BLOCK = 8192, 128
 SHARES = (3, 9, 5, 14, 7, 2, 13, 11)  # of the tokens, for sequences of unequal length
 BATCHES, CACHE_LENGTHS, PAGES = (1, 8, 64), (4096, 32768, 131072), (0, 16, 256)
 QUERY_HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
-BIG_CACHE, COPIED_BYTES = 256 << 20, 1 << 30
 
 
 def _ints(values: Any) -> torch.Tensor:
@@ -132,9 +131,7 @@ class Decoding:
         return on_branch(branch, partial(ops.flash_attn_with_kvcache, self.q, **cache))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
-        source, target = randn(2, COPIED_BYTES // 2)
-        wanted = 0.95 if self.k.nbytes + self.v.nbytes > BIG_CACHE else 0
-        copy = Contender("copy", partial(target.copy_, source), target=wanted, work=2000.0 * COPIED_BYTES)
+        copy = copy_of_memory(0.95 if self.k.nbytes + self.v.nbytes > problems.PAST_CACHES else 0)
         return [dataclasses.replace(peer, rivals=("sm90",)) for peer in (copy, *torch_backends(self.q, self.k, self.v))]
 
 

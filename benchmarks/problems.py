@@ -17,6 +17,7 @@ import turnout as tn
 GEMMS = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (8192, 14336, 4096), (8192, 4096, 14336)]  # m, n, k
 HEAD_SIZES, LENGTHS = (64, 128, 256), (1024, 4096, 16384)
 TOKENS, CHANNELS = 16384, 2048  # batch * length, and heads * head size
+PAST_CACHES, COPIED_BYTES = 256 << 20, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Contender:
 class Problem(Protocol):
     kernel: str  # the table that it belongs to
     title: str
-    work: float  # operations, or for decoding thousandths of a byte, so that a rate is in TFLOP/s or GB/s
+    work: float  # operations, or thousandths of a byte, so that a rate is in TFLOP/s or GB/s
     outputs: list[torch.Tensor]
 
     def exact(self) -> list[torch.Tensor]: ...
@@ -68,6 +69,12 @@ def torch_backends(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bo
 
 def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def copy_of_memory(target: float) -> Contender:
+    """The yardstick of what memory bounds: the bytes that a large copy reads and writes."""
+    source, copy = randn(2, COPIED_BYTES // 2)
+    return Contender("copy", partial(copy.copy_, source), rivals=("sm90",), target=target, work=2000.0 * COPIED_BYTES)
 
 
 class Gemm:

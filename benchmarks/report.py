@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from race import Result
 
-UNITS = {"decoding": "GB/s"}
+UNITS = dict.fromkeys(("decoding", "rows", "scan"), "GB/s")
 
 
 class Ratio(NamedTuple):
@@ -44,7 +44,7 @@ class Row:
 
     def __str__(self) -> str:
         speeds = (self.results[name].speed for name in self.columns)
-        line = f"{self.title:<22}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
+        line = f"{self.title:<26}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
         for ratio in self.ratios:
             line += f"  {ratio.branch}/{ratio.reference} {ratio.value:.3f}"
             line += (" ok" if ratio.reached else f" UNDER {ratio.target}") * bool(ratio.target)
@@ -82,7 +82,7 @@ class Report:
         lines = [", ".join(f"{name} {value}" for name, value in self.machine.items())]
         for kernel in dict.fromkeys(row.kernel for row in self.rows):
             rows = [row for row in self.rows if row.kernel == kernel]
-            header = f"{kernel + ' ' + UNITS.get(kernel, 'TFLOP/s'):<22}" + "".join(
+            header = f"{kernel + ' ' + UNITS.get(kernel, 'TFLOP/s'):<26}" + "".join(
                 f"{name:>7}" for name in rows[0].columns
             )
             lines += ["", header, *map(str, rows), *self._means(rows)]
@@ -90,7 +90,7 @@ class Report:
 
     def _means(self, rows: Sequence[Row]) -> Iterator[str]:
         for library in (name for name in rows[0].columns if name not in self.branches):
-            line = f"{'mean / ' + library:<22}"
+            line = f"{'mean / ' + library:<26}"
             for branch in self.branches:
                 ratios = [ratio for row in rows if (ratio := row.ratio(branch, library))]
                 line += f"{statistics.geometric_mean(ratios):7.2f}" if ratios else f"{'-':>7}"

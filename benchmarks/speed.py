@@ -1,4 +1,4 @@
-"""Measures GEMM, attention, each of its axes and decoding, from a bundle, beside cuBLAS, cuDNN and FlashAttention-2.
+"""Measures the shipped kernels, from a bundle, beside cuBLAS, cuDNN, FlashAttention-2, torch.compile and a copy.
 
 Exits with 1 if a branch is wrong or under its target, and with 2 if it cannot run.
 """
@@ -18,11 +18,13 @@ from problems import attentions, gemms
 from race import race
 from references import References
 from report import Report, Row
+from streaming import rows, scans
 
 import turnout as tn
 
-KERNELS = {"attention": attentions, "gemm": gemms, "axes": features, "decoding": decodings}
-HOPPER_ONLY = ("axes", "decoding")  # Their targets are for an H100.
+KERNELS = {"attention": attentions, "gemm": gemms, "axes": features, "decoding": decodings, "rows": rows, "scan": scans}
+NEEDS = {"axes": "attention", "decoding": "attention", "rows": "softmax", "scan": "mamba_chunk_scan"}
+HOPPER_ONLY = ("axes", "decoding", "rows", "scan")  # Their targets are for an H100.
 
 # The sm80 branch needs 163 KB of shared memory, and PTX loads on later cards only.
 BRANCHES = {80: ["sm80"], 87: ["sm80", "sm86"], 90: ["sm90", "sm80", "sm86"], 100: ["sm80", "sm86"]}
@@ -79,7 +81,7 @@ def main(arguments: Sequence[str]) -> int:
     report = Report(_machine(), branches)
     try:
         kernels = tn.open_bundle(options.bundle)
-        if missing := sorted({name if name == "gemm" else "attention" for name in names} - kernels.keys()):
+        if missing := sorted({NEEDS.get(name, name) for name in names} - kernels.keys()):
             parser.error(f"{options.bundle} has no {missing[0]}; add it with `turnout compile`, or pass --kernel")
         if options.json:
             options.json.write_text(report.json())

@@ -106,10 +106,10 @@ def test_refusals(load, cards, monkeypatch, capsys, capability, arguments, messa
 def test_each_axis_and_decoding_is_checked_timed_and_in_the_bundle(load, cards, monkeypatch):
     """The interpreter stands in for the kernels, which other tests compile, and says which variants they would be."""
     features, race, build, needed = load("features"), load("race"), load("bundle"), []
-    sizes = {"LENGTH": 256, "PAGES": (0, 16, 256), "BATCHES": (1,), "CACHE_LENGTHS": (256,), "COPIED_BYTES": 64}
+    sizes = {"LENGTH": 256, "PAGES": (0, 16, 256), "BATCHES": (1,), "CACHE_LENGTHS": (256,)}
     for name, value in {**sizes, "QUERY_HEADS": 4, "KV_HEADS": 1}.items():
         monkeypatch.setattr(features, name, value)
-    for name, value in {"HEAD_SIZES": (64, 128, 256), "TOKENS": 256, "CHANNELS": 256}.items():
+    for name, value in {"HEAD_SIZES": (64, 128, 256), "TOKENS": 256, "CHANNELS": 256, "COPIED_BYTES": 64}.items():
         monkeypatch.setattr(load("problems"), name, value)
     monkeypatch.setattr(_attention_splits, "_capacity", lambda device: (132, 1))
     monkeypatch.setattr(race, "_milliseconds", lambda run, flush: 1.0)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from mamba_problems import Maker, check_chunk_scan, check_selective_scan, check_update
+
+from turnout import ops
+
+pytestmark = pytest.mark.gpu
+make = Maker(device="cuda")
+
+
+@pytest.mark.parametrize("n", [64, 128, 256])
+def test_the_chunk_scan_gives_the_same_right_bits_every_time(n, size):
+    batch, time, heads = size((6, 700, 48), (1, 70, 2))
+    inputs = make.chunk_scan(batch, time, heads, 64, 2, n, gated=True)
+    inputs["initial_states"] = make.randn(batch, heads, 64, n)
+    first = check_chunk_scan(inputs)[0]
+    assert all(torch.equal(first, ops.mamba_chunk_scan_combined(**inputs, chunk_size=64)) for _ in range(size(10, 1)))
+
+
+@pytest.mark.parametrize("n", [64, 128, 256])
+def test_packed_sequences_with_states_of_their_own(n, size):
+    lengths, heads = size(([5, 70, 0, 300, 64, 1, 200], 48), ([5, 70], 1))
+    inputs = make.chunk_scan(1, sum(lengths), heads, 64, 1, n) | make.packed(lengths)
+    check_chunk_scan(inputs | {"initial_states": make.randn(len(lengths), heads, 64, n)})
+
+
+@pytest.mark.parametrize("time", [520, 1027])
+def test_the_selective_scan(time, size):
+    check_selective_scan(make.selective_scan(*size((3, 770), (1, 5)), time, size(16, 2)))
+
+
+@pytest.mark.parametrize(("n", "state_dtype"), [(128, torch.float32), (16, None)], ids=str)
+def test_the_state_update(n, state_dtype, size):
+    check_update(make.update(size(33, 1), 8, 64, 2, n, state_dtype))
