@@ -17,8 +17,9 @@ TRANSPOSED_BLOCK = 32  # Tiles of bytes are transposed in squares of this size.
 
 
 def has_fragments(launch: Launch, shape: Shape) -> bool:
-    """Whether each warp's share is whole 16 x 16 blocks, which is what ldmatrix and stmatrix move."""
-    return len(shape) == 2 and all(size % (16 * warps) == 0 for size, warps in zip(shape, launch.schedule.warps))
+    """Whether each warp's share is whole 16 x 16 blocks, which ldmatrix and stmatrix move within one block's memory."""
+    plan = launch.schedule
+    return plan.blocks == 1 and len(shape) == 2 and all(size % (16 * n) == 0 for size, n in zip(shape, plan.warps))
 
 
 def fragment_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:

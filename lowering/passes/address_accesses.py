@@ -56,7 +56,8 @@ class _Addresser:
                 return m.LoadVectors(tile, self.vectors(view, spreads_of(tile), before), "smem", **at)
             case Share(target=shared, value=tile):
                 before.append(m.Bind((shared,), ZERO))  # type: ignore[arg-type]
-                if self.launch.target.warpgroups and matmuls.moves_as_matrices(tile, shared):
+                has_stmatrix = self.launch.target.warpgroups and self.launch.schedule.blocks == 1
+                if has_stmatrix and matmuls.moves_as_matrices(tile, shared):
                     store = m.StoreMatrices(*self.matrices(shared, tile, before), tile, **at)
                 else:
                     store = m.StoreVectors(self.vectors(shared, spreads_of(tile), before), tile, "smem", **at)
