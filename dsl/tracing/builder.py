@@ -1,5 +1,6 @@
 """The state of one trace: where statements go, what is in scope, and which of the user's lines is running."""
 
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -36,6 +37,13 @@ def _user_frame() -> FrameType:
     return frame
 
 
+def _users_frames(innermost: FrameType) -> list[FrameType]:
+    """From the kernel's own inward, so that its names come before its helpers'."""
+    outward = (frame for frame, _ in traceback.walk_stack(innermost))
+    traced = itertools.takewhile(lambda frame: frame.f_globals.get("__name__") != "turnout.dsl.definition", outward)
+    return [frame for frame in traced if _is_users(frame)][::-1]
+
+
 def here() -> Source:
     frame = _user_frame()
     return Source(frame.f_code.co_filename, frame.f_lineno)
@@ -64,6 +72,7 @@ class Builder:
         self.stage: str | None = None
         self.made_at: dict[Value, tuple[Source | None, Region | None]] = {}
         self.names: dict[str, set[Value]] = {}  # what each of the user's variables has held
+        self.frame: FrameType | None = None  # where names were last read
 
     @contextmanager
     def active(self) -> Iterator[Block]:
@@ -120,7 +129,10 @@ class Builder:
 
     def learn_names(self) -> None:
         """Names values after the user's variables, for messages, emitted code and stated layouts."""
-        for name, held in _user_frame().f_locals.items():
+        frame, last = _user_frame(), self.frame
+        self.frame = frame
+        frames = [frame] if frame is last else _users_frames(frame)  # A caller's variables rest while its helper runs.
+        for name, held in (pair for each in frames for pair in each.f_locals.items()):
             if isinstance(held, Traced):
                 held.value.name = held.value.name or name
                 self.names.setdefault(name, set()).add(held.value)

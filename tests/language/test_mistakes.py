@@ -247,6 +247,75 @@ def fp8_read_both_ways(x, y):
     keep(y, narrow @ narrow)  # here
 
 
+def stated(x, y):
+    held = tn.load(x.tiled(64, 64)[0, 0])  # here
+    keep(y, held)
+
+
+for fault, layout in {
+    "has 64 threads, but the schedule has 128": tn.Layout((64, 64)),
+    r"gives element \(0, 32\) .* to no thread": tn.Layout((128, 16)),
+    "reaches outside the tile": tn.Layout((128, 32), (1, 256)),
+    "must be static, with two modes": tn.Layout(4096),
+    "gives a thread the same element twice": tn.Layout((128, (2, 32)), (1, (0, 128))),
+}.items():
+    mistake(f"held.*{fault}", register_layouts={"held": layout})(stated)
+
+
+@mistake(
+    "register_layouts names 'hold', but the kernel's tiles are: held, value, x", register_layouts={"hold": tn.Layout(1)}
+)
+def unknown_tile(x, y):
+    held = tile(x)
+    keep(y, held)
+
+
+@mistake("needs two layouts here.*tn.shared", register_layouts={"result": tn.Layout((128, 32))})
+def stated_against_a_matmul(x, y):
+    result = tile(x) @ tile(x)
+    keep(y, result)
+
+
+@mistake(r"each thread must hold 512 registers here .* it has 255. Give the schedule a smaller tile")
+def too_many_registers(x, y):
+    keep(y, tile(x, 256) @ tile(x, 256).T)  # here
+
+
+@mistake("a wgmma of 128 columns needs 90 registers .* start with 80", tn.sm90, warps=(8, 1), resident=2)
+def too_few_registers_for_a_wgmma(x, y):
+    keep(y, tile(x, 128) @ tile(x, 128).T)  # here
+
+
+@mistake(r"a multiprocessor holds 1536 threads, and warps=\(8, 1\) and resident=8", tn.sm86, warps=(8, 1), resident=8)
+def too_many_resident_blocks(x, y):
+    keep(y, tile(x))
+
+
+@mistake("blocks.* needs sm90", blocks=2)
+def shared_tiles_on_ampere(x, y):
+    keep(y, tile(x))
+
+
+@mistake("tn.scan takes a function first")
+def scan_with_its_arguments_swapped(x, y):
+    tn.scan(tile(x), tn.maximum, 0)  # here
+
+
+@mistake("a scan of 2 tiles needs a function that returns a tuple of 2")
+def scan_with_one_result(x, y):
+    tn.scan(lambda a, b: a[0] + b[0], (tile(x), tile(x)), 0)  # here
+
+
+@mistake("axis 2")
+def scan_along_no_axis(x, y):
+    tn.cumsum(tile(x), 2)  # here
+
+
+@mistake("add=True cannot use y, which is declared tn.Out; declare it tn.InOut")
+def adding_to_an_output(x, y):
+    tn.store(y[0, 0], 1, add=True)  # here
+
+
 @pytest.mark.parametrize(("body", "message", "arch", "schedule"), MISTAKES)
 def test_mistake(body, message, arch, schedule):
     @tn.kernel(schedule=tn.Schedule(**schedule))
