@@ -131,7 +131,8 @@ def _body(text: str, position: int, entry: Entry) -> None:
         if item["opcode"]:
             line, counted = line + text.count("\n", counted, item.start("text")), item.start("text")
             operands = [operand.rstrip() for operand in _OPERAND.findall(item["operands"])]
-            entry.statements.append(Statement(line, item["text"], item["guard"], item["opcode"], operands, scope))
+            opcode, operands = _without_parameters(item["opcode"], operands, scope)
+            entry.statements.append(Statement(line, item["text"], item["guard"], opcode, operands, scope))
         elif item["brace"]:
             scope = Scope(scope) if item["brace"] == "{" else scope.parent
         elif item["label"]:
@@ -142,8 +143,21 @@ def _body(text: str, position: int, entry: Entry) -> None:
             _directive(item["directive"], label, scope, entry)
 
 
+def _without_parameters(opcode: str, operands: list[str], scope: Scope) -> tuple[str, list[str]]:
+    """A call's parameters are held as registers, and its function's name joins its opcode."""
+    if opcode.partition(".")[0] == "call":
+        names = re.findall(r"[\w$%]+", " ".join(operands))
+        function = next((name for name in names if name not in scope.registers), "")
+        return opcode.replace("call", f"call.{function}"), [name for name in names if name != function]
+    if opcode.startswith(("st.param.", "ld.param.")):
+        names = [operand.removeprefix("[").removesuffix("+0") for operand in operands]
+        if any(name != operand and name in scope.registers for name, operand in zip(names, operands)):
+            return f"mov.{opcode.rpartition('.')[2]}", names
+    return opcode, operands
+
+
 def _directive(text: str, label: str, scope: Scope, entry: Entry) -> None:
-    if (registers := re.fullmatch(r"\.reg\s*\.(\w+)\s+([^.]*)", text)) and registers[1] in DTYPES:
+    if (registers := re.fullmatch(r"\.(?:reg|param)\s*\.(\w+)\s+([^.]*)", text)) and registers[1] in DTYPES:
         for name, count in _REGISTER.findall(registers[2]):
             if count:
                 scope.numbered[name] = registers[1], int(count)

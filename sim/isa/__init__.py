@@ -16,6 +16,7 @@ from turnout.sim.isa import (
     cp_async,
     mbarrier,
     mma,
+    printing,
     sync,
     wgmma,
 )
@@ -32,6 +33,7 @@ FAMILIES = (
     cp_async,
     mbarrier,
     mma,
+    printing,
     sync,
     wgmma,
 )
