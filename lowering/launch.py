@@ -8,7 +8,7 @@ from turnout.dsl.ir.expressions import Expr, Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Matmul, Tensor, each
 from turnout.dsl.schedule import Schedule
 from turnout.lowering.facts import Facts
-from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Ring
+from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Buffer, Ring
 from turnout.lowering.spreads import Threads
 from turnout.lowering.targets import RESERVED_BYTES, WARP, WARPGROUP, Target
 
@@ -27,6 +27,7 @@ class Launch:
     source: Source | None
     wgmma: bool = field(init=False)
     rings: list[Ring] = field(default_factory=list)  # those that have barriers
+    buffers: list[Buffer] = field(default_factory=list)
     tickets: Ring | None = None  # carries work items, drawn from the counter, from the producer to the consumers
     transposes: bool = False  # Some of the producer's warps transpose 8-bit operands.
     shared_bytes: int = 0

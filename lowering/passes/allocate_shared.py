@@ -24,6 +24,7 @@ def allocate_shared(launch: Launch) -> None:
         launch.rings.append(launch.tickets)
     lives: dict[Buffer, range] = {}
     _measure(launch.body, lives, 0)
+    launch.buffers = list(lives)
     _place(launch, lives, thrifty=False)
     if launch.shared_bytes > launch.shared_limit:
         for store in each(TmaStore, launch.body):

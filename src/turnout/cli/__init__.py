@@ -10,6 +10,7 @@ import typer
 
 from turnout.cli.compile import compile_bundle
 from turnout.cli.emit import emit
+from turnout.cli.explain import explain
 from turnout.cli.inspect import inspect_bundle
 from turnout.cli.layout import layout
 from turnout.dsl.errors import ArgumentError, Error, LayoutError, VariantError
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command("compile")(compile_bundle)
 app.command()(emit)
+app.command()(explain)
 app.command("inspect")(inspect_bundle)
 app.command(context_settings={"ignore_unknown_options": True})(layout)  # An expression may start with a minus.
 

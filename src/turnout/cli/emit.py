@@ -4,12 +4,10 @@ from typing import Annotated
 
 import typer
 
-from turnout.cli.targets import find_target
-from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, naming
+from turnout.cli.variants import Archs, Disable, Enable, Only, Target, naming, one_variant
 from turnout.dsl.ir.printer import show
 from turnout.dsl.selection import Selection
 from turnout.lowering.build import lower_variant
-from turnout.runtime.manifest import label
 
 
 def emit(
@@ -24,12 +22,7 @@ def emit(
 
     An axis that is left open takes its first value, and the architecture the latest.
     """
-    variants = Variants(find_target(target), Selection(arch or (), only or (), disable or (), enable or ()))
-    variants.selected.sort(key=lambda variant: -variant[0].value)
-    program, choice = next(iter(variants))
-    if len(variants.selected) > 1:
-        chosen = label(program.arch, choice)
-        typer.echo(f"Showing {chosen}; choose another variant with --arch and --only", err=True)
+    program, choice = one_variant(target, Selection(arch or (), only or (), disable or (), enable or ()))
     if ir:
         typer.echo(show(program))
         return

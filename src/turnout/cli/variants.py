@@ -1,4 +1,4 @@
-"""What `compile` and `emit` share: the options that select variants, and tracing and lowering those."""
+"""What `compile`, `emit` and `explain` share: the options that select variants, and tracing and lowering those."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
@@ -63,3 +64,13 @@ class Variants:
                 yield program, choice
         if sum(map(len, self.ruled_out.values())) == len(self.selected):
             raise VariantError(f"{self.definition.name} rules out every selected variant: {'; '.join(self.ruled_out)}")
+
+
+def one_variant(target: str, selection: Selection) -> tuple[Program, Choice]:
+    """The first selected variant of the latest architecture. If there was a choice, standard error says so."""
+    variants = Variants(find_target(target), selection)
+    variants.selected.sort(key=lambda variant: -variant[0].value)
+    program, choice = next(iter(variants))
+    if len(variants.selected) > 1:
+        typer.echo(f"Showing {label(program.arch, choice)}; choose another variant with --arch and --only", err=True)
+    return program, choice
