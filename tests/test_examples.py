@@ -1,9 +1,12 @@
 """Each example runs as a user would run it."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -34,3 +37,16 @@ def test_three_branches(tmp_path):
     rows = re.findall(r"(sm\d+) on the \w+: matmul (\S+), attention (\S+)", run("three_branches.py", tmp_path).stdout)
     assert [arch for arch, *_ in rows] == ["sm80", "sm86", "sm90"]
     assert all(0 < float(error) < 5e-3 for _, *errors in rows for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("fused_gemm.py", "linear_gelu matches NumPy\nswiglu matches NumPy\n"),
+        ("grouped_gemm.py", "263 tokens through 5 experts match NumPy\n"),
+        ("custom_attention.py", "ALiBi in 3 documents matches NumPy\n"),
+    ],
+)
+def test_the_kernels_that_a_user_writes_next(name, output, arch, capsys):
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert capsys.readouterr().out == output
