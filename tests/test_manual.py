@@ -1,4 +1,4 @@
-"""The kernels in the README and the language page run as they are printed, and the pages' links lead somewhere."""
+"""The kernels in the README and the manual run as they are printed, and the pages' links lead somewhere."""
 
 import re
 import runpy
@@ -28,6 +28,13 @@ def test_the_language_page_s_kernel(tmp_path, backend):
     y = np.empty_like(x)
     first_example("docs/language.md", tmp_path)["normalise"](x, y)
     np.testing.assert_allclose(y, x / np.linalg.norm(x.astype(float), axis=1, keepdims=True), rtol=1e-3, atol=1e-6)
+
+
+def test_the_tutorial_from_top_to_bottom(tmp_path, arch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    assert [block.count("assert ") for block in blocks] == [1] * 5
+    (tmp_path / "tutorial.py").write_text("\n\n".join(blocks))
+    runpy.run_path(str(tmp_path / "tutorial.py"))
 
 
 def test_links():
