@@ -157,7 +157,7 @@ def _without_parameters(opcode: str, operands: list[str], scope: Scope) -> tuple
 
 
 def _directive(text: str, label: str, scope: Scope, entry: Entry) -> None:
-    if (registers := re.fullmatch(r"\.(?:reg|param)\s*\.(\w+)\s+([^.]*)", text)) and registers[1] in DTYPES:
+    if (registers := re.fullmatch(r"\.(?:reg|param)\s*\.(\w+)\s+([^.[]*)", text)) and registers[1] in DTYPES:
         for name, count in _REGISTER.findall(registers[2]):
             if count:
                 scope.numbered[name] = registers[1], int(count)

@@ -89,7 +89,7 @@ def test_the_verdict(load, rounds, fault, passed, text):
         (90, ["--bundle", ""], "name a bundle"),
         (90, ["--bundle", "nowhere"], "is not a bundle"),
         (90, ["--reference", "nowhere"], "run its build.py first"),
-        (90, ["--json", "nowhere/speed.json"], "No such file"),
+        (90, ["--kernel", "gemm", "--json", "nowhere/speed.json"], "No such file"),
         (90, ["--kernel", "attention"], "needs mask=none"),
     ],
 )
