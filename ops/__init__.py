@@ -15,11 +15,15 @@ from turnout.ops._attention import (
     get_scheduler_metadata,
 )
 from turnout.ops._attention_combine import flash_attn_combine
+from turnout.ops._custom import custom_op
 from turnout.ops._mamba import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
 from turnout.ops._matmul import matmul
 from turnout.ops._rows import layer_norm, rms_norm, softmax
+from turnout.ops._sdpa import scaled_dot_product_attention
+from turnout.ops._transformers import register_with_transformers
 
 __all__ = [
+    "custom_op",
     "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
@@ -29,7 +33,9 @@ __all__ = [
     "layer_norm",
     "mamba_chunk_scan_combined",
     "matmul",
+    "register_with_transformers",
     "rms_norm",
+    "scaled_dot_product_attention",
     "selective_scan_fn",
     "selective_state_update",
     "softmax",

@@ -1,33 +1,88 @@
-"""From checked arguments to one call of the attention kernel: copies, outputs and working memory."""
+"""From checked arguments, through two operators, to the attention kernel: copies, outputs and working memory."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from turnout.dsl.errors import UnsupportedError
 from turnout.kernels.attention import attention
+from turnout.ops import _attention_gradients
 from turnout.ops._attention_options import Options
 from turnout.ops._attention_splits import choose_splits
-from turnout.ops._attention_tensors import FP8, Tensors, checked
-from turnout.ops._tensors import forward_only, is_readable, readable
+from turnout.ops._attention_tensors import FP8, Tensors, check_cache_rows, checked
+from turnout.ops._library import Operator, autocast, differentiate
+from turnout.ops._tensors import is_readable, padded, readable
 
 
 def attend(
     function: str, tensors: Tensors, options: Options, interleaved: bool = True, shows_parts: bool = False
 ) -> tuple[Tensor, ...]:
-    """The output and the log-sum-exp. With `shows_parts` each split's own follow, and are empty if there is one."""
+    """The output and the log-sum-exp. Over a cache each split's own follow, empty unless `shows_parts` and split."""
+    if not tensors.is_cache:
+        q, k, v = autocast(*tensors[:3])
+        tensors = tensors if q is tensors.q and k is tensors.k and v is tensors.v else Tensors(q, k, v, *tensors[3:])
     t = checked(function, tensors)
-    inputs = [x for x in (t.q, t.k, t.v, t.new_k, t.new_v) if x is not None]
-    return forward_only(function, lambda: _attend(t, options, interleaved, shows_parts), *inputs)  # type: ignore[no-any-return]
+    if t.is_cache:
+        return _over_cache(*t[:-1], *options, interleaved, shows_parts)  # type: ignore[no-any-return]
+    if hasattr(t.q, "placements"):  # A DTensor. Its package is slow to import, so the rules wait until now.
+        import turnout.ops._attention_sharding  # noqa: F401
+    return _plain(*t[:10], *options)  # type: ignore[no-any-return]
 
 
-def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) -> tuple[Tensor, ...]:
+def _run_plain(
+    q: Tensor, k: Tensor, v: Tensor, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None,
+    cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None,
+    scale: float | None, left: int, right: int, chunk: int, cap: float, splits: int, pack_gqa: bool | None, margin: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    tensors = Tensors(q, k, v, q_descale, k_descale, v_descale, cu_q, cu_k, used_q, used_k)
+    return _attend(tensors, Options(scale, left, right, chunk, cap, splits, pack_gqa, margin), True, False)[:2]
+
+
+def _run_over_cache(
+    q: Tensor, k: Tensor, v: Tensor, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None,
+    cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None,
+    rows: Tensor | None, leftpad: Tensor | None, pages: Tensor | None, new_k: Tensor | None, new_v: Tensor | None,
+    cu_new: Tensor | None, cos: Tensor | None, sin: Tensor | None, rotary_at: Tensor | None,
+    scale: float | None, left: int, right: int, chunk: int, cap: float, splits: int, pack_gqa: bool | None, margin: int,
+    interleaved: bool, shows_parts: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    places = cu_q, cu_k, used_q, used_k, rows, leftpad, pages
+    t = Tensors(q, k, v, q_descale, k_descale, v_descale, *places, new_k, new_v, cu_new, cos, sin, rotary_at, True)
+    check_cache_rows("flash_attn_with_kvcache", t)
+    options = Options(scale, left, right, chunk, cap, splits, pack_gqa, margin)
+    out, lse, parts = _attend(t, options, interleaved, shows_parts)
+    out_parts, lse_parts = parts if shows_parts and parts else (lse.new_empty(0), lse.new_empty(0))
+    return out, lse, out_parts, lse_parts
+
+
+def _results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    *rows, seq_q, heads, _width = q.shape
+    out = q.new_empty(q.shape, dtype=torch.bfloat16 if q.dtype is FP8 else q.dtype)
+    return out, q.new_empty((*rows, heads, seq_q), dtype=torch.float32)
+
+
+def _results_over_cache(*arguments: Any) -> tuple[Tensor, ...]:
+    t, options, shows_parts = Tensors(*arguments[:19]), Options(*arguments[19:-2]), arguments[-1]
+    if shows_parts and not options.splits:
+        raise UnsupportedError("flash_attn_with_kvcache: to be compiled, return_softmax_lse needs num_splits above 0")
+    out, lse = _results(t.q)
+    splits = options.splits if shows_parts and t.q.numel() and t.batch and t.room and t.k.numel() else 1
+    shapes = [(splits, *lse.shape, padded(t.q.shape[-1], t.q.dtype)), (splits, *lse.shape)]
+    return out, lse, *(lse.new_empty(shape if splits > 1 else 0) for shape in shapes)
+
+
+_plain = Operator("flash_attn", _run_plain, _results)
+differentiate(_plain.op, _attention_gradients.gradients, _attention_gradients.kept)
+_over_cache = Operator("flash_attn_with_kvcache", _run_over_cache, _results_over_cache, mutates=("k", "v"))
+
+
+def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
     d = t.q.shape[-1]
     scale = d**-0.5 if options.scale is None else options.scale
     q = readable(t.q if scale >= 0 else _negated(t.q))  # The kernel takes each row's maximum before it scales.
-    *rows, seq_q, heads, width = q.shape
-    out = q.new_empty(q.shape, dtype=torch.bfloat16 if q.dtype is FP8 else q.dtype)
-    lse = q.new_empty((*rows, heads, seq_q), dtype=torch.float32)
+    (out, lse), (*rows, _, _, width) = _results(q), q.shape
     parts: list[Tensor] = []
     if not (t.batch and t.room and t.k.numel() and (q.numel() or t.new_k is not None)):
         out.zero_(), lse.fill_(-math.inf)
@@ -40,8 +95,7 @@ def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) 
             _launch(t, options, q, out, lse, abs(scale), interleaved, parts)
         else:
             _launch(t, options, q[None], out[None], lse[None], abs(scale), interleaved, [x[:, None] for x in parts])
-    results = out if d == width else out[..., :d].contiguous(), lse
-    return (*results, *(parts or (lse.new_empty(0), lse.new_empty(0)))) if shows_parts else results
+    return out if d == width else out[..., :d].contiguous(), lse, parts
 
 
 def _launch(

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 from turnout.kernels.attention_combine import attention_combine
-from turnout.ops._tensors import HALVES, check_devices, check_tensor, copied, forward_only, is_readable, padded
+from turnout.ops._library import Operator
+from turnout.ops._tensors import HALVES, check_devices, check_tensor, copied, is_readable, padded
 
 FLOATS = (torch.float32, *HALVES)
 
@@ -32,7 +33,32 @@ def flash_attn_combine(
     dtype = out_dtype or (out_partial if out is None else out).dtype
     if dtype not in FLOATS or (out is not None and out.dtype is not dtype):
         raise ArgumentTypeError(f"{name}: out_dtype must be float32, float16 or bfloat16, and that of out, not {dtype}")
-    return forward_only(name, lambda: _combine(out_partial, lse_partial, out, dtype), out_partial, lse_partial)  # type: ignore[no-any-return]
+    if out is None:
+        return _merged(out_partial, lse_partial, dtype)  # type: ignore[no-any-return]
+    if torch.is_grad_enabled() and (out_partial.requires_grad or lse_partial.requires_grad):
+        result, lse = _merged(out_partial, lse_partial, dtype)  # Autograd must see where `out` came from.
+        return out.copy_(result), lse
+    return out, _merged_into(out_partial, lse_partial, out)
+
+
+def _run(parts: Tensor, levels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _combine(parts, levels, None, dtype)
+
+
+def _run_into(parts: Tensor, levels: Tensor, out: Tensor) -> Tensor:
+    return _combine(parts, levels, out, out.dtype)[1]
+
+
+def _lse(parts: Tensor, levels: Tensor, *_: object) -> Tensor:
+    return levels.new_empty(levels.shape[1:], dtype=torch.float32)
+
+
+def _results(parts: Tensor, levels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return parts.new_empty(parts.shape[1:], dtype=dtype), _lse(parts, levels)
+
+
+_merged = Operator("flash_attn_combine", _run, _results)
+_merged_into = Operator("flash_attn_combine_into", _run_into, _lse, mutates=("out",))
 
 
 def _combine(parts: Tensor, levels: Tensor, out: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -76,6 +76,15 @@ def checked(function: str, t: Tensors) -> Tensors:
     return t
 
 
+def check_cache_rows(function: str, t: Tensors) -> None:
+    """This reads addresses, so it is for real tensors only."""
+    if t.k.numel() and not (is_readable(t.k, -1) and is_readable(t.v, -1)):
+        raise ArgumentError(
+            f"{function}: a cache is never copied, so its last dimension must be contiguous, and start and end on 16 "
+            f"bytes (the strides are {t.k.stride()} and {t.v.stride()}), but k_cache is {tuple(t.k.shape)}"
+        )
+
+
 def _checked_cache(function: str, t: Tensors) -> Tensors:
     each = ("batch", t.batch)
     rows = each if t.cache_batch_idx is None else ("rows", None)
@@ -124,11 +133,6 @@ def _check_heads(function: str, t: Tensors) -> None:
         fault = f"q's heads must be a multiple of {keys}'s and {values}'s"
     elif not 0 < q_shape[-1] <= max(SIZES):
         fault = f"the head size (axis head_dim) must be from 1 to {max(SIZES)}"
-    elif t.is_cache and k.numel() and not (is_readable(k, -1) and is_readable(v, -1)):
-        fault = (
-            f"a cache is never copied, so its last dimension must be contiguous, and start and end on 16 bytes "
-            f"(the strides are {k.stride()} and {v.stride()})"
-        )
     else:
         return
     shapes = f"q is {q_shape}, {keys} {k_shape} and {values} {v_shape}"

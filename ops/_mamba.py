@@ -8,18 +8,15 @@ from typing import Any
 import torch
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from turnout.kernels import mamba_chunk_scan, mamba_selective_scan, mamba_state_update
+from turnout.kernels import mamba_selective_scan
+from turnout.ops import _mamba_calls as calls
+from turnout.ops._library import autocast
 from turnout.ops._shapes import check_shapes
 from turnout.ops._tensors import (
     FLOATS,
     check_devices,
     check_floats,
     check_tensor,
-    copied,
-    forward_only,
-    of_one_dtype,
-    padded,
-    readable,
 )
 
 Tensor = torch.Tensor
@@ -50,6 +47,7 @@ def mamba_chunk_scan_combined(
     `chunk_size` is checked and changes nothing: the kernel has a chunk length of its own.
     """
     name = "mamba_chunk_scan_combined"
+    (x,) = autocast(x)
     optional = {"D": D, "z": z, "dt_bias": dt_bias, "initial_states": initial_states}
     given = check_floats(name, {"x": x, "dt": dt, "A": A, "B": B, "C": C}, optional)
     if x.dtype == torch.float32:
@@ -59,7 +57,7 @@ def mamba_chunk_scan_combined(
     shapes = {"x": tokens, "z": tokens, "dt": "batch time heads", "B": mixer, "C": mixer, "D": "heads | heads p"}
     shapes |= {"A": "heads", "dt_bias": "heads", "initial_states": "starts heads p n", "seq_idx": "batch time"}
     sizes = _sizes(name, given | indices, shapes | {"cu_seqlens": "edges"})
-    (batch, _, heads, p), n, sequences = x.shape, sizes["n"], sizes.get("edges", 1) - 1
+    batch, sequences = x.shape[0], sizes.get("edges", 1) - 1
     if not isinstance(chunk_size, numbers.Integral) or chunk_size < 1:
         raise ArgumentError(f"{name}: chunk_size must be a positive integer, not {chunk_size!r}")
     if not hasattr(dt_limit, "__len__") or len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
@@ -74,24 +72,10 @@ def mamba_chunk_scan_combined(
         wanted = f"{batch}, one for each row" + f", or {sequences}, one for each sequence" * (sequences > 1)
         raise ArgumentError(f"{name}: initial_states has {sizes['starts']} states, but must have {wanted}")
 
-    def run() -> Any:
-        state = (heads, padded(p, x.dtype), padded(n, x.dtype))
-        xs, bs, cs, zs = (None if each is None else readable(each.to(x.dtype)) for each in (x, B, C, z))
-        out = x.new_empty((*x.shape[:3], state[1]))
-        final, ends = (
-            x.new_empty((count, *state), dtype=torch.float32) if wanted else None
-            for count, wanted in ((batch, return_final_states), (sequences, return_varlen_states))
-        )
-        skip = None if D is None else _grown((D if D.dim() == 2 else D[:, None]).expand(heads, p), state[:2])
-        initial = None if initial_states is None else readable(_grown(initial_states.float(), state))
-        extras = (indices.get("seq_idx"), indices.get("cu_seqlens"), initial, final, ends, dt_softplus, *dt_limit)
-        mamba_chunk_scan.mamba_chunk_scan(xs, dt, A.float(), bs, cs, out, skip, zs, dt_bias, *extras)
-        results = [out[..., :p].contiguous()]
-        results += [] if final is None else [final[..., :p, :n].contiguous()]
-        results += [] if ends is None else [ends[..., :p, :n].to(state_dtype or C.dtype).contiguous()]
-        return tuple(results) if len(results) > 1 else results[0]
-
-    return forward_only(name, run, *given.values())
+    tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, indices.get("seq_idx"), indices.get("cu_seqlens"))
+    wanted = bool(return_final_states), (state_dtype or C.dtype) if return_varlen_states else None
+    results = calls.chunk_scan(*tensors, bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), *wanted)
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def selective_scan_fn(
@@ -115,23 +99,9 @@ def selective_scan_fn(
     )
     shapes = dict.fromkeys(("u", "delta", "z"), "batch channels time") | {"D": "channels", "delta_bias": "channels"}
     shapes |= {mixer: f"channels n | batch n time | batch {mixer}_groups n time" for mixer in "BC"}
-    n, (batch, channels, time) = _sizes(name, given, shapes | {"A": "channels n"})["n"], u.shape
-
-    def mixer(tensor: Any) -> Tensor:
-        if tensor.dim() == 2:
-            return tensor[None, :, :, None].expand(batch, channels, n, time)  # type: ignore[no-any-return]
-        return readable(tensor if tensor.dim() == 4 else tensor[:, None])
-
-    def run() -> Any:
-        us, deltas, zs = (x if x is None or x.stride(2) == 1 else x.contiguous() for x in of_one_dtype(u, delta, z))
-        out = us.new_empty(u.shape)
-        final = u.new_empty((batch, channels, n), dtype=torch.float32) if return_last_state else None
-        if channels:
-            extras = (D, zs, delta_bias, final, delta_softplus)
-            mamba_selective_scan.selective_scan(us, deltas, A.float(), *map(mixer, of_one_dtype(B, C)), out, *extras)
-        return out.to(u.dtype) if final is None else (out.to(u.dtype), final)
-
-    return forward_only(name, run, *given.values())
+    _sizes(name, given, shapes | {"A": "channels n"})
+    results = calls.scan(u, delta, A, B, C, D, z, delta_bias, bool(delta_softplus), bool(return_last_state))
+    return tuple(results) if return_last_state else results[0]
 
 
 def selective_state_update(
@@ -160,21 +130,8 @@ def selective_state_update(
     }
     shapes |= dict.fromkeys(("x", "dt", "z"), f"batch {heads} p") | dict.fromkeys(("D", "dt_bias"), f"{heads} p")
     _sizes(name, given | indices, shapes | dict.fromkeys("BC", "batch n | batch groups n"))
-
-    def with_heads(tensor: Any, at: int = 1) -> Any:
-        return tensor if heads or tensor is None else tensor.unsqueeze(at)
-
-    def run() -> Tensor:
-        xs, zs = of_one_dtype(x, z)
-        out: Tensor = xs.new_empty(x.shape)
-        mixers = [each if each.dim() == 3 else each[:, None] for each in of_one_dtype(B, C)]
-        first = (*map(with_heads, (state, xs, dt)), with_heads(A.float(), 0), *mixers, with_heads(out))
-        extras = (with_heads(D, 0), with_heads(zs), with_heads(dt_bias, 0), indices.get("state_batch_indices"))
-        mamba_state_update.selective_state_update(*first, *extras, dt_softplus)
-        torch.autograd.graph.increment_version(state)
-        return out.to(x.dtype)
-
-    return forward_only(name, run, *given.values())  # type: ignore[no-any-return]
+    slots = indices.get("state_batch_indices")
+    return calls.update(state, x, dt, A, B, C, D, z, dt_bias, slots, bool(dt_softplus))  # type: ignore[no-any-return]
 
 
 def _indices(function: str, beside: Tensor, **tensors: Tensor | None) -> dict[str, Tensor]:
@@ -190,8 +147,3 @@ def _sizes(function: str, tensors: Mapping[str, Tensor], shapes: Mapping[str, st
     if sizes["n"] > MAX_STATES:
         raise ArgumentError(f"{function}: the state size is {sizes['n']}, and the limit is {MAX_STATES}")
     return sizes
-
-
-def _grown(tensor: Tensor, last: tuple[int, ...]) -> Tensor:
-    """The tensor, or a copy with zeros that make its last dimensions these."""
-    return tensor if tensor.shape[-len(last) :] == last else copied(tensor, (*tensor.shape[: -len(last)], *last))

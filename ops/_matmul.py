@@ -1,22 +1,26 @@
 """`matmul`, over the gemm kernel."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from turnout.dsl.errors import ArgumentError
 from turnout.kernels.gemm import gemm
-from turnout.ops._tensors import HALVES, check_alike, copied, forward_only, is_readable, padded
+from turnout.ops._library import Operator, autocast, differentiate
+from turnout.ops._tensors import HALVES, check_alike, copied, is_readable, padded
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`a @ b` for float16 or bfloat16, accumulated in float32. `a` is (..., m, k) and `b` is (k, n)."""
+    a, b = autocast(a, b)
     check_alike("matmul", HALVES, a=a, b=b)
     if a.dim() < 2 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
         raise ArgumentError(
             f"matmul: the shapes must be (..., m, k) and (k, n), not {tuple(a.shape)} and {tuple(b.shape)}"
         )
-    return forward_only("matmul", lambda: _matmul(a, b), a, b)  # type: ignore[no-any-return]
+    return _operator(a, b)  # type: ignore[no-any-return]
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -43,3 +47,18 @@ def _operand(operand: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
     if operand.stride(0) == 1 and padded(shape[0], operand.dtype) == shape[0]:  # A copy in its own order is the faster.
         return copied(operand.T, shape[::-1]).T
     return copied(operand, shape)
+
+
+def _gradients(needed: Sequence[bool], given: Sequence[torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> Any:
+    """A column-major `b`, such as a transposed weight, gets its gradient in its own order."""
+    (dc,), da, db = given, None, None
+    if needed[0]:
+        da = _operator(dc, b.T)
+    if needed[1]:
+        a, dc = a.flatten(0, -2), dc.flatten(0, -2)
+        db = _operator(a.T, dc) if b.is_contiguous() else _operator(dc.T, a).T
+    return da, db
+
+
+_operator = Operator("matmul", _matmul, lambda a, b: a.new_empty((*a.shape[:-1], b.shape[1])))
+differentiate(_operator.op, _gradients, lambda inputs, output: inputs)

@@ -1,71 +1,65 @@
 """`softmax`, `rms_norm` and `layer_norm`, over the row kernels."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from turnout import Kernel
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 from turnout.kernels import norms, rows
 from turnout.kernels import softmax as softmaxes
-from turnout.ops._tensors import FLOATS, check_floats, check_tensor, forward_only, of_one_dtype
+from turnout.ops._library import Operator, differentiate
+from turnout.ops._rows_gradients import norm_backward, softmax_backward
+from turnout.ops._tensors import FLOATS, as_rows, check_floats, check_tensor, of_one_dtype
 
 MAX_ROW = max(rows.SHAPES)
 
 
-def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """Softmax along `dim`, computed in float32."""
     check_tensor("softmax", "x", x, FLOATS)
     if not isinstance(dim, numbers.Integral) or not -x.dim() <= dim < x.dim():
         raise ArgumentError(f"softmax: x has shape {tuple(x.shape)}, and so no dimension {dim!r}")
 
-    def run() -> torch.Tensor:
-        is_last = dim in (-1, x.dim() - 1)
-        moved = x if is_last else x.movedim(dim, -1)
-        out = moved.new_empty(moved.shape)
-        if out.numel():
-            softmaxes.softmax(_as_rows("softmax", moved), out.view(-1, out.shape[-1]))
-        return out if is_last else out.movedim(-1, dim).contiguous()
-
-    return forward_only("softmax", run, x)
+    _check_length("softmax", x.shape[dim])
+    if dim in (-1, x.dim() - 1):
+        return _softmax(x)
+    return _softmax(x.movedim(dim, -1)).movedim(-1, dim).contiguous()
 
 
 def rms_norm(
-    x: torch.Tensor,
-    weight: torch.Tensor | None = None,
+    x: Tensor,
+    weight: Tensor | None = None,
     eps: float = 1e-6,
     *,
-    residual: torch.Tensor | None = None,
+    residual: Tensor | None = None,
     prenorm: bool = False,
 ) -> Any:
     """`s / sqrt(mean(s * s) + eps) * weight` along the last dimension, where `s` is `x + residual`.
 
     With `prenorm` it returns `(out, s)`, with `s` in the residual's dtype.
     """
-    return _norm(norms.rms_norm, x, eps, residual, prenorm, weight=weight)
+    return _normalised("rms_norm", x, eps, residual, prenorm, weight=weight)
 
 
 def layer_norm(
-    x: torch.Tensor,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    residual: torch.Tensor | None = None,
+    residual: Tensor | None = None,
     prenorm: bool = False,
 ) -> Any:
     """`(s - mean(s)) / sqrt(var(s) + eps) * weight + bias` along the last dimension, where `s` is `x + residual`.
 
     With `prenorm` it returns `(out, s)`, with `s` in the residual's dtype.
     """
-    return _norm(norms.layer_norm, x, eps, residual, prenorm, weight=weight, bias=bias)
+    return _normalised("layer_norm", x, eps, residual, prenorm, weight=weight, bias=bias)
 
 
-def _norm(
-    kernel: Kernel, x: torch.Tensor, eps: float, residual: torch.Tensor | None, prenorm: bool, **vectors: Any
-) -> Any:
-    name = kernel.__name__
+def _normalised(name: str, x: Tensor, eps: float, residual: Tensor | None, prenorm: bool, **vectors: Any) -> Any:
     given = check_floats(name, {"x": x}, {"residual": residual, **vectors})
     if not x.dim():
         raise ArgumentError(f"{name}: x needs a dimension to normalise along")
@@ -73,24 +67,58 @@ def _norm(
         if tensor.shape != (wanted := x.shape[-1:] if what in vectors else x.shape):
             shapes = f"{tuple(tensor.shape)}, but with x of shape {tuple(x.shape)} must have {tuple(wanted)}"
             raise ArgumentError(f"{name}: {what} has shape {shapes}")
-    if not isinstance(eps, numbers.Real):
+    if not isinstance(eps, (float, numbers.Real)):
         raise ArgumentTypeError(f"{name}: eps must be a number, not {type(eps).__name__}")
-
-    def run() -> Any:
-        out, n = x.new_empty(x.shape), x.shape[-1]
-        summed = residual.new_empty(x.shape) if prenorm and residual is not None else None
-        if out.numel():
-            alike = [None if each is None else each.contiguous() for each in of_one_dtype(*vectors.values())]
-            added = [None if each is None else _as_rows(name, each) for each in (residual, summed)]
-            kernel(_as_rows(name, x), out.view(-1, n), eps, *alike, *added)
-        return (out, x if summed is None else summed) if prenorm else out
-
-    return forward_only(name, run, *given.values())
+    _check_length(name, x.shape[-1])
+    sums = bool(prenorm) and residual is not None
+    out, summed = _norm(x, vectors["weight"], vectors.get("bias"), residual, float(eps), name == "layer_norm", sums)
+    return (out, summed if sums else x) if prenorm else out
 
 
-def _as_rows(function: str, x: torch.Tensor) -> torch.Tensor:
-    """A matrix with contiguous rows: a view if there is one."""
-    if x.shape[-1] > MAX_ROW:
-        raise ArgumentError(f"{function}: a row has {x.shape[-1]:,} elements, and the limit is {MAX_ROW:,}")
-    matrix = x.reshape(-1, x.shape[-1]).resolve_neg()
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+def _check_length(function: str, length: int) -> None:
+    if length > MAX_ROW:
+        raise ArgumentError(f"{function}: a row has {length:,} elements, and the limit is {MAX_ROW:,}")
+
+
+def _run_softmax(x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    if out.numel():
+        softmaxes.softmax(as_rows(x), out.view(-1, out.shape[-1]))
+    return out
+
+
+def _norm_results(x: Tensor, weight: Any, bias: Any, residual: Any, eps: Any, centred: Any, sums: bool) -> Any:
+    return x.new_empty(x.shape), residual.new_empty(x.shape) if sums else x.new_empty(0)
+
+
+def _run_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    centred: bool,
+    sums: bool,
+) -> tuple[Tensor, Tensor]:
+    out, summed = _norm_results(x, weight, bias, residual, eps, centred, sums)
+    if out.numel():
+        vectors = [None if each is None else each.contiguous() for each in of_one_dtype(weight, bias)[: 1 + centred]]
+        added = [] if residual is None else [as_rows(residual), *([as_rows(summed)] if sums else [])]
+        (norms.layer_norm if centred else norms.rms_norm)(as_rows(x), out.view(-1, x.shape[-1]), eps, *vectors, *added)
+    return out, summed
+
+
+def _norm_gradients(needed: Sequence[bool], given: Sequence[Tensor], *inputs: Any) -> list[Tensor | None]:
+    *arguments, sums = inputs
+    dx, dresidual, dvectors = norm_backward(*arguments, given[0], given[1] if sums else None)
+    return [
+        dx,
+        *(None if each is None else dvectors[n].to(each.dtype) for n, each in enumerate(inputs[1:3])),
+        dresidual,
+    ]
+
+
+_softmax: Operator = Operator("softmax", _run_softmax, lambda x: x.new_empty(x.shape))
+differentiate(_softmax.op, lambda needed, given, out: [softmax_backward(out, *given)], lambda inputs, out: [out])
+_norm = Operator("norm", _run_norm, _norm_results)
+differentiate(_norm.op, _norm_gradients, lambda inputs, output: inputs)

@@ -1,11 +1,11 @@
 """What the torch functions share: checks that speak of their own arguments, and copies that kernels can read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 
 ROW_BYTES = 16  # what rows are aligned to
 HALVES = (torch.float16, torch.bfloat16)
@@ -84,19 +84,7 @@ def copied(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return copy
 
 
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
-        ctx.function = name
-        return run()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise UnsupportedError(f"turnout.ops.{ctx.function} has no backward pass")
-
-
-def forward_only(name: str, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
-    """Asking for a gradient through the result raises, rather than giving none in silence."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _NoBackward.apply(name, run, *inputs)  # type: ignore[no-untyped-call]
-    return run()
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """A matrix with contiguous rows: a view if there is one."""
+    matrix = x.reshape(-1, x.shape[-1]).resolve_neg()
+    return matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)

@@ -50,3 +50,13 @@ def test_three_branches(tmp_path):
 def test_the_kernels_that_a_user_writes_next(name, output, arch, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert capsys.readouterr().out == output
+
+
+def test_training_follows_torch(monkeypatch, capsys):
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
+    runpy.run_path(str(EXAMPLES / "train_transformer.py"), run_name="__main__")
+    losses = [
+        tuple(map(float, pair)) for pair in re.findall(r"loss (\S+) with Turnout, (\S+)", capsys.readouterr().out)
+    ]
+    assert len(losses) == 12 and losses[-1][0] < losses[0][0] / 2
+    assert all(ours == pytest.approx(theirs, rel=0.01) for ours, theirs in losses)

@@ -1,7 +1,10 @@
 """The callable kernel: one written in this process, or one from a bundle."""
 
+import contextlib
 import functools
 import inspect
+import itertools
+import math
 import os
 import sys
 import warnings
@@ -11,17 +14,19 @@ from typing import Any, overload
 from turnout import _host
 from turnout._interface import describe_interface
 from turnout.dsl.arch import Arch
-from turnout.dsl.declarations import Choice
+from turnout.dsl.declarations import Choice, TensorType
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import BundleError, CompilerError, DeviceError, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.printer import fingerprint
-from turnout.dsl.ir.statements import Program
+from turnout.dsl.ir.statements import Program, stored_tensors
 from turnout.dsl.schedule import Schedule
 from turnout.runtime.arguments import Call
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Dispatcher, Run
 from turnout.runtime.manifest import Interface, label
 from turnout.runtime.settings import bundle_folders
+
+MOST_TRACED = 64  # combinations of axes
 
 
 class Kernel:
@@ -98,6 +103,27 @@ def _rebound(original: Kernel, hooks: dict[str, Any]) -> Kernel:
 
 def definition_of(target: Kernel) -> Definition | None:
     return target._provider.definition if isinstance(target._provider, _FromSource) else None
+
+
+def interface_of(target: Kernel) -> Interface:
+    return target._provider.interface
+
+
+def written_by(target: Kernel) -> set[str]:
+    """The tensors that some variant stores to. Where there are too many variants to trace, all that it may."""
+    provider, axes = target._provider, target._provider.interface.axes
+    roles = {p.name: p.role for p in provider.interface.parameters if isinstance(p, TensorType) and p.role != "In"}
+    unwritten = {name for name, role in roles.items() if role == "InOut"}
+    if isinstance(provider, _FromBundle):
+        unwritten.intersection_update(*(each.only_read for each in provider.bundle.kernels[provider.name].variants))
+    elif math.prod(len(axis.values) for axis in axes.values()) > MOST_TRACED:
+        unwritten.clear()
+    else:
+        for arch, *values in itertools.product(Arch, *(axis.values for axis in axes.values())):
+            with contextlib.suppress(RuledOut):
+                body = provider.definition.trace(arch, dict(zip(axes, values))).body if unwritten else []  # type: ignore[arg-type]
+                unwritten -= {tensor.name for tensor in stored_tensors(body)}
+    return roles.keys() - unwritten
 
 
 def is_shipped(definition: Definition) -> bool:

@@ -99,10 +99,3 @@ def test_bad_arguments(a, b, kind, message):
     with pytest.raises(kind, match=message) as caught:
         ops.matmul(a, b)
     assert isinstance(caught.value, tn.Error)
-
-
-def test_a_gradient_is_refused_rather_than_lost(monkeypatch):
-    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
-    result = ops.matmul(randn(8, 8).requires_grad_(), randn(8, 8))
-    with pytest.raises(tn.Error, match="matmul has no backward pass"):
-        result.sum().backward()

@@ -1,0 +1,19 @@
+"""Attention with a tensor added to its scores, through the score hook."""
+
+from typing import Annotated
+
+import turnout as tn
+from turnout.kernels.attention import attention
+
+BIAS = tn.Switch("bias_dtype", tn.f16, tn.bf16, tn.f32)
+
+
+def biased(
+    score: tn.Tile, batch: tn.Index, head: tn.Tile, query: tn.Tile, key: tn.Tile,
+    *, bias: Annotated[tn.In, BIAS, "rows", "heads", "seq_q", "seq_k", tn.Strides(unit=None)], first_query: tn.i32,
+) -> tn.Tile:  # fmt: skip
+    """`first_query` is the position of the bias's first row: seq_k - seq_q."""
+    return score + tn.load(bias[batch, head, query - first_query, key])
+
+
+attention_biased = attention.bind(score=biased)
