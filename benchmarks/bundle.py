@@ -12,12 +12,14 @@ from turnout._kernel import definition_of
 from turnout.cli.jobs import compile_all
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
+from turnout.kernels.attention_backward import attention_backward
 from turnout.kernels.gemm import gemm
 from turnout.kernels.mamba_chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba_selective_scan import selective_scan
 from turnout.kernels.mamba_state_update import selective_state_update
 from turnout.kernels.norms import layer_norm, rms_norm
 from turnout.kernels.rows import PICKED, SHAPES
+from turnout.kernels.rows_backward import norm_backward, softmax_backward
 from turnout.kernels.softmax import softmax
 from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.manifest import Built
@@ -62,13 +64,21 @@ def tested() -> dict[tn.Kernel, Sets]:
         for arch, width, odd, dtype in ON_CARDS
     ]
     norms = [row | dict.fromkeys(("weight_dtype", "residual_dtype"), row["dtype"]) for row in rows]
+    trained = {"dtype": "bf16", "align": 16, "width": 4096}
+    weighted = trained | {"weight_dtype": "bf16", "residual_dtype": ("none", "bf16")}
     single = {"skip_dtype": "f32", "bias_dtype": "f32", "dtype": "bf16", "mixer_dtype": "bf16"}
     more: dict[tn.Kernel, Sets] = {
         gemm: [{}],
-        attention: [plain, ragged, growing, *pairs],
-        softmax: rows,
-        rms_norm: norms,
-        layer_norm: norms,
+        attention: [plain, ragged, ragged | {"mask": "causal"}, growing, *pairs],
+        attention_backward: [
+            {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},
+            ragged | {"mask": "causal"},
+        ],
+        softmax: [*rows, trained | {"warps": 4}],
+        rms_norm: [*norms, weighted | {"warps": 4}],
+        layer_norm: [*norms, weighted | {"warps": 4}],
+        softmax_backward: [trained],
+        norm_backward: [weighted | {"centred": (False, True)}],
         mamba_chunk_scan: [_MAMBA | {"dt_dtype": "bf16", "state_dim": (64, 128, 256), "packed": (False, True)}],
         selective_scan: [single | {"strided": (False, True)}],
         selective_state_update: [

@@ -1,0 +1,18 @@
+import pytest
+from gradient_problems import check_attention, check_packed, check_rows
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_attention(d, causal, size):
+    check_attention(*size((1100, 1300), (20, 30)), d, size((16, 4), (2, 1)), device="cuda", causal=causal)
+
+
+def test_packed_sequences(size):
+    check_packed([size((1400, 1350), (14, 13)), (0, 9), (5, 0), (20, 7)], 128, gap=3, device="cuda", causal=True)
+
+
+def test_softmax_and_the_norms(size):
+    check_rows(size(5000, 3), 4096, device="cuda")
