@@ -43,6 +43,7 @@ MEASURED: dict[tn.Kernel, Sets] = {
     gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
     attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
     + [_HOPPER | feature for feature in _FEATURES],
+    attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}],
     softmax: _ROWS,
     rms_norm: _NORMS,
     layer_norm: _NORMS,

@@ -19,11 +19,21 @@ from race import race
 from references import References
 from report import Report, Row
 from streaming import rows, scans
+from training import backwards
 
 import turnout as tn
 
-KERNELS = {"attention": attentions, "gemm": gemms, "axes": features, "decoding": decodings, "rows": rows, "scan": scans}
+KERNELS = {
+    "attention": attentions,
+    "gemm": gemms,
+    "axes": features,
+    "decoding": decodings,
+    "rows": rows,
+    "scan": scans,
+    "backward": backwards,
+}
 NEEDS = {"axes": "attention", "decoding": "attention", "rows": "softmax", "scan": "mamba_chunk_scan"}
+NEEDS["backward"] = "attention_backward"
 HOPPER_ONLY = ("axes", "decoding", "rows", "scan")  # Their targets are for an H100.
 
 # The sm80 branch needs 163 KB of shared memory, and PTX loads on later cards only.

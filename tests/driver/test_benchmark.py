@@ -131,3 +131,29 @@ def test_each_axis_and_decoding_is_checked_timed_and_in_the_bundle(load, cards, 
     assert [call.choice for call in needed if call.choice not in built] == []
     for name in AXES:
         assert len({call.choice[name] for call in needed}) > 1, name
+
+
+def test_the_rows_the_scan_and_the_backward_pass_are_checked_and_in_the_bundle(load, cards, monkeypatch):
+    streaming, race, build, needed = load("streaming"), load("race"), load("bundle"), []
+    monkeypatch.setattr(streaming, "ROW_SIZES", [(n, n) for _, n in streaming.ROW_SIZES])
+    monkeypatch.setattr(streaming, "SCANS", [(1, 70, 2, *streaming.SCANS[0][3:])])
+    monkeypatch.setattr(load("problems"), "COPIED_BYTES", 64)
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(race, "_milliseconds", lambda run, flush: 1.0)
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
+    cards(90)
+    monkeypatch.setattr(dispatch, "_card_of", lambda tensors: None)
+    real = dispatch.check_call
+    monkeypatch.setattr(
+        dispatch, "check_call", lambda *given: needed.append((given[0].name, real(*given))) or needed[-1][1]
+    )
+
+    kernels = {kernel.__name__: kernel for kernel in build.MEASURED}
+    for problem in (*streaming.rows(), *streaming.scans(), *load("training").backwards()):
+        results = race.race(problem, [problem.ours(kernels, "sm90"), problem.peers(kernels)[-1]])
+        assert [result.fault for result in results.values()] == [None, None], problem.title
+    assert len({name for name, _ in needed}) == 5
+    for name in {name for name, _ in needed}:
+        built = [choice for _, choice in build.variants(kernels[name], build.MEASURED[kernels[name]])]
+        assert [call.choice for own, call in needed if own == name and call.choice not in built] == []

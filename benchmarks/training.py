@@ -1,0 +1,55 @@
+"""Attention's backward pass, at the forward pass's sizes, beside torch's fused backends."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+import problems
+import torch
+from problems import Attention, Contender, Problem, on_branch, randn, torch_backends
+
+import turnout as tn
+
+
+class Backward:
+    """Its work is five matrix products, however many a contender takes."""
+
+    kernel, tolerance = "backward", 6e-3
+
+    def __init__(self, d: int, causal: bool, length: int) -> None:
+        self.forward = forward = Attention(d, causal, length)
+        self.title, self.work, self.dout = forward.title, 2.5 * forward.work, randn(*forward.q.shape)
+        self.inputs = forward.q, forward.k, forward.v
+        self.outputs = [randn(*x.shape) for x in self.inputs]
+        for result, exact in zip(forward.outputs, forward.exact()):
+            result.copy_(exact)
+
+    def exact(self) -> list[torch.Tensor]:
+        """A head at a time, by autograd."""
+        results, (_, length, heads, _) = [x.double() for x in self.outputs], self.dout.shape
+        hidden = torch.ones((length, length), dtype=torch.bool, device="cuda").triu(1) & self.forward.causal
+        for head in range(heads):
+            q, k, v = (x[:, :, head].double().requires_grad_() for x in self.inputs)
+            out = (q * self.forward.scale @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v
+            for result, gradient in zip(results, torch.autograd.grad(out, (q, k, v), self.dout[:, :, head].double())):
+                result[:, :, head] = gradient
+        return results
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        forward, sums = self.forward, self.forward.lse.new_empty((2, *self.forward.lse.shape))
+        arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.scale)
+        return on_branch(branch, partial(kernels["attention_backward"], *arguments, mask=forward.mask))
+
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+        q, k, v = (x.detach().requires_grad_() for x in self.inputs)
+
+        def backward(peer: Contender) -> Contender:
+            out = cache(peer.run)  # The forward pass runs once, in the check.
+            return replace(peer, run=lambda: torch.autograd.grad(out(), (q, k, v), self.dout, retain_graph=True)[0])  # type: ignore[arg-type]
+
+        return [backward(peer) for peer in torch_backends(q, k, v, self.forward.causal)]
+
+
+def backwards() -> Iterator[Problem]:
+    return (Backward(d, causal, length) for d in (64, 128) for causal in (False, True) for length in problems.LENGTHS)
