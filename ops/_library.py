@@ -75,8 +75,8 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, *arguments: Any) -> Any:
-        ctx.name, results = operator.name, operator.run(*arguments)
-        return tuple(results) if isinstance(results, list) else results
+        ctx.name = operator.name
+        return operator.run(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:

@@ -44,3 +44,8 @@ def backend(request, monkeypatch):
     """Runs a test in the reference interpreter and on both lowerings. sm86 differs from sm80 only in its limits."""
     monkeypatch.setenv("TURNOUT_BACKEND" if request.param == "reference" else "TURNOUT_ARCH", request.param)
     return request.param
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")

@@ -27,11 +27,6 @@ MASKS = [
 ]
 
 
-@pytest.fixture
-def reference(monkeypatch):
-    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
-
-
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 @pytest.mark.parametrize("lengths", [(150, 270), (300, 140)])
 def test_attention_under_every_mask(reference, mask, lengths):

@@ -12,11 +12,6 @@ import turnout as tn
 from turnout import ops
 
 
-@pytest.fixture
-def reference(monkeypatch):
-    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
-
-
 def check(shapes, mask=None, **options):
     q, k, v = randn(*shapes, dtype=torch.bfloat16)
     got = ops.scaled_dot_product_attention(q, k, v, mask, **options)
