@@ -70,15 +70,15 @@ def for_tma(box: Box, facts: Facts) -> Box | None:
     return box.but(windows=(Window(dimension, ZERO, stop),)) if facts.holds(box.origin[dimension] >= 0) else None
 
 
-def tensor_map(box: Box, rows: int, span: int) -> TensorMap:
-    """The descriptor that moves `rows` rows of one panel of a box that `for_tma` gave."""
+def tensor_map(box: Box, rows: int, span: int = 0) -> TensorMap:
+    """The descriptor that moves `rows` rows of a box that `for_tma` gave: one panel of `span` bytes, or whole."""
     tensor = box.tensor
     walked = sorted((n for n in box.dimensions if n is not None), key=lambda n: n != tensor.unit)
     others = [n for n in reversed(range(len(box.origin))) if n not in walked]
     end = next((window.dimension for window in box.windows), None)
     folded = [n for n in others if n != end][-1] if end is not None and len(box.origin) + 2 > TMA_RANK else None
     order = (*walked, *(n for n in others if n != folded))
-    sizes = (span // tensor.dtype.bytes, rows) + (1,) * (len(order) - 2)
+    sizes = (span // tensor.dtype.bytes or box.size(walked[0]), rows) + (1,) * (len(order) - 2)
     return TensorMap(tensor, order, sizes, span if span > VECTOR_BYTES else 0, end, folded)
 
 

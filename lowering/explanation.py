@@ -88,6 +88,8 @@ class _Describer:
                 return f"TMA load of {_box(stmt.tensor_map)} into {stmt.buffer.name}{multicast}"
             case m.TmaStore():
                 return f"stmatrix into {stmt.buffer.name}, then TMA store of {_box(stmt.tensor_map)}"
+            case m.TmaAdd():
+                return f"TMA adds {stmt.tile.name} to {_box(stmt.tensor_map)}"
             case m.Shuffle(bits=bits) if bits:
                 return f"shuffles across {1 << len(bits)} lanes"
             case m.ScanRuns(levels=levels) if count := sum(len(each) for each in levels if isinstance(each, tuple)):
@@ -122,6 +124,8 @@ def _wait(stmt: Stmt) -> str | None:
         case m.AwaitCopies() | m.AwaitMatmuls():
             what = "cp.async" if isinstance(stmt, m.AwaitCopies) else "wgmma"
             return f"for all but the last {stmt.pending} of the {what} groups" if stmt.pending else f"for every {what}"
+        case m.AwaitStaging():
+            return "until TMA has read what was staged"
         case m.Barrier():
             return "at a barrier"
         case m.Turn(take=True):

@@ -154,7 +154,8 @@ class Facts:
             return _Atom(lower, upper, math.gcd(self._divisor(a), self._divisor(b)))
         if op in ("floordiv", "udiv") and by > 0:
             share = Fraction(1, by)
-            return _Atom([[_combine({0: share - 1}, a, share)]], [[_combine({}, a, share)]])
+            signed: list[list[Form]] = [[{}]] if self._prove(a) else []
+            return _Atom([[_combine({0: share - 1}, a, share)], *signed], [[_combine({}, a, share)]])
         if op in ("floordiv", "udiv") and self._prove(a) and self._prove(_combine(b, {0: -1})):
             return _Atom([[{}]], [[a]])
         if op in ("mod", "umod") and self._prove(_combine(b, {0: -1})):

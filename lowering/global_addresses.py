@@ -74,9 +74,7 @@ class GlobalAddresses:
         """Tests an edge only if the box is not provably inside it."""
         whole = box.inside
         each_vector: Expr = TRUE
-        edges: list[tuple[int, Expr, Expr]] = [(n, ZERO, box.tensor.extents[n]) for n in dimensions]
-        edges += [(w.dimension, w.start, w.stop) for w in box.windows if w.dimension in dimensions]
-        for dimension, start, stop in edges:
+        for dimension, start, stop in _edges(box, dimensions):
             first, last = box.origin[dimension], boxes.last_coordinate(box, dimension)
             for edge, op, extreme in ((start, "ge", first), (stop, "lt", last)):
                 if self.facts.holds(apply(op, extreme, edge)):
@@ -86,3 +84,16 @@ class GlobalAddresses:
                 else:
                     each_vector &= apply(op, static[dimension], edge - first - own[dimension])
         return whole & each_vector
+
+    def is_whole(self, box: Box) -> Expr:
+        """Whether every element of a dense box exists."""
+        whole = box.inside
+        for dimension, start, stop in _edges(box, range(len(box.origin))):
+            for test in (box.origin[dimension] >= start, boxes.last_coordinate(box, dimension) < stop):
+                whole &= TRUE if self.facts.holds(test) else test
+        return whole
+
+
+def _edges(box: Box, dimensions: Sequence[int]) -> list[tuple[int, Expr, Expr]]:
+    edges: list[tuple[int, Expr, Expr]] = [(n, ZERO, box.tensor.extents[n]) for n in dimensions]
+    return edges + [(w.dimension, w.start, w.stop) for w in box.windows if w.dimension in dimensions]

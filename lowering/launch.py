@@ -26,6 +26,7 @@ class Launch:
     body: Block
     source: Source | None
     wgmma: bool = field(init=False)
+    heights: set[int] = field(init=False)  # the rows of its matmuls
     rings: list[Ring] = field(default_factory=list)  # those that have barriers
     buffers: list[Buffer] = field(default_factory=list)
     tickets: Ring | None = None  # carries work items, drawn from the counter, from the producer to the consumers
@@ -36,11 +37,22 @@ class Launch:
 
     def __post_init__(self) -> None:
         # A warpgroup is four warps down the rows. Other shapes use mma.sync, on every target.
-        self.wgmma = self.target.warpgroups and self.schedule.warps[0] % 4 == 0 and bool(each(Matmul, self.body))
+        self.heights = {product.target.shape[0] for product in each(Matmul, self.body)}
+        self.wgmma = self.target.warpgroups and self.schedule.warps[0] % 4 == 0 and bool(self.heights)
 
     @cached_property
     def threads(self) -> Threads:
         return Threads(self.schedule.warps, self.schedule.blocks)
+
+    def for_product(self, rows: int) -> Threads:
+        """The warps as a matmul has them. If another's rows suit them all and its own do not, some take columns."""
+        (down, across), least = self.schedule.warps, 4 if self.wgmma else 1
+        for fewer in range(down, 0, -least) if any(height % (16 * down) == 0 for height in self.heights) else ():
+            if down % fewer == 0 and rows % (16 * fewer) == 0:
+                threads = Threads((fewer, across * down // fewer), self.schedule.blocks)
+                if threads.radices == self.threads.radices:
+                    return threads
+        return self.threads
 
     @property
     def producers(self) -> Threads:

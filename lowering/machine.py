@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from turnout.dsl.core import Layout, Swizzle, SwizzledLayout, coalesce
 from turnout.dsl.dtypes import DType, i32
 from turnout.dsl.ir.expressions import TRUE, ZERO, Apply, Expr, Shape, Source, Value, as_expr
-from turnout.dsl.ir.statements import Box, Node, Region, Stmt, Tensor
+from turnout.dsl.ir.statements import Box, Node, Region, Share, Stmt, Tensor
 from turnout.lowering.spreads import Spread
 
 # Indices that every role has. THREAD counts the role's own threads, through all the blocks that share tiles.
@@ -170,6 +170,13 @@ class Bind(Stmt):
     """Names the tiles that lie in one slot of their buffers."""
 
     target: tuple[Shared, ...]
+    slot: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class ShareInto(Share):
+    """A `Share` whose buffer has several slots, which it fills in turn."""
+
     slot: Expr
 
 
@@ -372,6 +379,20 @@ class TmaStore(Stmt):
     coordinates: tuple[Expr, ...]
     value: Expr
     repeated: bool = False  # An earlier trip's may write the same elements, so it must land first.
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitStaging(Stmt):
+    """A warpgroup waits until TMA has read all that it staged."""
+
+
+@dataclass(frozen=True, eq=False)
+class TmaAdd(Stmt):
+    """Once a warpgroup has staged its part of a tile, adds that to a tensor. Each box is an offset, and its corner."""
+
+    tensor_map: TensorMap
+    tile: Shared
+    boxes: tuple[tuple[Expr, tuple[Expr, ...]], ...]
 
 
 @dataclass(frozen=True, eq=False)

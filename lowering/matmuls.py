@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from turnout.dsl.core import Layout, coalesce, composition
 from turnout.dsl.dtypes import HALVES, e4m3
-from turnout.dsl.ir.expressions import Expr, Shape, rearranged
+from turnout.dsl.ir.expressions import ZERO, Expr, Shape, rearranged
 from turnout.dsl.ir.statements import Matmul
 from turnout.lowering import shared_layouts
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Shared, spreads_of
-from turnout.lowering.spreads import LANE_DIGITS, Spread
+from turnout.lowering.machine import GROUP, Shared, spreads_of
+from turnout.lowering.spreads import LANE_DIGITS, Spread, Threads
 
 STEP = 16  # columns of A in one instruction
-WGMMA_COLUMNS = 256
+GROUP_ROWS, WGMMA_COLUMNS = 64, 256
 TRANSPOSED_BLOCK = 32  # Tiles of bytes are transposed in squares of this size.
 
 
@@ -28,12 +28,30 @@ def fragment_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
 
 
 def accumulator_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
-    return launch.threads.fragment(0, shape[0]), launch.threads.fragment(1, shape[1], blocked=launch.wgmma)
+    threads = launch.for_product(shape[0])
+    return threads.fragment(0, shape[0]), threads.fragment(1, shape[1], blocked=launch.wgmma)
+
+
+def is_accumulator(launch: Launch, tile: Expr) -> bool:
+    """Whether a tile lies as the result of a wgmma would."""
+    if not (launch.wgmma and len(tile.shape) == 2):
+        return False
+    down, across = launch.for_product(tile.shape[0]).warps
+    whole = tile.shape[0] % (16 * down) == 0 and tile.shape[1] % (8 * across) == 0
+    return whole and spreads_of(tile) == accumulator_spreads(launch, tile.shape)
+
+
+def group_corner(launch: Launch, shape: Shape) -> tuple[Expr, Expr]:
+    """The first row and column that a warpgroup holds of an accumulator."""
+    down, across = launch.for_product(shape[0]).warps
+    row, column = (GROUP, ZERO) if across == 1 else (GROUP % (down // 4), GROUP // (down // 4))
+    return row * GROUP_ROWS, column * (shape[1] // across)
 
 
 def operand_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
     """An A operand in registers. Warps that stand side by side each need all its columns."""
-    return launch.threads.fragment(0, shape[0]), launch.threads.fragment(1, shape[1], shared_by_warps=False)
+    threads = launch.for_product(shape[0])
+    return threads.fragment(0, shape[0]), threads.fragment(1, shape[1], shared_by_warps=False)
 
 
 def shared_operand(operand: Expr, side: str) -> tuple[Shared, bool] | None:
@@ -48,7 +66,7 @@ def check(launch: Launch, product: Matmul) -> None:
 
 
 def _shape_fault(launch: Launch, product: Matmul) -> str | None:
-    (m, n), k, warps = product.target.shape, product.a.shape[1], launch.schedule.warps
+    (m, n), k, warps = product.target.shape, product.a.shape[1], launch.for_product(product.a.shape[0]).warps
     instruction = "wgmma" if launch.wgmma else "mma.sync"
     rules = [("m", m, 16 * warps[0]), ("n", n, (8 if launch.wgmma else 16) * warps[1]), ("k", k, STEP)]
     if product.a.dtype is e4m3:
@@ -88,9 +106,9 @@ def _operand_fault(launch: Launch, product: Matmul) -> str | None:
     return None
 
 
-def b_operand_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
+def b_operand_spreads(threads: Threads, shape: Shape) -> tuple[Spread, ...]:
     """A B operand of mma.sync, as (n, k). Lanes hold its rows as they hold A's, and warps share them as C's columns."""
-    threads, (columns, depth) = launch.threads, shape
+    columns, depth = shape
     lanes = {digit: threads.fragment(0, 16, shared_by_warps=False).threads.stride[digit] for digit in threads.lanes}
     apart = 8 * threads.warps[1]
     rows = threads.spread(lanes | threads.strides(threads.warp_digits[1], 8), Layout(columns // apart, apart))

@@ -27,6 +27,7 @@ from turnout.lowering.passes.read_shared import read_shared
 from turnout.lowering.passes.rebuild_indices import rebuild_indices
 from turnout.lowering.passes.relieve_registers import relieve_registers
 from turnout.lowering.passes.reuse_scalars import reuse_scalars
+from turnout.lowering.passes.rotate_shares import rotate_shares
 from turnout.lowering.passes.rotate_stages import rotate_stages
 from turnout.lowering.passes.route_stores import route_stores
 from turnout.lowering.passes.run_ahead import run_ahead
@@ -34,6 +35,7 @@ from turnout.lowering.passes.simplify import simplify
 from turnout.lowering.passes.skip_if_one import skip_if_one
 from turnout.lowering.passes.specialise_warps import specialise_warps
 from turnout.lowering.passes.split_loops import check_splits, split_loops
+from turnout.lowering.passes.stage_additions import stage_additions
 from turnout.lowering.passes.take_turns import take_turns
 from turnout.lowering.passes.weave_operands import weave_operands
 from turnout.lowering.targets import TARGETS
@@ -65,6 +67,8 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     specialise_warps,
     check_registers,
     # Order: the memory, barriers and waits that make the overlap safe.
+    rotate_shares,
+    stage_additions,
     allocate_shared,
     place_barriers,
     place_waits,

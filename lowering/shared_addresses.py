@@ -47,7 +47,10 @@ def shared_address(
     added = []
     for n, stride in enumerate(strides):
         step = steps(shape, n, coalesce(composition(Layout(stride.cosize, size), stride)))
-        if np.any(stride(np.arange(stride.size)) * size & flipped):
+        plain = stride(np.arange(stride.size))
+        if np.any((swizzled := layout.swizzle(plain)) != plain):
+            step = as_expr(buffer.byte_swizzle(step))
+        if np.any(swizzled * size & flipped):
             address, step = address ^ (step & flipped), step & ~flipped
         added.append(step)
     return sum(added, start=address)
@@ -70,5 +73,6 @@ def _static_strides(layout: SwizzledLayout, spreads: tuple[Spread, ...]) -> list
     exact = layout(tuple(at + spread.values(index) for at, spread, index in zip(own, spreads, value)))
     flipped, cheap = _flipped_bits(layout), layout(own)
     for stride, index in zip(strides, value):
-        cheap = (cheap ^ stride(index) & flipped) + (stride(index) & ~flipped)
+        step = layout.swizzle(stride(index))
+        cheap = (cheap ^ step & flipped) + (step & ~flipped)
     return strides if np.all(exact == cheap) else None

@@ -16,7 +16,12 @@ import turnout as tn
 STAGES = ("one", "two", "three")
 
 
-def random_schedule(rng, arch):
+def has_sums(seed):
+    return seed % 4 == 3
+
+
+def random_schedule(seed, arch):
+    rng, sums = random.Random(seed), has_sums(seed)
     warps = rng.choice([(1, 1), (2, 1), (4, 1), (4, 1), (4, 1), (8, 1), (2, 2), (4, 2), (3, 1)])
     tile = (16 * warps[0] * rng.choice([1, 1, 2]), 16 * warps[1] * rng.randint(1, 4), 16 * rng.randint(1, 4))
     first_late = rng.randint(1, 3)
@@ -25,10 +30,15 @@ def random_schedule(rng, arch):
         rng.shuffle(order)
     hopper = arch == tn.sm90 and warps[0] % 4 == 0
     persistent = rng.random() < 0.5
+    slots = {"passed": rng.randint(1, 3)} if sums else {}
+    if sums:
+        tile = (tile[0], 64, rng.choice([32, 64]))
     return tn.Schedule(
         tile=tile,
         warps=warps,
-        depth=rng.choice([1, 2, 3, {"a": rng.randint(1, 3), ...: rng.randint(1, 3)}]),
+        depth=rng.choice([1, 2, 3, {"a": rng.randint(1, 3), ...: rng.randint(1, 3)}])
+        if not sums
+        else slots | {...: rng.randint(1, 2)},
         order=tuple(order) if rng.random() < 0.6 else (),
         turns=rng.choice([("one", "three"), ("one",)])
         if hopper and warps[0] * warps[1] > 4 and rng.random() < 0.4
@@ -46,7 +56,7 @@ def random_kernel(seed):
     a_unit, b_unit, out_unit, out_type = *(kinds.choice([0, 1, 1]) for _ in range(3)), kinds.choice([tn.f16, tn.f32])
     gathers_a, gathers_b, scatters, two_bounds = (kinds.random() < 0.3 for _ in range(4))
 
-    @tn.kernel(schedule=lambda arch: random_schedule(random.Random(seed), arch))
+    @tn.kernel(schedule=lambda arch: random_schedule(seed, arch))
     def fuzzed(
         plan: tn.Schedule,
         a: Annotated[tn.In, tn.f16, "m", "k", tn.Strides(unit=a_unit)],
@@ -55,6 +65,7 @@ def random_kernel(seed):
         rows: Annotated[tn.Out, tn.f32, "blocks", "m"],
         order: Annotated[tn.In, tn.i32, "n"],
         edge: tn.i32,
+        total: Annotated[tn.InOut, tn.f32, "n", "k", tn.Strides(unit=out_unit)],
     ):
         (bm, bn, bk), rng = plan.tile, random.Random(seed + 1)
         sliced, by_item, reverse, split, nested = (rng.random() < p for p in (0.2, 0.4, 0.5, 0.6, 0.2))
@@ -105,6 +116,12 @@ def random_kernel(seed):
                             middle(kind, s, state, step)
                         narrow = tn.clamp(s, -2, 2).to(tn.f16)
                     with tn.stage("three"):
+                        if has_sums(seed):
+                            passed, place = tn.shared(narrow, "passed"), total.tiled(bn, bk)[j, step]
+                            if bk == 64 and reverse:
+                                tn.store(place.permute(1, 0), left_tile(i, step).T @ passed, add=True)
+                            else:
+                                tn.store(place, passed.T @ left_tile(i, step), add=True)
                         if last == 0:
                             acc += s
                         elif last == 1:
@@ -123,7 +140,7 @@ def check(seed, capability):
     """Compares compiled code with the interpreter. A kernel may be refused, at one of its own lines."""
     kernel, (a_unit, b_unit, out_unit, out_type) = random_kernel(seed)
     rng = np.random.default_rng(seed)
-    bm, bn, bk = random_schedule(random.Random(seed), tn.Arch(capability)).tile
+    bm, bn, bk = random_schedule(seed, tn.Arch(capability)).tile
     for trips in (1, 2, 5):
         m, n, k = 2 * bm + 8, 2 * bn - 8, trips * bk - 8
         a = np.asarray(rng.integers(-1, 2, (m, k)), np.float16, order="FC"[a_unit])
@@ -131,14 +148,15 @@ def check(seed, capability):
         order, results = rng.integers(-1, n + 1, n).astype(np.int32), []
         for backend in ("reference", "simulator"):
             out, rows = np.full((m, n), np.nan, out_type, order="FC"[out_unit]), np.full((2, m), np.nan, np.float32)
+            total = np.ones((n, k), np.float32, order="FC"[out_unit])
             with mock.patch.dict(os.environ, TURNOUT_BACKEND=backend, TURNOUT_ARCH=str(capability)):
                 try:
-                    kernel(a, b, out, rows, order, 2)
+                    kernel(a, b, out, rows, order, 2, total)
                 except tn.Error as error:
                     if not (isinstance(error, ValueError) and __file__ in str(error)):
                         raise
                     return f"refused: {error}"
-            results.append((out, rows))
+            results.append((out, rows, total))
         np.testing.assert_equal(results[1], results[0])
         assert not np.isnan(results[0][0]).any()
     return "right"

@@ -2,7 +2,7 @@
 
 from turnout.dsl.core import Layout, concatenate
 from turnout.dsl.dtypes import DType, e4m3
-from turnout.dsl.ir.expressions import ZERO, Expr, apply
+from turnout.dsl.ir.expressions import Expr, apply
 from turnout.dsl.ir.statements import Matmul
 from turnout.lowering import matmuls, shared_layouts
 from turnout.lowering.emit.expressions import TYPES, layout_code
@@ -17,11 +17,11 @@ from turnout.lowering.machine import (
     Mma,
     Shared,
     StoreMatrices,
+    TmaAdd,
     TmaStore,
     TransposeMatrices,
     Unweave,
 )
-from turnout.lowering.passes.route_stores import GROUP_ROWS
 from turnout.lowering.targets import WARPGROUP
 
 FIRST_STORE_BARRIER = 2  # 0 joins the block, and 1 the compute warps.
@@ -71,7 +71,7 @@ class MatrixEmitter:
         self.out.line(f"mma_step({self.mma(stmt.a.dtype)}, {accumulator}, {a}, {b}, {stmt.step})")
 
     def wgmma(self, stmt: Matmul) -> None:
-        down, across = self.launch.schedule.warps
+        down, across = self.launch.for_product(stmt.target.shape[0]).warps
         operands = {side: matmuls.shared_operand(operand, side) for side, operand in (("A", stmt.a), ("B", stmt.b))}
         source = f"warpgroup.OperandSource.{'SMEM' if operands['A'] else 'RMEM'}"
         majors = ", ".join(
@@ -95,8 +95,24 @@ class MatrixEmitter:
         accumulator = f"as_wgmma_accumulator({self.code.name(stmt.target)})"
         self.out.line(f"start_wgmma({mma}, {accumulator}, {', '.join(arguments)}, accumulate={stmt.accumulate})")
 
+    def leader(self) -> str:
+        return self.out.once("is_leader", self.code(apply("eq", THREAD % WARPGROUP, 0)))
+
+    def group_barrier(self) -> str:
+        return self.code(GROUP + FIRST_STORE_BARRIER)
+
+    def tma_add(self, stmt: TmaAdd) -> None:
+        self.out.line(f"show_staging({self.group_barrier()})")
+        with self.out.block(f"if {self.leader()}"):
+            for offset, corner in stmt.boxes:
+                source = self.code(SHARED_BASE + stmt.tile.buffer.offset + offset)
+                at = ", ".join(map(self.code, corner))
+                self.out.line(f"tma_add({source}, {self.out.names(stmt.tensor_map, '')}, [{at}])")
+            self.out.line("cute.arch.cp_async_bulk_commit_group()")
+
     def tma_store(self, stmt: TmaStore) -> None:
-        buffer, tile, (down, across) = stmt.buffer, stmt.value, self.launch.schedule.warps
+        buffer, tile = stmt.buffer, stmt.value
+        down, across = self.launch.for_product(tile.shape[0]).warps
         slots, width = buffer.depth // self.launch.groups, stmt.tensor_map.box[0]
         start = SHARED_BASE + buffer.offset + GROUP * (slots * buffer.slot_bytes)
         atom = f"cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), {TYPES[tile.dtype]})"
@@ -105,16 +121,15 @@ class MatrixEmitter:
             f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({self.tensor(buffer, False, start, slots)})"
         )
         destination = self.out.once(f"{buffer.name}_destination", part)
-        leader = self.out.once("is_leader", self.code(apply("eq", THREAD % WARPGROUP, 0)))
+        leader, barrier = self.leader(), self.group_barrier()
         columns, origin = tile.shape[1] // across, stmt.coordinates
-        group_row, group_column = (GROUP, ZERO) if across == 1 else (GROUP % (down // 4), GROUP // (down // 4))
-        column, row = self.code(origin[0] + group_column * columns), self.code(origin[1] + group_row * GROUP_ROWS)
+        group_row, group_column = matmuls.group_corner(self.launch, tile.shape)
+        column, row = self.code(origin[0] + group_column), self.code(origin[1] + group_row)
         panels, repeats = columns // width, counts_of(tile)[0] // 2
         if stmt.repeated:
             self.out.line("cute.arch.cp_async_bulk_wait_group(0)")
         with self.out.block(f"for panel in cutlass.range_constexpr({panels * repeats})"):
             staged = f"{destination}[None, None, None, panel % {slots}]"
-            barrier = self.code(GROUP + FIRST_STORE_BARRIER)
             self.out.line(f"stage_panel({copy}, {self.code.name(tile)}, panel, {staged}, {slots}, {leader}, {barrier})")
             with self.out.block(f"if {leader}"):
                 row = f"{_plus(row)}panel // {panels} * {16 * down}" if repeats > 1 else row

@@ -10,7 +10,18 @@ from turnout.lowering.emit.prelude import prelude
 from turnout.lowering.emit.roles import emit_role
 from turnout.lowering.emit.writer import Names, comment, identifier, wrap
 from turnout.lowering.launch import BUILT_IN, Launch
-from turnout.lowering.machine import BLOCK, GROUP, SHARED_BASE, THREAD, WARP_INDEX, Role, TensorMap, TmaLoad, TmaStore
+from turnout.lowering.machine import (
+    BLOCK,
+    GROUP,
+    SHARED_BASE,
+    THREAD,
+    WARP_INDEX,
+    Role,
+    TensorMap,
+    TmaAdd,
+    TmaLoad,
+    TmaStore,
+)
 from turnout.lowering.register_budget import register_split
 from turnout.lowering.targets import WARP, WARPGROUP
 
@@ -51,7 +62,7 @@ def emit(launch: Launch, title: str) -> Emitted:
 
 def _needs(launch: Launch, role: Role) -> dict[TensorMap | Value, None]:
     statements = list(walk(role.body))
-    needs: list[TensorMap | Value] = [stmt.tensor_map for stmt in statements if isinstance(stmt, TmaLoad | TmaStore)]
+    needs: list[TensorMap | Value] = [s.tensor_map for s in statements if isinstance(s, TmaLoad | TmaStore | TmaAdd)]
     needs += [value for stmt in statements for value in stmt.reads] + [BLOCK, SHARED_BASE]
     needs += [THREAD] * (len(role.threads) > 1) + [GROUP] * (role.name == "compute" and launch.wgmma)
     if role.name == "produce":

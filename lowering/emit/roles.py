@@ -19,7 +19,7 @@ def emit_role(launch: Launch, role: m.Role, parameters: Names) -> list[str]:
     """The lines of the function's body."""
     emitter = _RoleEmitter(launch, role, Writer(Names(parameters)))
     emitter.block(role.body)
-    if each(m.TmaStore, role.body):
+    if any(isinstance(stmt, m.TmaStore | m.TmaAdd) for stmt in walk(role.body)):
         emitter.out.line("cute.arch.cp_async_bulk_wait_group(0, read=True)")
     return emitter.out.setup + emitter.out.lines
 
@@ -90,6 +90,10 @@ class _RoleEmitter:
                 self.matrices.wgmma(stmt)
             case m.TmaStore():
                 self.matrices.tma_store(stmt)
+            case m.AwaitStaging():
+                line(f"await_staging({self.matrices.leader()}, {self.matrices.group_barrier()})")
+            case m.TmaAdd():
+                self.matrices.tma_add(stmt)
             case m.Commit():
                 line("cute.arch.cp_async_commit_group()")
             case m.AwaitCopies(pending=pending):

@@ -33,6 +33,7 @@ class _Addresser:
         self.launch, self.in_tensor = launch, GlobalAddresses(launch)
         self.fetched: dict[tuple[Expr, Expr], tuple[Expr, bool]] = {}
         self.slots = {tile: bind.slot for bind in each(m.Bind, launch.body) for tile in bind.target}
+        self.slots |= {share.target: share.slot for share in each(m.ShareInto, launch.body)}  # type: ignore[misc]
 
     def access(self, stmt: Stmt, before: Block) -> Stmt | None:
         at = stmt.at
@@ -42,6 +43,10 @@ class _Addresser:
                 return m.LoadVectors(tile, self.in_tensor(access, spreads_of(tile), before), "gmem", stmt.fill, **at)
             case Store(value=tile, access=access):
                 store = m.StoreVectors(self.in_tensor(access, spreads_of(tile), before), tile, "gmem", stmt.add, **at)
+                if stmt.add and access.is_dense and store.addresses.mask.shape:
+                    # ptxas branches around each masked atomic, so a box that is wholly inside takes one branch.
+                    whole, bare = self.in_tensor.is_whole(access), store.but(addresses=store.addresses.but(mask=TRUE))
+                    store = When(TRUE, body=[When(whole, body=[bare]), When(apply("not", whole), body=[store])], **at)
                 return self.once(store, spreads_of(tile))
             case Print(tiles=tiles):
                 return self.once(stmt, spreads_of(tiles[0]) if tiles else ())
@@ -55,7 +60,7 @@ class _Addresser:
             case m.Read(target=tile, value=view):
                 return m.LoadVectors(tile, self.vectors(view, spreads_of(tile), before), "smem", **at)
             case Share(target=shared, value=tile):
-                before.append(m.Bind((shared,), ZERO))  # type: ignore[arg-type]
+                before.append(m.Bind((shared,), getattr(stmt, "slot", ZERO)))  # type: ignore[arg-type]
                 has_stmatrix = self.launch.target.warpgroups and self.launch.schedule.blocks == 1
                 if has_stmatrix and matmuls.moves_as_matrices(tile, shared):
                     store = m.StoreMatrices(*self.matrices(shared, tile, before), tile, **at)

@@ -22,14 +22,8 @@ def allocate_shared(launch: Launch) -> None:
         readers = sum(len(role.threads) for role in each(Role, launch.body) if len(role.threads) > 1)
         launch.tickets = Ring("ticket", TICKET_DEPTH, "tma", readers=readers)
         launch.rings.append(launch.tickets)
-    lives: dict[Buffer, range] = {}
-    _measure(launch.body, lives, 0)
+    lives = _allocate(launch, launch.body)
     launch.buffers = list(lives)
-    _place(launch, lives, thrifty=False)
-    if launch.shared_bytes > launch.shared_limit:
-        for store in each(TmaStore, launch.body):
-            store.buffer.depth = launch.groups
-        _place(launch, lives, thrifty=True)
     if launch.shared_bytes > launch.shared_limit:
         listed = ", ".join(f"{buffer.name} {buffer.depth} x {buffer.slot_bytes:,}" for buffer in lives)
         crowd = f" with resident={launch.schedule.resident}" * (launch.schedule.resident > 1)
@@ -38,6 +32,26 @@ def allocate_shared(launch: Launch) -> None:
             f"{launch.shared_limit:,}{crowd}. Give the schedule a smaller tile or a smaller depth",
             max(lives, key=lambda buffer: buffer.bytes).source,
         )
+
+
+def fits(launch: Launch, body: Block) -> bool:
+    """Whether the launch could have this body. It leaves each buffer as deep as it was."""
+    depths = {store.buffer: store.buffer.depth for store in each(TmaStore, body)}
+    _allocate(launch, body)
+    for buffer, depth in depths.items():
+        buffer.depth = depth
+    return launch.shared_bytes + 3 * BARRIER_BYTES * TICKET_DEPTH * launch.schedule.balance <= launch.shared_limit
+
+
+def _allocate(launch: Launch, body: Block) -> dict[Buffer, range]:
+    lives: dict[Buffer, range] = {}
+    _measure(body, lives, 0)
+    _place(launch, lives, thrifty=False)
+    if launch.shared_bytes > launch.shared_limit:
+        for store in each(TmaStore, body):
+            store.buffer.depth = launch.groups
+        _place(launch, lives, thrifty=True)
+    return lives
 
 
 def _measure(block: Block, lives: dict[Buffer, range], clock: int) -> int:

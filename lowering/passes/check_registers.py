@@ -36,7 +36,8 @@ def check_registers(launch: Launch) -> None:
                 stmt.source,
             )
     for product in each(Matmul, launch.body):
-        columns, share = product.target.shape[1] // plan.warps[1], register_budget.at_entry(launch)
+        (m, n), share = product.target.shape, register_budget.at_entry(launch)
+        columns = n // launch.for_product(m).warps[1]
         if (needed := columns // 2 + BESIDE_A_WGMMA + 4 * isinstance(product.a, Registers)) > share:
             raise launch.refuse(
                 f"a wgmma of {columns} columns needs {needed} registers in each thread, and with {cause} threads "

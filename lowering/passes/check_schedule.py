@@ -27,10 +27,9 @@ def check_schedule(program: Program, target: Target) -> None:
 def _check(plan: Schedule, launches: list[Tiles], target: Target) -> None:
     source = launches[0].source
     stages = {stmt.stage for stmt in walk(launches) if stmt.stage}
-    loads = {stmt.name for stmt in each(Load, launches)}
-    tiles = loads | {stmt.name for stmt in each(Share, launches)}
+    tiles = {stmt.name for stmt in walk(launches) if isinstance(stmt, Load | Share)}
     named: list[tuple[str, Iterable[object], set[str], str]] = [
-        ("depth", plan.depth if isinstance(plan.depth, Mapping) else (), loads, "loads"),
+        ("depth", plan.depth if isinstance(plan.depth, Mapping) else (), tiles, "loads and shared tiles"),
         ("layouts", plan.layouts, tiles, "loads and shared tiles"),
         ("in_registers", plan.in_registers, tiles, "loads and shared tiles"),
         ("order", plan.stages, stages, "stages"),

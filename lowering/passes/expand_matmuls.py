@@ -25,7 +25,8 @@ def expand_matmuls(launch: Launch) -> None:
         for side, operand in (("A", product.a), ("B", product.b)):
             if found := shared_operand(operand, side):
                 shape = operand.shape if side == "A" else operand.shape[::-1]
-                spreads = (operand_spreads if side == "A" else b_operand_spreads)(launch, shape)
+                threads = launch.for_product(target.shape[0])
+                spreads = operand_spreads(launch, shape) if side == "A" else b_operand_spreads(threads, shape)
                 fragment = Fragment(f"{found[0].name}_fragment", operand.dtype, shape, True, spreads=spreads, side=side)
                 block.append(Declare(fragment, **at))
                 fetched.append((fragment, operand))

@@ -1,7 +1,7 @@
 """Decides which tiles lie in shared memory, in what layout, and by what means they get there.
 
 A load is lifted if a matmul reads it directly or the schedule names it. Loads that stand together and feed the same
-statements share a ring.
+statements share a ring, and a small one rides with the load before it if that costs no more arrivals.
 """
 
 from collections.abc import Mapping
@@ -31,8 +31,11 @@ from turnout.lowering import boxes, shared_layouts
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Buffer, Lift, Ring, Shared
 from turnout.lowering.matmuls import TRANSPOSED_BLOCK
+from turnout.lowering.meetings import met_after
 from turnout.lowering.slices import Sources, is_pure
 from turnout.lowering.targets import MAX_THREADS, VECTOR_BYTES, WARPGROUP
+
+RIDER_BYTES = 1024
 
 
 def lift_loads(launch: Launch) -> None:
@@ -58,7 +61,7 @@ class _Lifter:
         for product in each(Matmul, launch.body):
             for side, operand in enumerate((product.a, product.b)):
                 tile, axes = rearranged(substitute(operand, self.views))
-                share = operand.shape[1] // self.plan.warps[1] * operand.dtype.bytes
+                share = operand.shape[1] // launch.for_product(product.a.shape[0]).warps[1] * operand.dtype.bytes
                 across = side and launch.wgmma and operand.dtype is not e4m3
                 fits = [span for span in shared_layouts.PANEL_BYTES if not (across and share % span)]
                 if operand.dtype is e4m3:
@@ -71,7 +74,8 @@ class _Lifter:
             if isinstance(stmt, Region):
                 result.append(stmt.but(body=self.block(stmt.body, [*around, stmt])))
             elif isinstance(stmt, Share):
-                self.place(stmt, len(stmt.target.shape) - 1)
+                buffer = self.place(stmt, len(stmt.target.shape) - 1).buffer
+                buffer.depth = self.plan.depth.get(stmt.name, 1) if isinstance(self.plan.depth, Mapping) else 1
                 result.append(stmt)
             elif isinstance(stmt, Load) and self.is_lifted(stmt):
                 result += self.lift(stmt, around)
@@ -168,7 +172,11 @@ class _Lifter:
         landing = buffer.raw or buffer
         for filled in (landing, buffer):
             filled.depth, filled.asynchronous = depth, True
-        box = boxes.for_tma(load.access, self.facts) if shared_layouts.as_panels(landing.layout, buffer.dtype) else None
+        shape, major = shared.shape, boxes.unit_axis(load.access) or 0
+        few_rows = shape[1 - major] % 8 and max(shape) <= boxes.TMA_BOX
+        in_one_box = few_rows and landing.layout == shared_layouts.plain_layout(shape, major)
+        is_known = in_one_box or shared_layouts.as_panels(landing.layout, buffer.dtype)
+        box = boxes.for_tma(load.access, self.facts) if is_known else None
         ring = Ring(landing.name, depth, "tma" if box else "copy")
         if buffer.raw:
             ring, self.launch.transposes = Ring(load.name, depth, "transpose", raw=ring), True
@@ -198,6 +206,14 @@ def _through_registers(load: Load, shared: Shared) -> Block:
     return [load.but(target=passing), Share(shared, passing, load.name, **load.at)]
 
 
+def _can_join(first: Lift, second: Lift, users: dict[Value, list[Stmt]], body: Block) -> bool:
+    kinds = {(lift.ring.depth, lift.ring.engine, lift.stage) for lift in (first, second)}
+    (tile,) = second.target
+    rides = tile.buffer.slot_bytes <= RIDER_BYTES and (not second.ring.has_barriers or met_after(body, [tile]))
+    rides = rides and not any(isinstance(user, Matmul) for user in users[tile])
+    return len(kinds) == 1 and not second.ring.raw and bool(rides or users[tile] == users[first.target[0]])
+
+
 def _join_rings(block: Block) -> Block:
     users: dict[Value, list[Stmt]] = {}
     for stmt in walk(block):
@@ -211,9 +227,7 @@ def _join_rings(block: Block) -> Block:
         last: Lift | None = None
         for stmt in region.body:
             if isinstance(stmt, Lift):
-                kind = (stmt.ring.depth, stmt.ring.engine, stmt.stage, users[stmt.target[0]])
-                alike = last and kind == (last.ring.depth, last.ring.engine, last.stage, users[last.target[0]])
-                if last and alike and not stmt.ring.raw:
+                if last and _can_join(last, stmt, users, region.body):
                     del body[last]
                     ring = Ring(f"{last.ring.name}_{stmt.ring.name}", stmt.ring.depth, stmt.ring.engine)
                     stmt = stmt.but(target=last.target + stmt.target, ring=ring, boxes=last.boxes + stmt.boxes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from turnout.dsl.ir.statements import Block, Load, Loop, Region, Share, Stmt, Store, Tensor, Tiles, walk
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import AwaitCopies, Barrier, Buffer, Commit, Fill, Role, Shared
+from turnout.lowering.machine import AwaitCopies, Barrier, Buffer, Commit, Fill, Role, Shared, ShareInto
 
 
 class _Sum(NamedTuple):
@@ -59,7 +59,7 @@ def _read_by(stmt: Stmt) -> list[Memory]:
 
 def _written_by(stmt: Stmt) -> list[Memory]:
     match stmt:
-        case Share(target=Shared(buffer=buffer)) | Fill(buffer=buffer):
+        case Share(target=Shared(buffer=Buffer(asynchronous=False) as buffer)) | Fill(buffer=buffer):
             return [buffer]
         case Store(access=access, add=add):
             return [_Sum(access.tensor) if add else access.tensor]
@@ -81,7 +81,10 @@ class _Placer:
                 stmt, state = self.region(stmt, state)
                 result.append(stmt)
             else:
-                self.prepare(_read_by(stmt), _written_by(stmt), isinstance(stmt, Fill) and stmt.steady, state, result)
+                # A slot that is filled in turn was last read before the barrier that followed the last write.
+                steady = isinstance(stmt, Fill) and stmt.steady
+                steady |= isinstance(stmt, ShareInto) and state.written.isdisjoint(_written_by(stmt))
+                self.prepare(_read_by(stmt), _written_by(stmt), steady, state, result)
                 self.append(stmt, state, result)
         return result, state
 

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 
 from turnout.dsl.ir.statements import Block, Loop, Matmul, Region, Stmt, When, each, walk
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Await, AwaitMatmuls, Barrier, Bind, Release, Ring, Shared
+from turnout.lowering.machine import Await, AwaitMatmuls, Barrier, Bind, Read, Registers, Release, Ring, Shared
+from turnout.lowering.register_budget import taken_by
+
+EARLY_REGISTERS = 16
 
 
 @dataclass
@@ -59,7 +62,10 @@ class _Placer:
                 landing = len(flights)
             else:
                 landing = max((n + 1 for n, f in enumerate(flights) if any(map(f.blocks, inside))), default=0)
-            result += _land(flights, landing)
+            at = len(result)
+            while at and _is_large_read(result[at - 1]):
+                at -= 1
+            result[at:at] = _land(flights, landing)
             if isinstance(stmt, Loop):
                 result += self.loop(stmt)
             else:
@@ -91,6 +97,11 @@ class _Placer:
         return [
             When(loop.start < loop.stop, body=[loop.but(body=body), AwaitMatmuls(0), *releases], source=loop.source)
         ]
+
+
+def _is_large_read(stmt: Stmt) -> bool:
+    """Before a wait, it must be whole in registers. After it, ptxas can read each part as it is needed."""
+    return isinstance(stmt, Read) and isinstance(stmt.target, Registers) and taken_by(stmt.target) > EARLY_REGISTERS
 
 
 def _land(flights: list[_Flight], count: int) -> Block:

@@ -11,9 +11,9 @@ from turnout.lowering import boxes, matmuls, shared_layouts
 from turnout.lowering.facts import Facts
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Buffer, Lift, Read, Registers, Shared, TmaStore
+from turnout.lowering.matmuls import GROUP_ROWS
 
 SECTOR_BYTES = 32
-GROUP_ROWS = 64
 
 
 def route_stores(launch: Launch) -> None:
@@ -49,16 +49,15 @@ def route_stores(launch: Launch) -> None:
 
 def _suits_tma(launch: Launch, box: Box, tile: Registers, facts: Facts) -> bool:
     return (
-        launch.wgmma
-        and tile.dtype in HALVES
-        and matmuls.has_fragments(launch, tile.shape)
-        and tile.spreads == matmuls.accumulator_spreads(launch, tile.shape)
+        tile.dtype in HALVES
+        and matmuls.is_accumulator(launch, tile)
+        and tile.counts[1] % 4 == 0  # stmatrix moves 16 columns.
         and all(facts.holds(start >= 0) for start in box.origin)
     )
 
 
 def _by_tma(launch: Launch, store: Store, box: Box, tile: Registers) -> TmaStore:
-    columns = tile.shape[1] // launch.schedule.warps[1]
+    columns = tile.shape[1] // launch.for_product(tile.shape[0]).warps[1]
     span = next(span for span in shared_layouts.PANEL_BYTES if columns * tile.dtype.bytes % span == 0)
     panel = (GROUP_ROWS, span // tile.dtype.bytes)
     # With two slots for each warpgroup, one fills while the other drains. Each store must start at the first.

@@ -51,6 +51,7 @@ from turnout.lowering.machine import (
     TmaLoad,
     Transpose,
 )
+from turnout.lowering.meetings import met_after
 from turnout.lowering.passes.simplify import without_dead_code
 from turnout.lowering.slices import Sources
 from turnout.lowering.targets import WARPGROUP
@@ -83,15 +84,23 @@ def specialise_warps(launch: Launch) -> None:
 
 
 def _released_by_every_thread(work: Tiles) -> set[Ring]:
-    """One thread can speak for its warpgroup only after a wgmma, which shows that all four warps have seen the slot."""
-    by_hand = {value for stmt in walk(work.body) if not isinstance(stmt, Matmul) for value in stmt.reads}
+    """One thread can speak for its warpgroup only after a wgmma or a barrier shows that all four warps are done."""
+    by_hand = _read_by_hand(work)
     rings = set()
     for region in each(Region, [work]):
         surely_multiplied = reads(stmt for stmt in region.body if isinstance(stmt, Matmul))
         for lift in (stmt for stmt in region.body if isinstance(stmt, Lift)):
-            if surely_multiplied.isdisjoint(lift.target) or not by_hand.isdisjoint(lift.target):
+            if by_hand.isdisjoint(lift.target):
+                is_shown = not surely_multiplied.isdisjoint(lift.target)
+            else:
+                is_shown = met_after(region.body, lift.target) is not None
+            if not is_shown:
                 rings.add(lift.ring)
     return rings
+
+
+def _read_by_hand(work: Tiles) -> set[Value]:
+    return {value for stmt in walk(work.body) if not isinstance(stmt, Matmul) for value in stmt.reads}
 
 
 def _counts(launch: Launch) -> tuple[dict[Ring, Value], Block]:
@@ -104,7 +113,7 @@ def _slot(ring: Ring, count: Value) -> Assign:
 
 
 def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
-    counts, declarations = _counts(launch)
+    (counts, declarations), by_hand = _counts(launch), _read_by_hand(work)
 
     def waiting(region: Stmt) -> Block | None:
         if not isinstance(region, Region):
@@ -118,6 +127,8 @@ def _consumer(launch: Launch, work: Tiles, per_thread: set[Ring]) -> Role:
                 slot = _slot(ring, count)
                 body += [Await(ring, count, **at), slot, Bind(stmt.target, slot.target, **at), Assign(count, count + 1)]
                 last = max(m for m, values in enumerate(read) if not values.isdisjoint(stmt.target))
+                if ring not in per_thread and not by_hand.isdisjoint(stmt.target):
+                    last = max(last, met_after(region.body, stmt.target) or 0)
                 releases.setdefault(last, []).append(Release(ring, count - 1, ring in per_thread))
             else:
                 body += [stmt, *releases.get(n, ())]
@@ -226,7 +237,9 @@ def _sharing(launch: Launch, work: Tiles, per_thread: set[Ring]) -> dict[Buffer,
 def _boxes(launch: Launch, ring: Ring, count: Value, buffer: Buffer, box: Box, shared_along: tuple[int, ...]) -> Block:
     """One TMA instruction for each panel, and for each 256 rows. Blocks that share a tile each load some rows."""
     found = shared_layouts.as_panels(buffer.layout, buffer.dtype)
-    assert found is not None
+    if found is None:  # Plain rows, in one box.
+        rows_map = boxes.tensor_map(box, box.shape[1 - (boxes.unit_axis(box) or 0)])
+        return [TmaLoad(ring, count, rows_map, buffer, ZERO, boxes.tma_coordinates(launch, box, rows_map))]
     major, span = found
     part, parts, mask = _multicast(launch, shared_along)
     all_rows, width = box.shape[1 - major], span // buffer.dtype.bytes
