@@ -74,6 +74,7 @@ def tested() -> dict[tn.Kernel, Sets]:
         attention_backward: [
             {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},
             ragged | {"mask": "causal"},
+            {"dtype": "bf16", "head_dim": 128, "mask": "causal", "deterministic": True},
         ],
         softmax: [*rows, trained | {"warps": 4}],
         rms_norm: [*norms, weighted | {"warps": 4}],

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from problems import Attention, Contender, Gemm, Problem
+from training import Backward
 
 
 class References:
@@ -18,6 +19,8 @@ class References:
     def contenders(self, problem: Problem) -> list[Contender]:
         if isinstance(problem, Gemm):
             return self._gemm(problem)
+        if isinstance(problem, Backward):
+            return self._backward(problem)
         return self._attention(problem) if isinstance(problem, Attention) else []
 
     def _wanted(self, *rivals: str) -> tuple[str, ...]:
@@ -32,6 +35,16 @@ class References:
             if rivals := self._wanted("sm80" if plan.bn == 256 else "sm86"):  # The wide tile does not fit sm86.
                 found.append(Contender(_short(plan.name), self.launch.ampere_gemm(plan, *tensors), rivals=rivals))
         return found
+
+    def _backward(self, problem: Backward) -> list[Contender]:
+        forward, rivals = problem.forward, self._wanted("sm90")
+        if forward.d != 128 or not rivals:
+            return []
+        q, k, v, out, *rest = (
+            x.transpose(1, 2) for x in (*problem.inputs, forward.out, problem.dout, *problem.outputs)
+        )
+        name = "backward_causal" if forward.causal else "backward_full"
+        return [Contender("128x64", self.launch.backward(name, q, k, v, out, forward.lse, *rest), rivals=rivals)]
 
     def _attention(self, problem: Attention) -> list[Contender]:
         self.counter = torch.zeros(1, dtype=torch.int32, device="cuda")  # A bound call keeps only its address.

@@ -10,6 +10,7 @@ import torch
 from problems import Attention, Contender, Problem, on_branch, randn, torch_backends
 
 import turnout as tn
+from turnout.kernels.attention_backward import room_for_sums
 
 
 class Backward:
@@ -37,9 +38,11 @@ class Backward:
         return results
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        forward, sums = self.forward, self.forward.lse.new_empty((2, *self.forward.lse.shape))
+        forward, lse = self.forward, self.forward.lse
+        sums = lse.new_empty((2, *lse.shape[:2], room_for_sums(lse.shape[2], 0)))
         arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.scale)
-        return on_branch(branch, partial(kernels["attention_backward"], *arguments, mask=forward.mask))
+        keywords = {"dq_sum": lse.new_empty(forward.q.shape), "mask": forward.mask}
+        return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
         q, k, v = (x.detach().requires_grad_() for x in self.inputs)

@@ -1,4 +1,4 @@
-"""FlashAttention-3's forward functions, with its signatures. docs/attention.md gives each argument's meaning."""
+"""FlashAttention-3's functions, with its signatures. docs/attention.md gives each argument's meaning."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,14 +35,14 @@ def flash_attn_func(
     """Attention of q (batch, seq_q, heads, d) over k and v (batch, seq_k, kv_heads, d).
 
     Returns the output, or with `return_attn_probs` the output and the log-sum-exp (batch, heads, seq_q). Masks set the
-    last query level with the last key. A row that sees no key gives zeros, and a log-sum-exp of -inf. The result is
-    always deterministic.
+    last query level with the last key. A row that sees no key gives zeros, and a log-sum-exp of -inf. `deterministic`
+    gives the gradient of q the same bits in every run, as all else has anyway.
     """
     name = "flash_attn_func"
     options = read_options(
         name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
     )
-    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options)
+    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options, deterministic=deterministic)
     return results[:2] if return_attn_probs else results[0]
 
 
@@ -80,7 +80,7 @@ def flash_attn_varlen_func(
         name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
     )
     tensors = Tensors(q, k, v, q_descale, k_descale, v_descale, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    results = attend(name, tensors, options)
+    results = attend(name, tensors, options, deterministic=deterministic)
     return results[:2] if return_attn_probs else results[0]
 
 
@@ -179,7 +179,7 @@ def flash_attn_qkvpacked_func(
             f"but it is {tuple(qkv.shape)} and num_heads_q is {num_heads_q}"
         )
     options = read_options(name, softmax_scale, causal, None, window_size, attention_chunk, softcap, 1, None, sm_margin)
-    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options)
+    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options, deterministic=deterministic)
     return results[:2] if return_attn_probs else results[0]
 
 

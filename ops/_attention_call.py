@@ -13,11 +13,16 @@ from turnout.ops._attention_options import Options
 from turnout.ops._attention_splits import choose_splits
 from turnout.ops._attention_tensors import FP8, Tensors, check_cache_rows, checked
 from turnout.ops._library import Operator, autocast, differentiate
-from turnout.ops._tensors import is_readable, padded, readable
+from turnout.ops._tensors import cropped, in_rows, is_readable, padded, readable
 
 
 def attend(
-    function: str, tensors: Tensors, options: Options, interleaved: bool = True, shows_parts: bool = False
+    function: str,
+    tensors: Tensors,
+    options: Options,
+    interleaved: bool = True,
+    shows_parts: bool = False,
+    deterministic: bool = False,
 ) -> tuple[Tensor, ...]:
     """The output and the log-sum-exp. Over a cache each split's own follow, empty unless `shows_parts` and split."""
     if not tensors.is_cache:
@@ -28,13 +33,14 @@ def attend(
         return _over_cache(*t[:-1], *options, interleaved, shows_parts)  # type: ignore[no-any-return]
     if hasattr(t.q, "placements"):  # A DTensor. Its package is slow to import, so the rules wait until now.
         import turnout.ops._attention_sharding  # noqa: F401
-    return _plain(*t[:10], *options)  # type: ignore[no-any-return]
+    return _plain(*t[:10], *options, bool(deterministic))  # type: ignore[no-any-return]
 
 
 def _run_plain(
     q: Tensor, k: Tensor, v: Tensor, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None,
     cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None,
     scale: float | None, left: int, right: int, chunk: int, cap: float, splits: int, pack_gqa: bool | None, margin: int,
+    deterministic: bool,  # for the backward pass
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     tensors = Tensors(q, k, v, q_descale, k_descale, v_descale, cu_q, cu_k, used_q, used_k)
     return _attend(tensors, Options(scale, left, right, chunk, cap, splits, pack_gqa, margin), True, False)[:2]
@@ -57,7 +63,7 @@ def _run_over_cache(
     return out, lse, out_parts, lse_parts
 
 
-def _results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def results_for(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     *rows, seq_q, heads, _width = q.shape
     out = q.new_empty(q.shape, dtype=torch.bfloat16 if q.dtype is FP8 else q.dtype)
     return out, q.new_empty((*rows, heads, seq_q), dtype=torch.float32)
@@ -67,13 +73,13 @@ def _results_over_cache(*arguments: Any) -> tuple[Tensor, ...]:
     t, options, shows_parts = Tensors(*arguments[:19]), Options(*arguments[19:-2]), arguments[-1]
     if shows_parts and not options.splits:
         raise UnsupportedError("flash_attn_with_kvcache: to be compiled, return_softmax_lse needs num_splits above 0")
-    out, lse = _results(t.q)
+    out, lse = results_for(t.q)
     splits = options.splits if shows_parts and t.q.numel() and t.batch and t.room and t.k.numel() else 1
     shapes = [(splits, *lse.shape, padded(t.q.shape[-1], t.q.dtype)), (splits, *lse.shape)]
     return out, lse, *(lse.new_empty(shape if splits > 1 else 0) for shape in shapes)
 
 
-_plain = Operator("flash_attn", _run_plain, _results)
+_plain = Operator("flash_attn", _run_plain, results_for)
 differentiate(_plain.op, _attention_gradients.gradients, _attention_gradients.kept)
 _over_cache = Operator("flash_attn_with_kvcache", _run_over_cache, _results_over_cache, mutates=("k", "v"))
 
@@ -82,7 +88,7 @@ def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) 
     d = t.q.shape[-1]
     scale = d**-0.5 if options.scale is None else options.scale
     q = readable(t.q if scale >= 0 else _negated(t.q))  # The kernel takes each row's maximum before it scales.
-    (out, lse), (*rows, _, _, width) = _results(q), q.shape
+    (out, lse), (*rows, _, _, width) = results_for(q), q.shape
     parts: list[Tensor] = []
     if not (t.batch and t.room and t.k.numel() and (q.numel() or t.new_k is not None)):
         out.zero_(), lse.fill_(-math.inf)
@@ -95,7 +101,7 @@ def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) 
             _launch(t, options, q, out, lse, abs(scale), interleaved, parts)
         else:
             _launch(t, options, q[None], out[None], lse[None], abs(scale), interleaved, [x[:, None] for x in parts])
-    return out if d == width else out[..., :d].contiguous(), lse, parts
+    return cropped(out, d), lse, parts
 
 
 def _launch(
@@ -111,10 +117,10 @@ def _launch(
     k, v = t.k, t.v
     if not t.is_cache:
         by_columns = q.dtype is FP8 and v.stride(-1) != 1 and q.shape[3] == v.shape[-1] and not _has_lengths(t)
-        k, v = _in_rows(readable(k)), v if by_columns and is_readable(v, 1) else _in_rows(readable(v))
+        k, v = in_rows(readable(k)), v if by_columns and is_readable(v, 1) else in_rows(readable(v))
     new_k = new_v = rotated_q = None
     if t.new_k is not None and t.new_v is not None:
-        new_k, new_v, rotated_q = _in_rows(readable(t.new_k)), _in_rows(readable(t.new_v)), q.new_empty(q.shape)
+        new_k, new_v, rotated_q = in_rows(readable(t.new_k)), in_rows(readable(t.new_v)), q.new_empty(q.shape)
         torch.autograd.graph.increment_version((k, v))  # A backward pass that saved a cache must know that it changed.
     # What the caller asked for is set by keyword, so that no bundle serves another value in its place.
     axes = {} if options.pack_gqa is None else {"pack_gqa": options.pack_gqa}
@@ -129,11 +135,6 @@ def _launch(
 
 def _has_lengths(t: Tensors) -> bool:
     return any(x is not None for x in (t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k))
-
-
-def _in_rows(x: Tensor) -> Tensor:
-    """Sequences that lie end to end are one row of a batch."""
-    return x if x.dim() == 4 else x.unsqueeze(0)
 
 
 def _negated(x: Tensor) -> Tensor:

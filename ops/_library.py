@@ -47,10 +47,18 @@ def differentiate(op: Any, backward: Callable[..., Sequence[Tensor | None]], kee
 
     def gradients(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         kept = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
+        if sharded := [each for each in kept if hasattr(each, "placements")]:
+            given = tuple(_as_dtensor(gradient, sharded[0]) for gradient in given)
         found, needed = list(backward(ctx.needs_input_grad, given, *kept)), ctx.needs_input_grad
         return tuple(found[n] if wanted and n < len(found) else None for n, wanted in enumerate(needed))
 
     op.register_autograd(gradients, setup_context=setup)
+
+
+def _as_dtensor(gradient: Any, like: Any) -> Any:
+    """For a result that nothing used, autograd makes plain zeros, even beside DTensors."""
+    is_plain = isinstance(gradient, Tensor) and not hasattr(gradient, "placements")
+    return type(like).from_local(gradient, like.device_mesh, run_check=False) if is_plain else gradient
 
 
 @torch.library.custom_op("turnout::no_backward", mutates_args=())

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, UnsupportedError
 from turnout.kernels.attention_biased import attention_biased
-from turnout.ops._attention_call import attend
+from turnout.ops._attention_call import attend, results_for
 from turnout.ops._attention_options import read_options
 from turnout.ops._attention_tensors import Tensors, checked
 from turnout.ops._library import Operator, autocast
-from turnout.ops._tensors import FLOATS, HALVES, check_alike, check_devices, check_tensor, readable
+from turnout.ops._tensors import FLOATS, HALVES, check_alike, check_devices, check_tensor, cropped, readable
 
 NAME = "scaled_dot_product_attention"
 
@@ -98,17 +98,13 @@ def _run_biased(
 ) -> tuple[Tensor, Tensor]:
     d = q.shape[-1]
     scale = d**-0.5 if scale is None else scale
-    out, lse = _results(q := readable(q if scale >= 0 else -q))
+    out, lse = results_for(q := readable(q if scale >= 0 else -q))
     if q.numel() and k.numel():
         offset = k.shape[1] - q.shape[1]
         attention_biased(q, readable(k), readable(v), out, lse, abs(scale), cap=cap, bias=bias, first_query=offset)
     else:
         out.zero_(), lse.fill_(-math.inf)
-    return out if out.shape[-1] == d else out[..., :d].contiguous(), lse
+    return cropped(out, d), lse
 
 
-def _results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
-
-
-biased = Operator("attention_with_attn_mask", _run_biased, _results)
+biased = Operator("attention_with_attn_mask", _run_biased, results_for)

@@ -88,3 +88,13 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
     """A matrix with contiguous rows: a view if there is one."""
     matrix = x.reshape(-1, x.shape[-1]).resolve_neg()
     return matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
+
+
+def in_rows(x: torch.Tensor, rank: int = 4) -> torch.Tensor:
+    """Sequences that lie end to end are one row of a batch."""
+    return x if x.dim() == rank else x.unsqueeze(0)
+
+
+def cropped(x: torch.Tensor, length: int) -> torch.Tensor:
+    """Without the padding of its last dimension."""
+    return x if x.shape[-1] == length else x[..., :length].contiguous()

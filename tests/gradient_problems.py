@@ -34,7 +34,7 @@ def check_against(ours, plain, inputs, pulls, least=0.0):
     return got
 
 
-def plain_attention(q, k, v, softmax_scale=None, **options):
+def plain_attention(q, k, v, softmax_scale=None, deterministic=False, **options):
     """With no NaN in the gradient of a row that sees no key."""
     return exact_attention(q, k, v, scale=softmax_scale, dtype=q.dtype, **options)
 

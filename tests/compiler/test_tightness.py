@@ -9,6 +9,7 @@ from rescheduled import rescheduled
 import turnout as tn
 from turnout._kernel import definition_of
 from turnout.kernels.attention import attention
+from turnout.kernels.attention_backward import attention_backward
 from turnout.kernels.gemm import gemm
 from turnout.lowering.build import lower_variant
 
@@ -44,10 +45,10 @@ ATTENTIONS = [
 WITH_NO_OTHER_AXES = [437, 435, 502, 501, 449, 448, 1176, 1176, 942, 944, 860, 860]
 
 
-def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matrix):
+def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matrix, number=0):
     program = definition_of(kernel).trace(arch, {"dtype": tn.bf16, **choice})
     compiled = lower_variant(program, choice).compile()
-    (launch,), (files,) = compiled.variant.launches, compiled.files
+    launch, files = compiled.variant.launches[number], compiled.files[number]
     (folder / "kernel.cubin").write_bytes(files["cubin"])
     loop = min(main_loops(folder / "kernel.cubin"), key=lambda opcodes: opcodes.total())
     print(f"{program.name} {arch} {choice}: {loop.total()} instructions, {launch.spilled_bytes} bytes spilled")
@@ -94,3 +95,11 @@ def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask
 def test_a_user_s_own_attention_is_as_tight(tmp_path):
     choice = {"head_dim": 128, "mask": "causal"}
     assert_tight(tmp_path, plain_attention, tn.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
+
+
+@pytest.mark.parametrize(("mask", "instructions"), [("none", 416), ("causal", 423)])
+def test_attention_s_backward_pass(tmp_path, mask, instructions):
+    """The hand-written loop keeps dq in register order. Ours stages it a word at a time, at swizzled addresses."""
+    choice = {"head_dim": 128, "mask": mask, "softcap": False, "varlen": False, "deterministic": False}
+    matrix = {hgmma(64): 24, hgmma(128): 8}
+    assert_tight(tmp_path, attention_backward, tn.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)

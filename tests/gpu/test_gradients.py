@@ -1,4 +1,5 @@
 import pytest
+import torch
 from gradient_problems import check_attention, check_packed, check_rows
 
 pytestmark = pytest.mark.gpu
@@ -8,6 +9,12 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_attention(d, causal, size):
     check_attention(*size((1100, 1300), (20, 30)), d, size((16, 4), (2, 1)), device="cuda", causal=causal)
+
+
+def test_a_deterministic_pass_gives_the_same_bits_twice(size):
+    options = {"device": "cuda", "causal": True, "deterministic": True}
+    first, second = (check_attention(*size((1100, 1300), (20, 30)), 128, **options) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 def test_packed_sequences(size):

@@ -151,5 +151,5 @@ def test_what_only_costs_speed_falls_back_and_what_was_asked_for_raises(tmp_path
 def test_the_source_is_short():
     """All that FlashAttention-3's forward pass does. It has no score functions or masks of the user's own."""
     lines = {path.stem: len(path.read_text().splitlines()) for path in ROOT.glob("kernels/attention*.py")}
-    del lines["attention_backward"], lines["attention_biased"]  # Each is a kernel of its own.
+    lines = {name: count for name, count in lines.items() if not name.endswith("biased") and "backward" not in name}
     assert lines.pop("attention_hooks") < 35 and sum(lines.values()) < 450

@@ -29,13 +29,35 @@ MASKS = [
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 @pytest.mark.parametrize("lengths", [(150, 270), (300, 140)])
-def test_attention_under_every_mask(reference, mask, lengths):
-    check_attention(*lengths, 20, batch=2, heads=(4, 2), **mask)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention_under_every_mask(reference, mask, lengths, deterministic):
+    check_attention(*lengths, 20, batch=2, heads=(4, 2), deterministic=deterministic, **mask)
 
 
 @pytest.mark.parametrize(("d", "mask"), [(64, 0), (128, 1), (256, 2)])
 def test_attention_on_each_branch(arch, d, mask):
     check_attention(200, 150, d, **MASKS[mask])
+
+
+@pytest.mark.parametrize(("d", "mask"), [(128, 1), (256, 0)])
+def test_deterministic_attention(backend, d, mask):
+    check_attention(200, 150, d, deterministic=True, **MASKS[mask])
+
+
+@pytest.mark.parametrize("asked", ["no", "by the argument", "of torch"])
+def test_only_a_pass_that_need_not_be_deterministic_adds_atomically(reference, monkeypatch, asked):
+    calls = []
+    monkeypatch.setattr("turnout.ops._attention_gradients.attention_backward", lambda *given: calls.append(given))
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: asked == "of torch")
+    *inputs, pull = randn(*[(1, 8, 1, 16)] * 4, dtype=torch.float16)
+    gradients(lambda *x: ops.flash_attn_func(*x, deterministic=asked == "by the argument"), inputs, [pull])
+    assert (calls[0][-1] is not None) == (asked == "no")
+
+
+def test_scores_far_below_zero_beside_a_ragged_last_tile_of_keys(reference):
+    """Past the last key a score is 0, whose weight would overflow."""
+    q, k, v, pull = randn((1, 9, 1, 16), (1, 5, 1, 16), (1, 5, 1, 16), (1, 9, 1, 16), dtype=torch.float16)
+    check_against(ops.flash_attn_func, plain_attention, [q + 6, k - 6, v], [pull], least=4)
 
 
 @pytest.mark.parametrize(("d", "gap", "mask"), [(96, 0, 1), (184, 3, -1)])
