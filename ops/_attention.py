@@ -10,9 +10,11 @@ from turnout.dsl.errors import ArgumentError
 from turnout.ops._attention_call import attend
 from turnout.ops._attention_options import read_options, whole_number
 from turnout.ops._attention_tensors import DTYPES, Tensors
+from turnout.ops._replay import replayed
 from turnout.ops._tensors import check_tensor
 
 
+@replayed
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -46,6 +48,7 @@ def flash_attn_func(
     return results[:2] if return_attn_probs else results[0]
 
 
+@replayed
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -84,6 +87,7 @@ def flash_attn_varlen_func(
     return results[:2] if return_attn_probs else results[0]
 
 
+@replayed
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -150,6 +154,7 @@ def flash_attn_with_kvcache(
     return results if return_softmax_lse else results[0]
 
 
+@replayed
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,

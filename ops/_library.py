@@ -12,10 +12,19 @@ from turnout.dsl.errors import UnsupportedError
 _PLAIN = Tensor.__torch_dispatch__
 
 
+def is_watched() -> bool:
+    """Whether a mode, a transform or the tracer must see each operator."""
+    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+def needs_gradients(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
 class Operator:
     """`turnout::name`, over a function whose annotations give the schema. `fake` only allocates its results.
 
-    A call that nothing watches goes straight to the function, since torch's dispatcher would double its host time.
+    A call that nothing watches goes straight to the function, and spares the host torch's dispatcher.
     """
 
     def __init__(self, name: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()):
@@ -29,10 +38,9 @@ class Operator:
         if torch.compiler.is_compiling():
             return self.op(*arguments)
         tensors = [each for each in arguments if isinstance(each, Tensor)]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if needs_gradients(tensors):
             return _NoBackward.apply(self, *arguments) if self.mutates else self.op(*arguments)  # type: ignore[no-untyped-call]
-        watched = is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        if watched or any(type(tensor).__torch_dispatch__ is not _PLAIN for tensor in tensors):
+        if is_watched() or any(type(tensor).__torch_dispatch__ is not _PLAIN for tensor in tensors):
             return self.op(*arguments)
         return self.run(*arguments)
 

@@ -11,6 +11,7 @@ from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedErro
 from turnout.kernels import mamba_selective_scan
 from turnout.ops import _mamba_calls as calls
 from turnout.ops._library import autocast
+from turnout.ops._replay import replayed
 from turnout.ops._shapes import check_shapes
 from turnout.ops._tensors import (
     FLOATS,
@@ -23,6 +24,7 @@ Tensor = torch.Tensor
 MAX_STATES = mamba_selective_scan.MAX_STATES
 
 
+@replayed
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -78,6 +80,7 @@ def mamba_chunk_scan_combined(
     return tuple(results) if len(results) > 1 else results[0]
 
 
+@replayed
 def selective_scan_fn(
     u: Tensor,
     delta: Tensor,
@@ -104,6 +107,7 @@ def selective_scan_fn(
     return tuple(results) if return_last_state else results[0]
 
 
+@replayed
 def selective_state_update(
     state: Tensor,
     x: Tensor,

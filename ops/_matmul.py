@@ -9,9 +9,11 @@ import torch
 from turnout.dsl.errors import ArgumentError
 from turnout.kernels.gemm import gemm
 from turnout.ops._library import Operator, autocast, differentiate
+from turnout.ops._replay import replayed
 from turnout.ops._tensors import HALVES, check_alike, copied, is_readable, padded
 
 
+@replayed
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`a @ b` for float16 or bfloat16, accumulated in float32. `a` is (..., m, k) and `b` is (k, n)."""
     a, b = autocast(a, b)

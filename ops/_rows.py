@@ -10,12 +10,14 @@ from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 from turnout.kernels import norms, rows
 from turnout.kernels import softmax as softmaxes
 from turnout.ops._library import Operator, differentiate
+from turnout.ops._replay import replayed
 from turnout.ops._rows_gradients import norm_backward, softmax_backward
 from turnout.ops._tensors import FLOATS, as_rows, check_floats, check_tensor, of_one_dtype
 
 MAX_ROW = max(rows.SHAPES)
 
 
+@replayed
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """Softmax along `dim`, computed in float32."""
     check_tensor("softmax", "x", x, FLOATS)
@@ -28,6 +30,7 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
     return _softmax(x.movedim(dim, -1)).movedim(-1, dim).contiguous()
 
 
+@replayed
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -43,6 +46,7 @@ def rms_norm(
     return _normalised("rms_norm", x, eps, residual, prenorm, weight=weight)
 
 
+@replayed
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,

@@ -11,11 +11,13 @@ from turnout.ops._attention_call import attend, results_for
 from turnout.ops._attention_options import read_options
 from turnout.ops._attention_tensors import Tensors, checked
 from turnout.ops._library import Operator, autocast
+from turnout.ops._replay import replayed
 from turnout.ops._tensors import FLOATS, HALVES, check_alike, check_devices, check_tensor, cropped, readable
 
 NAME = "scaled_dot_product_attention"
 
 
+@replayed
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

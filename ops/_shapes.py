@@ -1,14 +1,12 @@
 """Checks tensors' shapes against named dimensions, in the words of the function that the user called."""
 
 from collections.abc import Mapping
-from functools import cache
 
 import torch
 
 from turnout.dsl.errors import ArgumentError
 
 
-@cache
 def _forms(text: str) -> dict[int, list[str]]:
     return {len(names): names for names in map(str.split, text.split("|"))}
 

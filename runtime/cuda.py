@@ -1,10 +1,10 @@
-"""A CUDA card, through the driver API. Work goes to the tensor's device, on torch's current stream there."""
+"""A CUDA card, through the driver API. Work goes to the tensor's device, on torch's current stream if it has one."""
 
 import ctypes
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -20,9 +20,19 @@ _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status:
-        meaning = driver.cuGetErrorString(status)[1] or b"it gave no description"
-        raise DeviceError(f"the CUDA driver's {function.__name__} failed with {status.name}: {meaning.decode()}")
+        raise _failure(function, status)
     return results[0] if results else None
+
+
+def _failure(function: Callable[..., Any], status: Any) -> DeviceError:
+    meaning = driver.cuGetErrorString(status)[1] or b"it gave no description"
+    return DeviceError(f"the CUDA driver's {function.__name__} failed with {status.name}: {meaning.decode()}")
+
+
+def _torch() -> Any:
+    """Torch, if it is using CUDA."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
 
 
 class Card:
@@ -33,7 +43,8 @@ class Card:
         self.index, self.device = index, self
         self._handle = _call(driver.cuDeviceGet, index)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)  # the one that torch uses
-        self._workspaces: dict[tuple[int, int], Any] = {}
+        self._context_number = int(self._context)
+        self._workspaces: dict[tuple[int, int], tuple[int, Any]] = {}
         self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._ask("MULTIPROCESSOR_COUNT")
 
@@ -41,9 +52,13 @@ class Card:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call(driver.cuDeviceGetAttribute, attribute, self._handle))
 
+    def is_current(self) -> bool:
+        status, context = driver.cuCtxGetCurrent()
+        return not status and int(context) == self._context_number
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the driver in this card's context, and leaves the thread's own as it was."""
-        if int(_call(driver.cuCtxGetCurrent)) == int(self._context):
+        if self.is_current():
             return _call(function, *arguments)
         _call(driver.cuCtxPushCurrent, self._context)
         try:
@@ -52,19 +67,28 @@ class Card:
             _call(driver.cuCtxPopCurrent)
 
     def stream(self) -> int:
-        # torch.cuda.current_stream() costs more than a launch.
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.index))
+        if torch := _torch():  # It stays so. torch.cuda.current_stream() costs more than a launch.
+            self.stream = partial(torch._C._cuda_getCurrentRawStream, self.index)  # type: ignore[method-assign]
+            return self.stream()  # type: ignore[no-any-return]
+        return 0
 
     def workspace(self, size: int, stream: int) -> tuple[int, Any]:
-        torch = sys.modules["torch"]
         # A captured graph may be replayed beside anything, so it gets memory of its own, from its own pool.
         capturing = bool(stream) and bool(self.call(driver.cuStreamIsCapturing, stream))
         memory = None if capturing else self._workspaces.get((stream, size))
         if memory is None:
-            memory = torch.zeros(size, dtype=torch.uint8, device=torch.device("cuda", self.index))
+            memory = self._zeros(size)
             if not capturing:
                 memory = self._workspaces.setdefault((stream, size), memory)
-        return memory.data_ptr(), memory
+        return memory
+
+    def _zeros(self, size: int) -> tuple[int, Any]:
+        if torch := _torch():
+            tensor = torch.zeros(size, dtype=torch.uint8, device=torch.device("cuda", self.index))
+            return tensor.data_ptr(), tensor
+        address = self.call(driver.cuMemAlloc, size)  # It is kept for good.
+        self.call(driver.cuMemsetD8, address, 0, size)
+        return int(address), None
 
     def load(self, code: Code) -> "_Function":
         limit = self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
@@ -108,6 +132,7 @@ class _Function:
         self.lock = threading.Lock()
         self.buffer = ctypes.create_string_buffer(code.parameter_bytes)
         self.table = (ctypes.c_void_p * len(code.offsets))(*(ctypes.addressof(self.buffer) + at for at in code.offsets))
+        self.table_address, self.place = ctypes.addressof(self.table), ((0, 0, 0), -1)
         self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes = code.shared_bytes
@@ -121,9 +146,13 @@ class _Function:
         with self.lock:
             self.buffer.raw = parameters
             config = self.config
-            config.gridDimX, config.gridDimY, config.gridDimZ = grid
-            config.hStream = stream
-            self.card.call(driver.cuLaunchKernelEx, config, self.handle, ctypes.addressof(self.table), 0)
+            if self.place != (grid, stream):
+                config.gridDimX, config.gridDimY, config.gridDimZ = grid
+                config.hStream, self.place = stream, (grid, stream)
+            if not self.card.is_current():
+                self.card.call(driver.cuLaunchKernelEx, config, self.handle, self.table_address, 0)
+            elif status := driver.cuLaunchKernelEx(config, self.handle, self.table_address, 0)[0]:
+                raise _failure(driver.cuLaunchKernelEx, status)
 
 
 card = cache(Card)

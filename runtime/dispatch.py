@@ -1,6 +1,8 @@
 """From a call to a launch: binds arguments, finds the place and the branch, and remembers what it prepared."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from operator import itemgetter
 from typing import Any, Protocol
 
 from turnout.dsl.arch import Arch
@@ -13,14 +15,17 @@ from turnout.runtime.bundle import Compiled
 from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Interface, label
 from turnout.runtime.places import HostFactory, Place, branch_for
+from turnout.runtime.recall import REMEMBERED_CALLS, Recall
 from turnout.runtime.tensors import Geometry, describe
 
 SIMULATED_CAPABILITY = 90
-REMEMBERED_CALLS = 1024
 _PLAIN_NUMBERS = (int, float, bool)
 
 Run = Callable[[tuple[int, ...]], None]
 """Runs a checked call, given the addresses of the tensors that are not absent."""
+
+listener: ContextVar[Callable[[Run, list[Any], list[Any]], None] | None] = ContextVar("listener", default=None)
+"""Is told of each call: what runs it, its tensors, and those that it may write."""
 
 
 class Provider(Protocol):
@@ -29,7 +34,7 @@ class Provider(Protocol):
     def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
         """That variant, or one that it falls back to on the axes that are not pinned."""
 
-    def interpreted(self, arch: Arch, call: Call) -> Run: ...
+    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]: ...
 
 
 class Dispatcher:
@@ -42,33 +47,48 @@ class Dispatcher:
         self.written = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.role != "In"}
         self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
         self.loaded: dict[tuple[Place, str, frozenset[str], tuple[str, ...]], Loaded] = {}
-        self.runs: dict[Hashable, Run] = {}
+        self.runs: dict[Hashable, tuple[Run, set[str]]] = {}
+        self.recall: Recall[Run] = Recall()
 
-    def __call__(self, args: Sequence[Any], keywords: dict[str, Any]) -> None:
-        """Takes the arguments out of `keywords`, which leaves the axes that the caller sets."""
+    def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        run, tensors, addresses, key = self.recall.find(args, keywords)
+        if run and not listener.get():
+            return run(addresses)
+        passed = [name for name, value in (*zip(self.names, args), *keywords.items()) if hasattr(value, "data_ptr")]
         try:
-            if len(args) != len(self.names):
-                args = self.bind(args, keywords)
-            values, addresses = {}, []
-            key: list[Hashable] = [settings.snapshot(), repr(keywords) if keywords else ""]
-            for name, value in zip(self.names, args):
-                if (value is None or value is absent) and name in self.optional:
-                    continue
-                if name not in self.scalars:
-                    value, address = describe(name, value)
-                    addresses.append(address)
-                elif type(value) not in _PLAIN_NUMBERS:
-                    value = python_number(name, value)
-                values[name] = value
-                key.append(value.hex() if type(value) is float else value)  # As numbers, 0.0 and -0.0 are one key.
-            run = self.runs.get(whole := (*key, *values))
-            if run is None:
-                if len(self.runs) >= REMEMBERED_CALLS:
-                    self.runs.clear()
-                run = self.runs[whole] = self.prepare(values, keywords)
-            run(tuple(addresses))
+            run, taken = self.checked(args, keywords)
         except (ArgumentError, ArgumentTypeError, VariantError) as error:
             raise type(error)(f"{self.interface.name}: {error}") from None
+        if key and len(passed) == len(taken):  # Otherwise a tensor stood for a scalar.
+            order = itemgetter(*map(passed.index, taken))
+            self.recall.keep(key, tensors, run if passed == taken else lambda addresses: run(order(addresses)))
+
+    def checked(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Run, list[str]]:
+        """Runs any call, and names the tensors that it took. It leaves in `keywords` the axes that the caller sets."""
+        if len(args) != len(self.names):
+            args = self.bind(args, keywords)
+        values, tensors, addresses = {}, {}, []
+        key = [*settings.snapshot(), repr(keywords)]
+        for name, value in zip(self.names, args):
+            if (value is None or value is absent) and name in self.optional:
+                continue
+            if name in self.scalars:
+                value = value if type(value) in _PLAIN_NUMBERS else python_number(name, value)
+            else:
+                value, address, tensors[name] = describe(name, value)
+                addresses.append(address)
+            values[name] = value
+            key.append(value.hex() if type(value) is float else value)
+        prepared = self.runs.get(whole := (*key, *values))
+        if prepared is None:
+            if len(self.runs) >= REMEMBERED_CALLS:
+                self.runs.clear()
+            prepared = self.runs[whole] = self.prepare(values, keywords)
+        run, written = prepared
+        if tell := listener.get():
+            tell(run, list(tensors.values()), [tensor for name, tensor in tensors.items() if name in written])
+        run(tuple(addresses))
+        return run, list(tensors)
 
     def bind(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         """Every argument, in order."""
@@ -82,7 +102,8 @@ class Dispatcher:
                 raise ArgumentTypeError(f"{parameter.name} is missing; the arguments are {spell_all(self.names)}")
         return bound
 
-    def prepare(self, values: dict[str, Any], overrides: Mapping[str, Any]) -> Run:
+    def prepare(self, values: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[Run, set[str]]:
+        """What runs the call, and the tensors that it may write."""
         for name in overrides:
             if name not in self.interface.axes:
                 fault = "is given twice" if name in self.names else "is neither an argument nor an axis"
@@ -100,22 +121,23 @@ class Dispatcher:
             key = (place, label(arch, call.choice), pinned, settings.bundle_folders())
             if key not in self.loaded:
                 self.loaded[key] = Loaded(self.provider.compiled(arch, call.choice, pinned), place.device, cubin_fits)
-            return Prepared(self.loaded[key], place, call, self.written.difference(self.loaded[key].variant.only_read))
+            written = self.written.difference(self.loaded[key].variant.only_read)
+            return Prepared(self.loaded[key], place, call, written).run, written
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
 
 
 def _card_of(tensors: Mapping[str, Geometry]) -> Place | None:
     """The card that holds the tensors, or None for the CPU."""
-    devices = {str(geometry.device): geometry.device for geometry in tensors.values()}
+    devices = {str(geometry.device) for geometry in tensors.values()}
     if len(devices) > 1:
         places = ", ".join(f"{name} on {geometry.device}" for name, geometry in tensors.items())
         raise ArgumentError(f"the tensors must be on one device, but got {places}")
-    ((name, device),) = devices.items()
+    (name,) = devices
     if name == "cpu":
         return None
     if not name.startswith("cuda"):
         raise ArgumentError(f"the tensors are on device {name}, and Turnout runs on cuda and cpu")
     from turnout.runtime.cuda import card  # The driver's bindings take a while to load, and the CPU needs none.
 
-    return card(device.index)
+    return card(int(name.partition(":")[2]))

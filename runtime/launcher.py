@@ -15,7 +15,7 @@ from turnout.runtime.places import Host, Place
 from turnout.runtime.strides import check_writable
 from turnout.runtime.tensor_maps import EMPTY_ROW, tensor_map
 
-REMEMBERED_ADDRESSES = 32
+REMEMBERED_ADDRESSES = 256  # A model's layers share sizes, and not addresses.
 _ADDRESS = struct.Struct("<Q")
 _MAP_ALIGNMENT = 64
 
@@ -83,7 +83,7 @@ class Prepared:
         for name in written:
             check_writable(name, call.tensors[name])
         self.on_host = isinstance(place, Host)
-        self.packed: dict[tuple[int, ...], list[bytes]] = {}
+        self.packed: dict[tuple[int, ...], list[tuple[_Packer, bytes]]] = {}
         launches = loaded.variant.launches
         scalars = [p["value"] for launch in launches for p in launch.parameters if p["kind"] == "scalar"]
         inputs = {**call.inputs, ("multiprocessors", "", 0): place.device.multiprocessors}
@@ -102,7 +102,7 @@ class Prepared:
             if blocks:
                 self.packers.append(packer)
 
-    def __call__(self, addresses: tuple[int, ...]) -> None:
+    def run(self, addresses: tuple[int, ...]) -> None:
         stream, scratch = self.place.stream(), None
         if self.workspace:
             address, scratch = self.place.workspace(self.workspace, stream)
@@ -111,8 +111,8 @@ class Prepared:
         if packed is None:
             if len(self.packed) >= REMEMBERED_ADDRESSES:
                 self.packed.clear()
-            packed = self.packed[addresses] = [packer.pack(addresses, self.loaded) for packer in self.packers]
-        for packer, parameters in zip(self.packers, packed):
+            packed = self.packed[addresses] = [(each, each.pack(addresses, self.loaded)) for each in self.packers]
+        for packer, parameters in packed:
             if self.on_host:
                 self._launch_checked(packer, parameters, addresses, scratch)
             else:

@@ -5,12 +5,13 @@ import os
 from turnout.dsl.arch import parse_capability
 from turnout.dsl.errors import DeviceError, VariantError
 
-_NAMES = [os.environ.encodekey(name) for name in ("TURNOUT_ARCH", "TURNOUT_BACKEND", "TURNOUT_BUNDLE")]
+_ARCH, _BACKEND, _BUNDLE = (os.environ.encodekey(f"TURNOUT_{name}") for name in ("ARCH", "BACKEND", "BUNDLE"))
 
 
 def snapshot() -> tuple[object, ...]:
     """Something that changes when a setting does. Three misses in `os.environ` itself cost as much as a launch."""
-    return tuple(map(os.environ._data.get, _NAMES))  # type: ignore[attr-defined]
+    get = os.environ._data.get  # type: ignore[attr-defined]
+    return get(_ARCH), get(_BACKEND), get(_BUNDLE)
 
 
 def forced_capability() -> int | None:

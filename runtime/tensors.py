@@ -1,4 +1,4 @@
-"""Tensors as the launcher sees them: torch tensors and NumPy arrays, described without importing torch."""
+"""Tensors as the launcher sees them: from torch, from NumPy or through DLPack, described without importing torch."""
 
 import ctypes
 import sys
@@ -9,6 +9,7 @@ import numpy as np
 
 from turnout.dsl.dtypes import DTYPES, DType
 from turnout.dsl.errors import ArgumentTypeError
+from turnout.runtime.dlpack import export
 
 _DTYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float32": "f32", "int32": "i32"}
 
@@ -53,8 +54,8 @@ def nothing(rank: int, dtype: DType) -> Geometry:
     return Geometry((0,) * rank, (0,) * rank, dtype.name, None, 0, True)
 
 
-def describe(name: str, tensor: Any) -> tuple[Geometry, int]:
-    """A tensor's geometry and address. Every call runs this for every tensor, so it skips `Geometry.__new__`."""
+def describe(name: str, tensor: Any) -> tuple[Geometry, int, Any]:
+    """A tensor's geometry, its address, and what keeps that valid."""
     torch = sys.modules.get("torch")
     if torch and isinstance(tensor, torch.Tensor):
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
@@ -68,9 +69,14 @@ def describe(name: str, tensor: Any) -> tuple[Geometry, int]:
         strides = tuple(stride / (tensor.itemsize or 1) for stride in tensor.strides)
         address = tensor.ctypes.data
         fields = (tensor.shape, strides, tensor.dtype, "cpu", address & 15, tensor.flags.writeable)
+    elif hasattr(tensor, "__dlpack__"):
+        tensor = export(name, tensor)
+        address = tensor.address
+        fields = (*tensor[:4], address & 15, tensor.writable)
     else:
-        raise ArgumentTypeError(f"{name} must be a torch tensor or a NumPy array, not {type(tensor).__name__}")
-    return tuple.__new__(Geometry, fields), address
+        kinds = "a torch tensor, a NumPy array or a DLPack tensor"
+        raise ArgumentTypeError(f"{name} must be {kinds}, not {type(tensor).__name__}")
+    return Geometry(*fields), address, tensor
 
 
 def as_array(geometry: Geometry, address: int) -> np.ndarray[Any, Any]:

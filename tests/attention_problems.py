@@ -74,7 +74,7 @@ class Problem:
             calls.append(real(*arguments))
             return calls[-1]
 
-        attention._dispatcher.runs.clear()
+        attention._dispatcher.runs.clear(), attention._dispatcher.recall.calls.clear()
         with (
             mock.patch.object(_attention_call, "attention", partial(attention, cluster=choice["cluster"])),
             mock.patch.object(dispatch, "check_call", check_call),

@@ -31,10 +31,11 @@ def _say_once() -> None:
     )
 
 
-def interpreted(program: Program, call: Call) -> Run:
+def interpreted(program: Program, call: Call) -> tuple[Run, set[str]]:
     """Refuses what a compiled variant would: a failed requirement, or host arithmetic that overflows."""
-    for tensor in stored_tensors(program.body):
-        check_writable(tensor.name, call.tensors[tensor.name])
+    written = {tensor.name for tensor in stored_tensors(program.body)}
+    for name in written:
+        check_writable(name, call.tensors[name])
     host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
     read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
     evaluate(HostProgram(host, read).steps, (), call.inputs)
@@ -44,4 +45,4 @@ def interpreted(program: Program, call: Call) -> Run:
         arrays = {name: as_array(geometry, given.get(name, 0)) for name, geometry in call.tensors.items()}
         interpret(program, arrays | call.scalars)
 
-    return run
+    return run, written

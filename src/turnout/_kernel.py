@@ -42,7 +42,7 @@ class Kernel:
         return Dispatcher(self._provider.interface, self._provider, _host.simulated)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
-        self._dispatcher(args, keywords)
+        self._dispatcher.call(args, keywords)
 
     def bind(self, **hooks: Callable[..., Any]) -> "Kernel":
         """A new kernel with these functions for its `tn.Hook` parameters. It is named after the kernel and them."""
@@ -142,7 +142,7 @@ class _FromBundle:
     def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
         return self.bundle.load(self.bundle.find(self.name, arch, choice, pinned))
 
-    def interpreted(self, arch: Arch, call: Call) -> Run:
+    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
         raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
 
 
@@ -160,7 +160,7 @@ class _FromSource:
         except RuledOut as reason:
             raise VariantError(f"there is no variant {label(arch, choice)}: {reason}") from None
 
-    def interpreted(self, arch: Arch, call: Call) -> Run:
+    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
         return _host.interpreted(self.traced(arch, call.choice), call)
 
     def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:

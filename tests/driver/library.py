@@ -40,6 +40,8 @@ SIGNATURES = {
     "cuCtxPushCurrent": [c_void_p],
     "cuCtxPopCurrent": [POINTER(c_void_p)],
     "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
+    "cuMemAlloc": [POINTER(c_uint64), ctypes.c_size_t],
+    "cuMemsetD8": [c_uint64, ctypes.c_ubyte, ctypes.c_size_t],
     "cuModuleLoadData": [POINTER(c_void_p), c_void_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],

@@ -8,6 +8,7 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 
+import torch
 from cuda.bindings.driver import CUresult
 
 from turnout.runtime.device import Code, Span, TensorMap
@@ -95,7 +96,7 @@ class Driver:
         self.contexts = Contexts()
         self.objects = {}
         self.initialised = False
-        self.launches = []
+        self.launches, self.allocations = [], []
         self.failures = {}  # function -> the status that it is to fail with
         self.faults = []  # exceptions, which cannot cross the C call
 
@@ -161,6 +162,14 @@ class Driver:
 
     def cuStreamIsCapturing(self, stream, status):
         status[0] = self.stream(stream).capture is not None
+
+    def cuMemAlloc(self, address, size):
+        self.allocations.append(memory := torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage())
+        self.current().memory.add(memory)
+        address[0] = memory.data_ptr()
+
+    def cuMemsetD8(self, address, value, size):
+        ctypes.memset(address, value, size)
 
     def cuModuleLoadData(self, handle, image):
         card = self.current()

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -96,3 +97,30 @@ def test_graphs_replay_on_new_values_and_share_no_counter_with_the_stream_that_c
         graph.replay()
         assert_attention(*result, *inputs, causal=True)
     assert all(map(is_zero, counters(driver)))
+
+
+class OfAnotherLibrary:
+    def __init__(self, tensor, streams):
+        self.tensor, self.streams = tensor, streams
+
+    def __dlpack_device__(self):
+        return 2, self.tensor.device.index
+
+    def __dlpack__(self, stream, max_version):
+        self.streams.append(stream)
+        return torch.utils.dlpack.to_dlpack(self.tensor)
+
+
+def test_dlpack_tensors_take_the_default_stream_and_the_drivers_memory_where_torch_has_no_card(cards, bundle):
+    driver, streams = cards(86, 90), []
+    q, k, v = attention_inputs("cuda:1")
+    out, lse = torch.empty_like(q), torch.empty((1, 3, 20), device="cuda:1")
+    arguments = [*(OfAnotherLibrary(x, streams) for x in (q, k, v, out, lse)), 64**-0.5]
+    with mock.patch.object(torch.cuda, "is_initialized", lambda: False):
+        for _ in range(2):
+            tn.open_bundle(bundle)["attention"](*arguments, right=0)
+    assert_attention(out, lse, q, k, v, causal=True)
+    assert (set(streams), len(driver.allocations), driver.launches[-1].module.card.index) == ({1}, 1, 1)
+    with torch.cuda.stream(side := torch.cuda.Stream(1)):
+        tn.open_bundle(bundle)["attention"](*arguments, right=0)
+    assert streams[-1] == driver.launches[-1].stream == side.cuda_stream

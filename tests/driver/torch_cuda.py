@@ -34,6 +34,7 @@ class TorchCuda:
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", self.raw_stream, raising=False)
         replacements = {
             "is_available": lambda: True,
+            "is_initialized": lambda: True,
             "device_count": lambda: len(self.driver.cards),
             "current_device": lambda: self.driver.current().index,
             "get_device_properties": self.properties,

@@ -42,7 +42,7 @@ def check(kernel):
         kernel(x, y, x[:8])
     with pytest.raises(TypeError, match="y has dtype int32, but with dtype=f16 must be f32"):
         kernel(x, y.astype(np.int32))
-    with pytest.raises(TypeError, match="y must be a torch tensor or a NumPy array, not NoneType"):
+    with pytest.raises(TypeError, match="y must be a torch tensor, a NumPy array or a DLPack tensor, not NoneType"):
         kernel(x, None, None, None)
 
     # A tensor need be writable only for a variant that writes it.

@@ -139,6 +139,17 @@ def problem(batch, time):
     return [x / 4 for x in randn((batch, time, 32), (32, 32), dtype=torch.float16)]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_inductor_accepts_the_results_strides():
+    def model(q, w):
+        return ops.rms_norm(ops.matmul(ops.flash_attn_func(q.transpose(1, 2), q.transpose(1, 2), q.transpose(1, 2)), w))
+
+    inputs = [x.requires_grad_() for x in randn((2, 2, 5, 16), (16, 16), dtype=torch.float16)]
+    got, want = torch.compile(model, fullgraph=True)(*inputs), model(*inputs)
+    pull = torch.randn_like(want)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, pull)) for y in (got, want)), atol=1e-2, rtol=1e-2)
+
+
 def test_one_graph_serves_every_size_forward_and_backward():
     compiled = torch.compile(trainable, fullgraph=True, dynamic=True, backend="aot_eager")
     for number, sizes in enumerate([(3, 5), (4, 9)]):

@@ -19,12 +19,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def reference(monkeypatch):
-    """For what the torch function does to its arguments, which no lowering changes."""
-    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
-
-
 def test_the_chunk_scan_with_groups_a_gate_and_initial_states(arch):
     inputs = make.chunk_scan(2, 150, 2, 64, 1, 128, gated=True)
     check_chunk_scan(inputs | {"initial_states": make.randn(2, 2, 64, 128)})

@@ -1,0 +1,69 @@
+"""Reads a tensor that another library exports through DLPack. The structures are those of dlpack.h, version 1.1."""
+
+import ctypes
+import math
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
+from typing import Any, NamedTuple
+
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError
+
+_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # the host, a card, pinned memory and managed memory
+_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool", 10: "float8_e4m3fn"}
+_READ_ONLY, _COPIED = 1, 2
+_DEFAULT_STREAM = 1  # DLPack's name for stream 0
+
+_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        *(("data", c_uint64), ("device_type", c_int32), ("device_id", c_int32), ("rank", c_int32)),
+        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
+        *(("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("offset", c_uint64)),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (("version", c_uint32 * 2), ("owner", c_void_p * 2), ("flags", c_uint64), ("tensor", _Tensor))
+
+
+class Exported(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    kind: str
+    device: str
+    address: int
+    writable: bool
+    capsule: Any  # The memory is sure to last only as long as this does.
+
+
+def export(name: str, tensor: Any) -> Exported:
+    """On a card, its library is asked to order its own work on the tensor before the stream that we launch on."""
+    device_type, index = tensor.__dlpack_device__()
+    if device_type not in _DEVICES:
+        raise ArgumentError(f"{name} is on DLPack's device type {int(device_type)}, and Turnout runs on cuda and cpu")
+    device, asked = _DEVICES[device_type], {}
+    if device == "cuda":
+        from turnout.runtime.cuda import card
+
+        device, asked = f"cuda:{index}", {"stream": card(index).stream() or _DEFAULT_STREAM}
+    try:
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 1), **asked)
+        except TypeError:  # The protocol's way to tell that a library predates versions.
+            capsule = tensor.__dlpack__(**asked)
+    except BufferError as reason:
+        raise ArgumentTypeError(f"{name} cannot be exported through DLPack: {reason}") from None
+    address = _pointer(capsule, label := _name(capsule))
+    if label == b"dltensor_versioned":
+        held = _Versioned.from_address(address)
+        found, flags = held.tensor, held.flags
+    else:
+        found, flags = _Tensor.from_address(address), 0
+    shape = tuple(found.shape[: found.rank])
+    strides = found.strides[: found.rank] if found.strides else [math.prod(shape[n + 1 :]) for n in range(found.rank)]
+    kind = _KINDS.get(found.code, f"DLPack's code {found.code}").format(found.bits)
+    kind += f"x{found.lanes}" * (found.lanes > 1)
+    writable = not flags & (_READ_ONLY | _COPIED)  # What is written to a copy would be lost.
+    return Exported(shape, tuple(strides), kind, device, found.data + found.offset, writable, capsule)
