@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from calls import blend
+
 import turnout as tn
 from turnout._interface import describe_interface
-from turnout._kernel import definition_of
+from turnout._kernel import definition_of, is_shipped
 from turnout.cli.jobs import compile_all
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
@@ -44,6 +46,7 @@ MEASURED: dict[tn.Kernel, Sets] = {
     attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
     + [_HOPPER | feature for feature in _FEATURES],
     attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}],
+    blend: [{}],
     softmax: _ROWS,
     rms_norm: _NORMS,
     layer_norm: _NORMS,
@@ -87,7 +90,7 @@ def tested() -> dict[tn.Kernel, Sets]:
             _MAMBA | {"dt_dtype": "bf16", "mixer_dtype": "bf16", "state_dtype": ("bf16", "f32"), "state_dim": (16, 128)}
         ],
     }
-    return {kernel: [*sets, *MEASURED.get(kernel, ())] for kernel, sets in more.items()}
+    return {kernel: [*more.get(kernel, ()), *MEASURED.get(kernel, ())] for kernel in MEASURED | more}
 
 
 def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:
@@ -112,7 +115,14 @@ def main() -> None:
         definition = definition_of(kernel)
         assert definition is not None
         compiled, _ = compile_all(variants(kernel, sets), min(os.cpu_count() or 1, 16))
-        built = Built(describe_interface(definition), True, [], [each.variant for each in compiled], {}, TOOLCHAIN)
+        built = Built(
+            describe_interface(definition),
+            is_shipped(definition),
+            [],
+            [each.variant for each in compiled],
+            {},
+            TOOLCHAIN,
+        )
         write_bundle(options.folder, built, [each.files for each in compiled])
 
 
