@@ -38,9 +38,10 @@ class Definition:
         schedule: Schedule | Callable[..., Schedule],
         default_variants: Sequence[Mapping[str, Any]] = (),
         bound: Hooks | None = None,
+        check_inputs: Callable[..., Mapping[str, Any]] | None = None,
     ) -> None:
         self.function, self.schedule, self.default_variants = function, schedule, default_variants
-        self.bound = dict(bound or {})
+        self.bound, self.check_inputs = dict(bound or {}), check_inputs
         self.name = "_".join([function.__name__, *itertools.starmap(_hook_name, self.bound.items())])
         self.signature = read_signature(function, self.bound)
         self._takes = list(inspect.signature(function).parameters)
@@ -50,7 +51,9 @@ class Definition:
             raise mistake(source_of(function), f"in the default_variants of {self.name}: {fault}") from None
 
     def bind(self, hooks: Hooks) -> "Definition":
-        return Definition(self.function, self.schedule, self.default_variants, {**self.bound, **hooks})
+        return Definition(
+            self.function, self.schedule, self.default_variants, {**self.bound, **hooks}, self.check_inputs
+        )
 
     def plan(self, arch: Arch, choice: Choice) -> Schedule:
         plan = self.schedule
@@ -60,6 +63,11 @@ class Definition:
         if not isinstance(plan, Schedule):
             raise mistake(source_of(self.function), f"the schedule for {arch} must be a tn.Schedule, not {plan!r}")
         return plan
+
+    def supplied(self, known: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What `check_inputs` gives, when it may take any of these by name."""
+        function = self.check_inputs
+        return function(**{name: known[name] for name in _wanted(function, list(known))}) if function else {}
 
     def trace(self, arch: Arch, choice: Choice) -> Program:
         """One variant's program. Raises `RuledOut` if the kernel or its schedule says that there is none."""
@@ -104,7 +112,7 @@ def _hook_name(parameter: str, hook: Callable[..., Any]) -> str:
 
 
 def _wanted(function: Callable[..., Any], known: list[str]) -> list[str]:
-    """The names that a schedule or a pick asks for."""
+    """The names that a schedule, a pick or `check_inputs` asks for."""
     parameters = inspect.signature(function).parameters
     for name, parameter in parameters.items():
         if name not in known and parameter.default is parameter.empty:

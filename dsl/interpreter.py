@@ -96,7 +96,8 @@ class _Machine:
             self.set(target, result)
 
     def set(self, target: Value, value: Any) -> None:
-        self.values[target] = np.broadcast_to(_typed(value, target.dtype), target.shape)
+        typed = _typed(value, target.dtype)
+        self.values[target] = typed if typed.shape == target.shape else np.broadcast_to(typed, target.shape)
 
     def evaluate(self, expr: Expr) -> Array:
         match expr:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import turnout as tn
 from turnout.kernels import attention_axes as axes
+from turnout.kernels import check_inputs
 from turnout.kernels.attention_append import Rotary, append
 from turnout.kernels.attention_axes import DTYPE, RESULT, V_ORDER
 from turnout.kernels.attention_combine import ANY, F32_MAX, combine
@@ -20,7 +21,7 @@ Angles = Annotated[tn.In, DTYPE, "positions", "half", ANY]
 Descale = Annotated[tn.In, tn.f32, "batch", "kv_heads", ANY]
 
 
-@tn.kernel(schedule=schedule, default_variants=axes.DEFAULT_VARIANTS)
+@tn.kernel(schedule=schedule, default_variants=axes.DEFAULT_VARIANTS, check_inputs=check_inputs.for_attention)
 def attention(
     plan: Plan,
     q: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "d"],

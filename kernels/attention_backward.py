@@ -16,6 +16,7 @@ from turnout.kernels.attention_backward_schedules import Plan, schedule
 from turnout.kernels.attention_combine import ANY
 from turnout.kernels.attention_masks import Mask
 from turnout.kernels.attention_sequences import Sequences, Span
+from turnout.kernels.check_inputs import for_attention_backward
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 VARLEN = tn.Flag(
@@ -39,7 +40,7 @@ def room_for_sums(seq_q: Any, starts: Any) -> Any:
     return (tn.cdiv(seq_q, PAD) + tn.maximum(starts - 1, 0)) * PAD
 
 
-@tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS)
+@tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS, check_inputs=for_attention_backward)
 def attention_backward(
     plan: Plan, q: Queries, k: Keys, v: Keys, out: Queries, lse: Levels, dout: Queries,
     dq: Annotated[tn.Out, DTYPE, *Q], dk: Annotated[tn.Out, DTYPE, *K], dv: Annotated[tn.Out, DTYPE, *K],

@@ -7,6 +7,7 @@ from math import e, inf, log2
 from typing import Annotated, Any
 
 import turnout as tn
+from turnout.kernels.check_inputs import for_chunk_scan
 from turnout.kernels.mamba_segments import Segments
 from turnout.kernels.mamba_steps import ANY, BIAS, DTYPES, SKIP, gate, step_length
 
@@ -39,7 +40,7 @@ def schedule(arch: tn.Arch, state_dim: int) -> tn.Schedule:
     )
 
 
-@tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS)
+@tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS, check_inputs=for_chunk_scan)
 def mamba_chunk_scan(
     plan: tn.Schedule,
     x: Tokens,

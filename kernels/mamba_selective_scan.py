@@ -4,6 +4,7 @@ from math import e, log2
 from typing import Annotated, Any
 
 import turnout as tn
+from turnout.kernels.check_inputs import for_selective_scan
 from turnout.kernels.mamba_steps import ANY, BIAS, DTYPES, SKIP, gate, step_length, strides_axis
 
 DTYPE, MIXER = tn.Switch("dtype", *DTYPES), tn.Switch("mixer_dtype", *DTYPES)
@@ -24,7 +25,11 @@ def _chained(earlier: Any, later: Any) -> tuple[tn.Tile, tn.Tile]:
     return decay * next_decay, gain * next_decay + next_gain
 
 
-@tn.kernel(schedule=tn.Schedule(tile=(4, 512), register_layouts={"u": IN_RUNS}), default_variants=DEFAULT_VARIANTS)
+@tn.kernel(
+    schedule=tn.Schedule(tile=(4, 512), register_layouts={"u": IN_RUNS}),
+    default_variants=DEFAULT_VARIANTS,
+    check_inputs=for_selective_scan,
+)
 def selective_scan(
     plan: tn.Schedule,
     u: Signal,

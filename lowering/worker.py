@@ -17,18 +17,26 @@ from pathlib import Path
 from typing import Any
 
 FILE_NAME = "kernel.py"  # A real path would end up in the output.
+LINE_INFO = "--generate-line-info"
 
 
 def compile_source(source: str, options: str) -> dict[str, Any]:
     try:
         import cutlass.cute as cute
+        from cutlass._mlir_helpers import op
         from cutlass.base_dsl import dsl
     except Exception as error:
         return {"unusable": f"{type(error).__name__}: {error}"}
 
     # Asking for the assembler's log makes it find a source position for every operation, which we never read. That
-    # takes half of a compile, and changes no byte of the result. The hook is private, and the version is pinned.
+    # takes half of a compile, and changes no byte of the result. The hooks are private, and the version is pinned.
     dsl._set_enable_frame_filtering = lambda enable: None
+    op._set_enable_frame_filtering(LINE_INFO in options)
+    if LINE_INFO in options:  # It would name the helper's own line.
+        helpers = re.split(r"^def (?:produce|transpose|compute)\(", source, maxsplit=1, flags=re.MULTILINE)[0].count(
+            "\n"
+        )
+        op._is_framework_stack_frame = lambda frame: frame.f_code.co_filename != FILE_NAME or frame.f_lineno <= helpers
 
     module = types.ModuleType("kernel")
     module.__file__ = FILE_NAME

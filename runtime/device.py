@@ -25,6 +25,7 @@ class Span(NamedTuple):
     address: int
     size: int  # in bytes
     writable: bool
+    unordered: bool = False  # Writes to it may race.
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class Prepared:
         tensors = zip(self.call.given, addresses)
         memory = [Span(name, address, self.call.tensors[name].span, name in self.written) for name, address in tensors]
         if self.workspace:
-            memory.append(Span("the workspace", addresses[-1], self.workspace, True))
+            memory.append(Span("the workspace", addresses[-1], self.workspace, True, unordered=True))
         packer.function.launch(packer.grid, parameters, 0, memory)
         if self.workspace and (left := next(filter(None, scratch[_ZEROS:].view("<u4")), 0)):
             raise DeviceError(

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
 from turnout.sim.lanes import WARP
+from turnout.sim.order import Epoch
 from turnout.sim.ptx import Statement
 
 COUNT_LIMIT = 2**20
@@ -19,6 +21,7 @@ class Inbound(NamedTuple):
     land: Callable[[], None]
     size: int = 0
     arrivals: int = 0
+    phase: int | None = None  # in a checked launch: the one that it was issued in
 
 
 class MBarrier:
@@ -29,6 +32,11 @@ class MBarrier:
         self.phase, self.pending, self.bytes = 0, count, 0
         self.observed = True  # whether a wait has seen the last phase end
         self.inbound: deque[Inbound] = deque()
+        # In a checked launch: its initialisation, its newest copy, and the clocks of this phase and of the last.
+        self.born: Epoch | None = None
+        self.last_copy: tuple[Epoch, Statement] | None = None
+        self.arrived: Array | None = None
+        self.released: Array | None = None
 
     def __str__(self) -> str:
         return f"the mbarrier at shared byte {self.offset}"
@@ -50,6 +58,7 @@ class MBarrier:
     def _settle(self) -> None:
         if self.pending == 0 and self.bytes == 0:
             self.phase, self.pending, self.observed = self.phase + 1, self.count, False
+            self.released, self.arrived = self.arrived, None
 
     def land(self) -> bool:
         """Lands copies until the phase ends, if nothing else holds it open. Returns whether any landed."""
@@ -58,6 +67,8 @@ class MBarrier:
         phase = self.phase
         while self.inbound and self.phase == phase:
             copy = self.inbound[0]
+            if copy.phase not in (None, phase):
+                raise Fault(f"phase {copy.phase} of {self} ended without its {copy.size} bytes: too few were expected")
             copy.land()
             if copy.arrivals:
                 self.arrive(copy.arrivals)
@@ -81,6 +92,7 @@ class Round:
     warps: set[int] = field(default_factory=set)
     votes: list[bool] = field(default_factory=list)  # for `bar.red`
     done: bool = False
+    time: Array | None = None  # in a checked launch: the clocks of those who arrived
 
 
 class Barrier:

@@ -29,8 +29,10 @@ Reader = tuple[int, Callable[[Array], Any]]  # a view, and what picks an operand
 _PHASE = 1 << 12
 
 
-def batch(steps: list[Step]) -> list[Closure]:
-    return [_closure(members) for members in _levels(steps)]
+def batch(steps: list[Step], guard: Callable[[list[Step]], Closure] | None = None) -> list[Closure]:
+    """`guard` gives what runs before each batch."""
+    makers = (guard, _closure) if guard else (_closure,)
+    return [make(members) for members in _levels(steps) for make in makers]
 
 
 def _levels(steps: list[Step]) -> list[list[Step]]:
@@ -109,9 +111,10 @@ def _closure(steps: list[Step]) -> Closure:
         return _pure(steps[0].action, *_selections(steps))
     statement, action = steps[0].statement, steps[0].action
     reads, writes = _selections(steps)
+    numbers = np.array([step.statement.number for step in steps])[:, None]
 
     def run(warp: Warp) -> None:
-        warp.statement = statement
+        warp.statement, warp.batch = statement, numbers
         try:
             results = action(warp, *_gather(warp, reads))
         except Fault:

@@ -1,6 +1,8 @@
 """The simulator as a `Device`, with the checks that a driver makes when it loads and launches."""
 
+import itertools
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from turnout.sim.faults import abbreviate
 from turnout.sim.machine import Launch, Resources
 from turnout.sim.memory import GlobalMemory, Memory
 from turnout.sim.program import Program
+from turnout.sim.races import Races
 from turnout.sim.registers import integer
 from turnout.sim.scheduler import Scheduler
 from turnout.sim.tensor_map import encode
@@ -31,6 +34,8 @@ class Simulator:
 
     capability: int = 90
     multiprocessors: int = 2
+    seed: int | None = None  # With one, launches are checked, and every second launch of a kernel shuffles its warps.
+    ends: int | None = None  # Only so many clusters run, at each end of the grid.
 
     def load(self, code: Code) -> "Kernel":
         return Kernel(self, code)
@@ -55,7 +60,8 @@ class Kernel:
         )
         if problem:
             raise DeviceError(f"Kernel `{self._name}` cannot be loaded: {problem}.")
-        self._program = program = Program(entry, variables.symbols)
+        self._program = program = Program(entry, variables.symbols, checked=device.seed is not None)
+        self._statements, self._launches = entry.statements, itertools.count()
         self._resources = Resources(
             threads=code.threads,
             cluster=code.cluster,
@@ -72,9 +78,12 @@ class Kernel:
             raise DeviceError(f"Kernel `{self._name}` cannot be launched: {problem}.")
         buffers = GlobalMemory([*memory, *self._variables.spans])
         packed = Memory("parameter", np.frombuffer(bytes(parameters), np.uint8), writable=False)
-        launch = Launch(self._resources, grid, {"global": buffers, "const": buffers, "param": packed})
+        device, spaces = self._device, {"global": buffers, "const": buffers, "param": packed}
+        launch = Launch(self._resources, grid, spaces, None if device.seed is None else Races(self._statements, memory))
+        shuffles = (number := next(self._launches)) % 2 and device.seed is not None
+        chance = random.Random(f"{device.seed} {number}") if shuffles else None
         with np.errstate(all="ignore"):
-            Scheduler(self._name, self._program, launch, self._device.multiprocessors).run()
+            Scheduler(self._name, self._program, launch, device.multiprocessors, chance, device.ends).run()
 
 
 def _target_problem(target: str, capability: int) -> str | None:

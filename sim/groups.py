@@ -25,14 +25,14 @@ class SharedRead:
     """
 
     def __init__(self, statement: Statement, shared: Memory, index: Array) -> None:
-        self.statement, self._chunks, self._index = statement, shared.units[16], index
+        self.statement, self._chunks, self.index = statement, shared.units[16], index
         self._first = self._chunks.take(index).tobytes()
 
     def finish(self) -> Array:
-        last = self._chunks.take(self._index)
+        last = self._chunks.take(self.index)
         if last.tobytes() != self._first:
             changed = np.flatnonzero(last.reshape(-1).view(np.uint8) != np.frombuffer(self._first, np.uint8))[0]
-            offset = self._index.flat[changed // 16] * 16 + changed % 16
+            offset = self.index.flat[changed // 16] * 16 + changed % 16
             raise Fault(f"shared byte {offset} was written while {self.statement} was in flight and reading it")
         return last.view(np.uint8)
 
@@ -46,6 +46,7 @@ class Copy:
     group: Array  # by lane: the number of the group that it is in
     waiting: Array  # by lane: whether it has yet to land
     write: Callable[[Array | slice], None]  # lands the part of some of `lanes`
+    number: int  # among the warp's, from 1
 
     def land(self, due: Array) -> None:
         due = due & self.waiting
@@ -61,6 +62,12 @@ class CopyQueues:
     def __init__(self) -> None:
         self.committed: Array = np.zeros(WARP, np.int64)  # replaced, never changed, since copies refer to it
         self.copies: list[Copy] = []
+        self.issued = 0
+
+    @property
+    def landed(self) -> int:
+        """How many of the oldest have landed whole."""
+        return self.copies[0].number - 1 if self.copies else self.issued
 
     def land(self, copies: list[Copy], due: Callable[[Copy], Array]) -> None:
         for copy in copies:

@@ -24,8 +24,8 @@ def runnable(warp: Warp) -> Path | None:
     return None
 
 
-def run(program: Program, warp: Warp, path: Path | None) -> bool:
-    """Starts with `path`. Returns whether the warp stopped only to let others go first."""
+def run(program: Program, warp: Warp, path: Path | None, briefly: bool) -> bool:
+    """Starts with `path`, and `briefly` stops after one barrier. Returns whether it only lets others go first."""
     nodes = program.nodes
     while path:
         node, path.wait, warp.active = nodes[path.node], None, path.lanes
@@ -47,6 +47,8 @@ def run(program: Program, warp: Warp, path: Path | None) -> bool:
             if path.wait is None:
                 path.task = None
                 _leave(program, warp, path, node)
+                if briefly and warp.live:
+                    return True
         path = runnable(warp)
     return False
 

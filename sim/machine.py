@@ -14,11 +14,15 @@ from turnout.sim.faults import Fault
 from turnout.sim.groups import BulkQueue, CopyQueues
 from turnout.sim.lanes import WARP, lane_numbers
 from turnout.sim.memory import RANK_SHIFT, SHARED_START, LocalMemory, Memory
+from turnout.sim.order import Channels, Clock, Epoch
 from turnout.sim.ptx import Statement
+from turnout.sim.races import Races
 from turnout.sim.registers import Dim3, Place, RegisterLayout
+from turnout.sim.shadow import Shadow
 from turnout.sim.warpgroup import WARPS, Multiply, MultiplyQueue
 
 NAMED_BARRIERS = 16
+_CHANNELS = 160  # for each block's mbarriers and bulk queues, beside those that its warps have
 
 
 class Resources(NamedTuple):
@@ -37,6 +41,7 @@ class Launch(NamedTuple):
     resources: Resources
     grid: Dim3
     spaces: dict[str, Memory]  # global, const and param
+    races: Races | None = None  # if it is checked
 
 
 @dataclass(eq=False)
@@ -61,6 +66,10 @@ class Cluster:
     def __init__(self, launch: Launch, first: Dim3) -> None:
         self.running: set[int] = set()
         self.barrier = Barrier("the cluster barrier", self.running)
+        if launch.races:
+            launch.races.clusters += 1
+            each = _CHANNELS + 3 * -(-launch.resources.threads // WARP)
+            self.channels = Channels(launch.races.clusters, each * launch.resources.cluster)
         self.blocks = [Block(launch, self, (first[0] + rank, *first[1:])) for rank in range(launch.resources.cluster)]
 
     def block(self, rank: int) -> "Block":
@@ -87,6 +96,12 @@ class Block:
         self.mbarriers: dict[int, MBarrier] = {}  # by offset
         self.spare_registers = 0  # given up by `setmaxnreg`, summed over warps
         self.warpgroups: defaultdict[int, Warpgroup] = defaultdict(Warpgroup)
+        self.races, self.suffix = launch.races, f" of block {index}" * (resources.cluster > 1)
+        if launch.races:
+            self.shadow = Shadow(
+                "shared", f"shared memory{self.suffix}", resources.shared_bytes, launch.races.statements
+            )
+            self.visits: dict[int, tuple[Epoch, Statement]] = {}  # from other blocks: each channel's last
         self.warps = [Warp(launch, self, number) for number in range(-(-resources.threads // WARP))]
 
     def check_exit(self) -> None:
@@ -100,10 +115,16 @@ class Block:
             for copy in mbarrier.inbound:
                 if copy.size:
                     raise Fault(f"the block exits with {copy.statement} in flight: no wait on {mbarrier} saw it land")
+        if self.races:
+            self.races.check_exit(self)
+            for mbarrier in self.mbarriers.values():
+                if mbarrier.last_copy and not any(warp.clock.follows(mbarrier.last_copy[0]) for warp in self.warps):
+                    raise Fault(f"the block may exit with {mbarrier.last_copy[1]} in flight: no wait saw it land")
 
 
 class Warp:
     statement: Statement  # the last that could fault
+    batch: Array  # the numbers of the statements that run with it, as a column
     active: int  # the lanes that are running now
 
     def __init__(self, launch: Launch, block: Block, index: int) -> None:
@@ -122,11 +143,18 @@ class Warp:
         self.multiplies = MultiplyQueue()
         self.cluster_round: Round | None = None  # between its arrival and its wait
         self.registers, self.register_requests = resources.registers, 0
+        self.words, self.races = self.views[resources.layout.words], launch.races
+        if launch.races:
+            self.clock = Clock(block.cluster.channels, f"warp {index}{block.suffix}")
+            self.unfenced: Array = np.ones(len(self.words), bool)  # by slot: written since the last `wgmma.fence`
         block.running.add(index)
         block.cluster.running.add(self.cluster_index)
 
     def __str__(self) -> str:
         return f"block {self.block.index}, warp {self.index}"
+
+    def channel(self, what: str, is_async: bool = True, key: int = 0) -> int:
+        return self.clock.channels(f"{self.clock.name}'s {what}", is_async, key)
 
     @cached_property
     def local(self) -> LocalMemory:

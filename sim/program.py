@@ -1,10 +1,12 @@
 """An entry point → nodes: runs of straight-line closures, each with one way of leaving."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from turnout.dsl.errors import DeviceError
+from turnout.sim import ownership
 from turnout.sim.batching import Blocking, Closure, batch, blocking
 from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
@@ -32,7 +34,7 @@ class Node:
 
 
 class Program:
-    def __init__(self, entry: Entry, symbols: dict[str, Symbol]) -> None:
+    def __init__(self, entry: Entry, symbols: dict[str, Symbol], checked: bool = False) -> None:
         self._binder = Binder(symbols)
         self.layout = self._binder.layout
         self.nodes: list[Node] = []
@@ -53,8 +55,9 @@ class Program:
         for node, targets in jumps:
             node.targets = [starts.get(target, EXIT) for target in targets]
         self.carriers = _carriers([step for steps in self._steps.values() for step in steps])
+        guard = partial(ownership.guard, carriers=self.carriers) if checked and self.carriers.size else None
         for node in self.nodes:
-            node.closures = batch(self._steps.pop(node))
+            node.closures = batch(self._steps.pop(node), guard)
         self.layout.freeze()
 
     def _node(self, statement: Statement) -> Node:

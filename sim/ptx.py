@@ -58,6 +58,7 @@ class Statement(NamedTuple):
     opcode: str
     operands: list[str]
     scope: Scope
+    number: int  # among the entry's statements
 
     def __str__(self) -> str:
         return f"PTX line {self.line} (`{abbreviate(self.text)}`)"
@@ -132,7 +133,8 @@ def _body(text: str, position: int, entry: Entry) -> None:
             line, counted = line + text.count("\n", counted, item.start("text")), item.start("text")
             operands = [operand.rstrip() for operand in _OPERAND.findall(item["operands"])]
             opcode, operands = _without_parameters(item["opcode"], operands, scope)
-            entry.statements.append(Statement(line, item["text"], item["guard"], opcode, operands, scope))
+            number = len(entry.statements)
+            entry.statements.append(Statement(line, item["text"], item["guard"], opcode, operands, scope, number))
         elif item["brace"]:
             scope = Scope(scope) if item["brace"] == "{" else scope.parent
         elif item["label"]:

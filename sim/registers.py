@@ -132,6 +132,8 @@ class RegisterLayout:
             self._template[file] = raw.reshape(size, WARP)
         for (file, bits), register in self._constants.items():
             self._template[file][register.slot] = bits
+        self.constant_words: Array = np.zeros(self.sizes[4], bool)
+        self.constant_words[[register.slot for register in self._constants.values() if register.file == 4]] = True
 
     def instantiate(self, place: Place) -> list[Array]:
         files = {file: values.copy() for file, values in self._template.items()}

@@ -3,10 +3,14 @@
 The order is fixed, and chosen to make mistakes show. A warp runs until it blocks, and the one that blocked last
 resumes first, which spreads warps as far apart as their barriers allow and reverses their order at each one.
 A copy counted on an mbarrier lands only when no warp can run without it.
+
+Left to chance, warps are drawn at random, may step aside at any barrier or wait, and copies may land early.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
 
 from turnout.dsl.errors import DeviceError
 from turnout.sim import interpreter
@@ -17,20 +21,36 @@ from turnout.sim.machine import Cluster, Launch, Path, Warp
 from turnout.sim.program import Program
 from turnout.sim.registers import Dim3
 
+_CHANCE = 0.3
+
 
 class Scheduler:
-    def __init__(self, name: str, program: Program, launch: Launch, multiprocessors: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        launch: Launch,
+        multiprocessors: int,
+        chance: random.Random | None,
+        ends: int | None,
+    ) -> None:
         self._name, self._program, self._launch = name, program, launch
         self._capacity = max(multiprocessors // launch.resources.cluster, 1)  # in clusters
-        self._queued = _clusters(launch.grid, launch.resources.cluster)
+        self._queued = _clusters(launch.grid, launch.resources.cluster, ends)
+        self._random = chance
         self._warps: list[Warp] = []  # the last has run most recently
         self._stores: list[BulkQueue] = []  # of warps that have exited
         self._stalled_at: dict[Warp, int] | None = None
 
     def run(self) -> None:
         for _ in range(self._capacity):
-            self._admit()
+            if not self._admit():
+                break
         while self._warps:
+            if self._random:
+                self._random.shuffle(self._warps)
+                if self._random.random() < _CHANCE and self._land():
+                    self._stalled_at = None
             if chosen := self._choose():
                 self._resume(*chosen)
             elif self._land():
@@ -40,10 +60,11 @@ class Scheduler:
         for queue in self._stores:
             queue.write(math.inf)
 
-    def _admit(self) -> None:
+    def _admit(self) -> bool:
         if (first := next(self._queued, None)) and self._program.nodes:
             warps = [warp for block in Cluster(self._launch, first).blocks for warp in block.warps]
             self._warps[:0] = warps
+        return first is not None
 
     def _choose(self) -> tuple[Warp, Path] | None:
         for warp in reversed(self._warps):
@@ -54,7 +75,7 @@ class Scheduler:
     def _resume(self, warp: Warp, path: Path) -> None:
         self._warps.remove(warp)
         try:
-            paused = interpreter.run(self._program, warp, path)
+            paused = interpreter.run(self._program, warp, path, bool(self._random and self._random.random() < _CHANCE))
         except Fault as fault:
             raise DeviceError(f"Kernel `{self._name}` faulted at {warp.statement} in {warp}: {fault}.") from None
         if paused:
@@ -110,6 +131,9 @@ class Scheduler:
         return f"Kernel `{self._name}` is in deadlock. These wait: {'; '.join(clauses)}."
 
 
-def _clusters(grid: Dim3, size: int) -> Iterator[Dim3]:
+def _clusters(grid: Dim3, size: int, ends: int | None) -> Iterator[Dim3]:
     """The first block of each."""
-    return ((x, y, z) for z in range(grid[2]) for y in range(grid[1]) for x in range(0, grid[0], size))
+    starts: Iterable[int] = range(0, math.prod(grid), size)
+    if ends and isinstance(starts, range) and len(starts) > 2 * ends:
+        starts = itertools.chain(starts[:ends], starts[-ends:])
+    return ((n % grid[0], n // grid[0] % grid[1], n // grid[0] // grid[1]) for n in starts)

@@ -86,6 +86,7 @@ class Box:
         counts = [max(min(at + n, extent) - max(at, 0), 0) for at, n, extent in zip(first, self.shape, extents)]
         self.inside = tuple(slice(start - at, start - at + n) for start, at, n in zip(starts, first, counts))
         self.tensor: Array = np.empty(counts, np.uint8)
+        self.rows: tuple[Array, int] = np.empty(0, np.int64), 0
         if all(counts):
             address = (tensor_map.address + sum(start * stride for start, stride in zip(starts, strides))) % 2**64
             rows = np.array([address], np.uint64).view(np.int64)
@@ -93,6 +94,7 @@ class Box:
                 if count > 1:
                     rows = np.add.outer(rows, np.arange(count) * stride)
             memory.check(rows, counts[-1], write)
+            self.rows = rows, counts[-1]
             self.tensor = np.ndarray(counts, np.uint8, memory.data, address - memory.origin, strides)
 
     def read(self) -> Array:

@@ -69,6 +69,7 @@ class Multiply:
         self.left: dict[int, Array] = {}  # by warp: A's rows, if they come from registers
         self.addends: dict[int, Array | Multiply | None] = {}  # by warp: registers, an earlier result, or nothing
         self._result: Array | None = None
+        self.number, self.chunks = number, [read.index for _, read in self._reads]
 
     def tickets(self) -> Array:
         return _tickets(self.tag, self.b.rows // 2)
@@ -106,6 +107,7 @@ class MultiplyQueue:
 
     def __init__(self) -> None:
         self.count = 0
+        self.fenced = False  # since the last commit
         self.open: list[Issued] = []
         self.groups: deque[list[Issued]] = deque()
         self.by_tag: dict[int, Multiply] = {}

@@ -10,6 +10,7 @@ from turnout.sim.faults import Fault
 from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
 from turnout.sim.machine import Warp
 from turnout.sim.memory import LANE_SHIFT, RANK_SHIFT, UNITS, WINDOW_SHIFT, WINDOWS, Memory
+from turnout.sim.shadow import ATOMIC, READ, WRITE
 
 GENERIC = "generic"
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -58,18 +59,29 @@ def route(warp: Warp, space: str, address: Array) -> Iterator[tuple[Memory, Arra
                 yield memory, chosen, (within | lanes)[chosen]
 
 
-def load(warp: Warp, space: str, address: Array, size: int) -> Array:
+def load(warp: Warp, space: str, address: Array, size: int, kind: str = READ) -> Array:
     if space in warp.spaces:
-        return warp.spaces[space].load(address, size)
-    values = np.empty(address.shape, UNITS[size])
-    for memory, part, within in route(warp, space, address):
-        values[part] = memory.load(within, size)
+        values = warp.spaces[space].load(address, size)
+    else:
+        values = np.empty(address.shape, UNITS[size])
+        for memory, part, within in route(warp, space, address):
+            values[part] = memory.load(within, size)
+    if warp.races and space != "param":
+        _note(warp, kind, space, address, size)
     return values
 
 
-def store(warp: Warp, space: str, address: Array, values: Array) -> None:
+def store(warp: Warp, space: str, address: Array, values: Array, kind: str = WRITE) -> None:
     for memory, part, within in route(warp, space, address):
         memory.store(within, values[part])
+    if warp.races:
+        _note(warp, kind, space, address, values.itemsize)
+
+
+def _note(warp: Warp, kind: str, space: str, address: Array, size: int) -> None:
+    assert warp.races
+    for memory, part, within in route(warp, space, address):
+        warp.races.access(warp, kind, memory, within, size, None, np.broadcast_to(warp.batch, address.shape)[part])
 
 
 @instruction("ld", "ldu", "st")
@@ -79,9 +91,11 @@ def _access(spelling: Spelling) -> Form:
     size, policy = count * DTYPES[name].itemsize, cache_policy(spelling)
     if size not in UNITS:
         raise Fault("an access has at most 16 bytes")
-    # Ordering and caching change nothing where one warp runs at a time.
+    strong = spelling.option("volatile", "relaxed", "acquire", "release") and space == "global"
+    kind = ATOMIC if strong else WRITE if spelling.name == "st" else READ
+    # Ordering and caching change no value where one warp runs at a time.
     for hints in (
-        ("weak", "volatile", "relaxed", "acquire", "release"),
+        ("weak",),
         SCOPES,
         ("nc",),
         ("ca", "cg", "cs", "lu", "cv", "wb", "wt"),
@@ -91,10 +105,10 @@ def _access(spelling: Spelling) -> Form:
         spelling.option(*hints)
 
     def read(warp: Warp, address: Array, *_: Array) -> Array:
-        return load(warp, space, address, size)[..., None].view(DTYPES[name]).swapaxes(1, 2)
+        return load(warp, space, address, size, kind)[..., None].view(DTYPES[name]).swapaxes(1, 2)
 
     def write(warp: Warp, address: Array, values: Array, *_: Array) -> None:
-        store(warp, space, address, np.ascontiguousarray(values.swapaxes(1, 2)).view(UNITS[size])[..., 0])
+        store(warp, space, address, np.ascontiguousarray(values.swapaxes(1, 2)).view(UNITS[size])[..., 0], kind)
 
     if spelling.name == "st":
         return Form(write, f"[] {name}*{count}{policy}", Kind.STORE)

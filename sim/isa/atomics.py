@@ -8,6 +8,7 @@ from turnout.sim.isa.access import SCOPES, cache_policy, route, space_of
 from turnout.sim.isa.floating import maximum, minimum, paired
 from turnout.sim.machine import Warp
 from turnout.sim.memory import UNITS
+from turnout.sim.shadow import ATOMIC
 
 TYPES = ("b16", "b32", "b64", "u32", "u64", "s32", "s64", *FLOATS)
 # name → the new value, from the old one and the operands
@@ -45,6 +46,8 @@ def _atomic(spelling: Spelling) -> Form:
         found = np.empty((len(address), count), dtype)
         for memory, part, within in route(warp, space, address):
             lanes, index = np.arange(len(address))[part], memory.locate(within, size, True)
+            if warp.races:
+                warp.races.access(warp, ATOMIC, memory, within, size)
             while len(lanes):
                 now = np.unique(index, return_index=True)[1]
                 old = found[lanes[now]] = memory.units[size][index[now], None].view(dtype)

@@ -21,10 +21,14 @@ from turnout.sim.isa.access import cache_policy, from_generic
 from turnout.sim.isa.mbarrier import find, owner
 from turnout.sim.machine import Block, Warp
 from turnout.sim.memory import UNITS, Memory, require_aligned
+from turnout.sim.order import Epoch, joined, reach
+from turnout.sim.shadow import ATOMIC, READ, WRITE
 
 _RANKS = [f"{rank}d" for rank in range(1, tensor_map.MAX_RANK + 1)]
 _SHARED = {"shared::cta": "shared", "shared::cluster": "shared::cluster"}
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
+
+Rows = tuple[Array, int]  # what a copy touches of global memory: where each row starts, and its bytes
 
 
 class Tile(NamedTuple):
@@ -70,7 +74,14 @@ def _box(warp: Warp, address: int, corner: list[int], write: bool) -> tuple[Tens
 
 
 def _deliver(
-    warp: Warp, space: str, target: int, signal: int, mask: int | None, tile: Tile, read: Callable[[], Array]
+    warp: Warp,
+    space: str,
+    target: int,
+    signal: int,
+    mask: int | None,
+    tile: Tile,
+    read: Callable[[], Array],
+    rows: Rows,
 ) -> None:
     (block, offset), (signalled, signal_offset) = owner(warp, space, target), owner(warp, space, signal)
     if mask is None and signalled is not block:
@@ -80,22 +91,42 @@ def _deliver(
     ranks = [block.rank] if mask is None else [rank for rank in range(16) if mask >> rank & 1]
 
     def send(receiver: Block) -> None:
-        index, mbarrier = tile.chunks(receiver, offset, True), find(receiver, signal_offset)
+        index, mbarrier = tile.chunks(receiver, offset, True), find(warp, receiver, signal_offset)
+        time, epoch = None, Epoch(0, 0)
+        if warp.races:
+            channel = warp.clock.channels(f"a copy counted on {mbarrier}{receiver.suffix}", True, mbarrier.born)
+            epoch = Epoch(channel, mbarrier.phase + 1)
+            warp.races.access(warp, WRITE, receiver.shared, receiver.shared.origin + index * 16, 16, epoch)
+            warp.races.access(warp, READ, warp.spaces["global"], *rows, epoch)
+            time, mbarrier.last_copy = warp.clock.publish(None), (epoch, warp.statement)
 
         def land() -> None:
             receiver.shared.units[16][index] = read().view(UNITS[16])
+            if time is not None:
+                mbarrier.arrived = joined(reach(time, epoch), mbarrier.arrived)
 
         receiver.shared.spoil(index, 16)
-        mbarrier.inbound.append(Inbound(warp.statement, land, tile.size))
+        mbarrier.inbound.append(Inbound(warp.statement, land, tile.size, 0, mbarrier.phase if warp.races else None))
 
     for rank in ranks:
         send(warp.block.cluster.block(rank))
 
 
-def _enqueue(warp: Warp, lane: int, source: int, tile: Tile, write: Callable[[Array], None]) -> None:
+def _enqueue(
+    warp: Warp, lane: int, source: int, tile: Tile, write: Callable[[Array], None], rows: Rows, reduces: bool
+) -> None:
     block, offset = owner(warp, "shared", source)
     read = SharedRead(warp.statement, block.shared, tile.chunks(block, offset, False))
+    if warp.races:
+        reading, writing = _epochs(warp, lane, warp.bulk[lane].committed + 1)
+        warp.races.access(warp, READ, block.shared, block.shared.origin + read.index * 16, 16, reading)
+        warp.races.access(warp, ATOMIC if reduces else WRITE, warp.spaces["global"], *rows, writing)
     warp.bulk[lane].reading.append(BulkStore(read, write, warp.bulk[lane].committed))
+
+
+def _epochs(warp: Warp, lane: int, groups: int) -> list[Epoch]:
+    """Of a thread's first groups: their reads, and their writes."""
+    return [Epoch(warp.channel("bulk store", key=2 * lane + writes), groups) for writes in range(2)]
 
 
 def _write(target: Array, data: Array, operation: str | None, type_name: str) -> None:
@@ -126,11 +157,28 @@ def _plain(spelling: Spelling) -> Form:
     def load(warp: Warp, _lane: int, target: int, source: int, size: int, signal: int, *rest: int) -> None:
         assert space
         data = _run(warp.spaces["global"], source, size, False)
-        _deliver(warp, space, target, signal, rest[0] if multicast else None, Tile(size, 0, 16), lambda: data)
+        _deliver(
+            warp,
+            space,
+            target,
+            signal,
+            rest[0] if multicast else None,
+            Tile(size, 0, 16),
+            lambda: data,
+            (np.array([source]), size),
+        )
 
     def store(warp: Warp, lane: int, target: int, source: int, size: int, *_: int) -> None:
         run = _run(warp.spaces["global"], target, size, True)
-        _enqueue(warp, lane, source, Tile(size, 0, 16), lambda data: _write(run, data, operation, type_name))
+        _enqueue(
+            warp,
+            lane,
+            source,
+            Tile(size, 0, 16),
+            lambda data: _write(run, data, operation, type_name),
+            (np.array([target]), size),
+            bool(operation),
+        )
 
     if space:
         return Form(_per_lane(load), f"[] [] u32 [] {'b16' * multicast}{policy}", Kind.ORDERED)
@@ -146,7 +194,7 @@ def _tensor(spelling: Spelling) -> Form:
     def load(warp: Warp, _lane: int, target: int, address: int, corner: list[int], signal: int, *rest: int) -> None:
         assert space
         _, box, tile = _box(warp, address, corner, False)
-        _deliver(warp, space, target, signal, rest[0] if multicast else None, tile, box.read)
+        _deliver(warp, space, target, signal, rest[0] if multicast else None, tile, box.read, box.rows)
 
     def store(warp: Warp, lane: int, address: int, corner: list[int], source: int, *_: int) -> None:
         found, box, tile = _box(warp, address, corner, True)
@@ -154,7 +202,7 @@ def _tensor(spelling: Spelling) -> Form:
         def write(data: Array) -> None:
             _write(box.tensor, data.reshape(box.shape)[box.inside], operation, tensor_map.ELEMENTS[found.dtype])
 
-        _enqueue(warp, lane, source, tile, write)
+        _enqueue(warp, lane, source, tile, write, box.rows, bool(operation))
 
     if space:
         return Form(_per_lane(load), f"[] [] s32*{rank} [] {'b16' * multicast}{policy}", Kind.ORDERED)
@@ -186,5 +234,8 @@ def _wait(spelling: Spelling) -> Form:
     def wait(warp: Warp, lane: int) -> None:
         if lane in warp.bulk:
             warp.bulk[lane].wait(newest, reads_only)
+            if warp.races:
+                for epoch in _epochs(warp, lane, warp.bulk[lane].committed - newest)[: 2 - reads_only]:
+                    warp.clock.complete(epoch)
 
     return Form(_per_lane(wait), "#", Kind.ORDERED)

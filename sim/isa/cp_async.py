@@ -1,7 +1,5 @@
 """`cp.async`: each thread's copies of 4, 8 or 16 bytes from global to shared memory."""
 
-from functools import partial
-
 import numpy as np
 
 from turnout.sim.barriers import Inbound
@@ -14,6 +12,8 @@ from turnout.sim.isa.mbarrier import find, owner
 from turnout.sim.lanes import lane_flags
 from turnout.sim.machine import Warp
 from turnout.sim.memory import UNITS, require_aligned
+from turnout.sim.order import Epoch, joined, reach
+from turnout.sim.shadow import READ, WRITE
 
 
 @instruction("cp.async")
@@ -59,8 +59,23 @@ def _issue(warp: Warp, target: Array, source: Array, size: int, lengths: Array |
             values[..., None].view(np.uint8)[np.arange(size) >= kept[..., None]] = 0
         shared.units[size][to[:, lanes].ravel()] = values.ravel()
 
+    queues = warp.copies
+    if warp.races:
+        epoch, read = (
+            _epoch(warp, queues.issued + 1),
+            np.ones(source.shape, bool) if lengths is None else lengths == size,
+        )
+        warp.races.access(warp, WRITE, shared, target, size, epoch, warp.batch)
+        warp.races.access(warp, READ, memory, source[read], size, epoch, np.broadcast_to(warp.batch, read.shape)[read])
     shared.spoil(to, size)
-    warp.copies.copies.append(Copy(warp.statement, warp.lanes, warp.copies.committed, lane_flags(warp.active), write))
+    queues.issued += 1
+    queues.copies.append(
+        Copy(warp.statement, warp.lanes, queues.committed, lane_flags(warp.active), write, queues.issued)
+    )
+
+
+def _epoch(warp: Warp, number: int) -> Epoch:
+    return Epoch(warp.channel("`cp.async`", is_async=False), number)
 
 
 def _commit(warp: Warp) -> None:
@@ -82,6 +97,8 @@ def _wait(spelling: Spelling) -> Form:
             _commit(warp)
         limit = np.where(lane_flags(warp.active), warp.copies.committed - newest, 0)
         warp.copies.land(warp.copies.copies, lambda copy: copy.group < limit)
+        if warp.races:
+            warp.clock.complete(_epoch(warp, warp.copies.landed))
 
     return Form(action, "" if everything else "#", Kind.ORDERED)
 
@@ -92,10 +109,18 @@ def _arrive(spelling: Spelling) -> Form:
     spelling.require("b64")
 
     def arrive(warp: Warp, address: int, lanes: Array) -> None:
-        mbarrier, flags = find(*owner(warp, space, address)), lane_flags(int((1 << lanes).sum()))
+        mbarrier, flags = find(warp, *owner(warp, space, address)), lane_flags(int((1 << lanes).sum()))
         if not counted:
             mbarrier.pending += len(lanes)
-        land = partial(warp.copies.land, list(warp.copies.copies), lambda _: flags)
+        copies, issued, time = list(warp.copies.copies), warp.copies.issued, None
+        if warp.races:
+            time = warp.clock.publish(None)
+
+        def land() -> None:
+            warp.copies.land(copies, lambda _: flags)
+            if time is not None:
+                mbarrier.arrived = joined(reach(time, _epoch(warp, min(warp.copies.landed, issued))), mbarrier.arrived)
+
         mbarrier.inbound.append(Inbound(warp.statement, land, arrivals=len(lanes)))
 
     def action(warp: Warp, addresses: Array) -> None:

@@ -12,6 +12,7 @@ from turnout.sim.forms import Form, Kind, Spelling, instruction
 from turnout.sim.isa.access import GENERIC, from_generic, space_of
 from turnout.sim.machine import Block, Warp
 from turnout.sim.memory import RANK_SHIFT, UNITS
+from turnout.sim.shadow import WRITE
 
 _MARK = b"\xfe\x7f" * 4  # NaNs too, for a tile that overlaps the barrier
 
@@ -26,12 +27,15 @@ def owner(warp: Warp, space: str, address: int) -> tuple[Block, int]:
     return block, address - block.shared.origin
 
 
-def find(block: Block, offset: int) -> MBarrier:
+def find(warp: Warp, block: Block, offset: int) -> MBarrier:
     if offset not in block.mbarriers:
         raise Fault(f"no mbarrier has been initialised at shared byte {offset} of block {block.index}")
     if block.shared.data[offset : offset + 8].tobytes() != _MARK:
         raise Fault(f"{block.mbarriers[offset]} of block {block.index} has been overwritten")
-    return block.mbarriers[offset]
+    mbarrier = block.mbarriers[offset]
+    if warp.races and mbarrier.born and not warp.clock.follows(mbarrier.born):
+        raise Fault(f"no barrier orders it after the initialisation of {mbarrier}")
+    return mbarrier
 
 
 def _space(spelling: Spelling) -> str:
@@ -57,6 +61,9 @@ def _init(spelling: Spelling) -> Form:
             block.shared.store(np.array([block.shared.origin + offset]), np.frombuffer(_MARK, UNITS[8]))
             _retire(block, offset)
             block.mbarriers[offset] = MBarrier(offset, count)
+            if warp.races:
+                warp.races.access(warp, WRITE, block.shared, np.array([block.shared.origin + offset]), 8)
+                block.mbarriers[offset].born = warp.clock.now
 
     return Form(action, "[] u32", Kind.ORDERED)
 
@@ -68,7 +75,7 @@ def _inval(spelling: Spelling) -> Form:
     def action(warp: Warp, addresses: Array) -> None:
         for address in set(addresses.tolist()):
             block, offset = owner(warp, space, address)
-            _retire(block, find(block, offset).offset)
+            _retire(block, find(warp, block, offset).offset)
             block.shared.data[offset : offset + 8] = poison(8)
 
     return Form(action, "[]", Kind.ORDERED)
@@ -80,7 +87,7 @@ def _transaction(spelling: Spelling) -> Form:
 
     def action(warp: Warp, addresses: Array, sizes: Array) -> None:
         for address, size in zip(addresses.tolist(), sizes.tolist()):
-            find(*owner(warp, space, address)).expect(sign * size)
+            find(warp, *owner(warp, space, address)).expect(sign * size)
 
     return Form(action, "[] u32", Kind.ORDERED)
 
@@ -88,14 +95,19 @@ def _transaction(spelling: Spelling) -> Form:
 @instruction("mbarrier.arrive")
 def _arrive(spelling: Spelling) -> Form:
     """The state that it returns is the number of the phase."""
+    relaxed, wide = spelling.flag("relaxed"), spelling.flag("cluster")
     expects, space = spelling.flag("expect_tx"), _space(spelling)
 
     def action(warp: Warp, addresses: Array, amounts: Array | None = None) -> Generator[Wait, None, list[int]]:
         arrivals = list(zip(addresses.tolist(), [1] * len(addresses) if amounts is None else amounts.tolist()))
         phases, ended = {}, False
         for (address, amount), lanes in Counter(arrivals).items():
-            mbarrier = find(*owner(warp, space, address))
+            block, offset = owner(warp, space, address)
+            mbarrier = find(warp, block, offset)
             phases[address] = mbarrier.phase
+            if warp.races:
+                warp.races.visit(warp, block, warp.clock.now)
+                mbarrier.arrived = warp.clock.publish(mbarrier.arrived, not relaxed and (wide or block is warp.block))
             if expects:
                 mbarrier.expect(amount * lanes)
             mbarrier.arrive(lanes if expects else amount * lanes)
@@ -117,7 +129,7 @@ def _wait(spelling: Spelling) -> Form:
 
     def action(warp: Warp, addresses: Array, tokens: Array, *_: Array) -> Generator[Wait, None, bool | list[bool]]:
         keys = list(zip(addresses.tolist(), tokens.tolist()))
-        waits = {key: find(*owner(warp, space, key[0])) for key in dict.fromkeys(keys)}
+        waits = {key: find(warp, *owner(warp, space, key[0])) for key in dict.fromkeys(keys)}
         pending = [(mbarrier, token) for (_, token), mbarrier in waits.items() if not passes(mbarrier, token)]
         if pending:
             yield Wait(
@@ -129,6 +141,8 @@ def _wait(spelling: Spelling) -> Form:
         passed = {key: passes(mbarrier, key[1]) for key, mbarrier in waits.items()}
         for key, mbarrier in waits.items():
             mbarrier.observed |= passed[key]
+            if warp.races and passed[key]:
+                warp.clock.acquire(mbarrier.released)
         return passed[keys[0]] if len(passed) == 1 else [passed[key] for key in keys]
 
     time_limit = " u32" * (len(spelling.shapes) > 3)

@@ -9,6 +9,7 @@ from turnout.sim.faults import Fault
 from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
 from turnout.sim.isa.access import SCOPES
 from turnout.sim.machine import NAMED_BARRIERS, Warp
+from turnout.sim.order import FENCED
 from turnout.sim.warpgroup import WARPS
 
 _REDUCTIONS: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}
@@ -36,6 +37,8 @@ def _barrier(spelling: Spelling) -> Form:
             raise Fault(f"there is no barrier {number}: they are 0 to {NAMED_BARRIERS - 1}")
         barrier = warp.block.barriers[number]
         current = barrier.arrive(warp.index, uniform(rest[0], "the count of threads") if counted else None)
+        if warp.races:
+            current.time = warp.clock.publish(current.time)
         if reduction:
             current.votes += rest[-1].tolist()
         if mode == "arrive":
@@ -43,6 +46,8 @@ def _barrier(spelling: Spelling) -> Form:
                 yield PAUSE
         elif not current.done:
             yield Wait(lambda: current.done, barrier.describe)
+        if warp.races and mode != "arrive":
+            warp.clock.acquire(current.time)
         return reduction(current.votes) if reduction else None
 
     signature = "u32 u32" if counted else "u32"
@@ -53,13 +58,15 @@ def _barrier(spelling: Spelling) -> Form:
 
 @instruction("barrier.cluster.arrive")
 def _cluster_arrive(spelling: Spelling) -> Form:
-    spelling.option("release", "relaxed")
+    releases = spelling.option("release", "relaxed") != "relaxed"
     spelling.flag("aligned")
 
     def action(warp: Warp) -> None:
         if warp.cluster_round:
             raise Fault("the warp arrives twice at the cluster barrier with no wait between")
-        warp.cluster_round = warp.block.cluster.barrier.arrive(warp.cluster_index)
+        warp.cluster_round = current = warp.block.cluster.barrier.arrive(warp.cluster_index)
+        if warp.races:
+            current.time = warp.clock.publish(current.time, releases)
 
     return Form(action, "", Kind.ORDERED, aligned=True)
 
@@ -75,20 +82,22 @@ def _cluster_wait(spelling: Spelling) -> Form:
             raise Fault("the warp waits at the cluster barrier without having arrived")
         if not current.done:
             yield Wait(lambda: current.done, warp.block.cluster.barrier.describe)
+        if warp.races:
+            warp.clock.acquire(current.time)
 
     return Form(action, "", Kind.BLOCKING, aligned=True)
 
 
 @instruction("fence", "membar")
 def _fence(spelling: Spelling) -> Form:
-    if spelling.flag("proxy"):
-        spelling.one_of("async", "alias")
-        spelling.option("global", "shared::cta", "shared::cluster")
-    else:
+    if not spelling.flag("proxy"):
         spelling.flag("mbarrier_init")
         spelling.option("sc", "acq_rel", "acquire", "release")
         spelling.one_of(*SCOPES, "gl")
-    return Form(nothing, "", Kind.ORDERED)
+        return Form(nothing, "", Kind.ORDERED)
+    proxy, space = spelling.one_of("async", "alias"), spelling.option("global", "shared::cta", "shared::cluster")
+    spaces = [name for name in FENCED if proxy == "async" and (space or name).startswith(name)]
+    return Form(lambda warp: warp.races and warp.clock.fence(spaces), "", Kind.ORDERED)
 
 
 @instruction("nanosleep")

@@ -2,6 +2,8 @@
 
 from collections.abc import Generator
 
+import numpy as np
+
 from turnout.sim import fragments
 from turnout.sim.barriers import Wait
 from turnout.sim.dtypes import DTYPES, Array
@@ -11,6 +13,8 @@ from turnout.sim.isa.mma import require_whole
 from turnout.sim.isa.sync import uniform
 from turnout.sim.lanes import runs
 from turnout.sim.machine import Warp
+from turnout.sim.order import Epoch
+from turnout.sim.shadow import READ
 from turnout.sim.warpgroup import ROWS, WARPS, Issued, Multiply, Tile, redeem
 
 _SHAPES = {f"m64n{n}k{k}": (n, k) for k in (16, 32) for n in range(8, 257, 8)}
@@ -33,7 +37,7 @@ def _multiply(spelling: Spelling) -> Form:
         multiply = _join(warp, left, Tile(uniform(b, "B's descriptor"), n, b_type, b_mn_major), sign)
         queue, part, borrowed = warp.multiplies, warp.index % WARPS, None
         if in_registers:
-            words = _words(warp)[a]
+            words = warp.words[a]
             multiply.left[part], borrowed = fragments.operand(words, 2, a_type), (a, words.tobytes())
         if uniform(accumulate, "whether to accumulate"):
             multiply.addends[part] = queue.chained(held) or held.view(DTYPES["f32"]).copy()
@@ -47,8 +51,9 @@ def _multiply(spelling: Spelling) -> Form:
     return Form(action, signature, Kind.ORDERED, aligned=True)
 
 
-def _words(warp: Warp) -> Array:
-    return warp.views[warp.block.resources.layout.words]
+def _epoch(warp: Warp, multiply: Multiply) -> Epoch:
+    name = f"a `wgmma` of warpgroup {warp.index // WARPS}{warp.block.suffix}"
+    return Epoch(warp.clock.channels(name, is_async=True), multiply.number + 1)
 
 
 def _join(warp: Warp, a: Tile | None, b: Tile, sign: int) -> Multiply:
@@ -62,6 +67,10 @@ def _join(warp: Warp, a: Tile | None, b: Tile, sign: int) -> Multiply:
         raise Fault(f"another warp of the warpgroup issued {multiply.statement} instead")
     if (multiply.a, multiply.b) != (a, b):
         raise Fault("the warps of the warpgroup disagree on a matrix descriptor")
+    if warp.races:  # Any of the four may start it.
+        shared, chunks = warp.block.shared, np.concatenate([index.ravel() for index in multiply.chunks])
+        first = not multiply.addends
+        warp.races.access(warp, READ, shared, shared.origin + chunks * 16, 16, _epoch(warp, multiply), record=first)
     if len(multiply.addends) == WARPS - 1:
         del started[number]
     return multiply
@@ -97,12 +106,14 @@ def _wait(spelling: Spelling) -> Form:
         last = due[-1].multiply
         if len(last.addends) < WARPS:
             yield Wait(lambda: len(last.addends) == WARPS, lambda: _stragglers(warp, last))
-        words = _words(warp)
+        words = warp.words
         for multiply, borrowed in due:
             if borrowed and words[borrowed[0]].tobytes() != borrowed[1]:
                 raise Fault(f"the A registers of {multiply.statement} were written while it was in flight")
             multiply.result()
             del queue.by_tag[multiply.tag]
+        if warp.races:
+            warp.clock.complete(_epoch(warp, last))
         redeem(words, warp.block.resources.carriers, [multiply for multiply, _ in due], warp.index % WARPS)
 
     return Form(action, "#", Kind.BLOCKING, aligned=True)

@@ -1,6 +1,7 @@
 """Where CPU tensors run: the simulator, or the reference interpreter."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 
 from turnout.dsl.interpreter import interpret
@@ -31,14 +32,19 @@ def _say_once() -> None:
     )
 
 
-def interpreted(program: Program, call: Call) -> tuple[Run, set[str]]:
+def requirements(program: Program) -> Callable[[Call], object]:
     """Refuses what a compiled variant would: a failed requirement, or host arithmetic that overflows."""
+    host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
+    read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
+    steps = HostProgram(host, read).steps
+    return lambda call: evaluate(steps, (), call.inputs)
+
+
+def interpreted(program: Program, call: Call) -> tuple[Run, set[str]]:
     written = {tensor.name for tensor in stored_tensors(program.body)}
     for name in written:
         check_writable(name, call.tensors[name])
-    host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
-    read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
-    evaluate(HostProgram(host, read).steps, (), call.inputs)
+    requirements(program)(call)
 
     def run(addresses: tuple[int, ...]) -> None:
         given = dict(zip(call.given, addresses))

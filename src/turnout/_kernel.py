@@ -71,18 +71,29 @@ class Kernel:
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, schedule: Schedule | Callable[..., Schedule] = ..., default_variants: Sequence[Mapping[str, Any]] = ...
+    *,
+    schedule: Schedule | Callable[..., Schedule] = ...,
+    default_variants: Sequence[Mapping[str, Any]] = ...,
+    check_inputs: Callable[..., Mapping[str, Any]] = ...,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Any = None, /, *, schedule: Any = None, default_variants: Any = ()) -> Any:
+def kernel(
+    function: Any = None, /, *, schedule: Any = None, default_variants: Any = (), check_inputs: Any = None
+) -> Any:
     """Makes a kernel of a function. `schedule` is one, or a function of `arch` and any axes that returns one.
 
     `default_variants` lists the sets that a build makes unless it is told otherwise, each a dict from axes to values.
+    `check_inputs` supplies the arguments that `turnout check` cannot make up, such as tables of indices.
     """
     if function is None:
-        return functools.partial(kernel, schedule=schedule, default_variants=default_variants)
+        return functools.partial(
+            kernel, schedule=schedule, default_variants=default_variants, check_inputs=check_inputs
+        )
     if not inspect.isfunction(function):
         raise KernelError(f"tn.kernel decorates a function, not {function!r}; a schedule goes in as schedule=...")
-    made = Kernel(function.__name__, _FromSource(Definition(function, schedule or Schedule(), default_variants)))
+    if not (check_inputs is None or callable(check_inputs)):
+        raise KernelError(f"check_inputs must be a function that returns a dict, not {type(check_inputs).__name__}")
+    definition = Definition(function, schedule or Schedule(), default_variants, check_inputs=check_inputs)
+    made = Kernel(function.__name__, _FromSource(definition))
     made.__doc__, made.__module__, made.__qualname__ = function.__doc__, function.__module__, function.__qualname__
     return made
 

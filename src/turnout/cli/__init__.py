@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from turnout.cli.check import check
 from turnout.cli.compile import compile_bundle
 from turnout.cli.emit import emit
 from turnout.cli.explain import explain
@@ -27,6 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("compile")(compile_bundle)
+app.command()(check)
 app.command()(emit)
 app.command()(explain)
 app.command("inspect")(inspect_bundle)
@@ -47,7 +49,7 @@ def _turnout(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile Turnout kernels to cubins, and look into kernels, bundles and layouts."""
+    """Compile Turnout kernels to cubins, check them, and look into kernels, bundles and layouts."""
 
 
 def _show_warning(message: Warning | str, *_where: object) -> None:

@@ -1,6 +1,5 @@
 """`turnout compile`: build a kernel's selected variants into a bundle."""
 
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ import typer
 
 from turnout._interface import describe_interface
 from turnout._kernel import is_shipped
-from turnout.cli.jobs import compile_all
+from turnout.cli.jobs import Jobs, compile_all, job_count
 from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
 from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted
@@ -25,8 +24,6 @@ from turnout.runtime.bundle import MANIFEST, bundle_folder
 from turnout.runtime.manifest import Built, label
 from turnout.runtime.writing import kernels_in, write_bundle
 
-DEFAULT_JOBS = 16  # Each takes about 400 MB.
-
 
 def compile_bundle(
     target: Target,
@@ -35,9 +32,7 @@ def compile_bundle(
     only: Only = None,
     disable: Disable = None,
     enable: Enable = None,
-    jobs: Annotated[
-        int | None, typer.Option("-j", "--jobs", metavar="N", min=1, help="Compilers to run at once; one to a core.")
-    ] = None,
+    jobs: Jobs = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the variants, and build nothing.")] = False,
 ) -> None:
     """Build a kernel's variants into a bundle.
@@ -60,7 +55,7 @@ def compile_bundle(
     folder = bundle_folder(output)
     if earlier := _claim(folder).get(definition.name):
         typer.echo(f"  replaces the {counted(len(earlier.variants))} of {definition.name} in {folder}")
-    compiled, cached = compile_all(traced, jobs or min(len(os.sched_getaffinity(0)), DEFAULT_JOBS))
+    compiled, cached = compile_all(traced, job_count(jobs))
     described = [each.variant for each in compiled]
     built = Built(interface, is_shipped(definition), selection.options(), described, variants.ruled_out, TOOLCHAIN)
     write_bundle(folder, built, [each.files for each in compiled])

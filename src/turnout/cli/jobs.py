@@ -1,8 +1,11 @@
 """Lowers and compiles many variants at once, and shows the progress."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -13,6 +16,15 @@ from turnout.dsl.switches import spell_all
 from turnout.lowering.build import Lowered, lower_variant
 from turnout.lowering.toolchain import abandon_jobs
 from turnout.runtime.bundle import Compiled
+
+DEFAULT_JOBS = 16  # Each takes about 400 MB.
+Jobs = Annotated[
+    int | None, typer.Option("-j", "--jobs", metavar="N", min=1, help="Processes to run at once; one to a core.")
+]
+
+
+def job_count(asked: int | None) -> int:
+    return asked or min(len(os.sched_getaffinity(0)), DEFAULT_JOBS)
 
 
 def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[list[Compiled], int]:

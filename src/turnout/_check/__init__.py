@@ -1,0 +1,1 @@
+"""`turnout check`: compiled variants on the checking simulator, against the reference interpreter."""

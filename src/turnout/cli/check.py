@@ -1,0 +1,79 @@
+"""`turnout check`: run a kernel's compiled variants on the simulator, and look for races and wrong results."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Annotated
+
+import typer
+
+from turnout._interface import describe_interface
+from turnout.cli.jobs import Jobs, compile_all, job_count
+from turnout.cli.targets import find_target
+from turnout.cli.users_code import users_code
+from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, naming
+from turnout.dsl.selection import Selection
+from turnout.dsl.signature import source_of
+from turnout.dsl.switches import spell
+
+Result = tuple[int, str, str]
+_work: list[Callable[[int], Result]] = []  # Forked processes inherit it, as a kernel from a file cannot be pickled.
+
+
+def check(
+    target: Target,
+    arch: Archs = None,
+    only: Only = None,
+    disable: Disable = None,
+    enable: Enable = None,
+    jobs: Jobs = None,
+    seed: Annotated[
+        int, typer.Option("--seed", metavar="N", min=0, help="Draws other inputs and orders of warps.")
+    ] = 0,
+) -> None:
+    """Check a kernel's compiled variants for races, deadlocks, stray accesses and wrong results.
+
+    Each runs on the simulator, against the reference interpreter, at sizes around its tiles' edges. No GPU is needed.
+    """
+    from turnout._check.variant import Checker  # No other command needs the simulator.
+
+    definition = find_target(target)
+    with users_code(source_of(definition.function)):
+        interface = describe_interface(definition)
+    traced = list(Variants(definition, Selection(arch or (), only or (), disable or (), enable or ())))
+    compiled, _ = compile_all(traced, job_count(jobs))
+
+    def verdict(number: int) -> Result:
+        program, choice = traced[number]
+        with naming(program.arch, choice), users_code(source_of(definition.function)):
+            checker = Checker(definition, interface, program, choice, seed)
+        return checker.check(compiled[number])
+
+    rows = [["arch", *interface.axes], *([str(p.arch), *map(spell, choice.values())] for p, choice in traced)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    header, *lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
+    typer.echo(f"{definition.name}: {counted(len(traced))}\n\n  {header}  result")
+    faults = 0
+    for line, (cases, fault, arguments) in zip(lines, _in_processes(verdict, len(traced), job_count(jobs))):
+        typer.echo(f"  {line}  " + (f"FAULT\n      {fault}" if fault else f"{cases} cases pass"))
+        if arguments:
+            typer.echo(f"      The arguments were {arguments}.")
+        faults += bool(fault)
+    typer.echo(f"\n{counted(faults)} with a fault" if faults else "\nNo fault found")
+    raise typer.Exit(int(faults > 0))
+
+
+def _do(number: int) -> Result:
+    return _work[0](number)
+
+
+def _in_processes(work: Callable[[int], Result], count: int, jobs: int) -> Iterator[Result]:
+    if min(count, jobs) == 1:
+        yield from map(work, range(count))
+        return
+    _work[:] = [work]
+    pool = ProcessPoolExecutor(min(count, jobs), multiprocessing.get_context("fork"))
+    try:
+        yield from pool.map(_do, range(count))
+    finally:
+        pool.shutdown(cancel_futures=True)
