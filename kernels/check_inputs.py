@@ -21,7 +21,7 @@ def _mask(random: Random, mask: str, softcap: bool) -> Inputs:
 
 
 def _lengths(random: Random, varlen: bool, packs: bool, rows: int, seq_q: int, seq_k: int) -> Inputs:
-    inputs: Inputs = {"k_rows": rows, **dict.fromkeys(("cu_q", "cu_k", "used_q", "used_k"))}
+    inputs: Inputs = {"rows": rows, "k_rows": rows, **dict.fromkeys(("cu_q", "cu_k", "used_q", "used_k"))}
     if varlen and packs and random.random() < 0.5:
         return inputs | {"rows": 1, "k_rows": 1, "cu_q": _starts(random, seq_q, 3), "cu_k": _starts(random, seq_k, 3)}
     used = {name: random.integers(size // 2, size + 1, rows) for name, size in (("used_q", seq_q), ("used_k", seq_k))}
@@ -32,9 +32,16 @@ def for_attention(
     random: Random, rows: int, seq_q: int, seq_k: int, kv_heads: int, d: int,
     head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any, append_kv: bool, pack_gqa: bool, split: bool,
 ) -> Inputs:  # fmt: skip
+    rows, kv_heads = min(rows, 2), min(kv_heads, 2)
     seq_q = min(seq_q, 5) if append_kv or split else seq_q  # Their other launches take a token at a time.
     inputs = _mask(random, mask, softcap) | _lengths(random, varlen, not (paged_kv or append_kv), rows, seq_q, seq_k)
-    inputs |= {"seq_q": seq_q, "d": min(d, head_dim), "heads": kv_heads * (1 + 2 * pack_gqa), "splits": 3}
+    inputs |= {
+        "kv_heads": kv_heads,
+        "seq_q": seq_q,
+        "d": min(d, head_dim),
+        "heads": kv_heads * (1 + 2 * pack_gqa),
+        "splits": 3,
+    }
     inputs |= dict.fromkeys(("cache_rows", "leftpad", "pages", "cu_new", "rotary_at"))
     inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
     inputs |= dict.fromkeys(("new_k", "new_v", "rotated_q", "cos", "sin"), ... if append_kv else None)
@@ -62,7 +69,7 @@ def for_attention_backward(
 ) -> Inputs:  # fmt: skip
     inputs = _mask(random, mask, softcap) | _lengths(random, varlen, True, rows, seq_q, seq_k)
     heads = kv_heads * int(random.integers(1, 3))
-    lse = random.uniform(4, 6, (inputs.get("rows", rows), heads, seq_q))
+    lse = random.uniform(4, 6, (inputs["rows"], heads, seq_q))
     return inputs | {"d": min(d, head_dim), "lse": lse, "room": (seq_q // 128 + 4) * 128}
 
 

@@ -30,7 +30,13 @@ def source_lines(source: str, gpu_arch: str, ptx: str) -> dict[int, str]:
     ours, theirs = _instructions(ptx), _instructions(located)
     matcher = difflib.SequenceMatcher(a=[text for _, text, _ in ours], b=[text for _, text, _ in theirs])
     pairs = [(ours[a + n][0], theirs[b + n][2]) for a, b, size in matcher.get_matching_blocks() for n in range(size)]
-    return {number: place for number, line in pairs if line < len(cited) and (place := cited[line])}
+    places, place = {}, None
+    for number, line in reversed(pairs):
+        if not (0 < line <= len(code) and code[line - 1] == "@cute.jit"):  # Those have none, and serve what follows.
+            place = cited[line] if line < len(cited) else None
+        if place:
+            places[number] = place
+    return places
 
 
 def _instructions(ptx: str) -> list[tuple[int, str, int]]:

@@ -10,7 +10,7 @@ import numpy as np
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, axis_of, chosen, options
 from turnout.dsl.dtypes import I32_RANGE, f32, i32
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError, BundleError, VariantError
 from turnout.dsl.operations import as_scalar
 from turnout.dsl.switches import AxisValue, Switch, spell, spell_all
 from turnout.runtime.formulas import Inputs, evaluate
@@ -144,7 +144,9 @@ def _inputs(tensors: Tensors, scalars: Mapping[str, Any]) -> Inputs:
 
 
 def _pick(switch: Switch, cases: list[Pick], known: Mapping[str, object], inputs: Inputs) -> AxisValue:
-    pick = next(case for case in cases if all(spell(known[axis]) == value for axis, value in case.when.items()))
+    pick = next((case for case in cases if all(spell(known[axis]) == v for axis, v in case.when.items())), None)
+    if pick is None:
+        raise BundleError(f"the manifest was edited: it has no pick of axis {switch.name} for this call")
     if pick.conditions is None:
         return switch.select(*evaluate(pick.steps, [pick.answer], inputs))
     conditions = dict(pick.conditions)

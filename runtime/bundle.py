@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
 from turnout.dsl.switches import spell, spell_all
 from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
+from turnout.runtime.validation import FAULTS, check_kernel, check_variant
 
 MANIFEST = "manifest.json"
-SUFFIXES = {"cubin": ".cubin", "ptx": ".ptx", "source": ".py"}
 
 Files = Mapping[str, bytes]
 """One launch's contents, by the keys of `SUFFIXES`."""
@@ -66,16 +66,20 @@ class Bundle:
             raise BundleError(
                 f"{path} has format {self.format}, and this Turnout reads up to {FORMAT}; upgrade Turnout"
             )
-        try:
+        with self._reading():
             if manifest["sha256"] != checksum(manifest):
                 raise ValueError("it does not match its checksum")
             self.kernels = {name: read_kernel(name, kernel) for name, kernel in manifest["kernels"].items()}
-            for launch in launches_of(self.kernels):
-                _check_names(launch)
-        except KeyError as error:
-            raise BundleError(f"{path} was edited or damaged: nothing is known as {error}") from None
-        except (Error, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise BundleError(f"{path} was edited or damaged: {error}") from None
+            for built in self.kernels.values():
+                check_kernel(built)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (Error, *FAULTS) as error:
+            fault = f"nothing is known as {error}" if isinstance(error, KeyError) else error
+            raise BundleError(f"{self.folder / MANIFEST} was edited or damaged: {fault}") from None
 
     def read(self, launch: Launch, kind: str) -> bytes:
         path: Path = self.folder / launch.files[kind]["name"]
@@ -88,6 +92,9 @@ class Bundle:
         return content
 
     def load(self, variant: Variant) -> Compiled:
+        (built,) = (built for built in self.kernels.values() if any(variant is each for each in built.variants))
+        with self._reading():
+            check_variant(built.interface, variant)
         return Compiled(variant, [{k: self.read(launch, k) for k in ("cubin", "ptx")} for launch in variant.launches])
 
     def find(self, name: str, arch: Arch, choice: Choice, pinned: Collection[str]) -> Variant:
@@ -116,11 +123,3 @@ class Bundle:
                     message += f". The axis is opt-in: build with --enable {axis}"
                 raise VariantError(message)
         return min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
-
-
-def _check_names(launch: Launch) -> None:
-    if launch.files.keys() != SUFFIXES.keys():
-        raise ValueError(f"a launch lists {spell_all(launch.files)}, not {spell_all(SUFFIXES)}")
-    for kind, file in launch.files.items():
-        if not (re.fullmatch(rf"\w[\w-]*\{SUFFIXES[kind]}", file["name"], re.ASCII) and file["sha256"]):
-            raise ValueError(f"it names {file['name']!r}, which is not a {SUFFIXES[kind]} file in its own folder")

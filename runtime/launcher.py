@@ -125,6 +125,9 @@ class Prepared:
         if self.workspace:
             memory.append(Span("the workspace", addresses[-1], self.workspace, True, unordered=True))
         packer.function.launch(packer.grid, parameters, 0, memory)
+        self._check_counters(packer, scratch)
+
+    def _check_counters(self, packer: _Packer, scratch: Any) -> None:
         if self.workspace and (left := next(filter(None, scratch[_ZEROS:].view("<u4")), 0)):
             raise DeviceError(
                 f"Kernel `{packer.symbol}` left a counter in its workspace at {left}. It must leave 0, or on a card "

@@ -12,8 +12,9 @@ import filelock
 
 from turnout.dsl.errors import BundleError
 from turnout.dsl.switches import spell
-from turnout.runtime.bundle import MANIFEST, SUFFIXES, Bundle, Files, checksum, launches_of, sha256
+from turnout.runtime.bundle import MANIFEST, Bundle, Files, checksum, launches_of, sha256
 from turnout.runtime.manifest import FORMAT, KIND, Built, Json, write_kernel
+from turnout.runtime.validation import SUFFIXES
 
 LOCK = ".lock"
 
@@ -22,7 +23,10 @@ def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, whatever stops this process."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Some file systems tell of a full disk no sooner.
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -42,6 +46,8 @@ def write_bundle(folder: Path, built: Built, files: Sequence[Sequence[Files]]) -
             finally:
                 for name in (_file_names(earlier) | contents.keys()) - _file_names(kernels_in(folder)):
                     (folder / name).unlink(missing_ok=True)
+                for left in folder.glob(f".{'[0-9a-f]' * 32}.partial"):  # by a build that was killed
+                    left.unlink()
     except OSError as error:
         raise BundleError(f"cannot write the bundle in {folder}: {error.strerror}") from None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from turnout.cli import compile, main
+from turnout.cli import jobs, main
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -32,7 +32,7 @@ def check_console(block):
 def test_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(compile, "DEFAULT_JOBS", 1)
+    monkeypatch.setattr(jobs, "DEFAULT_JOBS", 1)
     names = {}
     for page in ("switches.md", "cli.md", "bundles.md"):
         monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / page))

@@ -232,6 +232,26 @@ def test_a_full_disk_leaves_the_earlier_bundle(failing, bundle, monkeypatch):
     assert contents(bundle) == before
 
 
+def test_a_kill_before_any_step_leaves_one_whole_bundle_or_the_other(bundle):
+    script = """if True:
+        import os, pathlib, sys
+        from turnout.runtime import bundle, writing
+        folder, steps = pathlib.Path(sys.argv[1]), iter(range(int(sys.argv[2])))
+        def killing(real):
+            return lambda *given: real(*given) if next(steps, None) is not None else os.kill(os.getpid(), 9)
+        os.replace, os.unlink = killing(os.replace), killing(os.unlink)
+        new = dict.fromkeys(["cubin", "ptx", "source"], b"new")
+        writing.write_bundle(folder, bundle.Bundle(folder).kernels["affine"], [[new]])"""
+    seen = []
+    for step in range(0, 99, 2):
+        line = [sys.executable, "-P", "-c", script, bundle, str(step)]
+        status, opened = subprocess.run(line, env=child_environment()).returncode, Bundle(bundle)
+        seen.append(opened.load(opened.kernels["affine"].variants[0]).files[0]["ptx"] == b"new")
+        if status != -9:
+            break
+    assert status == 0 and seen == sorted(seen) and not seen[0] and seen[-1] and not list(bundle.glob(".*.partial"))
+
+
 def test_kernels_written_to_one_folder_at_once_all_arrive(bundle):
     kernel, names = Bundle(bundle).kernels["affine"], [f"k{n}" for n in range(6)]
 

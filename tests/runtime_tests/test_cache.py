@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
 from runtime_tests.samples import affine
-from runtime_tests.support import affine_of, edited, without_compiler
+from runtime_tests.support import PLAIN, SAMPLES, affine_of, child_environment, edited, without_compiler
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -107,3 +110,26 @@ def test_a_broken_compiler_is_not_blamed_on_the_code(stub, message, source, tmp_
     with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)), pytest.raises(CompilerError, match=message):
         toolchain.compile_source(source, OPTIONS)
     assert all(worker.process.poll() is not None for worker in toolchain._workers)
+
+
+def test_eight_processes_build_one_variant_into_one_bundle(tmp_path):
+    line = f"compile {SAMPLES}:affine -o {tmp_path / 'bundle'} --arch 90 {PLAIN}".split()
+    environment = child_environment(TURNOUT_CACHE=str(tmp_path / "cache"))
+    with ThreadPoolExecutor(8) as pool:
+        start = partial(subprocess.run, env=environment, capture_output=True, text=True)
+        results = list(pool.map(start, [[sys.executable, "-P", "-m", "turnout", *line]] * 8))
+    assert [result.returncode for result in results] == [0] * 8, results
+    assert len(list((tmp_path / "cache").glob("*.zip"))) == len(list((tmp_path / "bundle").glob("*.cubin"))) == 1
+    assert affine_of(tn.open_bundle(tmp_path / "bundle")["affine"]) == 7
+
+
+def test_another_process_folder_and_cache_give_the_same_bundle(tmp_path):
+    built = []
+    for seed in "12":
+        (folder := tmp_path / ("elsewhere" * int(seed))).mkdir()
+        shutil.copy(SAMPLES, folder)
+        line = [sys.executable, "-P", "-m", "turnout", "compile", "samples.py:product", "-o", "bundle", "--arch", "90"]
+        environment = child_environment(TURNOUT_CACHE="cache", PYTHONHASHSEED=seed)
+        subprocess.run(line, env=environment, cwd=folder, capture_output=True, check=True)
+        built.append({path.name: path.read_bytes() for path in (folder / "bundle").iterdir()})
+    assert built[0] == built[1] and len(built[0]) > 4

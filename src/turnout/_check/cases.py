@@ -20,7 +20,8 @@ from turnout.dsl.signature import source_of
 from turnout.runtime.arguments import Call, check_call, python_number
 from turnout.runtime.manifest import Interface
 
-KINDS = ("ragged", "long", "whole", "tiny", "ragged", "empty")
+KINDS = ("ragged", "whole", "tiny", "ragged", "empty")
+MOST_LONG = 3  # cases in which one loop goes round its rings several times
 TRIES, ENOUGH = 400, 40  # draws for one case, and how many that are allowed may be compared by their picks
 MOST_ELEMENTS = 1 << 21  # in a tensor
 _REFUSALS = (ArgumentError, ArgumentTypeError, VariantError)
@@ -57,12 +58,15 @@ class Cases:
 
     def draw(self, seed: int) -> Iterator[Case]:
         """One of each kind, if there is one."""
-        for number, kind in enumerate(KINDS):
+        walked = sorted(self.walked, key=lambda name: (-self.tiles[name], name))[:MOST_LONG]
+        for number, (kind, long) in enumerate(
+            [*((kind, None) for kind in KINDS), *(("long", name) for name in walked)]
+        ):
             random = np.random.default_rng([seed, number])
             found = []
             for attempt in range(TRIES):
                 try:
-                    call, supplied, values = self.attempt(random, kind, attempt / TRIES)
+                    call, supplied, values = self.attempt(random, kind, long, attempt / TRIES)
                 except _REFUSALS as refusal:
                     self.refusal = str(refusal)
                     continue
@@ -73,9 +77,11 @@ class Cases:
                 _, _, call, supplied = min(found)
                 yield Case(call, {name: self.contents(random, name, call, supplied) for name in call.given})
 
-    def attempt(self, random: np.random.Generator, kind: str, despair: float) -> tuple[Call, Any, dict[str, Any]]:
+    def attempt(
+        self, random: np.random.Generator, kind: str, long: str | None, despair: float
+    ) -> tuple[Call, Any, dict[str, Any]]:
         """As `despair` rises to 1, more of the sizes are of other kinds."""
-        odd_one = random.choice(sorted(self.walked if self.walked and kind == "long" else self.tiles) or [""])
+        odd_one = long or random.choice(list(self.tiles) or [""])
         sizes = {name: self.size(random, name, kind, name == odd_one, despair) for name in self.tiles}
         supplied = self.supplied(random, sizes)
         sizes |= {name: int(size) for name, size in supplied.items() if name in sizes and name not in self.tensors}
@@ -98,10 +104,10 @@ class Cases:
 
     def size(self, random: np.random.Generator, name: str, kind: str, is_odd_one: bool, despair: float) -> int:
         tile, step = self.tiles[name], self.steps[name]
-        if random.random() < despair:
-            return int(step * random.integers(1, 2 * tile // step + 3))
         if is_odd_one and kind in ("empty", "long"):
             return 0 if kind == "empty" else 5 * tile + step
+        if random.random() < despair:
+            return int(step * random.integers(1, 2 * tile // step + 3))
         if kind == "whole":
             return int(tile * random.integers(1, 3))
         if kind == "tiny":
