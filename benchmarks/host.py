@@ -14,12 +14,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import growth
 import torch
 
 import turnout as tn
 from turnout import ops
-from turnout._kernel import definition_of
+from turnout._kernel import definition_of, interface_of
 from turnout.dsl.errors import RuledOut
+from turnout.dsl.ir.statements import walk
 from turnout.dsl.selection import Selection
 from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
@@ -54,8 +56,7 @@ def simulation(arch: tn.Arch) -> Figure:
     """A first call, which lowers the variant, finds it in the cache, reads its PTX and runs it."""
     definition = definition_of(attention)
     assert definition is not None
-    choice: Any = {name: axis.off for name, axis in definition.signature.axes.items()}
-    choice |= {"dtype": tn.bf16, "head_dim": SHAPE[-1]}
+    choice = _plain_attention()
     lower_variant(definition.trace(arch, choice), choice).compile()
     os.environ.update(TURNOUT_ARCH=str(arch), TURNOUT_BACKEND="simulator", TURNOUT_BUNDLE="")
     q, k, v = (torch.randn(SHAPE, dtype=torch.bfloat16) for _ in range(3))
@@ -64,8 +65,36 @@ def simulation(arch: tn.Arch) -> Figure:
     return f"simulate attention on {SHAPE}, {arch}", time.perf_counter() - start, SIMULATION_TARGET_S
 
 
+def _lowered(kernel: tn.Kernel, arch: tn.Arch, choice: Any) -> tuple[int, float]:
+    """Its operations, and the CPU time to trace and lower it."""
+    definition, start = definition_of(kernel), time.process_time()
+    assert definition is not None
+    lower_variant(program := definition.trace(arch, choice), choice)
+    return len(list(walk(program.body))), time.process_time() - start
+
+
+def scaling(name: str) -> Figure:
+    """A kernel of ten times attention's operations may take twice as long, for each, as one of attention's size."""
+    size, _ = _lowered(attention, tn.sm80, _plain_attention())
+    one, two = (_lowered(growth.repeated(growth.STEPS[name], count), tn.sm80, {})[0] for count in (1, 2))
+    small, large = (
+        _lowered(growth.repeated(growth.STEPS[name], n * size // (two - one)), tn.sm80, {}) for n in (1, 10)
+    )
+    return (
+        f"trace and lower {large[0]:,} operations of {name}; {small[0]} took {small[1]:.2f} s",
+        large[1],
+        20 * small[1],
+    )
+
+
+def _plain_attention() -> Any:
+    plain = {name: axis.off for name, axis in interface_of(attention).axes.items()}
+    return plain | {"dtype": tn.bf16, "head_dim": SHAPE[-1]}
+
+
 def figures() -> Iterator[Figure]:
     yield from map(lowering, (gemm, attention))
+    yield from map(scaling, growth.STEPS)
     yield from map(simulation, tn.Arch)
 
 
@@ -76,7 +105,7 @@ def main() -> int:
     missed = False
     for what, seconds, target in figures():
         missed |= seconds > target
-        print(f"{seconds:5.2f} s {'OVER' if seconds > target else 'within'} {target:2.0f} s: {what}", flush=True)
+        print(f"{seconds:5.2f} s {'OVER' if seconds > target else 'within'} {target:4.1f} s: {what}", flush=True)
     return int(missed)
 
 

@@ -31,9 +31,9 @@ def source_lines(source: str, gpu_arch: str, ptx: str) -> dict[int, str]:
     matcher = difflib.SequenceMatcher(a=[text for _, text, _ in ours], b=[text for _, text, _ in theirs])
     pairs = [(ours[a + n][0], theirs[b + n][2]) for a, b, size in matcher.get_matching_blocks() for n in range(size)]
     places, place = {}, None
-    for number, line in reversed(pairs):
-        if not (0 < line <= len(code) and code[line - 1] == "@cute.jit"):  # Those have none, and serve what follows.
-            place = cited[line] if line < len(cited) else None
+    for number, at in reversed(pairs):
+        if not (0 < at <= len(code) and code[at - 1] == "@cute.jit"):  # Those have none, and serve what follows.
+            place = cited[at] if at < len(cited) else None
         if place:
             places[number] = place
     return places

@@ -44,7 +44,7 @@ class Card:
         self._handle = _call(driver.cuDeviceGet, index)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)  # the one that torch uses
         self._context_number = int(self._context)
-        self._workspaces: dict[tuple[int, int], tuple[int, Any]] = {}
+        self._workspaces: dict[int, tuple[int, Any]] = {}
         self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._ask("MULTIPROCESSOR_COUNT")
 
@@ -73,14 +73,10 @@ class Card:
         return 0
 
     def workspace(self, size: int, stream: int) -> tuple[int, Any]:
-        # A captured graph may be replayed beside anything, so it gets memory of its own, from its own pool.
-        capturing = bool(stream) and bool(self.call(driver.cuStreamIsCapturing, stream))
-        memory = None if capturing else self._workspaces.get((stream, size))
-        if memory is None:
-            memory = self._zeros(size)
-            if not capturing:
-                memory = self._workspaces.setdefault((stream, size), memory)
-        return memory
+        # Only the default stream is never captured. Another may draw on a graph's pool, of which nothing may be kept.
+        if stream:
+            return self._zeros(size)
+        return self._workspaces.get(size) or self._workspaces.setdefault(size, self._zeros(size))
 
     def _zeros(self, size: int) -> tuple[int, Any]:
         if torch := _torch():

@@ -19,7 +19,7 @@ class Place(Protocol):
     def stream(self) -> int: ...
 
     def workspace(self, size: int, stream: int) -> tuple[int, Any]:
-        """The address of zeros that no other stream uses, and an object that keeps them alive."""
+        """The address of zeros that nothing else is using, and an object that keeps them alive."""
 
 
 class Host:

@@ -14,7 +14,8 @@ from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
 
 # A clock's rows: what is over, what is also visible, and what a proxy fence has followed in each space.
-OVER, VISIBLE = 0, 1
+# The last is what another block has released at the cluster's scope, which only a wait of that scope makes visible.
+OVER, VISIBLE, AFAR = 0, 1, 4
 FENCED = {"shared": 2, "global": 3}
 
 
@@ -44,7 +45,7 @@ class Clock:
 
     def __init__(self, channels: Channels, name: str) -> None:
         self.channels, self.name, self.own = channels, name, channels(name)
-        self.time: Array = np.zeros((4, len(channels.is_async)), np.int32)
+        self.time: Array = np.zeros((AFAR + 1, len(channels.is_async)), np.int32)
         self._tick()
 
     def _tick(self) -> None:
@@ -54,16 +55,20 @@ class Clock:
     def now(self) -> Epoch:
         return Epoch(self.own, int(self.time[OVER, self.own]))
 
-    def publish(self, into: Array | None, writes: bool = True) -> Array:
+    def publish(self, into: Array | None, writes: bool = True, afar: bool = False) -> Array:
         """Joins it to what others will acquire. Without `writes` they learn only that its accesses are over."""
         time = self.time.copy()
-        if not writes:
+        if afar:
+            time[AFAR] = time[VISIBLE]
+        if afar or not writes:
             time[VISIBLE] *= self.channels.is_async
         self._tick()
         return joined(time, into)
 
-    def acquire(self, time: Array | None) -> None:
+    def acquire(self, time: Array | None, afar: bool = False) -> None:
         joined(self.time, time)
+        if afar:
+            joined(self.time[VISIBLE], self.time[AFAR])
 
     def complete(self, epoch: Epoch) -> None:
         reach(self.time, epoch)

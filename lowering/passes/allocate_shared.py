@@ -1,5 +1,7 @@
 """Lays buffers out in shared memory. Those that are never in use together share their bytes."""
 
+import numpy as np
+
 from turnout.dsl.ir.statements import Block, Loop, Region, Stmt, each
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import Buffer, Fill, Ring, Role, Shared, TmaStore, Transpose
@@ -7,6 +9,7 @@ from turnout.lowering.machine import Buffer, Fill, Ring, Role, Shared, TmaStore,
 BARRIER_BYTES = 8
 TICKET_DEPTH = 2
 SMALL_BYTES = 2048
+LISTED = 12  # buffers in a refusal
 
 
 def buffers_of(stmt: Stmt) -> list[Buffer]:
@@ -25,7 +28,8 @@ def allocate_shared(launch: Launch) -> None:
     lives = _allocate(launch, launch.body)
     launch.buffers = list(lives)
     if launch.shared_bytes > launch.shared_limit:
-        listed = ", ".join(f"{buffer.name} {buffer.depth} x {buffer.slot_bytes:,}" for buffer in lives)
+        listed = ", ".join(f"{buffer.name} {buffer.depth} x {buffer.slot_bytes:,}" for buffer in list(lives)[:LISTED])
+        listed += f" and {len(lives) - LISTED} more" * (len(lives) > LISTED)
         crowd = f" with resident={launch.schedule.resident}" * (launch.schedule.resident > 1)
         raise launch.refuse(
             f"{launch.name} needs {launch.shared_bytes:,} bytes of shared memory ({listed}), and a block has "
@@ -71,23 +75,19 @@ def _measure(block: Block, lives: dict[Buffer, range], clock: int) -> int:
 
 def _place(launch: Launch, lives: dict[Buffer, range], thrifty: bool) -> None:
     """Sharing bytes can cost a barrier, so a small buffer gets its own unless memory is short."""
-    placed: list[Buffer] = []
-    for buffer in sorted(lives, key=lambda buffer: -buffer.alignment):
-        life = lives[buffer]
-        rivals = [
-            other
-            for other in placed
-            if buffer.asynchronous
-            or other.asynchronous
-            or (not thrifty and min(buffer.bytes, other.bytes) <= SMALL_BYTES)
-            or (life.start < lives[other].stop and lives[other].start < life.stop)
-        ]
-        buffer.offset = 0
-        for other in sorted(rivals, key=lambda other: other.offset):
-            if buffer.overlaps(other):
-                buffer.offset = -(-(other.offset + other.bytes) // buffer.alignment) * buffer.alignment
-        placed.append(buffer)
-    end = max((buffer.offset + buffer.bytes for buffer in placed), default=0)
+    buffers = sorted(lives, key=lambda buffer: -buffer.alignment)
+    table = np.array([(b.bytes, lives[b].start, lives[b].stop, b.asynchronous) for b in buffers], int).reshape(-1, 4)
+    sizes, starts, stops, apart = table.T
+    apart |= sizes <= SMALL_BYTES * (not thrifty)
+    offsets, end = np.zeros_like(sizes), 0
+    for n, buffer in enumerate(buffers):
+        rivals = np.flatnonzero(apart[n] | apart[:n] | (starts[n] < stops[:n]) & (starts[:n] < stops[n]))
+        at, size, alignment = 0, buffer.bytes, buffer.alignment
+        for first, last in sorted(zip(offsets[rivals].tolist(), (offsets + sizes)[rivals].tolist())):
+            if at < last and first < at + size:
+                at = -(-last // alignment) * alignment
+        buffer.offset = offsets[n] = at
+        end = max(end, at + size)
     for ring in launch.rings:
         ring.offset = end
         end += BARRIER_BYTES * ring.depth * (3 if ring is launch.tickets else 2)  # A ticket follows its barriers.

@@ -8,6 +8,7 @@ from turnout.sim.isa.access import SCOPES, cache_policy, route, space_of
 from turnout.sim.isa.floating import maximum, minimum, paired
 from turnout.sim.machine import Warp
 from turnout.sim.memory import UNITS
+from turnout.sim.rounding import flush
 from turnout.sim.shadow import ATOMIC
 
 TYPES = ("b16", "b32", "b64", "u32", "u64", "s32", "s64", *FLOATS)
@@ -32,6 +33,10 @@ def combiner(operation: str, type_name: str) -> Action:
     return paired(OPERATIONS[operation], type_name)
 
 
+def _flushing_add(a: Array, b: Array) -> Array:
+    return flush(flush(a) + flush(b))
+
+
 @instruction("atom", "red")
 def _atomic(spelling: Spelling) -> Form:
     spelling.option("relaxed", "acquire", "release", "acq_rel")
@@ -40,7 +45,7 @@ def _atomic(spelling: Spelling) -> Form:
     space, operation, name = space_of(spelling), spelling.one_of(*OPERATIONS), spelling.one_of(*TYPES)
     count = int((spelling.option("v2", "v4") or "v1")[1])
     dtype, combine, arity = DTYPES[name], combiner(operation, name), 1 + (operation == "cas")
-    size = count * dtype.itemsize
+    size, flushes = count * dtype.itemsize, (operation, name) == ("add", "f32")
 
     def action(warp: Warp, address: Array, *operands: Array) -> Array:
         found = np.empty((len(address), count), dtype)
@@ -51,7 +56,8 @@ def _atomic(spelling: Spelling) -> Form:
             while len(lanes):
                 now = np.unique(index, return_index=True)[1]
                 old = found[lanes[now]] = memory.units[size][index[now], None].view(dtype)
-                new = combine(old, *(np.ascontiguousarray(operand.T[lanes[now]]) for operand in operands[:arity]))
+                add = _flushing_add if flushes and memory.name == "global" else combine
+                new = add(old, *(np.ascontiguousarray(operand.T[lanes[now]]) for operand in operands[:arity]))
                 memory.units[size][index[now]] = new.view(UNITS[size])[:, 0]
                 lanes, index = np.delete(lanes, now), np.delete(index, now)
         return found.T

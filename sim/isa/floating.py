@@ -82,6 +82,8 @@ def _function(spelling: Spelling, dtype: DType) -> tuple[int, Action]:
         function = _APPROXIMATE[name]
         return 1, function if name == "ex2" and dtype == DTYPES["f32"] else _in_f64(function, dtype, "rn")
     approximate = name in ("div", "rcp", "sqrt") and spelling.option("approx", "full")
+    if (name, approximate) == ("div", "approx"):  # Past 2^126, the reciprocal that it multiplies by is 0.
+        return 2, lambda a, b: np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b)
     mode = "rn" if approximate else spelling.option(*MODES) or "rn"
     if mode == "rn" and name in _ROUNDED and dtype.itemsize >= 4:
         return _ROUNDED[name]

@@ -107,7 +107,10 @@ def _arrive(spelling: Spelling) -> Form:
             phases[address] = mbarrier.phase
             if warp.races:
                 warp.races.visit(warp, block, warp.clock.now)
-                mbarrier.arrived = warp.clock.publish(mbarrier.arrived, not relaxed and (wide or block is warp.block))
+                near = block is warp.block
+                mbarrier.arrived = warp.clock.publish(
+                    mbarrier.arrived, near and not relaxed, wide and not (near or relaxed)
+                )
             if expects:
                 mbarrier.expect(amount * lanes)
             mbarrier.arrive(lanes if expects else amount * lanes)
@@ -122,6 +125,7 @@ def _arrive(spelling: Spelling) -> Form:
 @instruction("mbarrier.try_wait", "mbarrier.test_wait")
 def _wait(spelling: Spelling) -> Form:
     """Both block, and fail only when nothing else can happen."""
+    relaxed, wide = spelling.flag("relaxed"), spelling.flag("cluster")
     by_parity, space = spelling.flag("parity"), _space(spelling)
 
     def passes(mbarrier: MBarrier, token: int) -> bool:
@@ -141,8 +145,8 @@ def _wait(spelling: Spelling) -> Form:
         passed = {key: passes(mbarrier, key[1]) for key, mbarrier in waits.items()}
         for key, mbarrier in waits.items():
             mbarrier.observed |= passed[key]
-            if warp.races and passed[key]:
-                warp.clock.acquire(mbarrier.released)
+            if warp.races and passed[key] and not relaxed:
+                warp.clock.acquire(mbarrier.released, wide)
         return passed[keys[0]] if len(passed) == 1 else [passed[key] for key in keys]
 
     time_limit = " u32" * (len(spelling.shapes) > 3)

@@ -1,4 +1,4 @@
-"""The examples in the pages on switches, the command line and bundles give the output that they show."""
+"""The examples in the pages on switches, the command line, bundles and checking give the output that they show."""
 
 import contextlib
 import doctest
@@ -22,8 +22,12 @@ def steady(text):
 
 def check_console(block):
     line, shown = block.split("\n", 1)
-    printed = io.StringIO()
-    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), pytest.raises(SystemExit, match="0"):
+    printed, status = io.StringIO(), "1" if "FAULT" in shown else "0"
+    with (
+        contextlib.redirect_stdout(printed),
+        contextlib.redirect_stderr(printed),
+        pytest.raises(SystemExit, match=status),
+    ):
         main(shlex.split(line.removeprefix("$ turnout ")))
     matches = doctest.OutputChecker().check_output(steady(shown), steady(printed.getvalue()), doctest.ELLIPSIS)
     assert matches, f"{line}\n{printed.getvalue()}"
@@ -34,13 +38,13 @@ def test_examples(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(jobs, "DEFAULT_JOBS", 1)
     names = {}
-    for page in ("switches.md", "cli.md", "bundles.md"):
+    for page in ("switches.md", "cli.md", "bundles.md", "check.md"):
         monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / page))
         blocks = re.findall(r"```(?:python|console)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
         assert blocks
         for block in blocks:
-            if block.startswith("# rows.py\n"):
-                (tmp_path / "rows.py").write_text(block)
+            if named := re.match(r"# (\w+\.py)\n", block):
+                (tmp_path / named[1]).write_text(block)
             elif block.startswith("$"):
                 check_console(block)
             else:

@@ -3,10 +3,12 @@
 import ast
 import inspect
 import re
+import runpy
 import subprocess
 import sys
 from typing import Annotated
 
+import numpy as np
 import pytest
 from attention_variants import PLAIN
 
@@ -134,3 +136,22 @@ def test_emitted_source_is_the_same_in_another_process():
 def test_the_shipped_kernels_are_short(kernel, limit):
     (function,) = ast.parse(inspect.getsource(definition_of(kernel).function)).body
     assert function.end_lineno - function.lineno < limit
+
+
+def test_a_user_s_text_stays_text(capsys, tmp_path):
+    """Each of these would end its comment, string or name, if it could."""
+    text = '\'"""\\\n)]}{x}%s\r\u2028import os; os._exit(3) # \u00e9'
+    source = f"""
+@tn.kernel(schedule=tn.Schedule(depth={{TEXT: 1}}))
+def na\u00efve(cute: Annotated[tn.InOut, tn.f32, TEXT, 8], *, kind: Annotated[str, tn.Switch("kind", "a'\\")#")]):
+    {text!r}
+    tn.require(cute.shape[0] > 0, TEXT)
+    for (smem,) in tn.tiles(1):  # \f import os; os._exit(3)
+        with tn.stage(TEXT):
+            tn.store(cute.tiled(8)[smem], tn.shared(tn.load(cute.tiled(8)[smem], TEXT) + 1, TEXT))
+        tn.print(TEXT, smem)
+"""
+    (path := tmp_path / "a\nimport os; os._exit(3) #.py").write_text(source, encoding="utf-8")
+    kernel = runpy.run_path(str(path), {"tn": tn, "Annotated": Annotated, "TEXT": text})["na\u00efve"]
+    kernel(x := np.zeros((3, 8), np.float32), kind="a'\")#")
+    assert (x == 1).all() and capsys.readouterr().out == f"{text} 0\n"

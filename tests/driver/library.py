@@ -39,7 +39,6 @@ SIGNATURES = {
     "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxPushCurrent": [c_void_p],
     "cuCtxPopCurrent": [POINTER(c_void_p)],
-    "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
     "cuMemAlloc": [POINTER(c_uint64), ctypes.c_size_t],
     "cuMemsetD8": [c_uint64, ctypes.c_ubyte, ctypes.c_size_t],
     "cuModuleLoadData": [POINTER(c_void_p), c_void_p],

@@ -160,9 +160,6 @@ class Driver:
         context[0] = self.handle(self.current())
         self.contexts.stack.pop()
 
-    def cuStreamIsCapturing(self, stream, status):
-        status[0] = self.stream(stream).capture is not None
-
     def cuMemAlloc(self, address, size):
         self.allocations.append(memory := torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage())
         self.current().memory.add(memory)

@@ -65,7 +65,7 @@ def test_a_thread_with_no_context_can_launch_and_is_left_with_none(cards):
         assert pool.submit(work).result() == []
 
 
-def test_each_stream_keeps_a_tile_counter_of_its_own(cards, counters):
+def test_only_the_default_stream_keeps_its_tile_counter(cards, counters):
     driver = cards(90)
     inputs, side = attention_inputs(), torch.cuda.Stream()
     results = []
@@ -75,9 +75,9 @@ def test_each_stream_keeps_a_tile_counter_of_its_own(cards, counters):
             results.append(attend(*inputs))
     for result in results:
         assert_attention(*result, *inputs, causal=True)
-    on_default, on_side, *again = counters(driver)
-    assert on_default != on_side and again == [on_default, on_side]
-    assert is_zero(on_default) and is_zero(on_side)
+    on_default, on_side, again, on_side_again = counters(driver)
+    assert again == on_default not in (on_side, on_side_again) and is_zero(on_default)
+    assert not any(span.size == 48 and span.address != on_default - 32 for span in driver.cards[0].spans())
 
 
 def test_graphs_replay_on_new_values_and_share_no_counter_with_the_stream_that_captured_them(cards, counters):
@@ -89,14 +89,15 @@ def test_graphs_replay_on_new_values_and_share_no_counter_with_the_stream_that_c
             results.append(attend(*inputs))
         with torch.cuda.stream(side):
             assert_attention(*attend(*inputs), *inputs, causal=True)
-    assert len(set(counters(driver))) == 3
+    first, _, second, last = counters(driver)
+    assert len({first, second, last}) == 3
     for graph, result in [*zip(graphs, results)] * 2:
         for tensor in inputs:
             tensor.normal_()
         result[0].fill_(math.nan)
         graph.replay()
         assert_attention(*result, *inputs, causal=True)
-    assert all(map(is_zero, counters(driver)))
+    assert is_zero(first) and is_zero(second)
 
 
 class OfAnotherLibrary:

@@ -196,3 +196,13 @@ def test_classes_and_flushed_comparisons():
         assert evaluate(f"testp.{name}.f32 d, a", bool, x).tolist() == [bit == "1" for bit in want], name
     assert evaluate("setp.gt.ftz.f32 d, a, 0f00000000", bool, x).tolist() == [True, False, True, False]
     assert evaluate("add.f32 d, a, 0.5", np.float32, x[:1]).tolist() == [1.5]
+
+
+def test_an_approximate_quotient_by_a_huge_divisor_is_zero():
+    a, b = np.float32([2.0**127, np.inf, 3]), np.float32([-(2.0**127), 2.0**127, 2])
+    np.testing.assert_equal(evaluate("div.approx.f32 d, a, b", np.float32, a, b), [-0.0, np.nan, 1.5])
+
+
+def test_an_atomic_add_to_global_memory_flushes_subnormals():
+    text = "st.global.b32 [d0], a; red.global.add.f32 [d0], b; ld.global.b32 d, [d0]"
+    assert evaluate(text, np.float32, np.float32([1e-40, 1]), np.float32([1e-40, 2])).tolist() == [0, 3]

@@ -23,7 +23,7 @@ MEET, RELAXED = (f"barrier.cluster.arrive{kind}; barrier.cluster.wait;" for kind
 FIRST = "setp.eq.and.u32 p3, r2, 0, p1; setp.eq.u32 p4, r2, 1; mapa.shared::cluster.u32 r4, base, 1;"
 REMOTE = "@p3 st.shared::cluster.b32 [r4], tid;"
 SIGNAL = "@p3 mbarrier.arrive.release.{}.shared::cluster.b64 _, [r4+512];"
-RECEIVE = f"@!p4 bra END; {WAIT} ld.shared.b32 r0, [base]; END:"
+RECEIVE = f"@!p4 bra END; {WAIT.replace('parity', 'parity.acquire.cluster')} ld.shared.b32 r0, [base]; END:"
 UNORDERED, UNFENCED = "races with .* no barrier or wait orders them", "no `fence.proxy.async` lies between"
 
 # The code with a gap, what makes it right, what does not, and the fault.
@@ -37,6 +37,10 @@ RULES = {
     "unwritten": (f"{WRITE} bar.sync 0; ld.shared.b32 r0, GAP;", "[base]", "[base+4]", "byte 4 .* nothing wrote"),
     "an mbarrier publishes what came before": (
         f"{INIT} {FILL} bar.sync 0; GAP {WAIT} {READ}", WRITE + ARRIVE, ARRIVE + WRITE, UNORDERED
+    ),
+    "a relaxed wait": (
+        f"{INIT} {FILL} bar.sync 0; {WRITE} {ARRIVE} {WAIT.replace('parity', 'parity.GAP.cta')} {READ}",
+        "acquire", "relaxed", UNORDERED,
     ),
     "initialisation": (f"{INIT} GAP {ARRIVE} {WAIT}", "bar.sync 0;", "", "initialis"),
     "a fence before a bulk store": (f"{FILL} GAP bar.sync 0; {STORE} {READ_OUT}", "fence.proxy.async;", "", UNFENCED),
@@ -69,6 +73,10 @@ IN_A_CLUSTER = {
     ),
     "a remote arrival's scope": (
         f"{FIRST} {INIT} {MEET} {REMOTE} {SIGNAL.format('GAP')} {RECEIVE}", "cluster", "cta", "publishes no writes"
+    ),
+    "and its wait's": (
+        f"{FIRST} {INIT} {MEET} {REMOTE} {SIGNAL.format('cluster')} {RECEIVE.replace('cluster', 'GAP')}",
+        "cluster", "cta", "publishes no writes",
     ),
 }  # fmt: skip
 
