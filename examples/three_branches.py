@@ -13,10 +13,10 @@ import torch
 from turnout import ops
 
 BUILDS = {
-    "gemm": ["--only=dtype=bf16,a_major=k,b_major=n"],
+    "gemm": ["--only=dtype=bf16,a_major=k,b_major=n,size=large"],
     "attention": [
         "--only=dtype=bf16,head_dim=128,mask=causal",
-        "--disable=softcap,varlen,paged_kv,append_kv,pack_gqa,split",
+        "--disable=softcap,varlen,paged_kv,append_kv,pack_gqa,split,short",
     ],
 }
 

@@ -39,10 +39,11 @@ def attention(
     rotated_q: Annotated[tn.InOut, DTYPE, "rows", "seq_q", "heads", "d"] = tn.absent,
     parts: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", "d"] = tn.absent,
     part_lse: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", ANY] = tn.absent,
-    *, head_dim: Annotated[int, axes.HEAD_DIM], mask: Annotated[str, axes.MASK], softcap: Annotated[bool, axes.SOFTCAP],
-    varlen: Annotated[bool, axes.VARLEN], paged_kv: Annotated[Any, axes.PAGED_KV],
-    append_kv: Annotated[bool, axes.APPEND_KV], pack_gqa: Annotated[bool, axes.PACK_GQA],
-    split: Annotated[bool, axes.SPLIT], cluster: bool, score: tn.Hook = None, span: tn.Hook = None,
+    *, head_dim: Annotated[int, axes.HEAD_DIM], mask: Annotated[str, axes.MASK], short: Annotated[bool, axes.SHORT],
+    softcap: Annotated[bool, axes.SOFTCAP], varlen: Annotated[bool, axes.VARLEN],
+    paged_kv: Annotated[Any, axes.PAGED_KV], append_kv: Annotated[bool, axes.APPEND_KV],
+    pack_gqa: Annotated[bool, axes.PACK_GQA], split: Annotated[bool, axes.SPLIT],
+    cluster: bool, score: tn.Hook = None, span: tn.Hook = None,
 ) -> None:  # fmt: skip
     """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
     (bm, bn), fp8, levels = plan.tile, q.dtype is tn.e4m3, lse.permute(0, 2, 1)

@@ -14,17 +14,18 @@ class Plan(tn.Schedule):
 
 
 def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any,
-             append_kv: bool, pack_gqa: bool, split: bool, cluster: bool, v_colmajor: bool) -> Plan:  # fmt: skip
+    append_kv: bool, pack_gqa: bool, split: bool, short: bool, cluster: bool, v_colmajor: bool) -> Plan:  # fmt: skip
     fp8, hopper, decoding = dtype is tn.e4m3, arch == tn.sm90, split and pack_gqa
     tn.require(hopper or not fp8, "dtype e4m3 (FP8) needs sm90")
     tn.require(varlen or not append_kv, "append_kv needs varlen, for the cache's lengths")
     tn.require(not v_colmajor or (fp8 and not varlen and not paged_kv), "v_colmajor needs e4m3, and no varlen or pages")
+    tn.require(not short or (hopper and head_dim == 64), "short needs sm90 and head size 64")
     same_keys = mask == "none" and not varlen and paged_kv != "rows"
     tn.require(not cluster or (hopper and same_keys), "cluster needs sm90, and no mask, varlen or gathered pages")
     if not hopper:
         return _ampere(arch, head_dim, decoding, bool(paged_kv) or (head_dim == 96 and (varlen or mask == "local")))
     lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows" or (fp8 and varlen))  # in 160 registers
-    rows = 64 if decoding else 192 if lean else 128
+    rows = 64 if decoding else 192 if lean and not short else 128
     keys = 128 if head_dim <= 128 else 64 if paged_kv or (head_dim == 256 and not fp8) else 96
     order: tuple[Any, ...] = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
     if head_dim == 256 and mask != "none":  # The rescale runs under the next block's scores.

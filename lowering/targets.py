@@ -20,10 +20,11 @@ class Target:
     shared_bytes: int  # the most that one block may use
     resident_threads: int  # on one multiprocessor
     warpgroups: bool  # wgmma, TMA, stmatrix and clusters
+    tensor_operations: int  # a multiprocessor's peak in a cycle, at 16 bits with f32 sums; on sm86, a GeForce's
 
 
 TARGETS = {
-    Arch.sm80: Target(Arch.sm80, "sm_80", 166_912, 2048, warpgroups=False),
-    Arch.sm86: Target(Arch.sm86, "sm_86", 101_376, 1536, warpgroups=False),
-    Arch.sm90: Target(Arch.sm90, "sm_90a", 232_448, 2048, warpgroups=True),
+    Arch.sm80: Target(Arch.sm80, "sm_80", 166_912, 2048, warpgroups=False, tensor_operations=2048),
+    Arch.sm86: Target(Arch.sm86, "sm_86", 101_376, 1536, warpgroups=False, tensor_operations=512),
+    Arch.sm90: Target(Arch.sm90, "sm_90a", 232_448, 2048, warpgroups=True, tensor_operations=4096),
 }

@@ -1,16 +1,14 @@
 """Into how many parts to split the keys. Only shapes are read, so that the choice never waits for the card."""
 
-from functools import cache, lru_cache
-
-import torch
+from functools import lru_cache
 
 from turnout.ops._attention_options import MAX_SPLITS, Options
 from turnout.ops._attention_tensors import Tensors
+from turnout.ops._tensors import capacity
 
 ROWS = KEYS = 128  # of a typical tile
 ITEM_COST = 1  # Starting and ending a work item, in the time of a block of keys.
 COMBINE_COST = 1  # The same for the launch that merges the parts.
-H100_MULTIPROCESSORS = 132  # CPU tensors take the path that they would take there.
 
 
 def choose_splits(t: Tensors, options: Options) -> int:
@@ -21,7 +19,7 @@ def choose_splits(t: Tensors, options: Options) -> int:
         keys = min(keys, reach + queries)
     pack = 1 if options.pack_gqa is False else heads // kv_heads
     items = t.batch * heads // pack * _cdiv(queries * pack, ROWS)
-    multiprocessors, resident = _capacity(t.q.device)
+    multiprocessors, resident = capacity(t.q.device)
     return best_splits(items, _cdiv(keys, KEYS), max(multiprocessors - options.sm_margin, 1) * resident)
 
 
@@ -36,15 +34,6 @@ def best_splits(items: int, blocks: int, at_once: int) -> int:
     ]
     enough = 1.03 * min(times)
     return next(splits for splits, time in enumerate(times, 1) if time <= enough)
-
-
-@cache
-def _capacity(device: torch.device) -> tuple[int, int]:
-    """The multiprocessors, and how many decoding blocks each holds."""
-    if device.type != "cuda":
-        return H100_MULTIPROCESSORS, 1
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, 1 if card.major == 9 else 2
 
 
 def _cdiv(a: int, b: int) -> int:

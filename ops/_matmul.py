@@ -8,9 +8,12 @@ import torch
 
 from turnout.dsl.errors import ArgumentError
 from turnout.kernels.gemm import gemm
+from turnout.kernels.gemm_schedules import BUSY, FEW_ROWS
 from turnout.ops._library import Operator, autocast, differentiate
 from turnout.ops._replay import replayed
-from turnout.ops._tensors import HALVES, check_alike, copied, is_readable, padded
+from turnout.ops._tensors import HALVES, capacity, check_alike, copied, is_readable, padded
+
+LEAST_SHARE = 512  # of k. A shorter part would not repay the second launch.
 
 
 @replayed
@@ -35,8 +38,18 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     full_n = padded(n, a.dtype)
     full_k = k if _is_usable(a) and _is_usable(b) and n == full_n else padded(k, a.dtype)
     c = a.new_empty((m, full_n))
-    gemm(_operand(a, (m, full_k)), _operand(b, (full_n, full_k)), c)
+    splits = count_splits(m, full_n, k, capacity(a.device)[0])
+    parts = a.new_empty((splits, m, full_n), dtype=torch.float32) if splits > 1 else None
+    gemm(_operand(a, (m, full_k)), _operand(b, (full_n, full_k)), c, parts)
     return (c if n == full_n else c[:, :n].contiguous()).view(*rows, n) if len(rows) > 1 or n != full_n else c
+
+
+def count_splits(m: int, n: int, k: int, multiprocessors: int) -> int:
+    """Into how many parts to cut k, so that tiles of 128 x 128 fill the card. Few rows fill it with narrow tiles."""
+    if m <= FEW_ROWS and n >= 32 * BUSY:
+        return 1
+    splits = min(multiprocessors // (math.ceil(m / 128) * math.ceil(n / 128)), k // LEAST_SHARE)
+    return splits if k >= 4 * LEAST_SHARE else 1
 
 
 def _is_usable(operand: torch.Tensor) -> bool:

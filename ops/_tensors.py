@@ -1,6 +1,7 @@
 """What the torch functions share: checks that speak of their own arguments, and copies that kernels can read."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 
 ROW_BYTES = 16  # what rows are aligned to
+H100_MULTIPROCESSORS = 132  # CPU tensors take the path that they would take there.
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 
@@ -98,3 +100,12 @@ def in_rows(x: torch.Tensor, rank: int = 4) -> torch.Tensor:
 def cropped(x: torch.Tensor, length: int) -> torch.Tensor:
     """Without the padding of its last dimension."""
     return x if x.shape[-1] == length else x[..., :length].contiguous()
+
+
+@cache
+def capacity(device: torch.device) -> tuple[int, int]:
+    """The multiprocessors, and how many of attention's decoding blocks each holds."""
+    if device.type != "cuda":
+        return H100_MULTIPROCESSORS, 1
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count, 1 if card.major == 9 else 2

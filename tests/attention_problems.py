@@ -76,7 +76,9 @@ class Problem:
 
         attention._dispatcher.runs.clear(), attention._dispatcher.recall.calls.clear()
         with (
-            mock.patch.object(_attention_call, "attention", partial(attention, cluster=choice["cluster"])),
+            mock.patch.object(
+                _attention_call, "attention", partial(attention, cluster=choice["cluster"], short=choice["short"])
+            ),
             mock.patch.object(dispatch, "check_call", check_call),
         ):
             outs, levels = run(options)

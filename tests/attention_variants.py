@@ -13,7 +13,7 @@ from turnout.kernels.attention_schedules import schedule
 
 AXES = definition_of(attention).signature.axes
 PLAIN = {name: axis.off for name, axis in AXES.items()} | {"dtype": tn.bf16, "head_dim": 128}
-FEATURES = ["softcap", "varlen", "paged_kv", "append_kv", "pack_gqa", "split"]  # what a default build has on somewhere
+FEATURES = ["softcap", "varlen", "paged_kv", "append_kv", "pack_gqa", "split", "short"]  # on somewhere by default
 
 
 def plan(arch, **changes):

@@ -19,12 +19,12 @@ SYNCHRONISES = re.compile(
     r"|mbarrier\.try_wait\S* (?P<flag>\w+),)[^;]*;"
 )
 _PLAIN = "dtype=bf16,head_dim=128,mask=causal,softcap=false,varlen=false"
-_FORWARD = f"{_PLAIN},paged_kv=false,append_kv=false,pack_gqa=false,split=false,cluster=false"
+_FORWARD = f"{_PLAIN},paged_kv=false,append_kv=false,pack_gqa=false,split=false,short=false,cluster=false"
 _PAGED = _FORWARD.replace("varlen=false,paged_kv=false", "varlen=true,paged_kv=rows")
 _ROWS = "dtype=bf16,align=16,weight_dtype=bf16,residual_dtype=none"
 _SCAN = "dtype=bf16,dt_dtype=bf16,skip_dtype=f32,bias_dtype=f32,state_dim=64,packed=false"
 VARIANTS = {
-    **{f"gemm-{a}": ("gemm", a, "dtype=bf16,a_major=k,b_major=k") for a in ("sm80", "sm90")},
+    **{f"gemm-{a}": ("gemm", a, "dtype=bf16,a_major=k,b_major=k,size=large") for a in ("sm80", "sm90")},
     **{f"attention-{a}": ("attention", a, _FORWARD) for a in ("sm80", "sm90")},
     "paged-sm90": ("attention", "sm90", _PAGED),
     "fp8-sm90": ("attention", "sm90", _FORWARD.replace("bf16", "e4m3")),

@@ -76,3 +76,19 @@ def test_ampere_s_default_layouts_have_no_conflict():
     for note in ("cp.async of 16 bytes, no bank", "ldmatrix.trans, no bank", "wait: at a barrier"):
         assert note in under(notes, "acc +=")
     assert "-way" not in "".join(notes.values())
+
+
+@pytest.mark.parametrize(
+    ("arch", "tensor_cores", "shared_bytes"),
+    [
+        # Each warpgroup reads its half of a, and all of b. TMA writes both.
+        ("sm90", 4096, 2 * 64 * (2 * (64 + 256) + 128 + 256)),
+        # Each of eight warps reads 64 rows of each.
+        ("sm80", 2048, 2 * 64 * (8 * (64 + 64) + 128 + 256)),
+    ],
+)
+def test_the_estimate_for_a_main_loop(arch, tensor_cores, shared_bytes):
+    _, out, _ = command(f"explain gemm --arch {arch} --only dtype=bf16,a_major=k,b_major=k,size=large")
+    count = int(re.search(r"main loop: (\d+) instructions", out)[1])
+    cycles = f"tensor cores {2 * 128 * 256 * 64 // tensor_cores:,}, special functions 0, issue slots {2 * count}"
+    assert f"estimate, in cycles a trip: {cycles}, shared memory {shared_bytes // 128:,}; bound by tensor cores" in out

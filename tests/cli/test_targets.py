@@ -55,8 +55,10 @@ def test_targets(target, name):
 
 def test_emit_shows_the_first_sm90_variant_and_says_so():
     status, out, err = command("emit gemm")
-    assert status == 0 and out.startswith("# gemm: sm90 dtype=f16 a_major=k b_major=k\n") and ast.parse(out)
-    assert err == "Showing sm90 dtype=f16 a_major=k b_major=k; choose another variant with --arch and --only\n"
+    assert status == 0 and out.startswith("# gemm: sm90 dtype=f16 a_major=k b_major=k size=large\n") and ast.parse(out)
+    assert (
+        err == "Showing sm90 dtype=f16 a_major=k b_major=k size=large; choose another variant with --arch and --only\n"
+    )
 
 
 def test_emit_of_one_variant_says_nothing_else():

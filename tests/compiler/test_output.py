@@ -23,7 +23,7 @@ from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
 from turnout.lowering.build import lower_variant
 
-GEMM = {"dtype": tn.f16, "a_major": "k", "b_major": "k"}
+GEMM = {"dtype": tn.f16, "a_major": "k", "b_major": "k", "size": "large"}
 ATTENTION = PLAIN | {"dtype": tn.bf16, "head_dim": 128, "mask": "causal"}
 
 

@@ -43,7 +43,7 @@ def test_gemm(monkeypatch, capability, orders, changes):
             for rows, order in zip((m, n), orders)
         )
         c = torch.full((m, n), torch.nan).half()
-        kernel(a, b, c, a_major=orders[0], b_major=orders[1])
+        kernel(a, b, c, a_major=orders[0], b_major=orders[1], size="large")
         assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[torch.float16], (m, n, k)
 
 

@@ -2,7 +2,6 @@
 
 import pytest
 from attention_variants import PLAIN
-from compiler.sass import main_loops
 from plain_attention import attention as plain_attention
 from rescheduled import rescheduled
 
@@ -12,6 +11,7 @@ from turnout.kernels.attention import attention
 from turnout.kernels.attention_backward import attention_backward
 from turnout.kernels.gemm import gemm
 from turnout.lowering.build import lower_variant
+from turnout.lowering.main_loops import main_loops, opcodes
 
 HMMA = "HMMA.16816.F32.BF16"
 
@@ -45,12 +45,11 @@ ATTENTIONS = [
 WITH_NO_OTHER_AXES = [437, 435, 502, 501, 449, 448, 1176, 1176, 942, 944, 860, 860]
 
 
-def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matrix, number=0):
+def assert_tight(kernel, arch, choice, tile, instructions, spilled, matrix, number=0):
     program = definition_of(kernel).trace(arch, {"dtype": tn.bf16, **choice})
     compiled = lower_variant(program, choice).compile()
     launch, files = compiled.variant.launches[number], compiled.files[number]
-    (folder / "kernel.cubin").write_bytes(files["cubin"])
-    loop = min(main_loops(folder / "kernel.cubin"), key=lambda opcodes: opcodes.total())
+    loop = opcodes(min(main_loops(files["cubin"]), key=len))
     print(f"{program.name} {arch} {choice}: {loop.total()} instructions, {launch.spilled_bytes} bytes spilled")
     assert program.schedule.tile == tile
     assert {opcode: count for opcode, count in loop.items() if "MMA" in opcode} == matrix
@@ -61,15 +60,21 @@ def assert_tight(folder, kernel, arch, choice, tile, instructions, spilled, matr
 
 
 @pytest.mark.parametrize("row", GEMMS, ids=lambda row: f"{row[0]}-cluster{row[2][0]}")
-def test_gemm(tmp_path, row):
+def test_gemm(row):
     arch, tile, cluster, *reference = row
-    assert_tight(tmp_path, rescheduled(gemm, cluster=cluster), arch, {"a_major": "k", "b_major": "k"}, tile, *reference)
+    assert_tight(
+        rescheduled(gemm, cluster=cluster),
+        arch,
+        {"a_major": "k", "b_major": "k", "size": "large"},
+        tile,
+        *reference,
+    )
 
 
 @pytest.mark.parametrize("row", ATTENTIONS, ids=lambda row: "-".join(map(str, row[:3])))
-def test_attention(tmp_path, row):
+def test_attention(row):
     arch, head_dim, mask, *reference = row
-    count = assert_tight(tmp_path, attention, arch, PLAIN | {"head_dim": head_dim, "mask": mask}, *reference)
+    count = assert_tight(attention, arch, PLAIN | {"head_dim": head_dim, "mask": mask}, *reference)
     assert count <= WITH_NO_OTHER_AXES[ATTENTIONS.index(row)]
 
 
@@ -78,10 +83,10 @@ def test_attention(tmp_path, row):
     [({"mask": "local"}, 0), ({"varlen": True}, 0), ({"dtype": tn.e4m3}, 0), ({"softcap": True}, 2 * 64)],
     ids=["local", "varlen", "fp8", "softcap"],
 )
-def test_an_axis_adds_only_its_own_arithmetic(tmp_path, axes, extra):
+def test_an_axis_adds_only_its_own_arithmetic(axes, extra):
     """A thread holds 64 scores, and a cap is a product and a tanh for each."""
     matrix = {"QGMMA.64x128x32.F32.E4M3.E4M3": 8} if "dtype" in axes else {hgmma(128): 16}
-    assert_tight(tmp_path, attention, tn.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
+    assert_tight(attention, tn.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
 
 
 @pytest.mark.parametrize("head_dim", [96, 192])
@@ -92,14 +97,14 @@ def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask
     assert (launch.spilled_bytes, launch.notices) == (0, [])
 
 
-def test_a_user_s_own_attention_is_as_tight(tmp_path):
+def test_a_user_s_own_attention_is_as_tight():
     choice = {"head_dim": 128, "mask": "causal"}
-    assert_tight(tmp_path, plain_attention, tn.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
+    assert_tight(plain_attention, tn.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
 
 
 @pytest.mark.parametrize(("mask", "instructions"), [("none", 416), ("causal", 423)])
-def test_attention_s_backward_pass(tmp_path, mask, instructions):
+def test_attention_s_backward_pass(mask, instructions):
     """The hand-written loop keeps dq in register order. Ours stages it a word at a time, at swizzled addresses."""
     choice = {"head_dim": 128, "mask": mask, "softcap": False, "varlen": False, "deterministic": False}
     matrix = {hgmma(64): 24, hgmma(128): 8}
-    assert_tight(tmp_path, attention_backward, tn.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)
+    assert_tight(attention_backward, tn.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)

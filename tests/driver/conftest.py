@@ -13,7 +13,7 @@ from turnout.cli.compile import compile_bundle
 def bundle(tmp_path_factory):
     library()  # Skips before anything is compiled.
     folder = tmp_path_factory.mktemp("bundle")
-    compile_bundle("gemm", folder, only=["dtype=bf16", "a_major=k", "b_major=k"])
+    compile_bundle("gemm", folder, only=["dtype=bf16", "a_major=k", "b_major=k", "size=large"])
     only = ["dtype=bf16", "head_dim=64", "mask=causal"]
     compile_bundle("attention", folder, arch=["sm90"], only=only, disable=FEATURES)
     return folder

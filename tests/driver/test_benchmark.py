@@ -111,7 +111,7 @@ def test_each_axis_and_decoding_is_checked_timed_and_in_the_bundle(load, cards, 
         monkeypatch.setattr(features, name, value)
     for name, value in {"HEAD_SIZES": (64, 128, 256), "TOKENS": 256, "CHANNELS": 256, "COPIED_BYTES": 64}.items():
         monkeypatch.setattr(load("problems"), name, value)
-    monkeypatch.setattr(_attention_splits, "_capacity", lambda device: (132, 1))
+    monkeypatch.setattr(_attention_splits, "capacity", lambda device: (132, 1))
     monkeypatch.setattr(race, "_milliseconds", lambda run, flush: 1.0)
     monkeypatch.setenv("TURNOUT_BACKEND", "reference")
     cards(90)

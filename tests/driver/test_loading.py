@@ -64,7 +64,7 @@ def test_one_loaded_function_serves_calls_of_other_sizes(cards):
 
 def test_the_cluster_shape_goes_with_the_launch(cards, tmp_path):
     (tmp_path / "clustered.py").write_text(CLUSTERED)
-    only = ["dtype=f16", "a_major=k", "b_major=k"]
+    only = ["dtype=f16", "a_major=k", "b_major=k", "size=large"]
     compile_bundle(f"{tmp_path}/clustered.py:clustered", tmp_path, arch=["sm90"], only=only)
     driver = cards(90)
     driver.bundles.append(tmp_path)

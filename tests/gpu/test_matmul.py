@@ -39,6 +39,13 @@ def test_many_tiles_to_a_block_give_the_same_bits_every_time(dtype, order, size)
     assert all(torch.equal(c, first) for c in later)
 
 
+@pytest.mark.parametrize("m", [1, 16, 17, 128, 300])
+@pytest.mark.parametrize("n", [1032, 4096, 28672])
+def test_few_rows(m, n, size):
+    a, b = operands(m, *size((n, 4104), (n // 512 * 8, 72)))
+    assert_product(ops.matmul(a, b), a, b)
+
+
 def test_a_long_sum(dtype, size):
     a, b = operands(*size((512, 1024, 14336), (8, 8, 1024)), dtype)
     assert_product(ops.matmul(a, b), a, b)

@@ -140,7 +140,7 @@ class TestShippedKernels:
 
     @pytest.fixture(autouse=True)
     def bundle(self, tmp_path, monkeypatch, only_bundles):
-        hollow(gemm, tmp_path, arch=["80"], only=["dtype=f16 a_major=k b_major=k"])
+        hollow(gemm, tmp_path, arch=["80"], only=["dtype=f16 a_major=k b_major=k size=large"])
         monkeypatch.setenv("TURNOUT_BUNDLE", str(tmp_path))
         monkeypatch.setenv("TURNOUT_ARCH", "80")
         return tmp_path

@@ -90,9 +90,9 @@ def test_a_build_says_what_it_leaves_out():
     assert "  cluster: false (left out: true)" in out and "ruled out: dtype e4m3 (FP8) needs sm90" in out
     assert "    mask=local softcap=true varlen=true paged_kv=false,rows\n" in out
     count, ruled_out, others = (
-        int(re.search(text, out)[1]) for text in (r"(\d+) variants", r"(\d+) ruled", r"(\d+) other")
+        sum(map(int, re.findall(rf"(\d+) {what}", out.replace(",", "")))) for what in ("variants", "ruled", "other")
     )
-    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * 3 * 3 * 2**5
+    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * 3 * 3 * 2**6
 
 
 def served(folder, **options):

@@ -1,6 +1,7 @@
 """`ops.matmul` and the gemm kernel, against float64, on each branch."""
 
 import mmap
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,11 @@ from oracles import TOLERANCE, exact_matmul, relative_error
 
 import turnout as tn
 from turnout import ops
+from turnout._kernel import interface_of
 from turnout.kernels.gemm import gemm, schedule
+from turnout.ops._matmul import count_splits
+from turnout.runtime.arguments import check_call
+from turnout.runtime.tensors import Geometry
 
 
 @pytest.fixture(autouse=True)
@@ -26,24 +31,63 @@ def assert_product(a, b):
     assert relative_error(got, want) < TOLERANCE[a.dtype]
 
 
-def test_every_count_of_trips_around_the_ring_s_depth(arch):
-    plan = schedule(tn.Arch(arch))
+@pytest.mark.parametrize("size", ["large", "medium", "small"])
+def test_every_count_of_trips_around_the_ring_s_depth(arch, size):
+    plan = schedule(tn.Arch(arch), size)
     for trips in (0, 1, plan.depth - 1, plan.depth, plan.depth + 1):
-        a, b = randn(72, 64 * trips), randn(40, 64 * trips)
+        a, b = randn(72, plan.tile[2] * trips), randn(40, plan.tile[2] * trips)
         c = torch.full((72, 40), torch.nan, dtype=torch.bfloat16)
-        gemm(a, b, c)
+        gemm(a, b, c, size=size)
         assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[c.dtype]
 
 
-def test_several_ragged_tiles_for_each_block(arch):
+@pytest.fixture
+def large(monkeypatch):
+    monkeypatch.setattr("turnout.ops._matmul.gemm", partial(gemm, size="large"))
+
+
+def test_several_ragged_tiles_for_each_block(arch, large):
     assert_product(randn(300, 136), randn(136, 520, transposed=True))
+
+
+def test_a_split_sum_with_more_parts_than_steps(arch):
+    a, b, c = randn(130, 328), randn(24, 328), randn(130, 24)
+    for splits in (2, 9):
+        gemm(a, b, c.zero_(), torch.full((splits, 130, 24), torch.nan))
+        assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[c.dtype]
+    assert_product(randn(3, 2100), randn(2100, 40, transposed=True))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "size"),
+    [
+        *(
+            (2048, 2048, 2048, "large"),
+            (2**30, 2**30, 8, "large"),
+            (1024, 1024, 1024, "medium"),
+            (512, 512, 512, "small"),
+        ),
+        *((1, 4096, 4096, "small"), (16, 28672, 4096, "small"), (1, 1024, 4096, "split"), (64, 4096, 4096, "split")),
+        (128, 28672, 4096, "medium"),
+    ],
+)
+def test_the_size_that_a_call_picks_on_an_h100(m, n, k, size):
+    splits = count_splits(m, n, k, 132)
+    shapes = {"a": (m, k), "b": (n, k), "c": (m, n)} | ({"parts": (splits, m, n)} if splits > 1 else {})
+    tensors = {
+        name: Geometry(
+            shape, (m * n, shape[-1], 1)[-len(shape) :], "f32" if name == "parts" else "bf16", "cpu", 0, True
+        )
+        for name, shape in shapes.items()
+    }
+    assert check_call(interface_of(gemm), tn.sm90, tensors, {}).choice["size"] == size
 
 
 @pytest.mark.parametrize(
     ("a_transposed", "b_transposed", "dtype"),
     [(False, False, torch.float16), (True, False, torch.bfloat16), (True, True, torch.float16)],
 )
-def test_each_order_of_the_operands(arch, a_transposed, b_transposed, dtype):
+def test_each_order_of_the_operands(arch, large, a_transposed, b_transposed, dtype):
     assert_product(randn(136, 200, a_transposed, dtype), randn(200, 264, b_transposed, dtype))
 
 

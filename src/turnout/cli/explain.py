@@ -6,7 +6,7 @@ import typer
 
 from turnout.cli.variants import Archs, Disable, Enable, Only, Target, naming, one_variant
 from turnout.dsl.selection import Selection
-from turnout.lowering import explanation
+from turnout.lowering import explanation, main_loops
 from turnout.lowering.build import lower_variant
 from turnout.lowering.launch import Launch
 from turnout.runtime import manifest
@@ -15,18 +15,19 @@ from turnout.runtime import manifest
 def explain(
     target: Target, arch: Archs = None, only: Only = None, disable: Disable = None, enable: Enable = None
 ) -> None:
-    """Show one variant's layouts, registers, shared memory, bank conflicts, roles and waits, line by line.
+    """Show one variant's layouts, registers, shared memory, bank conflicts, roles, waits and main loops.
 
     An axis that is left open takes its first value, and the architecture the latest.
     """
     program, choice = one_variant(target, Selection(arch or (), only or (), disable or (), enable or ()))
     with naming(program.arch, choice):
         lowered = lower_variant(program, choice)
-        compiled = lowered.compile().variant.launches
+        compiled = lowered.compile()
     typer.echo(f"{program.name}: {lowered.label}")
-    for number, ((launch, _), binary) in enumerate(zip(lowered.launches, compiled), 1):
-        typer.echo(f"\nLaunch {number} of {len(compiled)}")
-        typer.echo("\n".join([*_totals(launch, binary), *_lines(launch)]))
+    launches = list(zip(lowered.launches, compiled.variant.launches, compiled.files))
+    for number, ((launch, _), binary, files) in enumerate(launches, 1):
+        typer.echo(f"\nLaunch {number} of {len(launches)}")
+        typer.echo("\n".join([*_totals(launch, binary), *_loops(launch, files["cubin"]), *_lines(launch)]))
 
 
 def _totals(launch: Launch, binary: manifest.Launch) -> Iterator[str]:
@@ -36,6 +37,18 @@ def _totals(launch: Launch, binary: manifest.Launch) -> Iterator[str]:
     yield f"  assembled: {binary.registers} registers a thread at entry, {binary.spilled_bytes} bytes spilled"
     yield from (f"  notice: {notice}" for notice in binary.notices)
     yield from (f"  {role}" for role in explanation.roles(launch))
+
+
+def _loops(launch: Launch, cubin: bytes) -> Iterator[str]:
+    for loop in main_loops.main_loops(cubin) if launch.heights else ():
+        counts, cycles = main_loops.opcodes(loop), main_loops.cycles(launch, loop)
+        shown = [f"{count} {name}" for n, (name, count) in enumerate(counts.most_common()) if n < 5 or "MMA" in name]
+        yield f"  main loop: {len(loop)} instructions, with {', '.join(shown)}"
+        listed, bound = (
+            ", ".join(f"{unit} {count:,}" for unit, count in cycles.items()),
+            max(cycles, key=cycles.__getitem__),
+        )
+        yield f"    estimate, in cycles a trip: {listed}; bound by {bound}"
 
 
 def _lines(launch: Launch) -> Iterator[str]:
