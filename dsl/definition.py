@@ -14,7 +14,7 @@ from turnout.dsl.errors import VariantError
 from turnout.dsl.ir.expressions import Expr, Input, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, each
 from turnout.dsl.ir.verifier import verify
-from turnout.dsl.schedule import Schedule
+from turnout.dsl.schedule import Schedule, changed
 from turnout.dsl.selection import read_sets
 from turnout.dsl.signature import Hooks, read_signature, source_of
 from turnout.dsl.switches import AxisValue, Switch, spell_all
@@ -69,9 +69,9 @@ class Definition:
         function = self.check_inputs
         return function(**{name: known[name] for name in _wanted(function, list(known))}) if function else {}
 
-    def trace(self, arch: Arch, choice: Choice) -> Program:
+    def trace(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
         """One variant's program. Raises `RuledOut` if the kernel or its schedule says that there is none."""
-        plan = self.plan(arch, choice)
+        plan = changed(self.plan(arch, choice), changes or {})
         trace = Builder()
         with trace.active() as body:
             arguments = _Arguments(trace, self.signature.parameters, choice)
@@ -82,7 +82,7 @@ class Definition:
             raise mistake(source_of(self.function), f"{self.name} launches nothing: it has no tn.tiles loop")
         body = with_stated_layouts(body, plan, trace.names)
         verify(body, "tracing")
-        return Program(self.name, arch, plan, tuple(arguments.tensors), body)
+        return Program(self.name, arch, plan, tuple(arguments.tensors), body, dict(changes or {}))
 
     def _keywords(self, known: dict[str, Any], plan: Schedule) -> dict[str, Any]:
         signature = self.signature

@@ -1,7 +1,7 @@
 """A schedule is data: how a kernel runs on one architecture. It may change speed and rounding, never meaning."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 from typing import Any
 
@@ -106,3 +106,26 @@ def _counts(values: tuple[Any, ...]) -> bool:
 def _check(holds: bool, name: str, value: object, wanted: str) -> None:
     if not holds:
         raise KernelError(f"the schedule's {name} must be {wanted}, not {value!r}")
+
+
+def changed(plan: Schedule, changes: Mapping[str, Any]) -> Schedule:
+    """With other values in some fields. A number for a dict of depths sets its deepest rings."""
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()
+    }
+    for name, value in fields.items():
+        if name not in tunable(plan):
+            raise KernelError(f"the schedule has no field {name!r} to tune; it has {', '.join(tunable(plan))}")
+        if type(value) is not type(wanted := tunable(plan)[name]) and (type(value), type(wanted)) != (int, float):
+            raise KernelError(f"the schedule's {name} must be like {wanted!r}, not {value!r}")
+    if "depth" in fields and isinstance(plan.depth, Mapping):
+        deepest = tunable(plan)["depth"]
+        fields["depth"] = {name: fields["depth"] if own == deepest else own for name, own in plan.depth.items()}
+    return replace(plan, **fields) if fields else plan
+
+
+def tunable(plan: Schedule) -> dict[str, Any]:
+    """The fields that hold numbers, flags or tuples of numbers or names."""
+    values = {name: getattr(plan, name) for name in plan.__dataclass_fields__ if name != "order"}
+    values["depth"] = max(plan.depth.values(), default=1) if isinstance(plan.depth, Mapping) else plan.depth
+    return {name: value for name, value in values.items() if isinstance(value, int | float | tuple)}

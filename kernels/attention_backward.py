@@ -60,6 +60,7 @@ def attention_backward(
     tn.require((kv_heads > 0) & (heads % kv_heads == 0), "q's heads must be a multiple of k's and v's")
     tn.require(varlen or rows == k_rows, "q, k and v must agree in batch")
     tn.require(deterministic or tn.given(dq_sum), "dq_sum is needed unless deterministic=True")
+    tn.require(PAD % plan.tile[1] == PAD % plan.for_dq.tile[0] == 0, f"a tile of queries must divide {PAD}")
     room = room_for_sums(seq_q, cu_q.shape[0])
     tn.require(sums.shape[3] >= room, f"sums needs seq_q rounded up to {PAD}, and {PAD} for each packed sequence")
     queries, keys = Sequences(rows, seq_q, *[cu_q, used_q] * varlen), Sequences(k_rows, seq_k, *[cu_k, used_k] * varlen)

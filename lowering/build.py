@@ -55,7 +55,8 @@ class Lowered:
         stored = stored_tensors(self.program.body)
         only_read = [tensor.name for tensor in self.program.tensors if tensor not in stored]
         workspace = COUNTER_BYTES * len(counters)
-        return Compiled(manifest.Variant(arch, self.choice, mark, host.steps, workspace, described, only_read), files)
+        whole = (arch, self.choice, mark, host.steps, workspace, described, only_read, self.program.changes)
+        return Compiled(manifest.Variant(*whole), files)
 
 
 def lower_variant(program: Program, choice: Choice) -> Lowered:

@@ -13,6 +13,7 @@ from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
 from turnout.dsl.switches import spell, spell_all
 from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
+from turnout.runtime.tuning import Tuning
 from turnout.runtime.validation import FAULTS, check_kernel, check_variant
 
 MANIFEST = "manifest.json"
@@ -100,7 +101,8 @@ class Bundle:
     def find(self, name: str, arch: Arch, choice: Choice, pinned: Collection[str]) -> Variant:
         """Narrows the built variants axis by axis, so that a refusal names the first that has no match.
 
-        An axis that the caller has not pinned may fall back, and earlier axes do so first.
+        An axis that the caller has not pinned may fall back, and earlier axes do so first. Of several schedules for
+        one variant it takes the tuned one, or else the first.
         """
         built, wanted = self.kernels[name], label(arch, choice)
         for reason, labels in built.ruled_out.items():
@@ -122,4 +124,6 @@ class Bundle:
                 if switch and switch.opt_in and set(values) == {spell(switch.off)}:
                     message += f". The axis is opt-in: build with --enable {axis}"
                 raise VariantError(message)
-        return min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
+        best = min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
+        tuned = Tuning().changes(name, arch, best.choice)
+        return next((each for each in left if (each.choice, each.changes) == (best.choice, tuned) and tuned), best)

@@ -27,6 +27,9 @@ Run = Callable[[tuple[int, ...]], None]
 listener: ContextVar[Callable[[Run, list[Any], list[Any]], None] | None] = ContextVar("listener", default=None)
 """Is told of each call: what runs it, its tensors, and those that it may write."""
 
+observers: list[Callable[[str, Prepared | None, dict[str, Any]], None]] = []
+"""Are told, from any thread, of each call that is like none before: its kernel, its launches and its tensors."""
+
 
 class Provider(Protocol):
     """Where a kernel's variants come from."""
@@ -84,6 +87,8 @@ class Dispatcher:
             if len(self.runs) >= REMEMBERED_CALLS:
                 self.runs.clear()
             prepared = self.runs[whole] = self.prepare(values, keywords)
+            for observe in observers:
+                observe(self.interface.name, getattr(prepared[0], "__self__", None), tensors)
         run, written = prepared
         if tell := listener.get():
             tell(run, list(tensors.values()), [tensor for name, tensor in tensors.items() if name in written])
@@ -118,7 +123,7 @@ class Dispatcher:
                 return self.provider.interpreted(arch, call)
             place = card or self.host(actual)
             pinned = frozenset(name for name, value in overrides.items() if value is not None)
-            key = (place, label(arch, call.choice), pinned, settings.bundle_folders())
+            key = (place, label(arch, call.choice), pinned, (*settings.bundle_folders(), settings.tuning_file()))
             if key not in self.loaded:
                 self.loaded[key] = Loaded(self.provider.compiled(arch, call.choice, pinned), place.device, cubin_fits)
             written = self.written.difference(self.loaded[key].variant.only_read)

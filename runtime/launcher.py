@@ -38,7 +38,7 @@ class Loaded:
     """A variant on one device."""
 
     def __init__(self, compiled: Compiled, device: Device, cubin_fits: bool) -> None:
-        self.variant = compiled.variant
+        self.variant, self.cubin_fits = compiled.variant, cubin_fits
         self.encode = lru_cache(maxsize=1024)(device.encode)
         self.codes = [
             Code(

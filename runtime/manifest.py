@@ -43,6 +43,13 @@ class Interface:
         """Picked axes come last, so that a pick can read any axis that is not."""
         return sorted(self.axes, key=lambda name: name in self.picks)
 
+    @property
+    def results(self) -> list[str]:
+        """The tensors that every schedule must leave alike. Beside a `tn.Out`, a `tn.InOut` may be working memory."""
+        tensors = [parameter for parameter in self.parameters if isinstance(parameter, TensorType)]
+        role = "Out" if any(tensor.role == "Out" for tensor in tensors) else "InOut"
+        return [tensor.name for tensor in tensors if tensor.role == role]
+
     def same_as(self, other: "Interface") -> bool:
         return json.dumps(_write_interface(self)) == json.dumps(_write_interface(other))
 
@@ -70,6 +77,7 @@ class Variant:
     workspace: int  # bytes that are zero before the launches, and that they leave zero
     launches: list[Launch]
     only_read: list[str] = field(default_factory=list)  # tensors that this variant never writes
+    changes: Json = field(default_factory=dict)  # what tuning made of the kernel's own schedule
 
 
 @dataclass(frozen=True)
@@ -163,6 +171,7 @@ def write_kernel(built: Built) -> Json:
             "steps": variant.steps,
             "workspace": variant.workspace,
             "only_read": variant.only_read,
+            "changes": variant.changes,
             "launches": [asdict(launch) for launch in variant.launches],
         }
         for variant in built.variants
@@ -198,6 +207,7 @@ def read_kernel(name: str, data: Json) -> Built:
             variant["workspace"],
             [Launch(**launch) for launch in variant["launches"]],
             variant.get("only_read", []),
+            dict(variant.get("changes", {})),
         )
         for variant in data["variants"]
     ]

@@ -5,13 +5,14 @@ import os
 from turnout.dsl.arch import parse_capability
 from turnout.dsl.errors import DeviceError, VariantError
 
-_ARCH, _BACKEND, _BUNDLE = (os.environ.encodekey(f"TURNOUT_{name}") for name in ("ARCH", "BACKEND", "BUNDLE"))
+_NAMES = ("ARCH", "BACKEND", "BUNDLE", "TUNING")
+_ARCH, _BACKEND, _BUNDLE, _TUNING = (os.environ.encodekey(f"TURNOUT_{name}") for name in _NAMES)
 
 
 def snapshot() -> tuple[object, ...]:
-    """Something that changes when a setting does. Three misses in `os.environ` itself cost as much as a launch."""
+    """Something that changes when a setting does. Misses in `os.environ` itself cost as much as a launch."""
     get = os.environ._data.get  # type: ignore[attr-defined]
-    return get(_ARCH), get(_BACKEND), get(_BUNDLE)
+    return get(_ARCH), get(_BACKEND), get(_BUNDLE), get(_TUNING)
 
 
 def forced_capability() -> int | None:
@@ -34,3 +35,7 @@ def wants_reference() -> bool:
 
 def bundle_folders() -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, os.environ.get("TURNOUT_BUNDLE", "").split(os.pathsep))))
+
+
+def tuning_file() -> str:
+    return os.environ.get("TURNOUT_TUNING", "").strip()

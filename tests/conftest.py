@@ -23,6 +23,7 @@ def compile_cache(tmp_path_factory):
         patch.setenv("TURNOUT_CACHE", os.environ.get("TURNOUT_TEST_CACHE") or str(shared / "cache"))
         patch.delenv("TURNOUT_ARCH", raising=False)
         patch.delenv("TURNOUT_BACKEND", raising=False)
+        patch.delenv("TURNOUT_TUNING", raising=False)
         yield
 
 

@@ -289,6 +289,7 @@ class Program:
     schedule: Schedule
     tensors: tuple[Tensor, ...]
     body: Block
+    changes: dict[str, Any] = field(default_factory=dict)  # what tuning made of the kernel's own schedule
 
 
 S = TypeVar("S", bound=Stmt)

@@ -25,6 +25,7 @@ from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Dispatcher, Run
 from turnout.runtime.manifest import Interface, label
 from turnout.runtime.settings import bundle_folders
+from turnout.runtime.tuning import Tuning
 
 MOST_TRACED = 64  # combinations of axes
 
@@ -165,9 +166,11 @@ class _FromSource:
     def interface(self) -> Interface:
         return describe_interface(self.definition)
 
-    def traced(self, arch: Arch, choice: Choice) -> Program:
+    def traced(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
+        """With these changes to its schedule, or else those of the tuning file."""
+        changes = Tuning().changes(self.definition.name, arch, choice) if changes is None else changes
         try:
-            return self.definition.trace(arch, choice)
+            return self.definition.trace(arch, choice, changes)
         except RuledOut as reason:
             raise VariantError(f"there is no variant {label(arch, choice)}: {reason}") from None
 
@@ -208,7 +211,7 @@ class _FromSource:
         if built.interface.axes.keys() != choice.keys() or (fixed and not built.interface.same_as(self.interface)):
             raise _stale(f"{name} in the bundle {bundle.folder} has other arguments or axes than this one")
         variant = bundle.find(name, arch, choice, pinned)
-        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, variant.choice)):
+        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, variant.choice, variant.changes)):
             raise _stale(f"{name} in the bundle {bundle.folder} was built from other source or another schedule")
         return bundle.load(variant)
 

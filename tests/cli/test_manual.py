@@ -1,4 +1,4 @@
-"""The examples in the pages on switches, the command line, bundles and checking give the output that they show."""
+"""The examples in the pages on switches, the command line, bundles, checking and tuning give the output that they show."""
 
 import contextlib
 import doctest
@@ -38,7 +38,7 @@ def test_examples(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(jobs, "DEFAULT_JOBS", 1)
     names = {}
-    for page in ("switches.md", "cli.md", "bundles.md", "check.md"):
+    for page in ("switches.md", "cli.md", "bundles.md", "check.md", "tuning.md"):
         monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / page))
         blocks = re.findall(r"```(?:python|console)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
         assert blocks

@@ -43,6 +43,7 @@ class Checker:
         self, definition: Definition, interface: Interface, program: Program, choice: Choice, seed: int
     ) -> None:
         self.program, self.device = program, Simulator(program.arch.value, seed=seed)
+        self.results = interface.results
         self.written = {tensor.name for tensor in stored_tensors(program.body)}
         self.tolerance = tolerance({value.dtype for stmt in walk(program.body) for value in stmt.writes})
         cases = Cases(definition, interface, program, choice)
@@ -69,6 +70,17 @@ class Checker:
             if fault:
                 return Verdict(number, fault, listed({**{n: call.tensors[n] for n in call.given}, **call.scalars}))
         return Verdict(len(self.expected))
+
+    def disagreement(self, other: Program) -> str | None:
+        """How the same variant under another schedule differs from this one, in the reference interpreter."""
+        for expected in self.expected:
+            try:
+                got = _ran(expected.case, _host.interpreted(other, expected.case.call)[0])
+            except ArgumentError as refusal:
+                return str(refusal)
+            if fault := self.compare({name: got[name] for name in got if name in self.results}, expected):
+                return fault
+        return None
 
     def compare(self, got: dict[str, Placed], expected: Expected) -> str | None:
         for name in (name for name in got if name in self.written):

@@ -8,12 +8,14 @@ from typing import Annotated
 
 import typer
 
+from turnout.cli.bench import bench
 from turnout.cli.check import check
 from turnout.cli.compile import compile_bundle
 from turnout.cli.emit import emit
 from turnout.cli.explain import explain
 from turnout.cli.inspect import inspect_bundle
 from turnout.cli.layout import layout
+from turnout.cli.tune import tune
 from turnout.dsl.errors import ArgumentError, Error, LayoutError, VariantError
 from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.manifest import FORMAT
@@ -29,6 +31,8 @@ app = typer.Typer(
 )
 app.command("compile")(compile_bundle)
 app.command()(check)
+app.command()(bench)
+app.add_typer(tune, name="tune")
 app.command()(emit)
 app.command()(explain)
 app.command("inspect")(inspect_bundle)
@@ -49,7 +53,7 @@ def _turnout(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile Turnout kernels to cubins, check them, and look into kernels, bundles and layouts."""
+    """Compile Turnout kernels to cubins, check, time and tune them, and look into kernels, bundles and layouts."""
 
 
 def _show_warning(message: Warning | str, *_where: object) -> None:

@@ -33,6 +33,9 @@ def compile_bundle(
     disable: Disable = None,
     enable: Enable = None,
     jobs: Jobs = None,
+    tuning: Annotated[
+        str | None, typer.Option("--tuning", metavar="FILE", help="Schedules from `turnout tune`.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the variants, and build nothing.")] = False,
 ) -> None:
     """Build a kernel's variants into a bundle.
@@ -43,17 +46,19 @@ def compile_bundle(
         raise ArgumentError("say where the bundle goes, with -o DIR")
     start, definition = time.monotonic(), find_target(target)
     selection = Selection(arch or (), only or (), disable or (), enable or ())
-    variants = Variants(definition, selection)
+    variants = Variants(definition, selection, tuning)
     with users_code(source_of(definition.function)):
         interface = describe_interface(definition)
     traced = list(variants)
     _announce(definition, selection, len(traced), variants.ruled_out)
+    if variants.tuning.entries:
+        typer.echo(f"  tuned: {sum(bool(program.changes) for program, _ in traced)} of them")
     if dry_run:
         typer.echo("\n".join(label(program.arch, choice) for program, choice in traced))
         return
 
     folder = bundle_folder(output)
-    if earlier := _claim(folder).get(definition.name):
+    if earlier := claim(folder).get(definition.name):
         typer.echo(f"  replaces the {counted(len(earlier.variants))} of {definition.name} in {folder}")
     compiled, cached = compile_all(traced, job_count(jobs))
     described = [each.variant for each in compiled]
@@ -88,7 +93,7 @@ def _unsaid(axis: Switch | None, built: list[Value]) -> list[Value]:
     return [axis.off] if axis and axis.off is not None and axis.off in built else built
 
 
-def _claim(folder: Path) -> dict[str, Built]:
+def claim(folder: Path) -> dict[str, Built]:
     """Makes sure of the folder before the slow part starts, and gives the kernels that it holds."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

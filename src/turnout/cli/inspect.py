@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from turnout._tune.candidates import described
 from turnout.cli.variants import counted
 from turnout.dsl.declarations import Parameter, ScalarType
 from turnout.dsl.errors import ArgumentError, BundleError
@@ -54,12 +55,13 @@ def _declared(parameter: Parameter) -> str:
 
 
 def _table(built: Built) -> str:
-    table = Table("arch", *built.interface.axes, *COLUMNS, box=None, padding=(0, 0, 0, 2))
+    tuned = any(variant.changes for variant in built.variants)
+    table = Table("arch", *built.interface.axes, *COLUMNS, *["tuned"] * tuned, box=None, padding=(0, 0, 0, 2))
     for variant in built.variants:
         for launch in variant.launches:
             figures = (launch.threads, launch.shared_bytes, launch.registers, launch.spilled_bytes)
             cells = (variant.arch, *variant.choice.values(), *figures, spell_all(launch.notices) or "-")
-            table.add_row(*map(spell, cells))
+            table.add_row(*map(spell, cells), *[described(variant.changes)] * tuned)
     console = Console(color_system=None, markup=False, emoji=False, width=1000)
     with console.capture() as captured:
         console.print(table)

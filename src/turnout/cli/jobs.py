@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from turnout._tune.candidates import described
 from turnout.cli.variants import naming
 from turnout.dsl.declarations import Choice
 from turnout.dsl.ir.statements import Program
@@ -40,7 +41,11 @@ def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[li
     def finish(lowered: Lowered, cached: bool) -> Compiled:
         with naming(lowered.program.arch, lowered.choice):
             compiled = lowered.compile()
-        notes = ["cached"] * cached + _notes(compiled)
+        notes = (
+            [described(lowered.program.changes)] * bool(lowered.program.changes)
+            + ["cached"] * cached
+            + _notes(compiled)
+        )
         console.print(f"[{next(numbers)}/{len(traced)}] {lowered.label}" + f" ({spell_all(notes)})" * bool(notes))
         progress.advance(task)
         return compiled

@@ -16,6 +16,7 @@ from turnout.dsl.ir.statements import Program
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
 from turnout.runtime.manifest import label
+from turnout.runtime.tuning import Tuning
 
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention, ...), file.py:name or module:name.")
@@ -48,8 +49,8 @@ def naming(arch: Arch, choice: Choice) -> Iterator[None]:
 class Variants:
     """Traces the selected variants, and sets aside those that the kernel rules out."""
 
-    def __init__(self, definition: Definition, selection: Selection) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, selection: Selection, tuning: str | None = None) -> None:
+        self.definition, self.tuning = definition, Tuning(tuning)
         self.selected = selection.variants(definition.signature.axes, definition.default_sets)
         self.ruled_out: dict[str, list[str]] = {}  # labels, by reason
 
@@ -57,7 +58,9 @@ class Variants:
         for arch, choice in self.selected:
             try:
                 with naming(arch, choice), users_code(source_of(self.definition.function)):
-                    program = self.definition.trace(arch, choice)
+                    program = self.definition.trace(
+                        arch, choice, self.tuning.changes(self.definition.name, arch, choice)
+                    )
             except RuledOut as reason:
                 self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))
             else:

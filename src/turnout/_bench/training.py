@@ -1,15 +1,16 @@
 """Attention's backward pass, at the forward pass's sizes, beside torch's fused backends."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-import problems
 import torch
-from problems import Attention, Contender, Problem, on_branch, randn, torch_backends
 
 import turnout as tn
+from turnout._bench import problems
+from turnout._bench.problems import Attention, Contender, Problem, on_branch, randn, torch_backends
 from turnout.kernels.attention_backward import room_for_sums
 
 
@@ -54,5 +55,5 @@ class Backward:
         return [backward(peer) for peer in torch_backends(q, k, v, self.forward.causal)]
 
 
-def backwards() -> Iterator[Problem]:
-    return (Backward(d, causal, length) for d in (64, 128) for causal in (False, True) for length in problems.LENGTHS)
+def backwards(quick: bool) -> Iterator[Problem]:
+    return itertools.starmap(Backward, problems.attention_sizes(quick, head_sizes=2))

@@ -1,6 +1,7 @@
 """What is measured: each problem's tensors, its float64 answer, and the calls that solve it."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +14,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import turnout as tn
+from turnout.ops._matmul import count_splits
+from turnout.ops._tensors import capacity
 
-GEMMS = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (8192, 14336, 4096), (8192, 4096, 14336)]  # m, n, k
+PROJECTIONS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # n and k in Llama 3 8B
+GEMMS = [*((size,) * 3 for size in (4096, 2048, 8192, 16384)), *((8192, *sizes) for sizes in PROJECTIONS)]
+FEW_ROWS = (1, 16, 32, 64, 128)
 HEAD_SIZES, LENGTHS = (64, 128, 256), (1024, 4096, 16384)
 TOKENS, CHANNELS = 16384, 2048  # batch * length, and heads * head size
 PAST_CACHES, COPIED_BYTES = 256 << 20, 1 << 30
@@ -91,10 +96,22 @@ class Gemm:
         return [self.a.double() @ self.b.double().T]
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        return on_branch(branch, partial(kernels[self.kernel], self.a, self.b, self.c))
+        splits = count_splits(len(self.a), len(self.b), self.a.shape[1], capacity(self.c.device)[0])
+        parts = self.c.new_empty((splits, *self.c.shape), dtype=torch.float32) if splits > 1 else None
+        return on_branch(branch, partial(kernels["gemm"], self.a, self.b, self.c, parts))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
         return [Contender("cuBLAS", partial(torch.mm, self.a, self.b.T, out=self.c))]
+
+
+class Skinny(Gemm):
+    """Memory bounds it, so its work is one pass over the three matrices."""
+
+    kernel = "skinny"
+
+    def __init__(self, m: int, n: int, k: int) -> None:
+        super().__init__(m, n, k)
+        self.work = 1000.0 * (self.a.nbytes + self.b.nbytes + self.c.nbytes)
 
 
 class Attention:
@@ -124,16 +141,25 @@ class Attention:
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         arguments = (self.q, self.k, self.v, self.out, self.lse, self.scale)
-        return on_branch(branch, partial(kernels[self.kernel], *arguments, mask=self.mask))
+        return on_branch(branch, partial(kernels["attention"], *arguments, right=0 if self.causal else -1))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
         return torch_backends(self.q, self.k, self.v, self.causal)
 
 
-def gemms() -> Iterator[Problem]:
+def gemms(quick: bool) -> Iterator[Problem]:
     """Lazily, so that the card does not hold them all."""
-    return (Gemm(*sizes) for sizes in GEMMS)
+    return (Gemm(*sizes) for sizes in GEMMS[: 1 if quick else None])
 
 
-def attentions() -> Iterator[Problem]:
-    return (Attention(d, causal, length) for d in HEAD_SIZES for causal in (False, True) for length in LENGTHS)
+def skinnies(quick: bool) -> Iterator[Problem]:
+    return (Skinny(m, *sizes) for sizes in PROJECTIONS[: 1 if quick else None] for m in FEW_ROWS[:: 3 if quick else 1])
+
+
+def attention_sizes(quick: bool, head_sizes: int = 3) -> Iterator[tuple[int, bool, int]]:
+    lengths = LENGTHS[len(LENGTHS) // 2 :][:1] if quick else LENGTHS
+    return itertools.product(HEAD_SIZES[:head_sizes], (False, True), lengths)
+
+
+def attentions(quick: bool) -> Iterator[Problem]:
+    return itertools.starmap(Attention, attention_sizes(quick))

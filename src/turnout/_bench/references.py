@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from problems import Attention, Contender, Gemm, Problem
-from training import Backward
+
+from turnout._bench.problems import Attention, Contender, Gemm, Problem
+from turnout._bench.training import Backward
 
 
 class References:
@@ -17,11 +18,11 @@ class References:
         self.branches = branches
 
     def contenders(self, problem: Problem) -> list[Contender]:
-        if isinstance(problem, Gemm):
+        if problem.kernel == "gemm" and isinstance(problem, Gemm):
             return self._gemm(problem)
         if isinstance(problem, Backward):
             return self._backward(problem)
-        return self._attention(problem) if isinstance(problem, Attention) else []
+        return self._attention(problem) if type(problem) is Attention else []
 
     def _wanted(self, *rivals: str) -> tuple[str, ...]:
         return tuple(branch for branch in self.branches if branch in rivals)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import problems
 import torch
-from problems import Attention, Contender, Problem, copy_of_memory, on_branch, randn, torch_backends
 
 import turnout as tn
 from turnout import ops
+from turnout._bench import problems
+from turnout._bench.problems import Attention, Contender, Problem, copy_of_memory, on_branch, randn, torch_backends
 
 FP8 = torch.float8_e4m3fn
 LENGTH, BLOCK = 8192, 128
@@ -135,8 +135,10 @@ class Decoding:
         return [dataclasses.replace(peer, rivals=("sm90",)) for peer in (copy, *torch_backends(self.q, self.k, self.v))]
 
 
-def features() -> Iterator[Problem]:
+def features(quick: bool) -> Iterator[Problem]:
     yield Feature("softcap", 0.85, softcap=30.0)
+    if quick:
+        return
     yield Feature("window", 0.85, window_size=(LENGTH // 2, 0))
     yield Feature("chunks", 0.85, attention_chunk=LENGTH // 2)
     yield Feature("varlen", 0.85, how="varlen")
@@ -150,7 +152,7 @@ def features() -> Iterator[Problem]:
     yield Feature("cluster", how="cluster")
 
 
-def decodings() -> Iterator[Problem]:
-    for batch, length in itertools.product(BATCHES, CACHE_LENGTHS):
+def decodings(quick: bool) -> Iterator[Problem]:
+    for batch, length in [(8, 32768)] if quick else itertools.product(BATCHES, CACHE_LENGTHS):
         q, (k, v) = randn(batch, 1, QUERY_HEADS, HEAD_SIZE), randn(2, batch, length, KV_HEADS, HEAD_SIZE)
         yield from (Decoding(q, k, v, page) for page in PAGES)

@@ -1,0 +1,1 @@
+"""`turnout bench`: the shipped kernels beside their peers, on a card."""

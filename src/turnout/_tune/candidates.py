@@ -1,0 +1,87 @@
+"""Which schedules to try: those that the user lists, or else the neighbours of the kernel's own."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from turnout.dsl.errors import ArgumentError
+from turnout.dsl.schedule import Schedule, tunable
+from turnout.dsl.switches import Flag, spell
+
+Changes = dict[str, Any]
+MOST = 1000  # for one variant
+_NAMES = ("turns", "skip_if_one", "in_registers")
+
+
+def described(changes: Mapping[str, Any]) -> str:
+    """As `--try` takes them."""
+
+    def text(name: str, value: Any) -> str:
+        return (
+            ("+" if name in _NAMES else "x").join(map(str, value)) or "none"
+            if isinstance(value, list)
+            else spell(value)
+        )
+
+    return " ".join(f"{name}={text(name, value)}" for name, value in changes.items()) or "-"
+
+
+def candidates(plan: Schedule, tries: Sequence[str], has_products: bool) -> list[Changes]:
+    """Each differs from the plan, and from the others."""
+    own = {name: list(value) if isinstance(value, tuple) else value for name, value in tunable(plan).items()}
+    found: list[Changes] = []
+    for changes in _listed(own, tries) if tries else _neighbours(own, has_products):
+        if (changes := {name: value for name, value in changes.items() if value != own[name]}) and changes not in found:
+            found.append(changes)
+    return found
+
+
+def _neighbours(own: Changes, has_products: bool) -> Iterator[Changes]:
+    tile, warps = own["tile"], own["warps"]
+    for factor in (0.5, 2):
+        scaled = [[_scaled(sizes, n, factor) for n in range(len(sizes))] for sizes in (tile, warps)]
+        yield from ({"tile": each} for each in scaled[0])
+        yield from ({"warps": each} for each in scaled[1])
+        yield from ({"tile": each, "warps": other} for each, other in zip(*scaled))
+        yield {"group": int(own["group"] * factor)}
+    yield {"persistent": not own["persistent"], "balance": False}
+    if has_products:
+        yield from ({"depth": max(own["depth"] + step, 1)} for step in (-1, 1))
+        yield from ({"resident": 2}, {"turns": []}, {"cluster": [2, 1], "balance": False})
+
+
+def _scaled(sizes: list[int], axis: int, factor: float) -> list[int]:
+    return [math.ceil(size * factor) if n == axis else size for n, size in enumerate(sizes)]
+
+
+def _listed(own: Changes, tries: Sequence[str]) -> Iterator[Changes]:
+    """Every combination."""
+    values: dict[str, list[Any]] = {}
+    for text in tries:
+        name, _, listed = (part.strip() for part in text.partition("="))
+        if (name := name.lower().replace("-", "_")) not in own or not listed.strip(", "):
+            raise ArgumentError(f"--try takes FIELD=VALUE[,VALUE], not {text!r}. The schedule has {described(own)}")
+        words = filter(None, map(str.strip, listed.split(",")))
+        values.setdefault(name, []).extend(_value(name, word, own[name]) for word in words)
+    if (count := math.prod(map(len, values.values()))) > MOST:
+        raise ArgumentError(f"--try makes {count:,} schedules for each variant, and the limit is {MOST:,}")
+    return (dict(zip(values, each)) for each in itertools.product(*values.values()))
+
+
+def _value(name: str, word: str, like: Any) -> Any:
+    try:
+        if name in _NAMES:
+            return [] if word.lower() == "none" else [part.strip() for part in word.split("+")]
+        if isinstance(like, list):
+            sizes = [int(part) for part in re.split("[xX\u00d7]", word)]
+            if len(sizes) == len(like):
+                return sizes
+        elif isinstance(like, bool):
+            return Flag(name).parse(word)
+        elif math.isfinite(value := type(like)(word)):
+            return value
+    except ValueError:
+        pass
+    raise ArgumentError(f"--try cannot read {word!r}; the schedule's own is written {described({name: like})}")

@@ -1,0 +1,105 @@
+"""Times a bundle's schedules on the calls that a user's program makes, with that program's own tensors."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from turnout._bench.timing import in_turns
+from turnout.dsl.errors import ArgumentError
+from turnout.runtime import dispatch
+from turnout.runtime.arguments import listed
+from turnout.runtime.bundle import Bundle
+from turnout.runtime.launcher import Loaded, Prepared
+from turnout.runtime.manifest import Variant, label
+
+MOST_CALLS = 8  # that are timed, for one variant
+TOLERANCE = 0.02  # on the norm of the difference, over that of the result
+
+
+@dataclass
+class Trial:
+    """The schedules of one variant. The first is the kernel's own."""
+
+    kernel: str
+    schedules: list[Variant]
+    card: str
+    calls: list[str] = field(default_factory=list)
+    times: dict[int, list[float]] = field(default_factory=dict)  # by schedule: milliseconds for each call
+    faults: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def speedups(self) -> dict[int, float]:
+        """The geometric mean over the calls, for each schedule that was right in all."""
+        means = {n: statistics.geometric_mean(times) for n, times in self.times.items() if n not in self.faults}
+        return {n: means[0] / mean for n, mean in means.items()}
+
+
+@contextlib.contextmanager
+def watching(bundle: Bundle) -> Iterator[dict[str, Trial]]:
+    trials: dict[str, Trial] = {}
+
+    def observe(kernel: str, prepared: Prepared | None, tensors: dict[str, Any]) -> None:
+        if not prepared or prepared.on_host or not prepared.packers or kernel not in bundle.kernels:
+            return
+        served = prepared.loaded.variant
+        schedules = [
+            each for each in bundle.kernels[kernel].variants if (each.arch, each.choice) == (served.arch, served.choice)
+        ]
+        if (
+            len(schedules) > 1
+            and served.fingerprint == schedules[0].fingerprint
+            and all(map(torch.is_tensor, tensors.values()))
+        ):
+            card = torch.cuda.get_device_properties(next(iter(tensors.values())).device).name
+            trial = trials.setdefault(f"{kernel}: {label(served.arch, served.choice)}", Trial(kernel, schedules, card))
+            if len(trial.calls) < MOST_CALLS:
+                _measure(bundle, trial, prepared, tensors)
+
+    dispatch.observers.append(observe)
+    try:
+        yield trials
+    finally:
+        dispatch.observers.remove(observe)
+
+
+def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str, Any]) -> None:
+    """It leaves the tensors as they were."""
+    written = {name: tensor.data for name, tensor in tensors.items() if name in prepared.written}
+    results = [name for name in bundle.kernels[trial.kernel].interface.results if name in written]
+    saved, addresses = (
+        {name: tensor.clone() for name, tensor in written.items()},
+        tuple(map(torch.Tensor.data_ptr, tensors.values())),
+    )
+
+    def restore() -> None:
+        for name, tensor in written.items():
+            tensor.copy_(saved[name])
+
+    runs, wanted = {}, dict[str, torch.Tensor]()
+    for n, variant in enumerate(trial.schedules):
+        if n in trial.faults:
+            continue
+        loaded = Loaded(bundle.load(variant), prepared.place.device, prepared.loaded.cubin_fits)
+        try:
+            run = partial(Prepared(loaded, prepared.place, prepared.call, prepared.written).run, addresses)
+        except ArgumentError as refusal:
+            trial.faults[n] = f"it refuses a call: {refusal}"
+            continue
+        run()
+        for name in results:
+            got = written[name].double().nan_to_num(0, 0, 0)
+            want = wanted.setdefault(name, got.clone())
+            if (got - want).norm() > TOLERANCE * want.norm():
+                trial.faults[n] = f"it gives another {name}"
+        restore()
+        if n not in trial.faults:
+            runs[n] = run
+    for n, rounds in zip(runs, in_turns([(run, contextlib.nullcontext) for run in runs.values()])):
+        trial.times.setdefault(n, []).append(statistics.median(rounds))
+    restore()
+    trial.calls.append(listed({name: prepared.call.tensors[name] for name in tensors}))

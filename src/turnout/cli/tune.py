@@ -1,0 +1,139 @@
+"""`turnout tune`: build other schedules where there is a compiler, and time them where there is a card."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated
+from unittest import mock
+
+import typer
+
+from turnout._interface import describe_interface
+from turnout._kernel import is_shipped
+from turnout._tune.candidates import candidates, described
+from turnout.cli.bench import require_packages
+from turnout.cli.compile import claim
+from turnout.cli.jobs import Jobs, compile_all, job_count
+from turnout.cli.targets import find_target
+from turnout.cli.users_code import users_code
+from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted
+from turnout.dsl.errors import ArgumentError
+from turnout.dsl.ir.statements import Matmul, each
+from turnout.dsl.selection import Selection
+from turnout.dsl.signature import source_of
+from turnout.lowering.toolchain import TOOLCHAIN
+from turnout.runtime.bundle import Bundle, Compiled, bundle_folder
+from turnout.runtime.manifest import Built, label
+from turnout.runtime.tuning import Tuning, key_of
+from turnout.runtime.writing import write_atomically, write_bundle
+
+MOST_VARIANTS = 64
+LEAST_GAIN = 1.01  # A smaller one is noise.
+
+tune = typer.Typer(no_args_is_help=True, help="Find faster schedules: `build` them anywhere, and `run` them on a card.")
+
+
+@tune.command()
+def build(
+    target: Target,
+    output: Annotated[str, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
+    arch: Archs = None,
+    only: Only = None,
+    disable: Disable = None,
+    enable: Enable = None,
+    tries: Annotated[
+        list[str] | None, typer.Option("--try", metavar="FIELD=V[,V]", help="Values for a field of the schedule.")
+    ] = None,
+    jobs: Jobs = None,
+) -> None:
+    """Build a bundle with several schedules for each variant. No GPU is needed.
+
+    Those that do not fit, that spill, or that change what the kernel computes are dropped.
+    """
+    from turnout._tune.screening import handicap, screened  # No other command needs the simulator.
+
+    definition, selection = find_target(target), Selection(arch or (), only or (), disable or (), enable or ())
+    variants, folder = Variants(definition, selection, tuning=""), bundle_folder(output)
+    if len(variants.selected) > MOST_VARIANTS:
+        count = len(variants.selected)
+        raise ArgumentError(
+            f"that is {count:,} variants to tune, and the limit is {MOST_VARIANTS}; narrow it with --only"
+        )
+    with users_code(source_of(definition.function)):
+        interface = describe_interface(definition)
+    claim(folder)
+    kept: list[Compiled] = []
+    for own, choice in variants:
+        typer.echo(f"{definition.name}: {label(own.arch, choice)}")
+        tried = candidates(own.schedule, tries or (), bool(each(Matmul, own.body)))
+        with users_code(source_of(definition.function)):
+            found = list(screened(definition, interface, own, choice, tried))
+        programs = [own, *(program for _, program in found if not isinstance(program, str))]
+        first, *others = compile_all([(program, choice) for program in programs], job_count(jobs))[0]
+        built, kept = iter(others), [*kept, first]
+        for changes, program in found:
+            fault = program if isinstance(program, str) else handicap((other := next(built)).variant, first.variant)
+            typer.echo(f"  {described(changes)}: " + (f"dropped, as {fault}" if fault else "kept"))
+            kept += [] if fault else [other]
+    listed = [compiled.variant for compiled in kept]
+    whole = Built(interface, is_shipped(definition), selection.options(), listed, variants.ruled_out, TOOLCHAIN)
+    write_bundle(folder, whole, [compiled.files for compiled in kept])
+    typer.echo(f"Wrote {len(kept)} schedules of {counted(sum(not variant.changes for variant in listed))} to {folder}")
+
+
+@tune.command()
+def run(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A bundle from `turnout tune build`.")],
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A program that calls the kernels on a card.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="The program's own.")] = None,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The tuning file.")] = Path(
+        "tuning.json"
+    ),
+) -> None:
+    """Run a program, time each schedule on the calls that it makes, and record the fastest. No compiler is needed."""
+    require_packages("turnout tune run", "torch")
+    from turnout._tune.trials import watching
+
+    output = output.expanduser()
+    bundle, tuning = Bundle(folder), Tuning(output if output.exists() else "")
+    if not script.is_file() or not output.parent.is_dir():
+        raise ArgumentError(f"there is no {f'folder {output.parent}' if script.is_file() else f'file {script}'}")
+    searched = os.pathsep.join([str(bundle.folder), os.environ.get("TURNOUT_BUNDLE", "")])
+    with (
+        mock.patch.dict(os.environ, TURNOUT_BUNDLE=searched, TURNOUT_TUNING=""),
+        mock.patch.multiple(
+            sys, argv=[str(script), *(arguments or ())], path=[str(script.resolve().parent), *sys.path]
+        ),
+        watching(bundle) as trials,
+        users_code(),
+    ):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise RuntimeError(f"the program exited with {end.code!r}") from end
+    if not trials:
+        raise ArgumentError(
+            f"{script} made no call, with torch tensors on a card, that {folder} has several schedules for"
+        )
+    for name, trial in trials.items():
+        speedups = trial.speedups
+        best = max(speedups, key=speedups.__getitem__)
+        best *= speedups[best] >= LEAST_GAIN
+        typer.echo("\n  ".join([name, *trial.calls]))
+        for n in [*sorted(speedups, key=speedups.__getitem__, reverse=True), *trial.faults]:
+            figure = f"{speedups[n]:.3f}" if n in speedups else trial.faults[n]
+            typer.echo(
+                f"    {described(trial.schedules[n].changes) if n else 'its own'}: {figure}" + ", chosen" * (n == best)
+            )
+        chosen = trial.schedules[best]
+        found = {
+            "changes": chosen.changes,
+            "speedup": round(speedups[best], 3),
+            "card": trial.card,
+            "calls": trial.calls,
+        }
+        tuning.set(key_of(trial.kernel, chosen.arch, chosen.choice), found)
+    write_atomically(output, tuning.encoded())
+    typer.echo(f"Wrote {output}")
