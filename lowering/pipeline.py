@@ -1,4 +1,4 @@
-"""The passes, in order. The verifier runs after each."""
+"""The passes, in order. The verifier runs after the last or, in tests, after each."""
 
 from collections.abc import Callable
 
@@ -39,6 +39,8 @@ from turnout.lowering.passes.stage_additions import stage_additions
 from turnout.lowering.passes.take_turns import take_turns
 from turnout.lowering.passes.weave_operands import weave_operands
 from turnout.lowering.targets import TARGETS
+
+VERIFIES_EACH_PASS = False  # It names the pass at fault, and takes a quarter of the time.
 
 PASSES: tuple[Callable[[Launch], None], ...] = (
     # Tiles: where each lies, and in what layout.
@@ -98,6 +100,8 @@ def lower(program: Program) -> list[Launch]:
     for launch in launches:
         for step in PASSES:
             step(launch)
+            if not (VERIFIES_EACH_PASS or step is PASSES[-1]):
+                continue
             added, verified = host[verified:], len(host)  # Passes only append to it.
             verify([*added, *launch.body], step.__name__, outer)
             outer |= writes(added)

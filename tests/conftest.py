@@ -21,6 +21,7 @@ def compile_cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TURNOUT_CACHE", os.environ.get("TURNOUT_TEST_CACHE") or str(shared / "cache"))
+        patch.setattr("turnout.lowering.pipeline.VERIFIES_EACH_PASS", True)
         patch.delenv("TURNOUT_ARCH", raising=False)
         patch.delenv("TURNOUT_BACKEND", raising=False)
         patch.delenv("TURNOUT_TUNING", raising=False)

@@ -1,4 +1,4 @@
-"""The examples in the pages on switches, the command line, bundles, checking and tuning give the output that they show."""
+"""The examples in the pages on switches, bundles and the commands give the output that they show."""
 
 import contextlib
 import doctest

@@ -1,5 +1,6 @@
 """Drops the candidates that are not worth a card's time."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from turnout._check.variant import Checker
@@ -22,7 +23,7 @@ def screened(
             program = definition.trace(own.arch, choice, changes)
             lower_variant(program, choice)
         except KernelError as refusal:
-            yield changes, str(refusal).splitlines()[0]
+            yield changes, re.sub(r"^.+?:\d+: (on sm\d+, )?", "", str(refusal).splitlines()[0])
             continue
         fault = checker.disagreement(program)
         yield changes, f"it changes what the kernel does: {fault}" if fault else program

@@ -1,5 +1,6 @@
 """The `turnout` command. It exits with 0 on success, 1 for a fault found, and 2 for a usage error."""
 
+import gc
 import importlib.metadata
 import sys
 import warnings
@@ -61,6 +62,8 @@ def _show_warning(message: Warning | str, *_where: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # As a program of its own. Lowering makes many small objects, and few cycles.
+        gc.set_threshold(100_000, 50)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
