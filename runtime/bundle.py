@@ -125,5 +125,5 @@ class Bundle:
                     message += f". The axis is opt-in: build with --enable {axis}"
                 raise VariantError(message)
         best = min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
-        tuned = Tuning().changes(name, arch, best.choice)
+        tuned = Tuning().changes(name, built.interface.axes, arch, best.choice)
         return next((each for each in left if (each.choice, each.changes) == (best.choice, tuned) and tuned), best)

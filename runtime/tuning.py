@@ -2,12 +2,13 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Arch, parse_arch
 from turnout.dsl.declarations import Choice
-from turnout.dsl.errors import BundleError
-from turnout.dsl.switches import spell
+from turnout.dsl.errors import BundleError, VariantError
+from turnout.dsl.switches import Switch, spell
 from turnout.runtime import settings
 from turnout.runtime.manifest import Json
 
@@ -22,24 +23,34 @@ def key_of(kernel: str, arch: Arch, choice: Choice) -> Json:
 class Tuning:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         """By default TURNOUT_TUNING's, and with no file an empty one."""
-        path = settings.tuning_file() if path is None else path
-        self.entries: list[Json] = _read(Path(os.path.expanduser(path))) if path else []
+        self.path = settings.tuning_file() if path is None else path
+        self.entries: list[Json] = _read(Path(os.path.expanduser(self.path))) if self.path else []
 
-    def changes(self, kernel: str, arch: Arch, choice: Choice) -> Json:
-        key = key_of(kernel, arch, choice)
-        return next((entry["changes"] for entry in reversed(self.entries) if _is_for(entry, key)), {})
+    def changes(self, kernel: str, axes: Mapping[str, Switch], arch: Arch, choice: Choice) -> Json:
+        """Those of the last entry that names this variant. An axis that an entry leaves out may have any value."""
+        found = {}
+        for number, entry in enumerate(self.entries, 1):
+            if entry["kernel"].strip().lower() == kernel.lower():
+                try:
+                    named = _named(entry, axes)
+                except VariantError as error:
+                    raise BundleError(f"entry {number} of {self.path}, for {kernel}: {error}") from None
+                if parse_arch(entry["arch"]) == arch and all(choice[axis] == named[axis] for axis in named):
+                    found = entry["changes"]
+        return found
 
     def set(self, key: Json, found: Json) -> None:
-        self.entries = [*(entry for entry in self.entries if not _is_for(entry, key)), key | found]
+        self.entries = [*(entry for entry in self.entries if entry | key != entry), key | found]
 
     def encoded(self) -> bytes:
         entries = ",\n".join(f"  {json.dumps(entry)}" for entry in self.entries)
         return f'{{"kind": "{KIND}", "format": {FORMAT}, "entries": [\n{entries}\n]}}\n'.encode()
 
 
-def _is_for(entry: Json, key: Json) -> bool:
-    axes = {axis: spell(value) for axis, value in entry["axes"].items()}
-    return (entry["kernel"], entry["arch"], axes) == tuple(key.values())
+def _named(entry: Json, axes: Mapping[str, Switch]) -> Choice:
+    if unknown := sorted(entry["axes"].keys() - axes.keys()):
+        raise VariantError(f"there is no axis {unknown[0]!r}; the axes are {', '.join(axes) or 'none'}")
+    return {axis: axes[axis].parse(value) for axis, value in entry["axes"].items()}
 
 
 def _read(path: Path) -> list[Json]:
@@ -62,6 +73,8 @@ def _read(path: Path) -> list[Json]:
                 raise BundleError(
                     f'entry {number} of {path} needs "{name}", as {"text" if kind is str else "an object"}'
                 )
-        if entry["arch"] not in Arch.__members__:
-            raise BundleError(f"entry {number} of {path} has the arch {entry['arch']!r}, and not sm80, sm86 or sm90")
+        try:
+            parse_arch(entry["arch"])
+        except VariantError as error:
+            raise BundleError(f"entry {number} of {path}: {error}") from None
     return entries

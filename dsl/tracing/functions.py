@@ -98,6 +98,8 @@ def cdiv(a: Index, b: Index) -> Any:
     for item in (a, b):
         if not isinstance(item, numbers.Integral) and getattr(item, "dtype", None) is not i32:
             raise error(f"tn.cdiv works on integers, not on {item!r}")
+    if isinstance(b, numbers.Integral) and int(b) <= 0:
+        raise error(f"tn.cdiv needs a positive divisor, not {b}")
     return (a + (b - 1)) // b
 
 

@@ -168,7 +168,8 @@ class _FromSource:
 
     def traced(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
         """With these changes to its schedule, or else those of the tuning file."""
-        changes = Tuning().changes(self.definition.name, arch, choice) if changes is None else changes
+        if changes is None:
+            changes = Tuning().changes(self.definition.name, self.definition.signature.axes, arch, choice)
         try:
             return self.definition.trace(arch, choice, changes)
         except RuledOut as reason:

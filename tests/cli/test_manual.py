@@ -38,7 +38,7 @@ def test_examples(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(jobs, "DEFAULT_JOBS", 1)
     names = {}
-    for page in ("switches.md", "cli.md", "bundles.md", "check.md", "tuning.md"):
+    for page in ("switches.md", "from-cpp.md", "cli.md", "bundles.md", "check.md", "tuning.md"):
         monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / page))
         blocks = re.findall(r"```(?:python|console)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
         assert blocks
@@ -52,4 +52,4 @@ def test_examples(tmp_path, monkeypatch):
                 failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples, clear_globs=False)
                 assert (failed, attempted > 0) == (0, True)
                 names = examples.globs
-    del sys.modules["rows"]
+    del sys.modules["rows"], sys.modules["idioms"]

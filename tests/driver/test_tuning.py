@@ -100,7 +100,7 @@ def test_compile_uses_the_file_and_that_bundle_serves_without_it(built, tmp_path
         ('"format": 1', '"format": 2', "has format 2, and this Turnout reads up to 1"),
         ("turnout tuning", "other", "is not a tuning file"),
         ('"changes"', '"chanegs"', 'entry 1 of .* needs "changes"'),
-        ("sm90", "h100", "has the arch 'h100'"),
+        ("sm90", "h100", "entry 1 of .*'h100' is not an architecture"),
         ("]}\n]}", "]},\n]}", "is not JSON .*line 3"),
     ],
 )
@@ -108,6 +108,25 @@ def test_a_bad_file_is_named(tmp_path, old, new, message):
     (tmp_path / "tuning.json").write_text(FORMAT_1.replace(old, new))
     with pytest.raises(BundleError, match=message):
         Tuning(tmp_path / "tuning.json")
+
+
+def test_an_entry_is_read_as_people_type_it(tmp_path):
+    axes = {"dtype": tn.Switch("dtype", tn.f16, tn.bf16), "fast": tn.Flag("fast")}
+
+    def tuned(named):
+        (tmp_path / "t.json").write_text(FORMAT_1.replace("sm90", "SM_90a").replace('"axes": {}', f'"axes": {named}'))
+        tuning = Tuning(tmp_path / "t.json")
+        assert not tuning.changes("double", axes, tn.sm80, {"dtype": tn.bf16, "fast": True})
+        choices = [{"dtype": dtype, "fast": fast} for dtype in (tn.f16, tn.bf16) for fast in (False, True)]
+        return [bool(tuning.changes("Double", axes, tn.sm90, choice)) for choice in choices]
+
+    assert tuned('{"dtype": "BFloat16", "fast": true}') == [False, False, False, True]
+    assert tuned('{"fast": "off"}') == [True, False, True, False]
+    with pytest.raises(BundleError, match=r"entry 1 of .*, for double: there is no axis 'fats'; the axes are dtype, f"):
+        tuned('{"fats": true}')
+    for value in ('"f32"', "null", "[1]"):
+        with pytest.raises(BundleError, match="axis dtype has no value"):
+            tuned(f'{{"dtype": {value}}}')
 
 
 @pytest.mark.parametrize(

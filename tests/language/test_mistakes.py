@@ -32,6 +32,11 @@ def python_if(x, y):
         pass
 
 
+@mistake("tn.cdiv needs a positive divisor, not -2")
+def negative_divisor(x, y):
+    tn.cdiv(x.shape[0], -2)  # here
+
+
 @mistake("Python needs a number here.*tn.loop")
 def python_range(x, y):
     range(x.shape[0])  # here
@@ -174,7 +179,7 @@ def unsplittable(x, y):
             keep(y, tile(x))
 
 
-@mistake("the schedule's depth names 'z', but the kernel's loads are: x", depth={"z": 2})
+@mistake("the schedule's depth names 'z', but the kernel's loads and shared tiles are: x", depth={"z": 2})
 def unknown_name(x, y):
     keep(y, tile(x))
 

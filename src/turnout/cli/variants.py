@@ -56,11 +56,10 @@ class Variants:
 
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
         for arch, choice in self.selected:
+            changes = self.tuning.changes(self.definition.name, self.definition.signature.axes, arch, choice)
             try:
                 with naming(arch, choice), users_code(source_of(self.definition.function)):
-                    program = self.definition.trace(
-                        arch, choice, self.tuning.changes(self.definition.name, arch, choice)
-                    )
+                    program = self.definition.trace(arch, choice, changes)
             except RuledOut as reason:
                 self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))
             else:
