@@ -168,7 +168,7 @@ class TestShippedKernels:
 
     def test_the_function_under_another_schedule_is_not(self):
         with pytest.warns(UserWarning), pytest.raises(VariantError, match="another schedule"):
-            self.call(rescheduled(gemm, tile=(32, 64, 32), depth=2))
+            self.call(rescheduled(gemm, tile=(32, 64, 32), warps=(2, 2), depth=2))
 
 
 @pytest.mark.parametrize("suffix", ["cubin", "ptx"])

@@ -249,7 +249,7 @@ def test_fp8_is_refused_by_name_before_sm90(monkeypatch, capability):
 def test_sm_margin_leaves_multiprocessors_free(monkeypatch):
     monkeypatch.delenv("TURNOUT_BACKEND")
     (q, k, v), grids = qkv(8, 8, heads=5, kv_heads=5), []
-    with mock.patch.object(Prepared, "__call__", autospec=True, side_effect=Prepared.__call__) as run:
+    with mock.patch.object(Prepared, "run", autospec=True, side_effect=Prepared.run) as run:
         for margin in (0, 1, 1000):
             assert_attention(*ops.flash_attn_func(q, k, v, sm_margin=margin, return_attn_probs=True), q, k, v)
             grids.append(run.call_args.args[0].packers[0].grid[0])
