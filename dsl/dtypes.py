@@ -29,6 +29,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        return self.name  # Pickled by its name in this module, so that it still exists once.
+
 
 f16 = DType("f16", "float", 2)
 bf16 = DType("bf16", "float", 2)

@@ -24,6 +24,7 @@ from runtime_tests.support import (
 )
 
 import turnout as tn
+from turnout.cli import jobs
 from turnout.lowering import cache
 
 
@@ -91,6 +92,29 @@ def test_variants_compile_at_the_same_time(tmp_path):
     both, original = Barrier(2), cache.compile_cached
     with mock.patch.object(cache, "compile_cached", compile_cached):
         build("affine", tmp_path, f"--arch 80,90 {PLAIN} -j 2")
+
+
+def test_processes_that_share_the_cached_variants_give_the_same_bundle(tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(jobs, "FEW", 1)
+    build("affine", tmp_path / "part", f"--arch 80,90 {PLAIN}")
+    assert "1 compiled, 2 cached" in build("affine", tmp_path / "resumed", f"{PLAIN} -j 2").out
+    with mock.patch.object(jobs, "lower_variant", wraps=jobs.lower_variant) as here:
+        assert "0 compiled, 3 cached" in build("affine", tmp_path / "shared", f"{PLAIN} -j 2").out
+    build("affine", tmp_path / "alone", f"{PLAIN} -j 1")
+    assert not here.called and files(tmp_path / "resumed") == files(tmp_path / "shared") == files(tmp_path / "alone")
+
+
+def test_forked_processes_end_when_their_parent_is_killed():
+    program = """
+import os, time
+from turnout.cli.processes import in_processes
+list(in_processes(lambda n: os.write(1, b"started\\n") and time.sleep(600), 2, 2))
+"""
+    with subprocess.Popen([sys.executable, "-Pc", program], stdout=subprocess.PIPE, env=child_environment()) as process:
+        assert [process.stdout.readline() for _ in range(2)] == [b"started\n"] * 2
+        process.kill()
+        assert process.communicate(timeout=60)[0] == b""  # The pipe closes with the last of them.
 
 
 def test_a_missing_compiler_is_a_fault_that_harms_no_earlier_bundle(tmp_path, monkeypatch):

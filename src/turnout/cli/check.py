@@ -1,23 +1,18 @@
 """`turnout check`: run a kernel's compiled variants on the simulator, and look for races and wrong results."""
 
-import multiprocessing
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Annotated
 
 import typer
 
 from turnout._interface import describe_interface
 from turnout.cli.jobs import Jobs, compile_all, job_count
+from turnout.cli.processes import in_processes
 from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
 from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, naming
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
 from turnout.dsl.switches import spell
-
-Result = tuple[int, str, str]
-_work: list[Callable[[int], Result]] = []  # Forked processes inherit it, as a kernel from a file cannot be pickled.
 
 
 def check(
@@ -43,7 +38,7 @@ def check(
     traced = list(Variants(definition, Selection(arch or (), only or (), disable or (), enable or ())))
     compiled, _ = compile_all(traced, job_count(jobs))
 
-    def verdict(number: int) -> Result:
+    def verdict(number: int) -> tuple[int, str, str]:
         program, choice = traced[number]
         with naming(program.arch, choice), users_code(source_of(definition.function)):
             checker = Checker(definition, interface, program, choice, seed)
@@ -54,26 +49,10 @@ def check(
     header, *lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
     typer.echo(f"{definition.name}: {counted(len(traced))}\n\n  {header}  result")
     faults = 0
-    for line, (cases, fault, arguments) in zip(lines, _in_processes(verdict, len(traced), job_count(jobs))):
+    for line, (cases, fault, arguments) in zip(lines, in_processes(verdict, len(traced), job_count(jobs))):
         typer.echo(f"  {line}  " + (f"FAULT\n      {fault}" if fault else f"{cases} cases pass"))
         if arguments:
             typer.echo(f"      The arguments were {arguments}.")
         faults += bool(fault)
     typer.echo(f"\n{counted(faults)} with a fault" if faults else "\nNo fault found")
     raise typer.Exit(int(faults > 0))
-
-
-def _do(number: int) -> Result:
-    return _work[0](number)
-
-
-def _in_processes(work: Callable[[int], Result], count: int, jobs: int) -> Iterator[Result]:
-    if min(count, jobs) == 1:
-        yield from map(work, range(count))
-        return
-    _work[:] = [work]
-    pool = ProcessPoolExecutor(min(count, jobs), multiprocessing.get_context("fork"))
-    try:
-        yield from pool.map(_do, range(count))
-    finally:
-        pool.shutdown(cancel_futures=True)

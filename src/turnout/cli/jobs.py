@@ -1,8 +1,9 @@
 """Lowers and compiles many variants at once, and shows the progress."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from typing import Annotated
 
 import typer
@@ -10,15 +11,19 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from turnout._tune.candidates import described
+from turnout.cli.processes import in_processes
 from turnout.cli.variants import naming
 from turnout.dsl.declarations import Choice
+from turnout.dsl.errors import Error
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.switches import spell_all
 from turnout.lowering.build import Lowered, lower_variant
 from turnout.lowering.toolchain import abandon_jobs
 from turnout.runtime.bundle import Compiled
+from turnout.runtime.manifest import label
 
 DEFAULT_JOBS = 16  # Each takes about 400 MB.
+FEW = 8  # Variants that are not worth a fork.
 Jobs = Annotated[
     int | None, typer.Option("-j", "--jobs", metavar="N", min=1, help="Processes to run at once; one to a core.")
 ]
@@ -38,23 +43,24 @@ def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[li
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task, numbers = progress.add_task("Compiling", total=len(traced)), iter(range(1, len(traced) + 1))
 
-    def finish(lowered: Lowered, cached: bool) -> Compiled:
-        with naming(lowered.program.arch, lowered.choice):
-            compiled = lowered.compile()
-        notes = (
-            [described(lowered.program.changes)] * bool(lowered.program.changes)
-            + ["cached"] * cached
-            + _notes(compiled)
-        )
-        console.print(f"[{next(numbers)}/{len(traced)}] {lowered.label}" + f" ({spell_all(notes)})" * bool(notes))
+    def report(compiled: Compiled, cached: bool) -> Compiled:
+        variant = compiled.variant
+        notes = [described(variant.changes)] * bool(variant.changes) + ["cached"] * cached + _notes(compiled)
+        line = f"[{next(numbers)}/{len(traced)}] {label(variant.arch, variant.choice)}"
+        console.print(line + f" ({spell_all(notes)})" * bool(notes))
         progress.advance(task)
         return compiled
 
+    def finish(lowered: Lowered, cached: bool) -> Compiled:
+        with naming(lowered.program.arch, lowered.choice):
+            return report(lowered.compile(), cached)
+
+    done = [report(each, cached=True) for each in _cached_start(traced, jobs)]  # It forks, so before any thread starts.
     futures: list[Future[Compiled]] = []
-    hits = 0
+    hits = len(done)
     with progress, ThreadPoolExecutor(jobs) as pool:
         try:
-            for program, choice in traced:
+            for program, choice in traced[len(done) :]:
                 with naming(program.arch, choice):
                     lowered = lower_variant(program, choice)
                 hits += (cached := lowered.is_cached())
@@ -65,7 +71,25 @@ def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[li
             pool.shutdown(wait=False, cancel_futures=True)
             abandon_jobs()
             raise
-    return [future.result() for future in futures], hits
+    return done + [future.result() for future in futures], hits
+
+
+def _cached_start(traced: Sequence[tuple[Program, Choice]], jobs: int) -> Iterator[Compiled]:
+    """The variants up to the first that the cache lacks. Lowering is all that they cost, so processes share it."""
+
+    def cached(number: int) -> Compiled | None:
+        with suppress(Error):  # The build meets it again, and names the variant.
+            lowered = lower_variant(*traced[number])
+            if lowered.is_cached():
+                return lowered.compile()
+        return None
+
+    if jobs > 1 and len(traced) > FEW:
+        with closing(in_processes(cached, len(traced), jobs)) as results:
+            for compiled in results:
+                if compiled is None:
+                    return
+                yield compiled
 
 
 def _raise_any_failure(futures: Sequence[Future[Compiled]], timeout: float | None) -> None:
