@@ -6,9 +6,7 @@ from torch import Tensor
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 from turnout.kernels.attention_combine import attention_combine
 from turnout.ops._library import Operator
-from turnout.ops._tensors import HALVES, check_devices, check_tensor, copied, is_readable, padded
-
-FLOATS = (torch.float32, *HALVES)
+from turnout.ops._tensors import FLOATS, check_devices, check_tensor, copied, is_readable, padded
 
 
 def flash_attn_combine(
