@@ -12,7 +12,7 @@ from turnout import ops
 
 def randn(*shapes, dtype, device="cpu", seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return [torch.empty(s, dtype=dtype, device=device).copy_(torch.randn(s, generator=generator)) for s in shapes]
+    return [torch.randn(shape, generator=generator).to(dtype).to(device) for shape in shapes]
 
 
 def gradients(function, inputs, pulls, dtype=None):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from driver import model
 
-FACTORIES = ("arange", "empty", "ones", "randn", "tensor", "zeros")
+FACTORIES = ("arange", "empty", "ones", "randn", "zeros")
 LAUNCH_MS, EVENT_MS = 9.0, 1.0  # The clock counts calls. Nothing here measures time.
 
 

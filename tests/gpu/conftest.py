@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from driver.stand_in import stand_in
+from runtime_tests.support import without_compiler
 
 STAND_IN = [int(text) for text in os.environ.get("TURNOUT_TEST_STAND_IN", "").split(",") if text]
 
@@ -20,7 +21,8 @@ BRANCHES = {80: ["sm80"], 87: ["sm80", "sm86"], 90: ["sm90", "sm80", "sm86"], 10
 @pytest.fixture
 def card():
     if STAND_IN:
-        with stand_in(STAND_IN, [Path(folder) for folder in os.environ["TURNOUT_BUNDLE"].split(os.pathsep)]):
+        bundles = [Path(folder) for folder in os.environ["TURNOUT_BUNDLE"].split(os.pathsep)]
+        with stand_in(STAND_IN, bundles), without_compiler():
             yield torch.cuda.get_device_properties(0)
     elif torch.cuda.is_available():
         yield torch.cuda.get_device_properties(0)
