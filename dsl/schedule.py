@@ -113,14 +113,14 @@ def changed(plan: Schedule, changes: Mapping[str, Any]) -> Schedule:
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()
     }
+    own = tunable(plan)
     for name, value in fields.items():
-        if name not in tunable(plan):
-            raise KernelError(f"the schedule has no field {name!r} to tune; it has {', '.join(tunable(plan))}")
-        if type(value) is not type(wanted := tunable(plan)[name]) and (type(value), type(wanted)) != (int, float):
+        if name not in own:
+            raise KernelError(f"the schedule has no field {name!r} to tune; it has {', '.join(own)}")
+        if type(value) is not type(wanted := own[name]) and (type(value), type(wanted)) != (int, float):
             raise KernelError(f"the schedule's {name} must be like {wanted!r}, not {value!r}")
     if "depth" in fields and isinstance(plan.depth, Mapping):
-        deepest = tunable(plan)["depth"]
-        fields["depth"] = {name: fields["depth"] if own == deepest else own for name, own in plan.depth.items()}
+        fields["depth"] = {name: fields["depth"] if n == own["depth"] else n for name, n in plan.depth.items()}
     return replace(plan, **fields) if fields else plan
 
 

@@ -7,10 +7,9 @@ A copy counted on an mbarrier lands only when no warp can run without it.
 Left to chance, warps are drawn at random, may step aside at any barrier or wait, and copies may land early.
 """
 
-import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from turnout.dsl.errors import DeviceError
 from turnout.sim import interpreter
@@ -133,7 +132,6 @@ class Scheduler:
 
 def _clusters(grid: Dim3, size: int, ends: int | None) -> Iterator[Dim3]:
     """The first block of each."""
-    starts: Iterable[int] = range(0, math.prod(grid), size)
-    if ends and isinstance(starts, range) and len(starts) > 2 * ends:
-        starts = itertools.chain(starts[:ends], starts[-ends:])
+    every = range(0, math.prod(grid), size)
+    starts = [*every[:ends], *every[-ends:]] if ends and len(every) > 2 * ends else every
     return ((n % grid[0], n // grid[0] % grid[1], n // grid[0] // grid[1]) for n in starts)

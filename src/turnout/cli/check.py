@@ -4,12 +4,11 @@ from typing import Annotated
 
 import typer
 
-from turnout._interface import describe_interface
 from turnout.cli.jobs import Jobs, compile_all, job_count
 from turnout.cli.processes import in_processes
 from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
-from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, naming
+from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, naming, traced_interface
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
 from turnout.dsl.switches import spell
@@ -33,8 +32,7 @@ def check(
     from turnout._check.variant import Checker  # No other command needs the simulator.
 
     definition = find_target(target)
-    with users_code(source_of(definition.function)):
-        interface = describe_interface(definition)
+    interface = traced_interface(definition)
     traced = list(Variants(definition, Selection(arch or (), only or (), disable or (), enable or ())))
     compiled, _ = compile_all(traced, job_count(jobs))
 

@@ -7,17 +7,14 @@ from typing import Annotated
 
 import typer
 
-from turnout._interface import describe_interface
 from turnout._kernel import is_shipped
 from turnout.cli.jobs import Jobs, compile_all, job_count
 from turnout.cli.targets import find_target
-from turnout.cli.users_code import users_code
-from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted
+from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
 from turnout.dsl.arch import Arch
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.selection import Selection, Value, size
-from turnout.dsl.signature import source_of
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.bundle import MANIFEST, bundle_folder
@@ -47,8 +44,7 @@ def compile_bundle(
     start, definition = time.monotonic(), find_target(target)
     selection = Selection(arch or (), only or (), disable or (), enable or ())
     variants = Variants(definition, selection, tuning)
-    with users_code(source_of(definition.function)):
-        interface = describe_interface(definition)
+    interface = traced_interface(definition)
     traced = list(variants)
     _announce(definition, selection, len(traced), variants.ruled_out)
     if variants.tuning.entries:

@@ -5,11 +5,9 @@ import runpy
 import sys
 from pathlib import Path
 from typing import Annotated
-from unittest import mock
 
 import typer
 
-from turnout._interface import describe_interface
 from turnout._kernel import is_shipped
 from turnout._tune.candidates import candidates, described
 from turnout.cli.bench import require_packages
@@ -17,7 +15,7 @@ from turnout.cli.compile import claim
 from turnout.cli.jobs import Jobs, compile_all, job_count
 from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
-from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted
+from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.ir.statements import Matmul, each
 from turnout.dsl.selection import Selection
@@ -60,8 +58,7 @@ def build(
         raise ArgumentError(
             f"that is {count:,} variants to tune, and the limit is {MOST_VARIANTS}; narrow it with --only"
         )
-    with users_code(source_of(definition.function)):
-        interface = describe_interface(definition)
+    interface = traced_interface(definition)
     claim(folder)
     kept: list[Compiled] = []
     for own, choice in variants:
@@ -93,6 +90,8 @@ def run(
 ) -> None:
     """Run a program, time each schedule on the calls that it makes, and record the fastest. No compiler is needed."""
     require_packages("turnout tune run", "torch")
+    from unittest import mock  # It loads asyncio, which would slow the start of every command.
+
     from turnout._tune.trials import watching
 
     output = output.expanduser()

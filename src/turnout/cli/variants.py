@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from turnout._interface import describe_interface
 from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
 from turnout.dsl.arch import Arch
@@ -15,7 +16,7 @@ from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantErro
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
-from turnout.runtime.manifest import label
+from turnout.runtime.manifest import Interface, label
 from turnout.runtime.tuning import Tuning
 
 Target = Annotated[
@@ -44,6 +45,12 @@ def naming(arch: Arch, choice: Choice) -> Iterator[None]:
         raise
     except (KernelError, CompilerError) as error:
         raise type(error)(f"{label(arch, choice)}: {error}") from None
+
+
+def traced_interface(definition: Definition) -> Interface:
+    """Its picks are the user's code, so a mistake in one is shown at its line."""
+    with users_code(source_of(definition.function)):
+        return describe_interface(definition)
 
 
 class Variants:
