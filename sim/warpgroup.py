@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim import fragments
+from turnout.sim import fragments, short_sums
 from turnout.sim.dtypes import Array, DType
 from turnout.sim.faults import Fault
 from turnout.sim.groups import SharedRead
@@ -67,6 +67,7 @@ class Multiply:
             (tile, SharedRead(statement, shared, _chunks(tile, len(shared.data)))) for tile in (a, b) if tile
         ]
         self.left: dict[int, Array] = {}  # by warp: A's rows, if they come from registers
+        self.left_type = (a or b).dtype  # Whoever fills `left` sets it, since the two FP8 types may be mixed.
         self.addends: dict[int, Array | Multiply | None] = {}  # by warp: registers, an earlier result, or nothing
         self._result: Array | None = None
         self.number, self.chunks = number, [read.index for _, read in self._reads]
@@ -80,14 +81,24 @@ class Multiply:
             matrices = [(tile, fragments.widen(read.finish(), tile.dtype)) for tile, read in self._reads]
             *shared, right = (matrix.T if tile.mn_major else matrix for tile, matrix in matrices)
             left = shared[0] if shared else np.concatenate([self.left[warp] for warp in range(WARPS)])
-            total = np.matmul(left if self._sign > 0 else -left, right.T).reshape(WARPS, ROWS // WARPS, -1)
-            for warp, addend in self.addends.items():
-                if isinstance(addend, Multiply):
-                    total[warp] += addend.result()[warp]
-                elif addend is not None:
-                    total[warp] += fragments.accumulator_matrix(addend[None])[0]
-            self._result, self._reads, self.addends = total, [], dict.fromkeys(self.addends)
+            left, accumulator = left * np.float32(self._sign), self._accumulator()
+            if self.b.dtype.itemsize == 1:
+                total = short_sums.multiply_add(left, self.left_type, right, self.b.dtype, accumulator)
+            else:
+                total = left @ right.T + accumulator
+            self._result = total.reshape(WARPS, ROWS // WARPS, -1)
+            self._reads, self.addends = [], dict.fromkeys(self.addends)
         return self._result
+
+    def _accumulator(self) -> Array:
+        """The (64, N) matrix that the product is added to."""
+        matrix = np.zeros((WARPS, ROWS // WARPS, self.b.rows), np.float32)
+        for warp, addend in self.addends.items():
+            if isinstance(addend, Multiply):
+                matrix[warp] = addend.result()[warp]
+            elif addend is not None:
+                matrix[warp] = fragments.accumulator_matrix(addend[None])[0]
+        return matrix.reshape(ROWS, -1)
 
 
 @lru_cache(1024)

@@ -39,6 +39,7 @@ def _multiply(spelling: Spelling) -> Form:
         if in_registers:
             words = warp.words[a]
             multiply.left[part], borrowed = fragments.operand(words, 2, a_type), (a, words.tobytes())
+            multiply.left_type = a_type
         if uniform(accumulate, "whether to accumulate"):
             multiply.addends[part] = queue.chained(held) or held.view(DTYPES["f32"]).copy()
         else:
