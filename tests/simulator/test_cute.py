@@ -92,6 +92,8 @@ def multiply(a: Int64, b: Int64, c: Int64, config: cutlass.Constexpr):
 def test_wgmma_descriptors(dtype, a_atom, b_atom, n, k):
     theirs, ours = DTYPES[dtype]
     a, b, c = normal(0, 64, k, dtype=ours), normal(1, n, k, dtype=ours), nans(64, n, dtype=np.float32)
+    if dtype == "e4m3":  # Sums of products of quarters fit the short accumulator.
+        a, b = ((np.round(x.astype(np.float32) * 4) / 4).astype(ours) for x in (a, b))
     compile_and_run(multiply, (theirs, a_atom, b_atom, n, k), a, b, c)
     np.testing.assert_allclose(c, a.astype(np.float64) @ b.astype(np.float64).T, atol=1e-4)
 
