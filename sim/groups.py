@@ -88,8 +88,13 @@ class BulkQueue:
 
     def __init__(self) -> None:
         self.committed = 0
+        self.has_stored = False  # Until then, all its groups are empty.
         self.reading: deque[BulkStore] = deque()
         self.writing: deque[tuple[int, Callable[[], None]]] = deque()  # with their groups
+
+    def issue(self, source: SharedRead, write: Callable[[Array], None]) -> None:
+        self.has_stored = True
+        self.reading.append(BulkStore(source, write, self.committed))
 
     def wait(self, newest: int, reads_only: bool) -> None:
         limit = self.committed - newest

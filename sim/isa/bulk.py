@@ -15,7 +15,7 @@ from turnout.sim.barriers import Inbound
 from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
 from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
-from turnout.sim.groups import BulkStore, SharedRead
+from turnout.sim.groups import SharedRead
 from turnout.sim.isa import atomics
 from turnout.sim.isa.access import cache_policy, from_generic
 from turnout.sim.isa.mbarrier import find, owner
@@ -121,7 +121,7 @@ def _enqueue(
         reading, writing = _epochs(warp, lane, warp.bulk[lane].committed + 1)
         warp.races.access(warp, READ, block.shared, block.shared.origin + read.index * 16, 16, reading)
         warp.races.access(warp, ATOMIC if reduces else WRITE, warp.spaces["global"], *rows, writing)
-    warp.bulk[lane].reading.append(BulkStore(read, write, warp.bulk[lane].committed))
+    warp.bulk[lane].issue(read, write)
 
 
 def _epochs(warp: Warp, lane: int, groups: int) -> list[Epoch]:
@@ -234,7 +234,8 @@ def _wait(spelling: Spelling) -> Form:
     def wait(warp: Warp, lane: int) -> None:
         if lane in warp.bulk:
             warp.bulk[lane].wait(newest, reads_only)
-            if warp.races:
+            # A whole block may commit and wait for one thread's store. Channels for the others would only run out.
+            if warp.races and warp.bulk[lane].has_stored:
                 for epoch in _epochs(warp, lane, warp.bulk[lane].committed - newest)[: 2 - reads_only]:
                     warp.clock.complete(epoch)
 

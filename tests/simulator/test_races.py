@@ -95,6 +95,17 @@ def test_rule(name):
         launch_both_ways(body.replace("GAP", wrong), blocks, blocks)
 
 
+def test_a_whole_block_may_commit_and_wait_for_one_threads_store():
+    """Threads that store nothing must not use up the checker's channels. Nor do their waits order anything."""
+    body = f"{FILL} fence.proxy.async; bar.sync 0; {STORE} GAP {READ_OUT} bar.sync 0; {FILL} {READ_OUT}"
+    target = aligned(np.zeros(64, np.int32))
+    run(WARP + body.replace("GAP", ""), target, threads=256, device=Simulator(seed=0))
+    assert target.tolist() == list(range(64))
+
+    with pytest.raises(DeviceError, match=UNORDERED):
+        run(WARP + body.replace("GAP", "@!p1"), target, threads=256, device=Simulator(seed=0))
+
+
 def test_blocks_have_no_order():
     with pytest.raises(DeviceError, match="by another block: work items run in no fixed order"):
         launch_both_ways("@p1 st.global.b32 [arg0], 1;", 3, 1)
