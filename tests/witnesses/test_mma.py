@@ -1,0 +1,53 @@
+"""A warp's matrix instructions: `mma.sync`, `ldmatrix` and `stmatrix`."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import ampere
+from witnesses.claims import case, witness
+from witnesses.tiles import assert_equal, distinct, exact, integers, matrix, zeros
+
+FRAGMENTS = gl.NVMMADistributedLayout(version=[2, 0], warps_per_cta=[4, 1], instr_shape=[16, 8])
+# With one element to a thread, Triton can use no matrix instruction.
+ELEMENTS = gl.BlockedLayout(size_per_thread=[1, 1], threads_per_warp=[1, 32], warps_per_cta=[4, 1], order=[1, 0])
+
+
+@gluon.jit
+def multiply_add(a, b, c, layout: gl.constexpr):
+    """Each thread loads its fragments from global memory, so nothing but `mma.sync` gives them a meaning."""
+    left = gl.load(matrix(a, 64, 32, gl.DotOperandLayout(operand_index=0, parent=layout, k_width=2)))
+    right = gl.load(matrix(b, 32, 16, gl.DotOperandLayout(operand_index=1, parent=layout, k_width=2)))
+    total = matrix(c, 64, 16, layout)
+    gl.store(total, ampere.mma_v2(left, right, gl.load(total)))
+
+
+@witness(
+    case("mma.m16n8k16.row.col.f32.f16.f16.f32", capability=80, dtype="f16"),
+    case("mma.m16n8k16.row.col.f32.bf16.bf16.f32", capability=80, dtype="bf16"),
+)
+def test_mma_sync(card, dtype):
+    a, b, c = integers(0, (64, 32), dtype), integers(1, (32, 16), dtype), integers(2, (64, 16), "f32")
+    expected = exact(a) @ exact(b) + exact(c)
+    card.run(multiply_add, a, b, c, layout=FRAGMENTS)
+    assert_equal(c, expected)
+
+
+@gluon.jit
+def through_shared(source, target, stored: gl.constexpr, shared: gl.constexpr, loaded: gl.constexpr):
+    tile = gl.allocate_shared_memory(gl.float16, [64, 64], shared, gl.load(matrix(source, 64, 64, stored)))
+    gl.store(matrix(target, 64, 64, loaded), tile.load(loaded))
+
+
+@witness(
+    case("ldmatrix.m8n8.x4.shared.b16", capability=80, loads=True, transposed=False),
+    case("ldmatrix.m8n8.x4.trans.shared.b16", capability=80, loads=True, transposed=True),
+    case("stmatrix.m8n8.x4.shared.b16", loads=False, transposed=False),
+    case("stmatrix.m8n8.x4.trans.shared.b16", loads=False, transposed=True),
+)
+def test_ldmatrix_and_stmatrix(card, loads, transposed):
+    source, target = distinct(0, (64, 64), "f16"), zeros((64, 64), "f16")
+    stored, loaded = (ELEMENTS, FRAGMENTS) if loads else (FRAGMENTS, ELEMENTS)
+    shared = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, transposed=transposed)
+    card.run(through_shared, source, target, stored=stored, shared=shared, loaded=loaded)
+    assert_equal(target, exact(source))
+    # If both halves were matrix instructions, the same mistake in each would cancel.
+    assert len(card.forms) == 1
