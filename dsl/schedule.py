@@ -13,6 +13,7 @@ MAX_CLUSTER = 8
 MAX_BLOCKS = 16
 MAX_RESIDENT = 16
 MAX_DEPTH = 16
+FP8_STEP = 32  # the products that one FP8 instruction adds up
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Schedule:
     """Work is walked in bands of this many values of its first coordinate, so that operands stay in L2."""
     cluster: tuple[int, int] = (1, 1)
     """Blocks in a cluster along the first two work coordinates. They multicast the loads that they share."""
+    promote_every: int = field(default=256, repr=False)  # The repr is part of stored fingerprints.
+    """The most FP8 products that tensor cores add up in their 13 bits before the sum is added into f32. 0 is never."""
 
     def __post_init__(self) -> None:
         for name in ("tile", "warps", "cluster", "in_registers", "order", "turns", "skip_if_one"):
@@ -87,6 +90,8 @@ class Schedule:
             _check(_counts((count,)) and count <= limit, name, count, f"an integer from 1 to {limit}")
         _check(self.blocks == 1 or self.cluster == (1, 1), "blocks", self.blocks, "1 if it has a cluster")
         _check(type(self.group) is int and self.group >= 0, "group", self.group, "0 or a positive integer")
+        whole_steps = type(self.promote_every) is int and self.promote_every >= 0 and self.promote_every % FP8_STEP == 0
+        _check(whole_steps, "promote_every", self.promote_every, f"0 or a positive multiple of {FP8_STEP}")
         _check(len(set(self.stages)) == len(self.order), "order", self.order, "stages that each appear once")
         _check(self.persistent or not self.balance, "balance", self.balance, "False unless persistent=True")
 

@@ -24,26 +24,36 @@ def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool,
     tn.require(not cluster or (hopper and same_keys), "cluster needs sm90, and no mask, varlen or gathered pages")
     if not hopper:
         return _ampere(arch, head_dim, decoding, bool(paged_kv) or (head_dim == 96 and (varlen or mask == "local")))
-    lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows" or (fp8 and varlen))  # in 160 registers
+    lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows" or fp8)  # in 160 registers
     rows = 64 if decoding else 192 if lean and not short else 128
     keys = 128 if head_dim <= 128 else 64 if paged_kv or (head_dim == 256 and not fp8) else 96
-    order: tuple[Any, ...] = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
-    if head_dim == 256 and mask != "none":  # The rescale runs under the next block's scores.
-        order = ("scores", tn.lag("rescale"), *order[1:-1])
+    gathers = (pack_gqa or paged_kv == "rows") and not decoding  # The producer then takes more of the registers.
+    crowded = fp8 and (head_dim > 128 or (head_dim == 128 and gathers))  # FP8's output needs a partial sum as well.
+    turns = () if decoding else ("scores",) if crowded else ("scores", "output")
     return Plan(
         tile=(rows, keys),
         warps=(rows // 16, 1),
         depth={"q": 1, ...: 3 if decoding and head_dim <= 128 else 2},
-        order=order,
-        turns=() if decoding else ("scores", "output"),
+        order=_order(head_dim, mask, fp8, crowded),
+        turns=turns,
         slack=8.0 if head_dim > 64 and not fp8 else 0.0,  # FP8's weights have no room above 256.
-        skip_if_one=("rescale",) if head_dim > 64 else (),
+        skip_if_one=("rescale",) if head_dim > 64 and not fp8 else (),
         persistent=True,
         balance=not cluster,
         cluster=(2 if cluster else 1, 1),
         last_first=True,  # Under a causal mask, late query blocks see the most keys.
         l2_share=32 << 20 if mask != "none" else 0,
     )
+
+
+def _order(head_dim: int, mask: str, fp8: bool, crowded: bool) -> tuple[Any, ...]:
+    """The last block's output runs under this block's softmax, if there are registers for both."""
+    if crowded:  # The output's partial sum takes the registers of the scores.
+        return "scores", "peak", "weights", "narrow", "rescale", "output"
+    # A late rescale runs under the next block's scores. In FP8 it joins the addition of the partial sum, for free.
+    if fp8 or (head_dim == 256 and mask != "none"):
+        return "scores", tn.lag("rescale"), tn.lag("output"), "peak", "weights", "narrow"
+    return "scores", tn.lag("output"), "peak", "weights", "narrow", "rescale"
 
 
 def _ampere(arch: tn.Arch, head_dim: int, decoding: bool, busy: bool) -> Plan:

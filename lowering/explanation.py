@@ -106,6 +106,8 @@ def _held(tile: m.Registers) -> str:
 def _product(stmt: Stmt) -> str | None:
     if isinstance(stmt, Matmul):
         return f"wgmma, with the left operand in {'registers' if isinstance(stmt.a, m.Registers) else 'shared memory'}"
+    if isinstance(stmt, m.Promote):
+        return f"its partial sums are added into f32, {stmt.part.shape[1]} columns at a time"
     if isinstance(stmt, m.Mma):
         return f"mma.sync, {_atoms(stmt.target)} a warp for each 16 of k"
     return None

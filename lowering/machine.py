@@ -7,8 +7,8 @@ from functools import cache, cached_property
 
 from turnout.dsl.core import Layout, Swizzle, SwizzledLayout, coalesce
 from turnout.dsl.dtypes import DType, i32
-from turnout.dsl.ir.expressions import TRUE, ZERO, Apply, Expr, Shape, Source, Value, as_expr
-from turnout.dsl.ir.statements import Box, Node, Region, Share, Stmt, Tensor
+from turnout.dsl.ir.expressions import TRUE, ZERO, Apply, Expr, Shape, Source, Value, as_expr, values_in
+from turnout.dsl.ir.statements import Box, Matmul, Node, Region, Share, Stmt, Tensor
 from turnout.lowering.spreads import Spread
 
 # Indices that every role has. THREAD counts the role's own threads, through all the blocks that share tiles.
@@ -294,6 +294,37 @@ class Mma(Stmt):
     @cached_property
     def reads(self) -> tuple[Value, ...]:
         return (self.a, self.b, self.target)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatmulSlice(Matmul):
+    """wgmma for a part of a product: some of each warpgroup's `columns`, summed over some `terms` along k."""
+
+    columns: range
+    terms: range
+
+    @property
+    def groups_across(self) -> int:
+        """The warpgroups that stand side by side."""
+        return self.target.shape[1] // len(self.columns)
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.a.shape[0], len(self.columns) * self.groups_across
+
+
+@dataclass(frozen=True, eq=False)
+class Promote(Stmt):
+    """`target = target * factor + part` in f32, for the columns of each warpgroup that start at `first_column`."""
+
+    target: Value
+    part: Value
+    first_column: int = 0
+    factor: Expr | None = None
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.target, self.part, *(values_in(self.factor) if self.factor else ()))
 
 
 @dataclass(frozen=True, eq=False)

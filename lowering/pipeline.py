@@ -23,6 +23,7 @@ from turnout.lowering.passes.pad_clusters import pad_clusters
 from turnout.lowering.passes.place_barriers import place_barriers
 from turnout.lowering.passes.place_waits import place_waits
 from turnout.lowering.passes.prefetch_fragments import prefetch_fragments
+from turnout.lowering.passes.promote_sums import promote_sums
 from turnout.lowering.passes.read_shared import read_shared
 from turnout.lowering.passes.rebuild_indices import rebuild_indices
 from turnout.lowering.passes.relieve_registers import relieve_registers
@@ -68,6 +69,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     simplify,
     specialise_warps,
     check_registers,
+    promote_sums,
     # Order: the memory, barriers and waits that make the overlap safe.
     rotate_shares,
     stage_additions,

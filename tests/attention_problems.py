@@ -113,8 +113,8 @@ class Problem:
                 ]
                 inputs = [x.double() * unit for x, unit in zip(inputs, units)]
             exact, exact_lse = exact_attention(*inputs, softcap=self.softcap, **self.mask)
-            # A card's tanh is good to 2^-11, and it sums FP8 products in fewer bits than f32 has.
-            slack = 2e-2 if self.device != "cpu" and (self.softcap or self.dtype is FP8) else 2e-4
+            # A card's tanh is good to 2^-11, and FP8 products are summed in 13 bits.
+            slack = 2e-2 if self.softcap and self.device != "cpu" else 5e-3 if self.dtype is FP8 else 2e-4
             torch.testing.assert_close(lse.double(), exact_lse[0], atol=slack, rtol=1e-5)
             assert out.dtype is (torch.bfloat16 if self.dtype is FP8 else self.dtype)
             got.append(out), want.append(exact[0])

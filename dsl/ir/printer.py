@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 from collections import Counter
 
+from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Input, Value
-from turnout.dsl.ir.statements import Assign, Block, Box, Node, Program, Region, Stmt, Tensor
+from turnout.dsl.ir.statements import Assign, Block, Box, Matmul, Node, Program, Region, Stmt, Tensor, Tiles, each
 from turnout.dsl.operations import OPERATIONS
 
 
@@ -22,8 +23,13 @@ def fingerprint(program: Program) -> str:
     plan = [
         f"{f.name}={value!r}"
         for f in dataclasses.fields(program.schedule)
-        if (value := getattr(program.schedule, f.name)) and not (f.name in ("blocks", "resident") and value == 1)
+        if (value := getattr(program.schedule, f.name))
+        and not (f.name in ("blocks", "resident") and value == 1)
+        and f.name != "promote_every"
     ]
+    for launch in each(Tiles, program.body):  # The period counts only where there is something to promote.
+        if any(product.a.dtype is e4m3 for product in each(Matmul, launch.body)):
+            plan.append(f"promote_every={(launch.schedule or program.schedule).promote_every}")
     lines = [*plan, *map(printer.tensor, program.tensors), *printer.block(program.body, "")]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 

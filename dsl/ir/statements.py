@@ -190,6 +190,10 @@ class Matmul(Stmt):
     def reads(self) -> tuple[Value, ...]:
         return (*values_in(self.a), *values_in(self.b), *[self.target] * self.accumulate)
 
+    @property
+    def result_shape(self) -> Shape:
+        return self.a.shape[0], self.b.shape[1]
+
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Stmt):

@@ -61,7 +61,7 @@ def _type_fault(stmt: Stmt) -> str | None:
             fits = (value.dtype, value.shape) == (access.tensor.dtype, access.shape)
         case Matmul(target=target, a=a, b=b):
             types = a.dtype is b.dtype and a.dtype in NARROW and target.dtype is f32
-            fits = types and a.shape[1] == b.shape[0] and target.shape == (a.shape[0], b.shape[1])
+            fits = types and a.shape[1] == b.shape[0] and target.shape == stmt.result_shape
         case Reduce(target=target, value=value, axis=axis):
             fits = target.shape == (*value.shape[:axis], 1, *value.shape[axis + 1 :]) and target.dtype is value.dtype
         case Scan(target=targets, values=values, combine=combine):

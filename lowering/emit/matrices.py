@@ -4,6 +4,7 @@ from turnout.dsl.core import Layout, concatenate
 from turnout.dsl.dtypes import DType, e4m3
 from turnout.dsl.ir.expressions import Expr, apply
 from turnout.dsl.ir.statements import Matmul
+from turnout.dsl.schedule import FP8_STEP
 from turnout.lowering import matmuls, shared_layouts
 from turnout.lowering.emit.expressions import TYPES, layout_code
 from turnout.lowering.emit.tiles import TileEmitter, counts_of
@@ -14,6 +15,7 @@ from turnout.lowering.machine import (
     THREAD,
     Buffer,
     LoadMatrices,
+    MatmulSlice,
     Mma,
     Shared,
     StoreMatrices,
@@ -87,13 +89,19 @@ class MatrixEmitter:
                 continue
             tile, reversed_axes = found
             tiles = self.tensor(tile.buffer, reversed_axes)
+            if side == "B" and isinstance(stmt, MatmulSlice) and stmt.target.shape[1] < stmt.b.shape[1]:
+                own = f"{stmt.columns.start}, {len(stmt.columns)}, {stmt.groups_across}"
+                tiles = f"some_columns({tiles}, {own})"
             part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({tiles})"
             arguments.append(
                 self.in_slot(self.out.once(f"{tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})"), tile)
             )
         self.tiles.start(stmt.target)
         accumulator = f"as_wgmma_accumulator({self.code.name(stmt.target)})"
-        self.out.line(f"start_wgmma({mma}, {accumulator}, {', '.join(arguments)}, accumulate={stmt.accumulate})")
+        arguments.append(f"accumulate={stmt.accumulate}")
+        if isinstance(stmt, MatmulSlice) and len(stmt.terms) < stmt.a.shape[1]:
+            arguments.append(f"steps=range({stmt.terms.start // FP8_STEP}, {stmt.terms.stop // FP8_STEP})")
+        self.out.line(f"start_wgmma({mma}, {accumulator}, {', '.join(arguments)})")
 
     def leader(self) -> str:
         return self.out.once("is_leader", self.code(apply("eq", THREAD % WARPGROUP, 0)))

@@ -88,6 +88,8 @@ class _RoleEmitter:
                 self.matrices.mma_step(stmt)
             case Matmul():
                 self.matrices.wgmma(stmt)
+            case m.Promote():
+                self.tiles.promote(stmt)
             case m.TmaStore():
                 self.matrices.tma_store(stmt)
             case m.AwaitStaging():

@@ -9,7 +9,19 @@ from turnout.dsl.ir.statements import Assign, Print, Reduce
 from turnout.lowering.emit.expressions import TYPES, Expressions, combiner
 from turnout.lowering.emit.writer import Writer, text_code
 from turnout.lowering.launch import Launch
-from turnout.lowering.machine import Addresses, CopyVectors, LoadVectors, Pool, Shuffle, StoreVectors, Vote, spreads_of
+from turnout.lowering.machine import (
+    Addresses,
+    CopyVectors,
+    LoadVectors,
+    Pool,
+    Promote,
+    Shuffle,
+    StoreVectors,
+    Vote,
+    spreads_of,
+)
+
+LANES_ACROSS = 4  # that share each row of an accumulator
 
 
 def counts_of(tile: Expr) -> list[int]:
@@ -73,6 +85,14 @@ class TileEmitter:
                 self.out.line(f"{self.code.name(stmt.target)}.fill({self.code(stmt.value)})")
             case value:
                 self.elementwise(stmt.target, lambda index: self.code.typed(value, index))
+
+    def promote(self, stmt: Promote) -> None:
+        first = stmt.first_column // LANES_ACROSS
+        with self.each(counts_of(stmt.part)) as (row, column):
+            at = [row, f"{first} + {column}" if first else column]
+            total, part = self.code(stmt.target, at), self.code(stmt.part, [row, column])
+            factor = f", {self.code.typed(stmt.factor, at)}" if stmt.factor else ""
+            self.out.line(f"{total} = promoted({total}, {part}{factor})")
 
     def reduce(self, stmt: Reduce) -> None:
         def folded(index: list[str]) -> str:

@@ -89,6 +89,17 @@ def test_an_axis_adds_only_its_own_arithmetic(axes, extra):
     assert_tight(attention, tn.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
 
 
+@pytest.mark.parametrize(("head_dim", "unpromoted"), [(64, 419), (96, 442), (192, 432), (256, 473)])
+def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_dim, unpromoted):
+    """Each addition takes the place of a rescale's product. Only at 256 does the output go in slices."""
+    choice = PLAIN | {"dtype": tn.e4m3, "head_dim": head_dim}
+    compiled = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile()
+    (launch,), loop = compiled.variant.launches, min(main_loops(compiled.files[0]["cubin"]), key=len)
+    print(f"attention {choice}: {len(loop)} instructions")
+    assert len(loop) <= unpromoted + 8
+    assert (launch.spilled_bytes, launch.notices) == (0, [])
+
+
 @pytest.mark.parametrize("head_dim", [96, 192])
 @pytest.mark.parametrize("mask", ["none", "causal"])
 def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask):

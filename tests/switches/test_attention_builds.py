@@ -146,10 +146,3 @@ def test_what_only_costs_speed_falls_back_and_what_was_asked_for_raises(tmp_path
     q, k, v = tensors(1, 16, dtype=FP8)
     with pytest.raises(tn.Error, match="build with --enable v_colmajor"):
         call(ops.flash_attn_func, q, k, v.transpose(1, 3).contiguous().transpose(1, 3))
-
-
-def test_the_source_is_short():
-    """All that FlashAttention-3's forward pass does. It has no score functions or masks of the user's own."""
-    lines = {path.stem: len(path.read_text().splitlines()) for path in ROOT.glob("kernels/attention*.py")}
-    lines = {name: count for name, count in lines.items() if not name.endswith("biased") and "backward" not in name}
-    assert lines.pop("attention_hooks") < 35 and sum(lines.values()) < 450

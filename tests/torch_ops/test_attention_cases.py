@@ -128,3 +128,10 @@ def test_high_page_numbers(backend, pages, page):
     options = {"cache_seqlens": 2 * page, "page_table": table, "num_splits": 1, "return_softmax_lse": True}
     out, lse, *_ = ops.flash_attn_with_kvcache(q, *pool.unbind(1), **options)
     assert_attention(out, lse, q, *(x.flatten(0, 1)[None] for x in pool[-2:].unbind(1)))
+
+
+@pytest.mark.parametrize("d", [64, 96, 128, 192, 256])
+def test_fp8_values_with_a_mean_are_summed_in_f32(d):
+    """In the tensor cores' own 13 bits, these would fall 5% short."""
+    q, k, v = randn(1, 16, 1, d, dtype=FP8), randn(1, 4096, 1, d, dtype=FP8), (torch.randn(1, 4096, 1, d) + 1).to(FP8)
+    assert relative_error(ops.flash_attn_func(q, k, v), exact_attention(q, k, v)[0]) < 0.004
