@@ -14,6 +14,7 @@ from turnout.lowering.emit.module import Emitted, emit
 from turnout.lowering.launch import Launch
 from turnout.lowering.machine import TensorMap
 from turnout.lowering.pipeline import lower
+from turnout.lowering.ptx_versions import with_lowest_version
 from turnout.lowering.register_budget import register_split
 from turnout.lowering.toolchain import Binary, options_for
 from turnout.runtime import manifest
@@ -46,11 +47,13 @@ class Lowered:
         for (launch, code), blocks in zip(self.launches, grids):
             binary = cache.compile_cached(code.source, options_for(launch.target.gpu_arch))
             parameters = [_parameter(thing, host, counters) for thing in code.parameters]
-            symbol = _checked_symbol(launch, binary, manifest.parameter_sizes(parameters))
+            sizes = manifest.parameter_sizes(parameters)
+            symbol = _checked_symbol(launch, binary, sizes)
             shape = (launch.block_threads, launch.shared_bytes, launch.cluster, host.formula(blocks))
             report = (binary.registers, binary.spilled_bytes, binary.notices)
             described.append(manifest.Launch(symbol, *shape, parameters, *report))
-            files.append({"cubin": binary.cubin, "ptx": binary.ptx.encode(), "source": code.source.encode()})
+            ptx = with_lowest_version(binary.ptx, sum(sizes))
+            files.append({"cubin": binary.cubin, "ptx": ptx.encode(), "source": code.source.encode()})
         arch, mark = self.program.arch, fingerprint(self.program)
         stored = stored_tensors(self.program.body)
         only_read = [tensor.name for tensor in self.program.tensors if tensor not in stored]
