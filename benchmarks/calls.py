@@ -44,7 +44,6 @@ def _with_no_driver(folder: str) -> ctypes.c_long:
     os.environ |= {"TRITON_LIBCUDA_PATH": folder, "TRITON_CACHE_DIR": folder}
     replacements: list[tuple[Any, str, Any]] = [
         (dispatch, "_card_of", lambda tensors: cuda.card(0)),
-        (cuda.Card, "_zeros", lambda card, size: (1 << 20, None)),
         (torch._C, "_cuda_getCurrentRawStream", int),
         (torch.cuda, "current_device", int),
         (torch.cuda, "get_device_capability", lambda device: (9, 0)),

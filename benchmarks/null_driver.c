@@ -10,12 +10,14 @@
 long launches;
 
 NOTHING(cuInit) NOTHING(cuCtxSetCurrent) NOTHING(cuCtxGetLimit) NOTHING(cuCtxSetLimit) NOTHING(cuGetErrorString)
-NOTHING(cuFuncSetAttribute) NOTHING(cuFuncSetCacheConfig) NOTHING(cuTensorMapEncodeTiled) NOTHING(cuMemsetD8)
+NOTHING(cuFuncSetAttribute) NOTHING(cuFuncSetCacheConfig) NOTHING(cuTensorMapEncodeTiled) NOTHING(cuMemsetD8Async)
+NOTHING(cuThreadExchangeStreamCaptureMode) NOTHING(cuStreamGetId)
 GIVES(cuDriverGetVersion, int, 13000) GIVES(cuDeviceGet, int, 0) GIVES(cuMemAlloc, long, 1 << 20)
 GIVES(cuCtxGetCurrent, long, 8) GIVES(cuDevicePrimaryCtxRetain, long, 8)
 GIVES(cuModuleLoadData, long, 8) GIVES(cuModuleGetFunction, long, 8)
 
 int cuLaunchKernelEx(void) { return launches++, 0; }
+int cuStreamIsCapturing(void *stream, int *status) { return *status = 0, 0; }
 int cuFuncGetAttribute(int *value, int which) { return *value = which == 0 ? 1024 : 0, 0; }
 int cuPointerGetAttribute(long *value, int which, long pointer) { return *value = pointer, 0; }
 int cuDeviceGetAttribute(int *value, int which) {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from turnout.ops._library import is_watched, needs_gradients
-from turnout.runtime.dispatch import Run, listener
+from turnout.runtime.dispatch import Planned, Run, listener
 from turnout.runtime.recall import Recall
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,7 +25,7 @@ def replayed(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or is_watched() or torch._C._is_any_autocast_enabled():
+        if torch.compiler.is_compiling() or is_watched() or torch._C._is_any_autocast_enabled() or listener.get():
             return function(*args, **keywords)
         plan, given, addresses, key = plans.find(args, keywords)
         if key is None or plan is _IN_FULL or needs_gradients(given):
@@ -93,9 +93,18 @@ class _Plan:
         number = self.origins.get(tensor, 0)
         return number, tensor.data_ptr() - self.owners[number].data_ptr()
 
-    def launched(self, run: Run, tensors: list[Tensor], written: list[Tensor]) -> None:
-        self.launches.append((run, list(map(self.place, tensors))))
-        self.written.update(number for number, _ in map(self.place, written) if number < self.arguments)
+    def launched(self, planned: Planned, tensors: dict[str, Tensor], addresses: tuple[int, ...]) -> None:
+        places = {name: self.place(tensor) for name, tensor in tensors.items()}
+        self.launches.append((planned.run, list(places.values())))
+        for name, (number, _) in places.items():
+            if name in planned.written and number < self.arguments:
+                self.written.add(number)
+        # A launch finds its own workspace every time, perhaps with torch's help. That is no part of the function.
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            planned.run(addresses)
+        finally:
+            torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
         result = operation(*args, **(keywords or {}))

@@ -13,6 +13,7 @@ from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Span, TensorMap
 
 PORTABLE_CLUSTER = 8
+KEPT_WORKSPACES = 1024  # They are never freed, and a program may make streams without end.
 _DATA_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "e4m3": "UINT8", "f32": "FLOAT32", "i32": "INT32"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
@@ -40,13 +41,14 @@ class Card:
 
     def __init__(self, index: int) -> None:
         _call(driver.cuInit, 0)
-        self.index, self.device = index, self
+        self.index, self.device, self.torch_device = index, self, f"cuda:{index}"
         self._handle = _call(driver.cuDeviceGet, index)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)  # the one that torch uses
         self._context_number = int(self._context)
-        self._workspaces: dict[int, tuple[int, Any]] = {}
+        self._workspaces: dict[tuple[int, int], tuple[int, Any]] = {}  # by stream and size
         self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._ask("MULTIPROCESSOR_COUNT")
+        self.shared_limit = self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")  # bytes, for one block
 
     def _ask(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -72,34 +74,71 @@ class Card:
             return self.stream()  # type: ignore[no-any-return]
         return 0
 
-    def workspace(self, size: int, stream: int) -> tuple[int, Any]:
-        # Only the default stream is never captured. Another may draw on a graph's pool, of which nothing may be kept.
-        if stream:
-            return self._zeros(size)
-        return self._workspaces.get(size) or self._workspaces.setdefault(size, self._zeros(size))
+    def is_capturing(self, stream: int) -> bool:
+        """The default stream never is."""
+        return bool(stream and self.call(driver.cuStreamIsCapturing, stream))
 
-    def _zeros(self, size: int) -> tuple[int, Any]:
-        if torch := _torch():
-            tensor = torch.zeros(size, dtype=torch.uint8, device=torch.device("cuda", self.index))
-            return tensor.data_ptr(), tensor
-        address = self.call(driver.cuMemAlloc, size)  # It is kept for good.
-        self.call(driver.cuMemsetD8, address, 0, size)
-        return int(address), None
+    def workspace(self, size: int, stream: int) -> tuple[int, Any]:
+        """A stream runs one launch at a time, and each leaves its workspace zero, so a stream can keep its own."""
+        owner = 0
+        if stream:
+            if self.is_capturing(stream):  # A graph may be replayed on any stream.
+                return self._passing_zeros(size)
+            # The handle of a destroyed stream may be given out again while its work still runs. Its id never is.
+            owner = 1 + int(self.call(driver.cuStreamGetId, stream))
+        if kept := self._workspaces.get((owner, size)):
+            return kept
+        if stream and len(self._workspaces) >= KEPT_WORKSPACES:
+            return self._passing_zeros(size)
+        return self._workspaces.setdefault((owner, size), (self._lasting_zeros(size, stream), None))
+
+    def _passing_zeros(self, size: int) -> tuple[int, Any]:
+        """For one call. Only torch gives us streams other than the default one, so it is there."""
+        torch = sys.modules["torch"]
+        tensor = torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
+        return tensor.data_ptr(), tensor
+
+    def _lasting_zeros(self, size: int, stream: int) -> int:
+        """From the driver, since torch may be drawing on a graph's pool, of which nothing may be kept."""
+        # While any thread captures, only a thread in the relaxed mode may allocate.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        earlier = self.call(driver.cuThreadExchangeStreamCaptureMode, mode)
+        try:
+            address = self.call(driver.cuMemAlloc, size)
+        finally:
+            self.call(driver.cuThreadExchangeStreamCaptureMode, earlier)
+        self.call(driver.cuMemsetD8Async, address, 0, size, stream)
+        return int(address)
 
     def load(self, code: Code) -> "_Function":
-        limit = self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        if code.shared_bytes > limit:
+        if code.shared_bytes > self.shared_limit:
             raise DeviceError(
-                f"{code.symbol} needs {code.shared_bytes:,} bytes of shared memory; this card has {limit:,}"
+                f"{code.symbol} needs {code.shared_bytes:,} bytes of shared memory; this card has {self.shared_limit:,}"
             )
-        module = self.call(driver.cuModuleLoadData, code.cubin or code.ptx.encode() + b"\0")
-        function = self.call(driver.cuModuleGetFunction, module, code.symbol.encode())
+        function = self._entry_point(code)
         dynamic = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call(driver.cuFuncSetAttribute, function, dynamic, code.shared_bytes)
         if code.cluster > PORTABLE_CLUSTER:
             larger = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             self.call(driver.cuFuncSetAttribute, function, larger, 1)
         return _Function(self, function, code)
+
+    def _entry_point(self, code: Code) -> Any:
+        """From the cubin. A driver may refuse one for a card of the same family, and then it compiles the PTX."""
+        refused = ""
+        if code.cubin:
+            try:
+                return self._function_in(code.cubin, code.symbol)
+            except DeviceError as error:
+                refused = f" Before that, with its cubin, {error}"
+        try:
+            return self._function_in(code.ptx.encode() + b"\0", code.symbol)
+        except DeviceError as error:
+            raise DeviceError(f"cannot load {code.symbol}: with its PTX, {error}.{refused}") from None
+
+    def _function_in(self, image: bytes, symbol: str) -> Any:
+        module = self.call(driver.cuModuleLoadData, image)
+        return self.call(driver.cuModuleGetFunction, module, symbol.encode())
 
     def encode(self, tensor_map: TensorMap) -> bytes:
         rank = len(tensor_map.extents)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, absent
@@ -24,11 +24,23 @@ _PLAIN_NUMBERS = (int, float, bool)
 Run = Callable[[tuple[int, ...]], None]
 """Runs a checked call, given the addresses of the tensors that are not absent."""
 
-listener: ContextVar[Callable[[Run, list[Any], list[Any]], None] | None] = ContextVar("listener", default=None)
-"""Is told of each call: what runs it, its tensors, and those that it may write."""
 
-observers: list[Callable[[str, Prepared | None, dict[str, Any]], None]] = []
-"""Are told, from any thread, of each call that is like none before: its kernel, its launches and its tensors."""
+class Planned(NamedTuple):
+    """What serves the calls of some sizes."""
+
+    kernel: str
+    run: Run
+    written: set[str]  # the tensors that it may write
+    choice: Choice  # of the variant that runs, which may be a fallback
+    prepared: Prepared | None  # None in the reference interpreter
+
+
+listener: ContextVar[Callable[[Planned, dict[str, Any], tuple[int, ...]], None] | None]
+listener = ContextVar("listener", default=None)
+"""Is handed each call of this thread, with its tensors and their addresses, and must run it."""
+
+observers: list[Callable[[Planned, dict[str, Any]], None]] = []
+"""Are told, from any thread, of each call that is like none before, and of its tensors, before it runs."""
 
 
 class Provider(Protocol):
@@ -50,7 +62,7 @@ class Dispatcher:
         self.written = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.role != "In"}
         self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
         self.loaded: dict[tuple[Place, str, frozenset[str], tuple[str, ...]], Loaded] = {}
-        self.runs: dict[Hashable, tuple[Run, set[str]]] = {}
+        self.runs: dict[Hashable, Planned] = {}
         self.recall: Recall[Run] = Recall()
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -82,18 +94,18 @@ class Dispatcher:
                 addresses.append(address)
             values[name] = value
             key.append(value.hex() if type(value) is float else value)
-        prepared = self.runs.get(whole := (*key, *values))
-        if prepared is None:
+        planned = self.runs.get(whole := (*key, *values))
+        if planned is None:
             if len(self.runs) >= REMEMBERED_CALLS:
                 self.runs.clear()
-            prepared = self.runs[whole] = self.prepare(values, keywords)
+            planned = self.runs[whole] = self.prepare(values, keywords)
             for observe in observers:
-                observe(self.interface.name, getattr(prepared[0], "__self__", None), tensors)
-        run, written = prepared
-        if tell := listener.get():
-            tell(run, list(tensors.values()), [tensor for name, tensor in tensors.items() if name in written])
-        run(tuple(addresses))
-        return run, list(tensors)
+                observe(planned, tensors)
+        if hand_over := listener.get():
+            hand_over(planned, tensors, tuple(addresses))
+        else:
+            planned.run(tuple(addresses))
+        return planned.run, list(tensors)
 
     def bind(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         """Every argument, in order."""
@@ -107,8 +119,7 @@ class Dispatcher:
                 raise ArgumentTypeError(f"{parameter.name} is missing; the arguments are {spell_all(self.names)}")
         return bound
 
-    def prepare(self, values: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[Run, set[str]]:
-        """What runs the call, and the tensors that it may write."""
+    def prepare(self, values: dict[str, Any], overrides: Mapping[str, Any]) -> Planned:
         for name in overrides:
             if name not in self.interface.axes:
                 fault = "is given twice" if name in self.names else "is neither an argument nor an axis"
@@ -120,14 +131,16 @@ class Dispatcher:
         call = check_call(self.interface, arch, values, overrides)
         try:
             if reference and not card:
-                return self.provider.interpreted(arch, call)
+                return Planned(self.interface.name, *self.provider.interpreted(arch, call), call.choice, None)
             place = card or self.host(actual)
             pinned = frozenset(name for name, value in overrides.items() if value is not None)
             key = (place, label(arch, call.choice), pinned, (*settings.bundle_folders(), settings.tuning_file()))
             if key not in self.loaded:
                 self.loaded[key] = Loaded(self.provider.compiled(arch, call.choice, pinned), place.device, cubin_fits)
-            written = self.written.difference(self.loaded[key].variant.only_read)
-            return Prepared(self.loaded[key], place, call, written).run, written
+            loaded = self.loaded[key]
+            written = self.written.difference(loaded.variant.only_read)
+            prepared = Prepared(loaded, place, call, written)
+            return Planned(self.interface.name, prepared.run, written, loaded.variant.choice, prepared)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
 

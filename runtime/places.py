@@ -11,6 +11,8 @@ from turnout.dsl.arch import Arch, runnable_arch
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import Device
 
+_PORTABLE = {Arch.sm80: 166_912, Arch.sm86: 101_376}  # with the bytes of shared memory that a block may use
+
 
 class Place(Protocol):
     @property
@@ -52,6 +54,16 @@ def branch_for(seen: int, actual: int) -> tuple[Arch, bool]:
     if seen > 90:
         _warn_of_newer_card(seen)
     return arch, arch.value // 10 == actual // 10
+
+
+def runnable_branches(capability: int, shared_limit: int) -> list[Arch]:
+    """The branch that dispatch takes on a card, then the others that it can run."""
+    if capability < 80:
+        return []
+    own = runnable_arch(capability)
+    # PTX loads on any later card, if that has the shared memory which the branch's schedules count on.
+    others = [arch for arch, needed in _PORTABLE.items() if arch.value <= capability and needed <= shared_limit]
+    return list(dict.fromkeys([own, *others]))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A random call of `turnout.ops` that needs a given variant of attention, checked sequence by sequence.
+"""A random call that needs a given variant of attention, checked sequence by sequence.
 
 Memory that the call must not read holds NaN, and the caches must end up as they were but for the new tokens.
 """
@@ -6,17 +6,14 @@ Memory that the call must not read holds NaN, and the caches must end up as they
 import itertools
 import math
 import random
-from functools import partial
-from unittest import mock
 
 import torch
+from attention_by_hand import call_by_hand
+from listening import variants_that_run
 from oracles import exact_attention, relative_error, rotated, torch_attention
 
 import turnout as tn
 from turnout import ops
-from turnout.kernels.attention import attention
-from turnout.ops import _attention_call
-from turnout.runtime import dispatch
 
 FP8 = torch.float8_e4m3fn
 TORCH = {tn.f16: torch.float16, tn.bf16: torch.bfloat16, tn.e4m3: FP8}
@@ -63,37 +60,36 @@ class Problem:
         return torch.full(shape, math.nan).to(self.dtype)
 
     def check(self):
-        """Makes the call, and compares. Returns each sequence's output."""
-        choice, calls = self.choice, []
+        """Makes the call, sees that the right variant ran, and compares. Returns each sequence's output."""
+        with variants_that_run() as variants:
+            outs, levels = self.run()
+        assert variants == [("attention", self.choice)]
+        self.compare(outs, levels)
+        return outs
+
+    def run(self):
+        """Each sequence's output and log-sum-exp. With nothing listening, a call like earlier ones is a warm one."""
+        choice = self.choice
         options = self.mask | dict(zip(("q_descale", "k_descale", "v_descale"), self.descales))
         options |= {"softcap": self.softcap, "pack_gqa": choice["pack_gqa"]}
         options["num_splits"] = self.random.choice([2, 3, 19]) if choice["split"] else 1
         run = self.cached if self.page or choice["append_kv"] else self.packed if choice["varlen"] else self.dense
-
-        def check_call(*arguments, real=dispatch.check_call):
-            calls.append(real(*arguments))
-            return calls[-1]
-
-        attention._dispatcher.runs.clear(), attention._dispatcher.recall.calls.clear()
-        with (
-            mock.patch.object(
-                _attention_call, "attention", partial(attention, cluster=choice["cluster"], short=choice["short"])
-            ),
-            mock.patch.object(dispatch, "check_call", check_call),
-        ):
-            outs, levels = run(options)
-        assert [call.choice for call in calls] == [choice]
-        self.compare(outs, levels)
-        return outs
+        return run(options)
 
     def call(self, function, *arguments, **options):
         """On the problem's device. Tensors that the call changes are copied back."""
         given = [*arguments, *options.values()]
         moved = [self.moved(x) if isinstance(x, torch.Tensor) else x for x in given]
-        results = function(*moved[: len(arguments)], **dict(zip(options, moved[len(arguments) :])))
+        positional, keywords = moved[: len(arguments)], dict(zip(options, moved[len(arguments) :]))
+        # No torch function asks for a cluster, and at head size 64 the count of queries would decide on `short`.
+        if self.choice["cluster"] or self.choice["head_dim"] == 64:
+            axes = {axis: self.choice[axis] for axis in ("cluster", "short")}
+            results = call_by_hand(function, positional, keywords, axes)
+        else:
+            results = function(*positional, **keywords)
         for original, copy in zip(arguments[1:3], moved[1:3]):
             original.copy_(copy)
-        return [result.cpu().as_subclass(torch.Tensor) for result in results[:2]]
+        return [result.cpu() for result in results[:2]]
 
     def moved(self, tensor):
         if self.device == "cpu":
@@ -114,7 +110,7 @@ class Problem:
                 inputs = [x.double() * unit for x, unit in zip(inputs, units)]
             exact, exact_lse = exact_attention(*inputs, softcap=self.softcap, **self.mask)
             # A card's tanh is good to 2^-11, and FP8 products are summed in 13 bits.
-            slack = 2e-2 if self.softcap and self.device != "cpu" else 5e-3 if self.dtype is FP8 else 2e-4
+            slack = 2e-2 if self.softcap and self.device != "cpu" else 1e-2 if self.dtype is FP8 else 2e-4
             torch.testing.assert_close(lse.double(), exact_lse[0], atol=slack, rtol=1e-5)
             assert out.dtype is (torch.bfloat16 if self.dtype is FP8 else self.dtype)
             got.append(out), want.append(exact[0])

@@ -55,3 +55,8 @@ def covering(arch):
         chosen.append(choice)
         missing -= pairs
     return chosen
+
+
+def sample(arch):
+    """One of the covering variants that is quick to simulate, and that a torch function can pick."""
+    return next(choice for choice in covering(arch) if choice["head_dim"] == 96 and not choice["cluster"])

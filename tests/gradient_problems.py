@@ -10,9 +10,9 @@ from torch.nn import functional
 from turnout import ops
 
 
-def randn(*shapes, dtype, device="cpu", seed=0):
+def randn(*shapes, dtype, device="cpu", seed=0, mean=0):
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(shape, generator=generator).to(dtype).to(device) for shape in shapes]
+    return [(torch.randn(shape, generator=generator) + mean).to(dtype).to(device) for shape in shapes]
 
 
 def gradients(function, inputs, pulls, dtype=None):
@@ -39,9 +39,9 @@ def plain_attention(q, k, v, softmax_scale=None, deterministic=False, **options)
     return exact_attention(q, k, v, scale=softmax_scale, dtype=q.dtype, **options)
 
 
-def check_attention(seq_q, seq_k, d, heads=(2, 1), dtype=torch.bfloat16, device="cpu", batch=1, **options):
+def check_attention(seq_q, seq_k, d, heads=(2, 1), dtype=torch.bfloat16, device="cpu", batch=1, mean=0, **options):
     q_shape, k_shape = (batch, seq_q, heads[0], d), (batch, seq_k, heads[1], d)
-    *inputs, pull = randn(q_shape, k_shape, k_shape, q_shape, dtype=dtype, device=device)
+    *inputs, pull = randn(q_shape, k_shape, k_shape, q_shape, dtype=dtype, device=device, mean=mean)
     return check_against(partial(ops.flash_attn_func, **options), partial(plain_attention, **options), inputs, [pull])
 
 
@@ -67,8 +67,8 @@ def check_packed(sizes, d, gap=0, dtype=torch.bfloat16, device="cpu", **options)
     check_against(ours, plain, inputs, [pull[: sum(n for n, _ in sizes)]])
 
 
-def check_rows(m, n, dtype=torch.bfloat16, residual_dtype=None, device="cpu"):
-    x, weight, bias, pull = randn((m, n), n, n, (m, n), dtype=dtype, device=device)
+def check_rows(m, n, dtype=torch.bfloat16, residual_dtype=None, device="cpu", mean=0):
+    x, weight, bias, pull = randn((m, n), n, n, (m, n), dtype=dtype, device=device, mean=mean)
     residual, more = randn((m, n), (m, n), dtype=residual_dtype or dtype, device=device, seed=1)
     check_against(ops.softmax, partial(torch.softmax, dim=-1), [x], [pull], least=4)
     check_against(ops.rms_norm, lambda x, w: functional.rms_norm(x, (n,), w, 1e-6), [x, weight], [pull], least=4)

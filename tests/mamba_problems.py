@@ -76,14 +76,14 @@ def exact_update(state, x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplu
 class Maker:
     """Random inputs like a real model's: slices of one projection, with steps of 0.01 to 0.5 after the softplus."""
 
-    def __init__(self, dtype=torch.bfloat16, device="cpu"):
-        self.dtype, self.device = dtype, device
+    def __init__(self, dtype=torch.bfloat16, device="cpu", mean=0):
+        self.dtype, self.device, self.mean = dtype, device, mean
 
     def randn(self, *shape, dtype=None):
-        return torch.randn(shape, dtype=dtype or self.dtype, device=self.device)
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.device) + self.mean
 
     def ints(self, values):
-        return torch.zeros(len(values), dtype=torch.int32, device=self.device).copy_(torch.as_tensor(values))
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def rates(self, *shape):
         return -self.randn(*shape, dtype=torch.float32).abs()

@@ -4,7 +4,8 @@ import pytest
 import torch
 from attention_variants import FEATURES
 from driver.library import library
-from driver.stand_in import stand_in
+from driver.rehearsal import rehearsal
+from driver.stand_in import afresh, stand_in
 
 from turnout.cli.compile import compile_bundle
 
@@ -26,3 +27,13 @@ def cards(bundle, monkeypatch):
     monkeypatch.setenv("TURNOUT_BUNDLE", str(bundle))
     with contextlib.ExitStack() as stack:
         yield lambda *capabilities: stack.enter_context(stand_in(capabilities, [bundle]))
+
+
+@pytest.fixture
+def rehearse(bundle, monkeypatch):
+    """`rehearse(90)` gives the driver of one card that takes plain CPU tensors."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("TURNOUT_BUNDLE", str(bundle))
+    afresh(monkeypatch)
+    with contextlib.ExitStack() as stack:
+        yield lambda capability: stack.enter_context(rehearsal(capability, [bundle]))

@@ -1,5 +1,6 @@
 """Builds a libcuda.so.1 whose functions are Python's, and loads it so that the real cuda.bindings finds it."""
 
+import contextlib
 import ctypes
 import functools
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 NAME = "libcuda.so.1"
 NO_DEVICE = 100
+BUILT = Path(__file__).with_name(NAME)  # A card kit has it ready, since its machine may have no C compiler.
 
 
 # These follow cuda.h.
@@ -40,7 +42,10 @@ SIGNATURES = {
     "cuCtxPushCurrent": [c_void_p],
     "cuCtxPopCurrent": [POINTER(c_void_p)],
     "cuMemAlloc": [POINTER(c_uint64), ctypes.c_size_t],
-    "cuMemsetD8": [c_uint64, ctypes.c_ubyte, ctypes.c_size_t],
+    "cuMemsetD8Async": [c_uint64, ctypes.c_ubyte, ctypes.c_size_t, c_void_p],
+    "cuStreamGetId": [c_void_p, POINTER(c_uint64)],
+    "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuModuleLoadData": [POINTER(c_void_p), c_void_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
@@ -64,22 +69,30 @@ class Library:
         }
         self.find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(lambda name: address(self.functions.get(name)))
         with tempfile.TemporaryDirectory() as folder:
-            source, path = Path(__file__).with_name("libcuda.c"), Path(folder, NAME)
-            subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{NAME}", "-o", path, source], check=True)
+            path = BUILT if BUILT.exists() else build(Path(folder))
             c_void_p.in_dll(ctypes.CDLL(path), "find").value = address(self.find)
 
     def forward(self, name, *arguments):
         return self.handler(name, *arguments) if self.handler else NO_DEVICE
 
 
+def build(folder):
+    source = Path(__file__).with_name("libcuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{NAME}", "-o", folder / NAME, source], check=True)
+    return folder / NAME
+
+
 def address(function):
     return ctypes.cast(function, c_void_p).value
 
 
-@functools.cache
+loaded = functools.cache(Library)  # From here on the process sees no real driver.
+
+
 def library():
-    try:
-        ctypes.CDLL(NAME)
-    except OSError:
-        return Library()
-    pytest.skip("a real driver is installed, and a process can load only one")
+    """For tests that share their process with those of a real card."""
+    if not loaded.cache_info().currsize:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(NAME)
+            pytest.skip("a real driver is installed, and a process can load only one")
+    return loaded()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import re
 import struct
 import threading
@@ -19,10 +20,12 @@ from turnout.sim.variables import Variables
 MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
 MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 8, 14
 CLUSTER_DIMENSION = 4
+RELAXED_CAPTURE = 2
 DATA_TYPES = {0: "e4m3", 3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
 
-SHARED_LIMITS = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+SHARED_LIMITS = {75: 65_536, 80: 166_912, 86: 101_376, 87: 166_912, 89: 101_376}
+SHARED_LIMITS |= {90: 232_448, 100: 232_448, 120: 101_376}
 BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
 DESCRIPTION = b"the stand-in refused"
 
@@ -44,7 +47,8 @@ class Card:
     simulator: Simulator
     memory: weakref.WeakSet = field(default_factory=weakref.WeakSet)  # torch storages: a freed one is out of bounds
 
-    def spans(self):
+    def spans(self, parameters=()):
+        """The memory that a launch with these parameters may touch."""
         return [Span("device memory", storage.data_ptr(), storage.nbytes(), True) for storage in self.memory]
 
 
@@ -52,6 +56,7 @@ class Card:
 class Stream:
     card: Card
     capture: list | None = None  # while it is capturing, the calls that a replay makes
+    number: int = field(default_factory=itertools.count(1).__next__)
 
 
 @dataclass(eq=False)
@@ -85,19 +90,21 @@ class Launch:
 class Contexts(threading.local):
     def __init__(self):
         self.stack = []
+        self.capture_mode = 0
 
 
 class Driver:
     """It cannot run a cubin, so it runs the PTX that lies beside the same bytes in one of `bundles`."""
 
-    def __init__(self, capabilities, bundles):
-        self.cards = [Card(index, Simulator(capability)) for index, capability in enumerate(capabilities)]
+    def __init__(self, capabilities, bundles, kind_of_card=Card):
+        self.cards = [kind_of_card(index, Simulator(capability)) for index, capability in enumerate(capabilities)]
         self.bundles = bundles
         self.contexts = Contexts()
         self.objects = {}
         self.initialised = False
         self.launches, self.allocations = [], []
         self.failures = {}  # function -> the status that it is to fail with
+        self.refuses_cubins = False
         self.faults = []  # exceptions, which cannot cross the C call
 
     def __call__(self, name, *arguments):
@@ -160,17 +167,30 @@ class Driver:
         context[0] = self.handle(self.current())
         self.contexts.stack.pop()
 
+    def cuStreamGetId(self, handle, number):
+        number[0] = self.stream(handle).number
+
+    def cuStreamIsCapturing(self, handle, status):
+        status[0] = self.stream(handle).capture is not None
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self.contexts.capture_mode = self.contexts.capture_mode, mode[0]
+
     def cuMemAlloc(self, address, size):
+        capturing = any(isinstance(each, Stream) and each.capture is not None for each in self.objects.values())
+        require(not capturing or self.contexts.capture_mode == RELAXED_CAPTURE, "STREAM_CAPTURE_UNSUPPORTED")
         self.allocations.append(memory := torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage())
         self.current().memory.add(memory)
         address[0] = memory.data_ptr()
 
-    def cuMemsetD8(self, address, value, size):
+    def cuMemsetD8Async(self, address, value, size, stream):
+        assert self.stream(stream).capture is None, "a graph would zero it, and the stream would not"
         ctypes.memset(address, value, size)
 
     def cuModuleLoadData(self, handle, image):
         card = self.current()
         if ctypes.string_at(image, 4) == b"\x7fELF":
+            require(not self.refuses_cubins, "NO_BINARY_FOR_GPU")
             module = Module(card, "cubin", self.ptx_of(_read_elf(image)))
         else:
             module = Module(card, "ptx", ctypes.string_at(image).decode())
@@ -181,7 +201,8 @@ class Driver:
 
     def ptx_of(self, cubin):
         paths = (path for folder in self.bundles for path in folder.glob("*.cubin"))
-        return next(path for path in paths if path.read_bytes() == cubin).with_suffix(".ptx").read_text()
+        alike = (path for path in paths if path.stat().st_size == len(cubin))
+        return next(path for path in alike if path.read_bytes() == cubin).with_suffix(".ptx").read_text()
 
     def cuModuleGetFunction(self, handle, module, symbol):
         function = Function(self.objects[module], symbol.decode())
@@ -225,7 +246,7 @@ class Driver:
         self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, values))
 
         def run():
-            kernel.launch(grid, packed, 0, card.spans())
+            kernel.launch(grid, packed, 0, card.spans(values))
 
         if stream.capture is None:
             run()

@@ -1,16 +1,25 @@
-"""A machine with cards, where there is none: the real runtime and cuda.bindings, on a model of the driver."""
+"""Several cards, for tests of where the runtime puts its work: the real cuda.bindings, on a model of the driver.
+
+Host tensors are labelled with a card, so no call of them is replayed. GPU tests and benchmarks use `rehearsal.py`.
+"""
 
 import contextlib
 import functools
 
 import pytest
+from driver.labelled_tensors import LabelledTensors
 from driver.library import library
 from driver.model import Driver
-from driver.torch_cuda import TorchCuda
 
 from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
 from turnout.runtime import cuda
+
+
+def afresh(patch):
+    """Has the kernels in the tests' bundle forget the devices that they were loaded on, for as long as a patch."""
+    for kernel in (gemm, attention):
+        patch.setattr(kernel, "_dispatcher", type(kernel)._dispatcher.func(kernel))
 
 
 @contextlib.contextmanager
@@ -20,9 +29,8 @@ def stand_in(capabilities, bundles):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library(), "handler", driver)
         patch.setattr(cuda, "card", functools.cache(cuda.Card))
-        for kernel in (gemm, attention):
-            patch.setattr(kernel, "_dispatcher", type(kernel)._dispatcher.func(kernel))
-        TorchCuda(driver).install(patch)
+        afresh(patch)
+        LabelledTensors(driver).install(patch)
         yield driver
     if driver.faults:
         raise driver.faults[0]

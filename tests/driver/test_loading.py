@@ -38,6 +38,19 @@ def test_a_card_gets_the_image_that_it_can_load(cards, monkeypatch, capability, 
     assert [(launch.module.kind, launch.module.target) for launch in driver.launches] == [(kind, target)]
 
 
+def test_a_cubin_that_the_driver_refuses_gives_way_to_its_ptx(cards):
+    driver = cards(87)
+    driver.refuses_cubins = True
+    check_matmul()
+    assert [(launch.module.kind, launch.module.target) for launch in driver.launches] == [("ptx", "sm_80")]
+
+
+def test_if_the_ptx_is_refused_too_both_reasons_are_given(cards):
+    cards(90).failures["cuModuleLoadData"] = "INVALID_IMAGE"
+    with pytest.raises(tn.Error, match=r"with its PTX, .*INVALID_IMAGE.* Before that, with its cubin, .*INVALID_IMAGE"):
+        check_matmul()
+
+
 def test_a_newer_card_compiles_the_sm86_ptx(cards):
     driver = cards(120)
     places._warn_of_newer_card.cache_clear()

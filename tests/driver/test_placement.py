@@ -7,10 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+from driver import model
 from driver.calls import attend, attention_inputs, check_attention, check_matmul, randn
 from oracles import assert_attention
 
 import turnout as tn
+from turnout.runtime import cuda
 from turnout.runtime.bundle import Bundle
 
 
@@ -65,19 +67,44 @@ def test_a_thread_with_no_context_can_launch_and_is_left_with_none(cards):
         assert pool.submit(work).result() == []
 
 
-def test_only_the_default_stream_keeps_its_tile_counter(cards, counters):
+def test_each_stream_keeps_a_tile_counter_of_its_own(cards, counters):
     driver = cards(90)
-    inputs, side = attention_inputs(), torch.cuda.Stream()
+    inputs, streams = attention_inputs(), [torch.cuda.Stream(), torch.cuda.Stream()]
     results = []
     for _ in range(2):
         results.append(attend(*inputs))
-        with torch.cuda.stream(side):
-            results.append(attend(*inputs))
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                results.append(attend(*inputs))
     for result in results:
         assert_attention(*result, *inputs, causal=True)
-    on_default, on_side, again, on_side_again = counters(driver)
-    assert again == on_default not in (on_side, on_side_again) and is_zero(on_default)
-    assert not any(span.size == 48 and span.address != on_default - 32 for span in driver.cards[0].spans())
+    first, second = counters(driver)[:3], counters(driver)[3:]
+    assert first == second and len(set(first)) == 3 and all(map(is_zero, first))
+
+
+def test_a_new_stream_with_an_old_handle_gets_a_new_counter(cards, counters):
+    driver = cards(90)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        check_attention()
+        driver.objects[side.cuda_stream] = model.Stream(driver.cards[0])
+        check_attention()
+    assert len(set(counters(driver))) == 2
+
+
+def test_streams_past_a_limit_keep_no_memory(cards, monkeypatch):
+    driver = cards(90)
+    monkeypatch.setattr(cuda, "KEPT_WORKSPACES", 1)
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            check_attention()
+    assert len(driver.allocations) == 1
+
+
+def test_a_stream_gets_its_counter_while_another_is_being_captured(cards):
+    driver = cards(90)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), torch.cuda.stream(torch.cuda.Stream()):
+        check_attention()
+    assert driver.contexts.capture_mode == 0
 
 
 def test_graphs_replay_on_new_values_and_share_no_counter_with_the_stream_that_captured_them(cards, counters):

@@ -65,11 +65,9 @@ def test_a_build_drops_what_spills_does_not_fit_or_changes_the_meaning(built):
 
 def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path, monkeypatch):
     folder, file = built[0], tmp_path / "tuning.json"
-    monkeypatch.setattr(timing, "PAUSE_S", 0)
-    monkeypatch.setattr(timing, "FLUSH_BYTES", 64)
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "empty"))
     with stand_in([90], [folder / "bundle"]) as driver, without_compiler():
-        monkeypatch.setattr(timing, "_milliseconds", lambda run, flush: run() or driver.launches[-1].blocks ** 0.5)
+        monkeypatch.setattr(timing, "_milliseconds", lambda run, *_: run() or driver.launches[-1].blocks ** 0.5)
         status, out, err = command("tune run {} {} -o {} -- 64 32", folder / "bundle", folder / "mine.py", file)
         assert status == 0 and "tile=32x64: 2.000, chosen\n    tile=16x64: 1.414\n    its own: 1.000" in out, err
         assert file.read_text() == FORMAT_1

@@ -1,15 +1,14 @@
-"""As much of torch.cuda as Turnout, its GPU tests and its benchmark use, over the driver's model."""
+"""What torch.cuda shows of the driver and the card's clock: streams, events, graphs and the card's properties."""
 
 import contextlib
-import functools
 import threading
 from types import SimpleNamespace
 
 import torch
 from driver import model
 
-FACTORIES = ("arange", "empty", "ones", "randn", "zeros")
 LAUNCH_MS, EVENT_MS = 9.0, 1.0  # The clock counts calls. Nothing here measures time.
+MEMORY_BYTES = 80 << 30
 
 
 class CurrentStreams(threading.local):
@@ -23,63 +22,26 @@ class TorchCuda:
     def __init__(self, driver):
         self.driver = driver
         self.streams = CurrentStreams()
-        self.types = [self.tensor_type(card) for card in driver.cards]
-        self.pool = None  # keeps what is allocated during a capture
         self.events = 0
 
     def install(self, patch):
         self.driver.contexts.stack.append(self.driver.cards[0])  # as after torch's first use of a card
-        for name in FACTORIES:
-            patch.setattr(torch, name, functools.partial(self.make, name, getattr(torch, name)))
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", self.raw_stream, raising=False)
         replacements = {
-            "is_available": lambda: True,
-            "is_initialized": lambda: True,
-            "device_count": lambda: len(self.driver.cards),
-            "current_device": lambda: self.driver.current().index,
             "get_device_properties": self.properties,
+            "mem_get_info": lambda: (MEMORY_BYTES, MEMORY_BYTES),
             "synchronize": lambda device=None: None,
             "_sleep": lambda cycles: None,
-            "Stream": self.new_stream,
+            "Stream": self.stream_type(),
             "stream": self.using,
-            "Event": self.new_event,
+            "Event": self.event_type(),
             "CUDAGraph": Graph,
             "graph": self.capturing,
         }
         for name, replacement in replacements.items():
             patch.setattr(torch.cuda, name, replacement)
 
-    def tensor_type(self, card):
-        class OnCard(torch.Tensor):
-            """Host memory that says it is on the card, as does whatever is computed from it."""
-
-            device = torch.device("cuda", card.index)
-
-            @classmethod
-            def __torch_function__(cls, function, types, args=(), kwargs=None):
-                result = super().__torch_function__(function, types, args, kwargs)
-                return self.allocated(card, result) if isinstance(result, cls) else result
-
-        return OnCard
-
-    def allocated(self, card, tensor):
-        card.memory.add(tensor.untyped_storage())
-        if self.pool is not None:
-            self.pool.append(tensor)
-        return tensor
-
-    def make(self, name, factory, *args, device=None, **keywords):
-        if device is None or torch.device(device).type != "cuda":
-            return factory(*args, device=device, **keywords)
-        index = torch.device(device).index or 0
-        tensor = self.allocated(self.driver.cards[index], factory(*args, **keywords).as_subclass(self.types[index]))
-        stream = self.driver.objects.get(self.raw_stream(index))
-        if name == "zeros" and stream and stream.capture is not None:
-            stream.capture.append(tensor.fill_(1).zero_)
-        return tensor
-
     def properties(self, device=0):
-        simulator = self.driver.cards[getattr(device, "index", device)].simulator
+        simulator = self.driver.cards[getattr(device, "index", device) or 0].simulator
         major, minor = divmod(simulator.capability, 10)
         name = "a stand-in, whose times are made up"
         return SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=simulator.multiprocessors)
@@ -87,8 +49,30 @@ class TorchCuda:
     def raw_stream(self, index):
         return self.streams.handles.get(index, 0)
 
-    def new_stream(self, device=0):
-        return SimpleNamespace(cuda_stream=self.driver.handle(model.Stream(self.driver.cards[device])))
+    def stream_type(self):
+        driver = self.driver
+
+        class Stream:
+            def __init__(self, device=0):
+                self.cuda_stream = driver.handle(model.Stream(driver.cards[device]))
+
+        return Stream
+
+    def event_type(self):
+        clock = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                self.time = None
+
+            def record(self):
+                clock.events += 1
+                self.time = LAUNCH_MS * len(clock.driver.launches) + EVENT_MS * clock.events
+
+            def elapsed_time(self, later):
+                return later.time - self.time
+
+        return Event
 
     @contextlib.contextmanager
     def using(self, stream):
@@ -102,27 +86,29 @@ class TorchCuda:
 
     @contextlib.contextmanager
     def capturing(self, graph, stream=None):
-        stream = stream or self.new_stream()
+        stream = stream or torch.cuda.Stream()
         captured = self.driver.objects[stream.cuda_stream]
-        captured.capture, self.pool = graph.nodes, graph.pool
+        captured.capture = graph.nodes
+        torch._C._push_on_torch_dispatch_stack(graph)
         try:
             with self.using(stream):
                 yield
         finally:
-            captured.capture = self.pool = None
-
-    def new_event(self, enable_timing):
-        def record():
-            self.events += 1
-            event.time = LAUNCH_MS * len(self.driver.launches) + EVENT_MS * self.events
-
-        event = SimpleNamespace(record=record, elapsed_time=lambda later: later.time - event.time)
-        return event
+            torch._C._pop_torch_dispatch_stack(None)
+            captured.capture = None
 
 
 class Graph:
     def __init__(self):
-        self.nodes, self.pool = [], []
+        self.nodes = []
+        self.pool = []  # keeps what was allocated during the capture
+
+    def __torch_dispatch__(self, operation, types, args=(), keywords=None):
+        result = operation(*args, **keywords or {})
+        self.pool.append(result)
+        if operation is torch.ops.aten.zeros.default:  # As on a card, they are zeros only from the first replay on.
+            self.nodes.append(result.fill_(1).zero_)
+        return result
 
     def replay(self):
         for node in self.nodes:

@@ -1,45 +1,41 @@
-"""These tests run on every branch that the card can. benchmarks/README.md has the commands.
+"""These tests run on every branch that the card can. The card kit runs them where nothing is installed.
 
-With TURNOUT_TEST_STAND_IN=90,90 they run at small sizes on simulated cards of those capabilities instead.
+With TURNOUT_TEST_REHEARSAL=90 they run from TURNOUT_BUNDLE at small sizes, on a simulated card of that capability.
 """
 
-import os
 import zlib
 from pathlib import Path
 
 import pytest
 import torch
-from driver.stand_in import stand_in
-from runtime_tests.support import without_compiler
+from driver.rehearsal import rehearsal
+from gpu.inputs import REHEARSED
 
-STAND_IN = [int(text) for text in os.environ.get("TURNOUT_TEST_STAND_IN", "").split(",") if text]
+from turnout.runtime import cuda
+from turnout.runtime.places import runnable_branches
+from turnout.runtime.settings import bundle_folders
 
-# The sm80 branch needs 163 KB of shared memory, and PTX loads on later cards only.
-BRANCHES = {80: ["sm80"], 87: ["sm80", "sm86"], 90: ["sm90", "sm80", "sm86"], 100: ["sm80", "sm86"]}
 
-
-@pytest.fixture
+@pytest.fixture(scope="session")
 def card():
-    if STAND_IN:
-        bundles = [Path(folder) for folder in os.environ["TURNOUT_BUNDLE"].split(os.pathsep)]
-        with stand_in(STAND_IN, bundles), without_compiler():
-            yield torch.cuda.get_device_properties(0)
+    if REHEARSED:
+        with rehearsal(REHEARSED, list(map(Path, bundle_folders()))):
+            yield cuda.card(0)
     elif torch.cuda.is_available():
-        yield torch.cuda.get_device_properties(0)
-        torch.cuda.synchronize()  # A kernel's fault then shows in the test that launched it.
+        yield cuda.card(0)
     else:
         pytest.skip("there is no NVIDIA card")
 
 
 @pytest.fixture(params=["sm90", "sm80", "sm86"], autouse=True)
 def branch(request, card, monkeypatch):
-    capability = 10 * card.major + card.minor
-    if request.param not in BRANCHES.get(capability, ["sm86"] if capability >= 86 else []):
-        pytest.skip(f"{card.name} cannot run the {request.param} branch")
+    if request.param not in map(str, runnable_branches(card.capability, card.shared_limit)):
+        pytest.skip(f"this card cannot run the {request.param} branch")
     monkeypatch.setenv("TURNOUT_ARCH", request.param)
     # Outputs reuse freed memory. With inputs of its own, no test can pass on what another left there.
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
-    return request.param
+    yield request.param
+    torch.cuda.synchronize()  # A kernel's fault then shows in the test that launched it.
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["f16", "bf16"])
@@ -50,4 +46,4 @@ def dtype(request):
 @pytest.fixture
 def size():
     """Chooses between a card's size and the simulator's."""
-    return lambda real, small: small if STAND_IN else real
+    return lambda real, small: small if REHEARSED else real

@@ -1,10 +1,19 @@
 """Random tensors on a card."""
 
+import os
+
 import torch
 
+REHEARSED = int(os.environ.get("TURNOUT_TEST_REHEARSAL") or 0)  # the capability of the card that is stood in for
+DEVICE = "cpu" if REHEARSED else "cuda:0"
 
-def randn(*shape, dtype=torch.bfloat16, device="cuda:0"):
+
+def randn(*shape, dtype=torch.bfloat16, device=DEVICE):
     return torch.randn(shape, dtype=dtype, device=device)
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
 
 
 def attention_inputs(batch, seq_q, seq_k, heads, kv_heads, d, **where):

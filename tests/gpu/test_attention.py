@@ -30,7 +30,7 @@ def test_every_variant(dtype, d, causal, size):
     for shape in size(RAGGED, [(1, 1, 1, 1, 1)]):
         check(*attention_inputs(*shape, d, dtype=dtype), causal)
     inputs = attention_inputs(*size((3, 1500, 1400, 20, 4), (1, 40, 33, 3, 1)), d, dtype=dtype)
-    first, *later = [attend(*inputs, causal) for _ in range(size(10, 2))]
+    first, *later = [attend(*inputs, causal) for _ in range(size(10, 3))]
     assert_attention(*first, *inputs, causal)
     assert all(torch.equal(got, want) for result in later for got, want in zip(result, first))
 
@@ -53,6 +53,7 @@ def test_more_heads_than_a_grid_has_rows(size):
     check(*attention_inputs(1, 3, 3, heads, heads, 64), False)
 
 
+@pytest.mark.quick
 def test_views_are_read_only_within_their_edges():
     q = randn(2, 2, 50, 40).transpose(1, 2)
     cache = randn(2, 160, 2, 1, 64).fill_(math.nan)
@@ -64,6 +65,7 @@ def test_keys_shared_across_a_batch_by_a_stride_of_zero():
     check(q, k[:1].expand_as(k), v[:1].expand_as(v), True)
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits():
     q, k, v = attention_inputs(2, 50, 140, 1, 1, 64)
     assert_attention(*attend(spread(q, 0), spread(k, 1), v, True), q, k, v, True)

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from attention_problems import Problem, bits, ints
-from attention_variants import covering
-from gpu.inputs import randn
+from attention_problems import Problem, bits
+from attention_variants import covering, name_of, sample
+from gpu.inputs import DEVICE, ints, randn
 from oracles import assert_attention, exact_attention, relative_error
 
 import turnout as tn
@@ -11,35 +11,41 @@ from turnout import ops
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("number", range(max(len(covering(arch)) for arch in tn.Arch)))
-def test_every_pair_of_axis_values(branch, number, size):
-    choices = covering(tn.Arch[branch])
-    if number >= len(choices):
-        pytest.skip(f"{branch} needs only {len(choices)} variants")
+PAIRS = [
+    pytest.param(
+        str(arch), choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.quick] * (choice is sample(arch))
+    )
+    for arch in tn.Arch
+    for choice in covering(arch)
+]
+
+
+@pytest.mark.parametrize(("branch", "choice"), PAIRS, indirect=["branch"])
+def test_every_pair_of_axis_values(choice, size):
+    """A torch function is run in full twice, the second time while it is watched, and from then on it is replayed."""
     for seed, scale in size([(0, 1), (1, 1), (2, 7)], [(0, 1)]):
-        runs = [Problem(choices[number], seed, "cuda", scale).check() for _ in range(size(3, 1))]
-        assert all(torch.equal(bits(got), bits(want)) for run in runs for got, want in zip(run, runs[0]))
+        first = Problem(choice, seed, DEVICE, scale).check()
+        for _ in range(3):
+            again, _ = Problem(choice, seed, DEVICE, scale).run()
+            assert all(torch.equal(bits(got), bits(want)) for got, want in zip(again, first, strict=True))
 
 
 def test_automatic_splits_as_a_paged_cache_grows(size):
-    keys, values, table = randn(1, 600, 1, 128), randn(1, 600, 1, 128), on_card([2, 0, 1])[None]
+    keys, values, table = randn(1, 600, 1, 128), randn(1, 600, 1, 128), ints([2, 0, 1])[None]
     caches = [randn(3, 256, 1, 128).fill_(torch.nan) for _ in "kv"]
-    for step in range(size(600, 2)):
+    for step in range(size(600, 4)):
         randn(1 << 18).fill_(torch.nan)  # The allocator hands this memory to the parts.
         q, new = randn(1, 1, 4, 128), (keys[:, step, None], values[:, step, None])
-        out = ops.flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=on_card([step]), page_table=table)
+        out = ops.flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=ints([step]), page_table=table)
         assert relative_error(out, exact_attention(q, keys[:, : step + 1], values[:, : step + 1])[0]) < 4e-3
 
 
+@pytest.mark.large
 def test_more_sequences_than_a_grid_has_rows(size):
     count = size(80000, 5)
     q, k, v = (randn(count, 16, 1, 128) for _ in "qkv")
-    starts = on_card(range(0, 16 * count + 1, 16))
+    starts = ints(range(0, 16 * count + 1, 16))
     out, lse = ops.flash_attn_varlen_func(
         *(x.flatten(0, 1) for x in (q, k, v)), starts, starts, 16, 16, return_attn_probs=True
     )
     assert_attention(out.view_as(q), lse.view(count, 1, 16), q, k, v)
-
-
-def on_card(values):
-    return torch.zeros(len(values), dtype=torch.int32, device="cuda").copy_(ints(values))

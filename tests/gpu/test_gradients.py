@@ -1,31 +1,26 @@
 import pytest
 import torch
+from gpu.inputs import DEVICE
 from gradient_problems import check_attention, check_packed, check_rows
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def device(size):
-    """Autograd drops what marks a tensor as the stand-in's."""
-    return size("cuda", "cpu")
-
-
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("d", [64, 128, 256])
-def test_attention(d, causal, size, device):
-    check_attention(*size((1100, 1300), (20, 30)), d, size((16, 4), (2, 1)), device=device, causal=causal)
+def test_attention(d, causal, size):
+    check_attention(*size((1100, 1300), (20, 30)), d, size((16, 4), (2, 1)), device=DEVICE, causal=causal)
 
 
-def test_a_deterministic_pass_gives_the_same_bits_twice(size, device):
-    options = {"device": device, "causal": True, "deterministic": True}
+def test_a_deterministic_pass_gives_the_same_bits_twice(size):
+    options = {"device": DEVICE, "causal": True, "deterministic": True}
     first, second = (check_attention(*size((1100, 1300), (20, 30)), 128, **options) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
 
-def test_packed_sequences(size, device):
-    check_packed([size((1400, 1350), (14, 13)), (0, 9), (5, 0), (20, 7)], 128, gap=3, device=device, causal=True)
+def test_packed_sequences(size):
+    check_packed([size((1400, 1350), (14, 13)), (0, 9), (5, 0), (20, 7)], 128, gap=3, device=DEVICE, causal=True)
 
 
-def test_softmax_and_the_norms(size, device):
-    check_rows(size(5000, 3), 4096, device=device)
+def test_softmax_and_the_norms(size):
+    check_rows(size(5000, 3), 4096, device=DEVICE)

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from gpu.inputs import DEVICE
 from mamba_problems import Maker, check_chunk_scan, check_selective_scan, check_update
 
 from turnout import ops
 
 pytestmark = pytest.mark.gpu
-make = Maker(device="cuda")
+make = Maker(device=DEVICE)
 
 
 @pytest.mark.parametrize("n", [64, 128, 256])

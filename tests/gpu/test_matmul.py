@@ -34,7 +34,7 @@ def test_ragged_tiles_and_trip_counts_up_to_past_the_pipelines_depth(dtype, orde
 @orders
 def test_many_tiles_to_a_block_give_the_same_bits_every_time(dtype, order, size):
     a, b = operands(*size((4104, 4360, 1064), (520, 24, 40)), dtype, order)
-    first, *later = [ops.matmul(a, b) for _ in range(size(20, 2))]
+    first, *later = [ops.matmul(a, b) for _ in range(size(20, 3))]
     assert_product(first, a, b)
     assert all(torch.equal(c, first) for c in later)
 
@@ -46,8 +46,10 @@ def test_few_rows(m, n, size):
     assert_product(ops.matmul(a, b), a, b)
 
 
-def test_a_long_sum(dtype, size):
-    a, b = operands(*size((512, 1024, 14336), (8, 8, 1024)), dtype)
+@pytest.mark.parametrize("mean", [0, 1])
+def test_a_long_sum(dtype, mean, size):
+    """With a mean, a cut toward zero in the tensor cores would add up."""
+    a, b = (x + mean for x in operands(*size((512, 1024, 14336), (8, 8, 1024)), dtype))
     assert_product(ops.matmul(a, b), a, b)
 
 
@@ -57,12 +59,14 @@ def test_odd_sizes(shape):
     assert_product(ops.matmul(a, b), a, b)
 
 
+@pytest.mark.quick
 def test_no_terms_give_zeros():
     c = randn(136, 264)
     gemm(randn(136, 0), randn(264, 0), c)
     assert not c.any()
 
 
+@pytest.mark.quick
 def test_views_are_read_and_written_only_within_their_edges():
     frames = [randn(176, 176).fill_(math.nan) for _ in "abc"]
     a, b, c = (frame[3 : 3 + rows, 8 : 8 + n] for frame, (rows, n) in zip(frames, [(130, 72), (40, 72), (130, 40)]))
@@ -71,6 +75,7 @@ def test_views_are_read_and_written_only_within_their_edges():
     assert frames[2].isnan().sum() == frames[2].numel() - c.numel()
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits():
     a, b = operands(130, 24, 72)
     c = spread(randn(130, 24), 0)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gpu.inputs import attention_inputs, randn
+from gpu.inputs import DEVICE, attention_inputs, randn
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
 
 import turnout as tn
@@ -13,7 +13,7 @@ from turnout import ops
 from turnout._kernel import definition_of
 from turnout.kernels.gemm import gemm, schedule
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.quick]
 DELAY = 100_000_000  # cycles: long enough for the host to queue all that follows
 
 
@@ -42,7 +42,7 @@ class Attention:
 
 @pytest.fixture(params=[Matmul, Attention], ids=["matmul", "attention"])
 def make_job(request, size):
-    def make(device="cuda:0"):
+    def make(device=DEVICE):
         job = request.param(size, device)
         job.run()  # Loading a module waits for the card, which would hide a launch on the wrong stream.
         refill(job)
@@ -71,7 +71,7 @@ def test_a_launch_waits_its_turn_on_a_side_stream(make_job):
 def test_streams_run_at_once(make_job, size):
     jobs = [(make_job(), torch.cuda.Stream()) for _ in range(3)]
     results = []
-    for turn in range(size(8, 1)):
+    for turn in range(size(8, 2)):
         for job, stream in jobs:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(DELAY * (turn == 0))

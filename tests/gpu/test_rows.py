@@ -1,4 +1,5 @@
 import pytest
+from gpu.inputs import DEVICE
 from row_problems import DTYPES, ON_CARDS, check_all
 
 pytestmark = pytest.mark.gpu
@@ -6,4 +7,4 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(("branch", "width", "odd", "kind"), ON_CARDS, indirect=["branch"])
 def test_softmax_and_the_norms_over_many_waves_of_blocks(width, odd, kind, size):
-    check_all(size((1 << 24) // width + 3, 2), width - odd, DTYPES[kind], "cuda", residual=True)
+    check_all(size((1 << 24) // width + 3, 2), width - odd, DTYPES[kind], DEVICE, residual=True)

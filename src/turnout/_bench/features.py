@@ -11,28 +11,25 @@ import torch
 
 import turnout as tn
 from turnout import ops
-from turnout._bench import problems
-from turnout._bench.problems import Attention, Contender, Problem, copy_of_memory, on_branch, randn, torch_backends
+from turnout._bench.contenders import Contender, copy_of_memory, on_branch, torch_backends
+from turnout._bench.problems import PAST_CACHES, Attention, Entry
+from turnout._bench.scale import Scale
 
 FP8 = torch.float8_e4m3fn
-LENGTH, BLOCK = 8192, 128
+BLOCK = 128
 SHARES = (3, 9, 5, 14, 7, 2, 13, 11)  # of the tokens, for sequences of unequal length
-BATCHES, CACHE_LENGTHS, PAGES = (1, 8, 64), (4096, 32768, 131072), (0, 16, 256)
-QUERY_HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
+PAGES = (0, 16, 256)
+GROUP, HEAD_SIZE = 4, 128  # in decoding: the query heads that share a KV head, and their size
 
 
-def _ints(values: Any) -> torch.Tensor:
-    return torch.zeros(len(values), dtype=torch.int32, device="cuda").copy_(torch.as_tensor(values))
-
-
-def _in_pages(k: torch.Tensor, v: torch.Tensor, page: int) -> dict[str, Any]:
+def _in_pages(k: torch.Tensor, v: torch.Tensor, page: int, scale: Scale) -> dict[str, Any]:
     """The same memory, with each sequence's pages shuffled. With no mask, the order of keys changes nothing."""
     batch, length = k.shape[:2]
     if not page:
         return {"k_cache": k, "v_cache": v}
     table = torch.cat([b * (length // page) + torch.randperm(length // page) for b in range(batch)])
     k, v = (x.view(-1, page, *x.shape[2:]) for x in (k, v))
-    return {"k_cache": k, "v_cache": v, "page_table": _ints(table).view(batch, -1)}
+    return {"k_cache": k, "v_cache": v, "page_table": scale.ints(table).view(batch, -1)}
 
 
 def _exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: Any = None, cap: float = 0) -> torch.Tensor:
@@ -49,12 +46,10 @@ def _exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: Any = None, 
 class Feature:
     """One axis on, at the plain benchmark's size. Its work is that of the blocks which its mask leaves."""
 
-    kernel = "axes"
-
-    def __init__(self, name: str, target: float = 0, d: int = 128, how: str = "", **options: Any) -> None:
-        self.title, self.target, self.how, self.options = f"d={d} {name}", target, how, options
+    def __init__(self, scale: Scale, target: float, d: int, how: str, **options: Any) -> None:
+        self.scale, self.target, self.how, self.options = scale, target, how, options
         self.outputs: list[torch.Tensor] = []
-        self.plain = plain = Attention(d, False, LENGTH // 4 if how == "varlen" else LENGTH)
+        self.plain = plain = Attention(d, False, scale.feature_length // (4 if how == "varlen" else 1), scale)
         self.q, self.k, self.v = plain.q, plain.k, plain.v
         if options.get("pack_gqa"):
             self.k, self.v = (x[:, :, : max(x.shape[2] // 4, 1)] for x in (self.k, self.v))
@@ -72,7 +67,7 @@ class Feature:
         self.work = 4.0 * blocks * BLOCK**2 * heads * d
 
     def seen(self, length: int) -> torch.Tensor:
-        seen = torch.ones((length, length), dtype=torch.bool, device="cuda")
+        seen = torch.ones((length, length), dtype=torch.bool, device=self.q.device)
         if "window_size" in self.options:
             return seen.tril(self.options["window_size"][1]).triu(-self.options["window_size"][0])
         chunks: torch.Tensor = seen[0].cumsum(0).sub(1) // self.options.get("attention_chunk", length)
@@ -89,20 +84,21 @@ class Feature:
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         q, k, v, plain, options = self.q, self.k, self.v, self.plain, dict(self.options)
         if self.how == "varlen":
-            starts = _ints(self.starts)
+            starts = self.scale.ints(self.starts)
             packed: Any = [*(x.flatten(0, 1) for x in (q, k, v)), starts, starts, None, None]
             return on_branch(branch, partial(ops.flash_attn_varlen_func, *packed))
         if self.how == "cluster":
             self.outputs = [plain.out]
             return on_branch(
-                branch, partial(kernels["attention"], q, k, v, plain.out, plain.lse, plain.scale, cluster=True)
+                branch, partial(kernels["attention"], q, k, v, plain.out, plain.lse, plain.softmax_scale, cluster=True)
             )
         if self.how == "append":  # The tables turn by no angle, which takes as long as any other.
-            cos = torch.ones((q.shape[1], q.shape[3] // 2), dtype=q.dtype, device="cuda")
-            options = {"k": k, "v": v, "rotary_cos": cos, "rotary_sin": cos * 0, "cache_seqlens": _ints([0] * len(q))}
+            cos = torch.ones((q.shape[1], q.shape[3] // 2), dtype=q.dtype, device=q.device)
+            empty = self.scale.ints([0] * len(q))
+            options = {"k": k, "v": v, "rotary_cos": cos, "rotary_sin": cos * 0, "cache_seqlens": empty}
             return on_branch(branch, partial(ops.flash_attn_with_kvcache, q, k * 0, v * 0, num_splits=1, **options))
         if self.how == "paged":
-            cache = _in_pages(k, v, options["page"])
+            cache = _in_pages(k, v, options["page"], self.scale)
             return on_branch(branch, partial(ops.flash_attn_with_kvcache, q, num_splits=1, **cache))
         return on_branch(branch, partial(ops.flash_attn_func, q, k, v, **options))
 
@@ -114,45 +110,50 @@ class Feature:
 class Decoding:
     """One query for each sequence, over a full cache, with `num_splits=0`."""
 
-    kernel = "decoding"
-
-    def __init__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, page: int) -> None:
-        self.q, self.k, self.v, self.page = q, k, v, page
-        self.title = f"{len(q)}x{k.shape[1]}" + f" pages of {page}" * bool(page)
-        self.work = 1000.0 * (k.nbytes + v.nbytes)
+    def __init__(self, batch: int, length: int, page: int, scale: Scale) -> None:
+        self.scale, self.page = scale, page
+        self.q = scale.randn(batch, 1, GROUP * scale.kv_heads, HEAD_SIZE)
+        self.k, self.v = scale.randn(2, batch, length, scale.kv_heads, HEAD_SIZE)
+        self.work = 1000.0 * (self.k.nbytes + self.v.nbytes)
         self.outputs: list[torch.Tensor] = []
 
     def exact(self) -> list[torch.Tensor]:
         return [torch.stack(list(map(_exact, self.q, self.k, self.v)))]
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        cache = _in_pages(self.k, self.v, self.page)
-        cache["cache_seqlens"] = _ints([self.k.shape[1]] * len(self.q))
+        cache = _in_pages(self.k, self.v, self.page, self.scale)
+        cache["cache_seqlens"] = self.scale.ints([self.k.shape[1]] * len(self.q))
         return on_branch(branch, partial(ops.flash_attn_with_kvcache, self.q, **cache))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
-        copy = copy_of_memory(0.95 if self.k.nbytes + self.v.nbytes > problems.PAST_CACHES else 0)
+        copy = copy_of_memory(self.scale, 0.95 if self.k.nbytes + self.v.nbytes > PAST_CACHES else 0)
         return [dataclasses.replace(peer, rivals=("sm90",)) for peer in (copy, *torch_backends(self.q, self.k, self.v))]
 
 
-def features(quick: bool) -> Iterator[Problem]:
-    yield Feature("softcap", 0.85, softcap=30.0)
+def features(scale: Scale, quick: bool) -> Iterator[Entry]:
+    def entry(name: str, target: float = 0, d: int = 128, how: str = "", **options: Any) -> Entry:
+        return Entry(f"d={d} {name}", partial(Feature, scale, target, d, how, **options))
+
+    yield entry("softcap", 0.85, softcap=30.0)
     if quick:
         return
-    yield Feature("window", 0.85, window_size=(LENGTH // 2, 0))
-    yield Feature("chunks", 0.85, attention_chunk=LENGTH // 2)
-    yield Feature("varlen", 0.85, how="varlen")
-    for d in problems.HEAD_SIZES[1:]:
-        yield Feature("FP8", 1.5, d, how="fp8")
-        yield Feature("FP8, v_colmajor", 1.5, d, how="fp8 columns")
-    yield from (Feature(f"pages of {page}", how="paged", page=page) for page in PAGES[1:])
-    yield Feature("append_kv", how="append")
-    yield Feature("2 splits", num_splits=2)
-    yield Feature("pack_gqa", pack_gqa=True)
-    yield Feature("cluster", how="cluster")
+    yield entry("window", 0.85, window_size=(scale.feature_length // 2, 0))
+    yield entry("chunks", 0.85, attention_chunk=scale.feature_length // 2)
+    yield entry("varlen", 0.85, how="varlen")
+    for d in (128, 256):
+        yield entry("FP8", 1.5, d, how="fp8")
+        yield entry("FP8, v_colmajor", 1.5, d, how="fp8 columns")
+    for page in PAGES[1:]:
+        yield entry(f"pages of {page}", how="paged", page=page)
+    yield entry("append_kv", how="append")
+    yield entry("2 splits", num_splits=2)
+    yield entry("pack_gqa", pack_gqa=True)
+    yield entry("cluster", how="cluster")
 
 
-def decodings(quick: bool) -> Iterator[Problem]:
-    for batch, length in [(8, 32768)] if quick else itertools.product(BATCHES, CACHE_LENGTHS):
-        q, (k, v) = randn(batch, 1, QUERY_HEADS, HEAD_SIZE), randn(2, batch, length, KV_HEADS, HEAD_SIZE)
-        yield from (Decoding(q, k, v, page) for page in PAGES)
+def decodings(scale: Scale, quick: bool) -> Iterator[Entry]:
+    batches, lengths = (sizes[1:2] if quick else sizes for sizes in (scale.batches, scale.cache_lengths))
+    for batch, length, page in itertools.product(batches, lengths, PAGES):
+        yield Entry(
+            f"{batch}x{length}" + f" pages of {page}" * bool(page), partial(Decoding, batch, length, page, scale)
+        )

@@ -1,35 +1,27 @@
 """The method: check each contender against float64, then time those that pass in interleaved rounds."""
 
 import math
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
 
-from turnout._bench.problems import Contender, Problem
-from turnout._bench.timing import in_turns
+from turnout._bench.contenders import Contender
+from turnout._bench.problems import Problem
+from turnout._bench.report import Result
+from turnout._bench.timing import Method, in_turns
+from turnout.dsl.errors import VariantError
 
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float32: 1e-4}  # on |got - exact| / |exact|, unless a problem has its own
 
 
-@dataclass
-class Result:
-    rivals: tuple[str, ...]
-    fault: str | None = None  # why it was not timed
-    rounds: list[float] = field(default_factory=list)  # TFLOP/s, or GB/s
-    target: float = 0.97
-
-    @property
-    def speed(self) -> float | None:
-        return statistics.median(self.rounds) if self.rounds else None
-
-
-def race(problem: Problem, contenders: Sequence[Contender]) -> dict[str, Result]:
+def race(problem: Problem, contenders: Sequence[Contender], method: Method) -> dict[str, Result]:
     exact = problem.exact()
-    results = {each.name: Result(each.rivals, _fault(problem, each, exact), [], each.target) for each in contenders}
-    right = [each for each in contenders if not results[each.name].fault]
-    for each, times in zip(right, in_turns([(each.run, each.setting) for each in right])):
+    results = {each.name: Result(each.rivals, target=each.target, absent=each.absent) for each in contenders}
+    present = [each for each in contenders if not each.absent]
+    for each in present:
+        results[each.name].fault = _fault(problem, each, exact)
+    right = [each for each in present if not results[each.name].fault]
+    for each, times in zip(right, in_turns([(each.run, each.setting) for each in right], method)):
         results[each.name].rounds = [(each.work or problem.work) / milliseconds / 1e9 for milliseconds in times]
     return results
 
@@ -40,8 +32,11 @@ def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]
     try:
         with contender.setting():
             own = contender.run()
-    except RuntimeError as error:  # A library may have no kernel for this card and size.
-        return f"failed: {str(error).strip().splitlines()[0]}"
+    except VariantError:  # The bundle is the wrong one, and every line would say so.
+        raise
+    except Exception as error:  # A library may fail in any way, and that must lose only its own figure.
+        first_line, *_ = str(error).strip().splitlines() or [""]
+        return f"failed: {type(error).__name__}: {first_line}"
     finally:
         torch.cuda.synchronize()
     for got, want in zip(problem.outputs if own is None else [own], [] if contender.work else exact):

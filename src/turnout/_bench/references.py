@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from turnout._bench.problems import Attention, Contender, Gemm, Problem
+from turnout._bench.contenders import Contender
+from turnout._bench.problems import Attention, Gemm, Problem
 from turnout._bench.training import Backward
 
 
@@ -18,7 +19,7 @@ class References:
         self.branches = branches
 
     def contenders(self, problem: Problem) -> list[Contender]:
-        if problem.kernel == "gemm" and isinstance(problem, Gemm):
+        if type(problem) is Gemm:
             return self._gemm(problem)
         if isinstance(problem, Backward):
             return self._backward(problem)

@@ -7,10 +7,24 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from turnout._bench.goals import Goal
-from turnout._bench.race import Result
 
 UNITS = dict.fromkeys(("skinny", "decoding", "rows", "scan", "others"), "GB/s")
 PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba")
+
+
+@dataclass
+class Result:
+    """One contender's, on one problem."""
+
+    rivals: Sequence[str]
+    fault: str | None = None  # why it was not timed
+    rounds: list[float] = field(default_factory=list)  # TFLOP/s, or GB/s
+    target: float = 0.97
+    absent: str = ""  # why it was not even tried
+
+    @property
+    def speed(self) -> float | None:
+        return statistics.median(self.rounds) if self.rounds else None
 
 
 class Ratio(NamedTuple):
@@ -86,6 +100,11 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     goals: Sequence[Goal] = ()
     ceilings: dict[str, float] = field(default_factory=dict)  # by unit
+    too_large: list[str] = field(default_factory=list)  # the problems that the card's memory does not hold
+
+    def add(self, row: Row) -> None:
+        row.ceiling = self.ceilings.get(row.unit)
+        self.rows.append(row)
 
     def standings(self) -> Iterator[tuple[Goal, float, float, bool]]:
         """Each goal that was measured, its mean and its least ratio, and whether those reach it."""
@@ -104,6 +123,9 @@ class Report:
         return not any(faults) and all(reached) and all(holds for *_, holds in self.standings())
 
     def json(self) -> str:
+        return json.dumps(self.summary(), indent=1) + "\n"
+
+    def summary(self) -> dict[str, object]:
         rows = [
             {
                 "kernel": row.kernel,
@@ -123,10 +145,7 @@ class Report:
             {"goal": goal._asdict(), "mean": mean, "least": least, "reached": holds}
             for goal, mean, least, holds in self.standings()
         ]
-        return (
-            json.dumps({"machine": self.machine, "ceilings": self.ceilings, "goals": goals, "rows": rows}, indent=1)
-            + "\n"
-        )
+        return {"machine": self.machine, "ceilings": self.ceilings, "goals": goals, "rows": rows}
 
     def __str__(self) -> str:
         lines = [", ".join(f"{name} {value}" for name, value in self.machine.items())]
@@ -152,6 +171,9 @@ class Report:
     def _verdict(self) -> Iterator[str]:
         results = [(row, name, result) for row in self.rows for name, result in row.results.items()]
         yield from (f"{name} at {row.title} {result.fault}" for row, name, result in results if result.fault)
+        absences = (f"{name} was not run: {result.absent}." for _, name, result in results if result.absent)
+        yield from dict.fromkeys(absences)
+        yield from (f"{problem} was not run: it needs more memory than is free." for problem in self.too_large)
         for goal, mean, least, holds in self.standings():
             wanted = f"{goal.mean}" + f", and at least {goal.least}" * bool(goal.least)
             found = f"{goal.table}, {goal.branch} over {goal.peer}: mean {mean:.2f}, least {least:.2f}"

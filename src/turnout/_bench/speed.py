@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 import platform
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -12,20 +12,24 @@ import torch
 from cuda.bindings import driver
 
 import turnout as tn
+from turnout._bench.contenders import copy_of_memory
 from turnout._bench.custom import customs
 from turnout._bench.features import decodings, features
 from turnout._bench.goals import GOALS
-from turnout._bench.problems import Gemm, attentions, copy_of_memory, gemms, skinnies
+from turnout._bench.problems import Entry, Gemm, attentions, gemms, skinnies
 from turnout._bench.race import race
 from turnout._bench.references import References
 from turnout._bench.report import Report, Row
+from turnout._bench.scale import Scale
 from turnout._bench.streaming import others, rows, scans
 from turnout._bench.timing import in_turns
 from turnout._bench.training import backwards
 from turnout.dsl.errors import ArgumentError
+from turnout.runtime import cuda
+from turnout.runtime.places import runnable_branches
 
 # Each table's problems, and a kernel that they need in the bundle.
-TABLES = {
+TABLES: dict[str, tuple[Callable[[Scale, bool], Iterator[Entry]], str]] = {
     "attention": (attentions, "attention"),
     "backward": (backwards, "attention_backward"),
     "gemm": (gemms, "gemm"),
@@ -38,13 +42,9 @@ TABLES = {
     "others": (others, "softmax_backward"),
 }
 HOPPER_ONLY = ("custom", "axes", "decoding", "rows", "scan", "others")
-CEILING_SIZE = 8192
-
-# The sm80 branch needs 163 KB of shared memory, and PTX loads on later cards only.
-BRANCHES = {80: ["sm80"], 87: ["sm80", "sm86"], 90: ["sm90", "sm80", "sm86"], 100: ["sm80", "sm86"]}
 
 
-def _machine() -> dict[str, str]:
+def describe_machine() -> dict[str, str]:
     card = torch.cuda.get_device_properties(0)
     version = driver.cuDriverGetVersion()[1]
     return {
@@ -57,14 +57,19 @@ def _machine() -> dict[str, str]:
     }
 
 
-def _branches(asked: Sequence[str], quick: bool) -> list[str]:
-    if not torch.cuda.is_available():
+def card_branches(scale: Scale) -> list[str]:
+    """Those that the first card can run, starting with its own."""
+    if scale.device == "cuda" and not torch.cuda.is_available():
         raise ArgumentError(f"this needs an NVIDIA GPU, and torch {torch.__version__} sees none")
-    card = torch.cuda.get_device_properties(0)
-    capability = 10 * card.major + card.minor
-    possible = BRANCHES.get(capability, ["sm86"] if capability >= 86 else [])
+    card = cuda.card(0)
+    return [str(arch) for arch in runnable_branches(card.capability, card.shared_limit)]
+
+
+def _branches(asked: Sequence[str], quick: bool, scale: Scale) -> list[str]:
+    possible = card_branches(scale)
     if not possible or not set(asked) <= set(possible):
-        raise ArgumentError(f"the branches that {card.name} can run are: {', '.join(possible) or 'none'}")
+        name = torch.cuda.get_device_properties(0).name
+        raise ArgumentError(f"the branches that {name} can run are: {', '.join(possible) or 'none'}")
     return [branch for branch in possible if branch in (asked or possible[: 1 if quick else None])]
 
 
@@ -77,19 +82,42 @@ def _tables(asked: Sequence[str], branches: Sequence[str]) -> list[str]:
     return [name for name in TABLES if name in (asked or TABLES) and (name not in HOPPER_ONLY or "sm90" in branches)]
 
 
-def _ceilings() -> dict[str, float]:
+def measure_ceilings(scale: Scale) -> dict[str, float]:
     """The rates of a large product in cuBLAS, and of a large copy."""
-    product, copy = Gemm(CEILING_SIZE, CEILING_SIZE, CEILING_SIZE), copy_of_memory(0)
-    times = in_turns([(each.run, each.setting) for each in (*product.peers({}), copy)])
+    product, copy = Gemm(scale.ceiling, scale.ceiling, scale.ceiling, scale), copy_of_memory(scale, 0)
+    times = in_turns([(each.run, each.setting) for each in (*product.peers({}), copy)], scale.method)
     rates = [(work or 0) / statistics.median(rounds) / 1e9 for work, rounds in zip((product.work, copy.work), times)]
     return dict(zip(("TFLOP/s", "GB/s"), rates))
+
+
+def measure(
+    table: str,
+    entry: Entry,
+    branches: Sequence[str],
+    kernels: Mapping[str, tn.Kernel],
+    scale: Scale,
+    references: References | None = None,
+) -> Row:
+    """One line of a table."""
+    problem = entry.make()
+    contenders = [problem.ours(kernels, branch) for branch in branches] + problem.peers(kernels)
+    contenders += references.contenders(problem) if references else []
+    return Row(table, entry.title, race(problem, contenders, scale.method))
 
 
 class Bench:
     """Everything that can be refused is, before anything runs."""
 
-    def __init__(self, bundle: str, tables: Sequence[str], archs: Sequence[str], quick: bool, reference: Path | None):
-        self.bundle, self.quick, self.branches = bundle, quick, _branches(archs, quick)
+    def __init__(
+        self,
+        bundle: str,
+        tables: Sequence[str],
+        archs: Sequence[str],
+        quick: bool,
+        reference: Path | None,
+        scale: Scale,
+    ) -> None:
+        self.bundle, self.quick, self.scale, self.branches = bundle, quick, scale, _branches(archs, quick, scale)
         self.tables = _tables(tables, self.branches)
         if not bundle:
             raise ArgumentError("name a bundle with --bundle or TURNOUT_BUNDLE; `turnout bench --build DIR` makes one")
@@ -100,16 +128,18 @@ class Bench:
             raise ArgumentError(f"{bundle} has no {missing[0]}; build it with `turnout bench --build`, or pass --table")
         self.references = References(reference, self.branches) if reference else None
         on_hopper = torch.cuda.get_device_properties(0).major == 9
-        self.report = Report(_machine(), self.branches, goals=GOALS if on_hopper else ())
+        self.report = Report(describe_machine(), self.branches, goals=GOALS if on_hopper else ())
 
     def run(self) -> Iterator[Row]:
-        self.report.ceilings = _ceilings()
+        self.report.ceilings = measure_ceilings(self.scale)
         with mock.patch.dict(os.environ, TURNOUT_BUNDLE=self.bundle):  # for turnout.ops
-            for problem in (problem for name in self.tables for problem in TABLES[name][0](self.quick)):
-                timed = ["sm90"] if problem.kernel in HOPPER_ONLY else self.branches
-                contenders = [problem.ours(self.kernels, branch) for branch in timed] + problem.peers(self.kernels)
-                contenders += self.references.contenders(problem) if self.references else []
-                row = Row(problem.kernel, problem.title, race(problem, contenders))
-                row.ceiling = self.report.ceilings[row.unit]
-                self.report.rows.append(row)
-                yield row
+            for table in self.tables:
+                branches = ["sm90"] if table in HOPPER_ONLY else self.branches
+                for entry in TABLES[table][0](self.scale, self.quick):
+                    try:
+                        row = measure(table, entry, branches, self.kernels, self.scale, self.references)
+                    except torch.OutOfMemoryError:
+                        self.report.too_large.append(f"{table} {entry.title}")
+                        continue
+                    self.report.add(row)
+                    yield row

@@ -1,6 +1,6 @@
 """The kernels that memory bounds: softmax and the norms beside a copy and torch.compile, and Mamba's chunk scan."""
 
-import importlib.util
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,15 +11,14 @@ from torch.nn import functional
 
 import turnout as tn
 from turnout import ops
-from turnout._bench import problems
-from turnout._bench.problems import Contender, Problem, copy_of_memory, on_branch, randn
+from turnout._bench.contenders import Contender, compiled, copy_of_memory, of_mamba, on_branch
+from turnout._bench.problems import PAST_CACHES, Entry
+from turnout._bench.scale import Scale
 from turnout.ops._rows_gradients import norm_backward, softmax_backward
 
-LARGE, MEDIUM, SMALL = 1 << 28, 1 << 24, 1 << 20  # elements
-ROW_SIZES = [(LARGE, n) for n in (64, 256, 1024, 4096, 5120, 16384, 32768, 65536, 262144)]
-ROW_SIZES += [(MEDIUM, 4096), (SMALL, 4096)]
+ROW_LENGTHS = (64, 256, 1024, 4096, 5120, 16384, 32768, 65536, 262144)
 NEEDS_A_CLUSTER, EPS, WIDTH = 32768, 1e-5, 4096
-SCANS = [(4, 8192, 64, 64, 128)]  # batch, length, heads, head size, state size
+SCAN_HEAD_SIZE, SCAN_STATE_SIZE = 64, 128
 
 # Ours, and the same in torch, as functions of x, weight and bias.
 ROW_FUNCTIONS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]] = {
@@ -32,11 +31,9 @@ ROW_FUNCTIONS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.
 class Rows:
     """Its work is one read and one write of the matrix."""
 
-    kernel = "rows"
-
-    def __init__(self, name: str, elements: int, n: int) -> None:
-        self.title, (self.function, self.in_torch) = f"{name} {elements // n}x{n}", ROW_FUNCTIONS[name]
-        self.inputs = (randn(elements // n, n), randn(n), randn(n))
+    def __init__(self, name: str, m: int, n: int, scale: Scale) -> None:
+        self.scale, (self.function, self.in_torch) = scale, ROW_FUNCTIONS[name]
+        self.inputs = (scale.randn(m, n), scale.randn(n), scale.randn(n))
         self.work = 2000.0 * self.inputs[0].nbytes
         self.outputs: list[torch.Tensor] = []
 
@@ -48,24 +45,20 @@ class Rows:
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
         x = self.inputs[0]
-        share = 0 if x.nbytes <= problems.PAST_CACHES else 0.85 if x.shape[1] > NEEDS_A_CLUSTER else 0.95
-        torch.compiler.reset()  # It gives up on a function after eight shapes.
-        compiled = partial(torch.compile(self.in_torch, dynamic=False), *self.inputs)
-        return [copy_of_memory(share), Contender("compile", compiled, rivals=("sm90",))]
+        share = 0 if x.nbytes <= PAST_CACHES else 0.85 if x.shape[1] > NEEDS_A_CLUSTER else 0.95
+        in_torch = compiled("compile", self.in_torch, lambda function: function(*self.inputs), self.scale)
+        return [copy_of_memory(self.scale, share), dataclasses.replace(in_torch, rivals=("sm90",))]
 
 
 class ChunkScan:
     """As a Mamba-2 layer calls it. Its work is one read of x, dt, B and C, and one write of the output."""
 
-    kernel, tolerance = "scan", 6e-3
+    tolerance = 6e-3
 
-    def __init__(self, batch: int, length: int, heads: int, p: int, n: int) -> None:
-        self.title = f"{batch}x{length}x{heads}x{p}x{n}"
-        self.x, self.dt, (self.B, self.C) = (
-            randn(batch, length, heads, p),
-            randn(batch, length, heads),
-            randn(2, batch, length, 1, n),
-        )
+    def __init__(self, scale: Scale) -> None:
+        self.scale, randn, (batch, length, heads) = scale, scale.randn, scale.scan
+        self.x, self.dt = randn(batch, length, heads, SCAN_HEAD_SIZE), randn(batch, length, heads)
+        self.B, self.C = randn(2, batch, length, 1, SCAN_STATE_SIZE)
         self.A, self.D, self.bias = -randn(heads).float().abs(), randn(heads), randn(heads) - 3
         self.work = 1000.0 * sum(tensor.nbytes for tensor in (self.x, self.x, self.dt, self.B, self.C))
         self.outputs: list[torch.Tensor] = []
@@ -82,26 +75,26 @@ class ChunkScan:
         return [y]
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        return on_branch(branch, self.call(ops.mamba_chunk_scan_combined))
+        return on_branch(branch, partial(self.call, ops.mamba_chunk_scan_combined))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
-        in_triton = _of_mamba("triton.ssd_combined", "mamba_chunk_scan_combined")
-        return [*(Contender("Triton", self.call(each)) for each in in_triton), copy_of_memory(0.334)]
+        in_triton = of_mamba("Triton", "triton.ssd_combined.mamba_chunk_scan_combined", self.call, self.scale)
+        return [in_triton, copy_of_memory(self.scale, 0.334)]
 
-    def call(self, function: Callable[..., Any]) -> Callable[[], Any]:
+    def call(self, function: Callable[..., Any]) -> Any:
         options = {"chunk_size": 256, "D": self.D, "dt_bias": self.bias, "dt_softplus": True}
-        return partial(function, self.x, self.dt, self.A, self.B, self.C, **options)
+        return function(self.x, self.dt, self.A, self.B, self.C, **options)
 
 
 class Streamed:
     """A function beside the same in plain torch, compiled. Its work is one pass over its inputs and its result."""
 
-    kernel, tolerance = "others", 6e-3
+    tolerance = 6e-3
 
     def __init__(
-        self, title: str, function: Callable[..., Any], plain: Callable[..., Any], *inputs: torch.Tensor
+        self, scale: Scale, function: Callable[..., Any], plain: Callable[..., Any], *inputs: torch.Tensor
     ) -> None:
-        self.title, self.function, self.plain, self.inputs = title, function, plain, inputs
+        self.scale, self.function, self.plain, self.inputs = scale, function, plain, inputs
         self.outputs: list[torch.Tensor] = []
         self.wanted = plain(*(tensor.double() for tensor in inputs))
         self.work = 1000.0 * (sum(tensor.nbytes for tensor in inputs) + 2 * self.wanted.numel())
@@ -113,22 +106,17 @@ class Streamed:
         return on_branch(branch, partial(self.function, *self.inputs))
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
-        torch.compiler.reset()
-        return [Contender("compile", partial(torch.compile(self.plain, dynamic=False), *self.inputs))]
+        return [compiled("compile", self.plain, self.call, self.scale)]
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        return function(*self.inputs)
 
 
 class Recurrent(Streamed):
     """Plain torch would take a step at a time, so the peer is Mamba's own kernel, if that is installed."""
 
     def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
-        theirs = _of_mamba("selective_scan_interface", "selective_scan_fn")
-        return [Contender("mamba", partial(each, *self.inputs)) for each in theirs]
-
-
-def _of_mamba(module: str, name: str) -> list[Callable[..., Any]]:
-    if not importlib.util.find_spec("mamba_ssm"):
-        return []
-    return [getattr(importlib.import_module(f"mamba_ssm.ops.{module}"), name)]
+        return [of_mamba("mamba", "selective_scan_interface.selective_scan_fn", self.call, self.scale)]
 
 
 def _softmax_gradient(y: Any, dy: Any) -> Any:
@@ -157,34 +145,56 @@ def _stepped(state: Any, x: Any, dt: Any, A: Any, B: Any, C: Any) -> Any:
     return (state * C[:, None]).sum(-1)
 
 
-def rows(quick: bool) -> Iterator[Problem]:
-    sizes = [size for size in ROW_SIZES if not quick or size == (LARGE, 4096)]
-    return (Rows(name, *size) for name, size in itertools.product(ROW_FUNCTIONS, sizes))
+def _softmax_backward(scale: Scale) -> Streamed:
+    x, dy = scale.randn(2, scale.streamed_rows, WIDTH)
+    return Streamed(scale, softmax_backward, _softmax_gradient, x.softmax(-1), dy)
 
 
-def scans(quick: bool) -> Iterator[Problem]:
-    return (ChunkScan(*sizes) for sizes in SCANS)
+def _norm_backward(scale: Scale) -> Streamed:
+    def ours(x: torch.Tensor, dy: torch.Tensor) -> Any:
+        return norm_backward(x, None, None, None, EPS, False, dy, None)[0]
+
+    return Streamed(scale, ours, _norm_gradient, *scale.randn(2, scale.streamed_rows, WIDTH))
 
 
-def others(quick: bool) -> Iterator[Problem]:
-    x, dy = randn(2, LARGE // 4 // WIDTH, WIDTH)
-    yield Streamed("softmax backward", softmax_backward, _softmax_gradient, x.softmax(-1), dy)
+def _combine(scale: Scale) -> Streamed:
+    shape = (8, 1, scale.streamed_rows // 8, 32)  # splits, batch, tokens and heads
+    parts, levels = scale.randn(*shape, 128).float(), scale.randn(*shape).float()
+    return Streamed(scale, lambda *given: ops.flash_attn_combine(*given)[0], _merged, parts, levels)
+
+
+def _selective_scan(scale: Scale) -> Streamed:
+    channels, time = scale.streamed_rows // 4, WIDTH // 4
+    u, delta = scale.randn(2, 2, channels, time)
+    rates, mixers = -scale.randn(channels, 16).float().abs() - 0.1, scale.randn(2, 2, 16, time)
+    return Recurrent(scale, ops.selective_scan_fn, _scanned, u, delta.abs() / 8, rates, *mixers)
+
+
+def _state_update(scale: Scale) -> Streamed:
+    batch, channels = max(scale.streamed_rows // 64, 1), 2 * scale.channels
+    state, signal, mixers = scale.randn(batch, channels, 128), scale.randn(batch, channels), scale.randn(2, batch, 128)
+    # Each state decays to nothing in a step, so that every call gives the same result.
+    steps, rates = torch.ones_like(signal), scale.randn(channels, 128).float().fill_(-100)
+    return Streamed(scale, ops.selective_state_update, _stepped, state, signal, steps, rates, *mixers)
+
+
+def rows(scale: Scale, quick: bool) -> Iterator[Entry]:
+    most, *fewer = scale.row_elements
+    sizes = [(most, WIDTH)] if quick else [(most, n) for n in ROW_LENGTHS] + [(each, WIDTH) for each in fewer]
+    for name, (elements, n) in itertools.product(ROW_FUNCTIONS, sizes):
+        m = max(elements // n, 1)
+        yield Entry(f"{name} {m}x{n}", partial(Rows, name, m, n, scale))
+
+
+def scans(scale: Scale, quick: bool) -> Iterator[Entry]:
+    yield Entry("x".join(map(str, (*scale.scan, SCAN_HEAD_SIZE, SCAN_STATE_SIZE))), partial(ChunkScan, scale))
+
+
+def others(scale: Scale, quick: bool) -> Iterator[Entry]:
+    yield Entry("softmax backward", partial(_softmax_backward, scale))
     if quick:
         return
-    yield Streamed(
-        "rms_norm backward",
-        lambda x, dy: norm_backward(x, None, None, None, EPS, False, dy, None)[0],
-        _norm_gradient,
-        x,
-        dy,
-    )
-    parts, levels = randn(8, 1, len(x) // 8, 32, 128).float(), randn(8, 1, len(x) // 8, 32).float()
-    yield Streamed("combine", lambda *given: ops.flash_attn_combine(*given)[0], _merged, parts, levels)
-    (u, delta), rates = randn(2, 2, len(x) // 4, WIDTH // 4), -randn(len(x) // 4, 16).float().abs() - 0.1
-    mixers = randn(2, 2, 16, WIDTH // 4)
-    yield Recurrent("selective scan", ops.selective_scan_fn, _scanned, u, delta.abs() / 8, rates, *mixers)
-    # Each state decays to nothing in a step, so that every call gives the same result.
-    batch = len(x) // 64
-    signal, ones, mixers = randn(batch, WIDTH), randn(batch, WIDTH).fill_(1), randn(2, batch, 128)
-    state, rates = randn(batch, WIDTH, 128), randn(WIDTH, 128).float().fill_(-100)
-    yield Streamed("state update", ops.selective_state_update, _stepped, state, signal, ones, rates, *mixers)
+    yield Entry("rms_norm backward", partial(_norm_backward, scale))
+    yield Entry("combine", partial(_combine, scale))
+    yield Entry("selective scan", partial(_selective_scan, scale))
+    yield Entry("state update", partial(_state_update, scale))

@@ -1,39 +1,39 @@
 """Attention's backward pass, at the forward pass's sizes, beside torch's fused backends."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
 import torch
 
 import turnout as tn
-from turnout._bench import problems
-from turnout._bench.problems import Attention, Contender, Problem, on_branch, randn, torch_backends
+from turnout._bench.contenders import Contender, on_branch, torch_backends
+from turnout._bench.problems import Attention, at_attention_sizes
+from turnout._bench.scale import Scale
 from turnout.kernels.attention_backward import room_for_sums
 
 
 class Backward:
     """Its work is five matrix products, however many a contender takes."""
 
-    kernel, tolerance = "backward", 6e-3
+    tolerance = 6e-3
 
-    def __init__(self, d: int, causal: bool, length: int) -> None:
-        self.forward = forward = Attention(d, causal, length)
-        self.title, self.work, self.dout = forward.title, 2.5 * forward.work, randn(*forward.q.shape)
+    def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
+        self.forward = forward = Attention(d, causal, length, scale)
+        self.work, self.dout = 2.5 * forward.work, scale.randn(*forward.q.shape)
         self.inputs = forward.q, forward.k, forward.v
-        self.outputs = [randn(*x.shape) for x in self.inputs]
+        self.outputs = [scale.randn(*x.shape) for x in self.inputs]
         for result, exact in zip(forward.outputs, forward.exact()):
             result.copy_(exact)
 
     def exact(self) -> list[torch.Tensor]:
         """A head at a time, by autograd."""
         results, (_, length, heads, _) = [x.double() for x in self.outputs], self.dout.shape
-        hidden = torch.ones((length, length), dtype=torch.bool, device="cuda").triu(1) & self.forward.causal
+        hidden = torch.ones((length, length), dtype=torch.bool, device=self.dout.device).triu(1) & self.forward.causal
         for head in range(heads):
             q, k, v = (x[:, :, head].double().requires_grad_() for x in self.inputs)
-            out = (q * self.forward.scale @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v
+            out = (q * self.forward.softmax_scale @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v
             for result, gradient in zip(results, torch.autograd.grad(out, (q, k, v), self.dout[:, :, head].double())):
                 result[:, :, head] = gradient
         return results
@@ -41,7 +41,7 @@ class Backward:
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         forward, lse = self.forward, self.forward.lse
         sums = lse.new_empty((2, *lse.shape[:2], room_for_sums(lse.shape[2], 0)))
-        arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.scale)
+        arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.softmax_scale)
         keywords = {"dq_sum": lse.new_empty(forward.q.shape), "mask": forward.mask}
         return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
 
@@ -55,5 +55,4 @@ class Backward:
         return [backward(peer) for peer in torch_backends(q, k, v, self.forward.causal)]
 
 
-def backwards(quick: bool) -> Iterator[Problem]:
-    return itertools.starmap(Backward, problems.attention_sizes(quick, head_sizes=2))
+backwards = partial(at_attention_sizes, Backward, (64, 128))

@@ -12,6 +12,7 @@ from turnout.dsl.switches import Flag, spell
 
 Changes = dict[str, Any]
 MOST = 1000  # for one variant
+LEAST_GAIN = 1.01  # A candidate that gains less has only met noise.
 _NAMES = ("turns", "skip_if_one", "in_registers")
 
 

@@ -2,20 +2,20 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
-from turnout._bench.timing import in_turns
+from turnout._bench.timing import Method, in_turns
 from turnout.dsl.errors import ArgumentError
 from turnout.runtime import dispatch
 from turnout.runtime.arguments import listed
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.launcher import Loaded, Prepared
-from turnout.runtime.manifest import Variant, label
+from turnout.runtime.manifest import Json, Variant, label
 
 MOST_CALLS = 8  # that are timed, for one variant
 TOLERANCE = 0.02  # on the norm of the difference, over that of the result
@@ -38,17 +38,28 @@ class Trial:
         means = {n: statistics.geometric_mean(times) for n, times in self.times.items() if n not in self.faults}
         return {n: means[0] / mean for n, mean in means.items()}
 
+    def finding(self, number: int) -> Json:
+        """What a tuning file says of one of the schedules."""
+        speedup = round(self.speedups[number], 3)
+        return {"changes": self.schedules[number].changes, "speedup": speedup, "card": self.card, "calls": self.calls}
+
 
 @contextlib.contextmanager
-def watching(bundle: Bundle) -> Iterator[dict[str, Trial]]:
+def watching(
+    bundle: Bundle, method: Method, is_wanted: Callable[[Variant], bool] = lambda schedule: True
+) -> Iterator[dict[str, Trial]]:
+    """The kernel's own schedule is timed beside those that are wanted."""
     trials: dict[str, Trial] = {}
 
-    def observe(kernel: str, prepared: Prepared | None, tensors: dict[str, Any]) -> None:
+    def observe(planned: dispatch.Planned, tensors: dict[str, Any]) -> None:
+        kernel, prepared = planned.kernel, planned.prepared
         if not prepared or prepared.on_host or not prepared.packers or kernel not in bundle.kernels:
             return
         served = prepared.loaded.variant
         schedules = [
-            each for each in bundle.kernels[kernel].variants if (each.arch, each.choice) == (served.arch, served.choice)
+            each
+            for each in bundle.kernels[kernel].variants
+            if (each.arch, each.choice) == (served.arch, served.choice) and (not each.changes or is_wanted(each))
         ]
         if (
             len(schedules) > 1
@@ -58,7 +69,7 @@ def watching(bundle: Bundle) -> Iterator[dict[str, Trial]]:
             card = torch.cuda.get_device_properties(next(iter(tensors.values())).device).name
             trial = trials.setdefault(f"{kernel}: {label(served.arch, served.choice)}", Trial(kernel, schedules, card))
             if len(trial.calls) < MOST_CALLS:
-                _measure(bundle, trial, prepared, tensors)
+                _measure(bundle, trial, prepared, tensors, method)
 
     dispatch.observers.append(observe)
     try:
@@ -67,7 +78,7 @@ def watching(bundle: Bundle) -> Iterator[dict[str, Trial]]:
         dispatch.observers.remove(observe)
 
 
-def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str, Any]) -> None:
+def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str, Any], method: Method) -> None:
     """It leaves the tensors as they were."""
     written = {name: tensor.data for name, tensor in tensors.items() if name in prepared.written}
     results = [name for name in bundle.kernels[trial.kernel].interface.results if name in written]
@@ -99,7 +110,7 @@ def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str
         restore()
         if n not in trial.faults:
             runs[n] = run
-    for n, rounds in zip(runs, in_turns([(run, contextlib.nullcontext) for run in runs.values()])):
+    for n, rounds in zip(runs, in_turns([(run, contextlib.nullcontext) for run in runs.values()], method)):
         trial.times.setdefault(n, []).append(statistics.median(rounds))
     restore()
     trial.calls.append(listed({name: prepared.call.tensors[name] for name in tensors}))

@@ -7,6 +7,7 @@ import turnout as tn
 from turnout._bench import hooked
 from turnout._interface import describe_interface
 from turnout._kernel import definition_of, is_shipped
+from turnout.cli.compile import claim
 from turnout.cli.jobs import compile_all, job_count
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
@@ -73,7 +74,7 @@ def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:
 
 
 def build(folder: Path, wanted: dict[tn.Kernel, Sets]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    claim(folder)
     for kernel, sets in wanted.items():
         definition = definition_of(kernel)
         assert definition is not None

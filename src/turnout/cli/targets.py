@@ -40,9 +40,13 @@ def _kernels(module: ModuleType) -> dict[str, Definition]:
     return {name: definition for name, definition in found.items() if definition}
 
 
-def _shipped(name: str) -> Definition:
+def shipped_kernels() -> dict[str, Definition]:
     modules = pkgutil.iter_modules(turnout.kernels.__path__, "turnout.kernels.")
-    shipped = {n: d for module in modules for n, d in _kernels(importlib.import_module(module.name)).items()}
+    return {n: d for module in modules for n, d in _kernels(importlib.import_module(module.name)).items()}
+
+
+def _shipped(name: str) -> Definition:
+    shipped = shipped_kernels()
     if name not in shipped:
         raise ArgumentError(f"there is no kernel {name!r}; give {spell_all(shipped)}, file.py:name or module:name")
     return shipped[name]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from turnout._kernel import is_shipped
-from turnout._tune.candidates import candidates, described
+from turnout._tune.candidates import LEAST_GAIN, candidates, described
 from turnout.cli.bench import require_packages
 from turnout.cli.compile import claim
 from turnout.cli.jobs import Jobs, compile_all, job_count
@@ -27,7 +27,6 @@ from turnout.runtime.tuning import Tuning, key_of
 from turnout.runtime.writing import write_atomically, write_bundle
 
 MOST_VARIANTS = 64
-LEAST_GAIN = 1.01  # A smaller one is noise.
 
 tune = typer.Typer(no_args_is_help=True, help="Find faster schedules: `build` them anywhere, and `run` them on a card.")
 
@@ -92,6 +91,7 @@ def run(
     require_packages("turnout tune run", "torch")
     from unittest import mock  # It loads asyncio, which would slow the start of every command.
 
+    from turnout._bench.timing import Method
     from turnout._tune.trials import watching
 
     output = output.expanduser()
@@ -104,7 +104,7 @@ def run(
         mock.patch.multiple(
             sys, argv=[str(script), *(arguments or ())], path=[str(script.resolve().parent), *sys.path]
         ),
-        watching(bundle) as trials,
+        watching(bundle, Method()) as trials,
         users_code(),
     ):
         try:
@@ -127,12 +127,6 @@ def run(
                 f"    {described(trial.schedules[n].changes) if n else 'its own'}: {figure}" + ", chosen" * (n == best)
             )
         chosen = trial.schedules[best]
-        found = {
-            "changes": chosen.changes,
-            "speedup": round(speedups[best], 3),
-            "card": trial.card,
-            "calls": trial.calls,
-        }
-        tuning.set(key_of(trial.kernel, chosen.arch, chosen.choice), found)
+        tuning.set(key_of(trial.kernel, chosen.arch, chosen.choice), trial.finding(best))
     write_atomically(output, tuning.encoded())
     typer.echo(f"Wrote {output}")

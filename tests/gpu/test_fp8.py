@@ -1,0 +1,45 @@
+"""Long FP8 sums, with terms whose mean is 1."""
+
+import numpy as np
+import pytest
+import torch
+from fp8_product import fp8_product
+from gpu.inputs import DEVICE, randn
+from oracles import exact_attention, exact_matmul, relative_error
+
+from turnout import ops
+from turnout.sim.dtypes import DTYPES
+from turnout.sim.short_sums import multiply_add
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("branch", ["sm90"], indirect=True)]
+FP8 = torch.float8_e4m3fn
+
+
+def product(k, **axes):
+    a, b = ((2 * torch.rand(rows, k, device=DEVICE)).to(FP8) for rows in (128, 256))
+    c = torch.empty(128, 256, device=DEVICE)
+    fp8_product(a, b, c, **axes)
+    return a, b, c
+
+
+@pytest.mark.first
+def test_the_tensor_cores_sum_as_the_simulator_does_bit_for_bit():
+    a, b, c = (x.float().cpu().numpy() for x in product(1024, columns=128, promoted=False))
+    want = np.zeros_like(c)
+    for left, right in zip(np.split(a, 32, axis=1), np.split(b, 32, axis=1)):
+        want = multiply_add(left, DTYPES["e4m3"], right, DTYPES["e4m3"], want)
+    np.testing.assert_array_equal(c, want)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("columns", [128, 256])
+def test_a_user_s_product(columns, size):
+    a, b, c = product(size(131072, 2048), columns=columns, promoted=True)
+    assert relative_error(c, exact_matmul(a, b.T)) < 0.003
+
+
+@pytest.mark.parametrize("d", [64, 96, pytest.param(128, marks=pytest.mark.first), 192, 256])
+def test_attention(d, size):
+    q, k, v = (randn(1, length, 1, d) for length in (100, *[size(131072, 2048)] * 2))
+    q, k, v = q.to(FP8), k.to(FP8), (v + 1).to(FP8)
+    assert relative_error(ops.flash_attn_func(q, k, v), exact_attention(q, k, v)[0]) < 0.005
