@@ -11,8 +11,8 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run(name, folder):
-    done = subprocess.run([sys.executable, EXAMPLES / name], cwd=folder, capture_output=True, text=True)
+def run(name, folder, *arguments):
+    done = subprocess.run([sys.executable, EXAMPLES / name, *arguments], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -50,6 +50,13 @@ def test_three_branches(tmp_path):
 def test_the_kernels_that_a_user_writes_next(name, output, arch, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert capsys.readouterr().out == output
+
+
+def test_a_pretrained_model_generates_from_a_bundle(tmp_path):
+    output = run("generate.py", tmp_path, "--model", "distilbert/distilgpt2", "--tokens", "2").stdout
+    ours, stock = map(float, re.search(r"logits: (\S+) with Turnout, (\S+) in eager", output).groups())
+    assert 0 < ours < 2 * stock
+    assert "sm90 attention" in output and output.endswith("The compiler was loaded: False\n")
 
 
 def test_training_follows_torch(monkeypatch, capsys):

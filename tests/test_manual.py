@@ -38,7 +38,7 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, arch):
 
 
 def test_links():
-    for page in [ROOT / "README.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\[[^\]]+\]\(([\w./]*[./]\w+|LICENSE|examples)[#)]", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
 

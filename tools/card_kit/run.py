@@ -1,0 +1,85 @@
+"""A kit's `run` command. It exits with 1 for a fault or an unfinished stage, and with 2 if it cannot start."""
+
+import argparse
+import importlib.metadata
+import json
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from card_kit.stages import STAGES
+
+# What the kit leaves to the machine, and the least version of each.
+NEEDED = {"torch": "2.11", "numpy": "2.0", "ml_dtypes": "0.5", "cuda-bindings": "12.9"}
+CAPABILITIES = {"8.0": 80, "8.6": 86, "8.7": 87, "8.9": 89, "9.0": 90, "10.0": 100, "12.0": 120}
+
+
+def _arguments() -> argparse.Namespace:
+    stages = "\n".join(f"  {name:<10} {stage.summary}" for name, stage in STAGES.items())
+    parser = argparse.ArgumentParser(
+        prog="run",
+        description="Tests and times Turnout on this machine's first card, and writes a report.",
+        epilog=f"stages:\n{stages}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("stages", nargs="*", metavar="STAGE", type=str.lower, help="by default all, in order")
+    parser.add_argument("-o", "--output", metavar="DIR", help="for the results; by default `results` in the kit")
+    parser.add_argument("--rehearse", action="store_true", help="on the simulator, at small sizes, into `rehearsal`")
+    parser.add_argument("--capability", choices=CAPABILITIES, help="of the rehearsal's card; by default 9.0")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.stages if name not in STAGES]:
+        parser.error(f"there is no stage {unknown[0]!r}; there are {', '.join(STAGES)}")
+    if arguments.capability and not arguments.rehearse:
+        parser.error("--capability goes with --rehearse; a real card has its own")
+    return arguments
+
+
+def _lacking() -> list[str]:
+    from packaging.version import Version
+
+    lacking = []
+    for name, least in NEEDED.items():
+        try:
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            lacking.append(f"{name}>={least}")
+            continue
+        if Version(version).release < Version(least).release:  # A nightly build counts as its release.
+            lacking.append(f"{name}>={least} (it has {version})")
+    return lacking
+
+
+def main(kit_folder: str) -> int:
+    arguments, kit = _arguments(), Path(kit_folder)
+    if lacking := _lacking():
+        print(f"error: {sys.executable} lacks {', '.join(lacking)}", file=sys.stderr)
+        return 2
+    # These need the packages above.
+    from card_kit import report
+    from card_kit.results import REPORT
+    from card_kit.runner import Runner
+    from turnout.dsl.errors import Error
+
+    rehearsed = CAPABILITIES[arguments.capability or "9.0"] if arguments.rehearse else 0
+    output = Path(arguments.output or kit / ("rehearsal" if rehearsed else "results")).expanduser().absolute()
+    names = list(dict.fromkeys(arguments.stages or STAGES))
+    try:
+        with tempfile.TemporaryDirectory() as unpacked:
+            with zipfile.ZipFile(kit / "bundles.zip") as archive:
+                archive.extractall(unpacked)
+            runner = Runner(kit, json.loads((kit / "kit.json").read_bytes()), Path(unpacked), output, rehearsed)
+            for name in names:
+                runner.run_stage(name, STAGES[name])
+    except (Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except zipfile.BadZipFile as error:
+        print(f"error: {kit / 'bundles.zip'} is damaged ({error}); copy the kit again", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. What has run is in {output}, and the same command goes on from there.", file=sys.stderr)
+        return 130
+    print("", *report.summary(runner.results), f"\nThe report is {output / REPORT}", sep="\n")
+    stages = [runner.results.stages[name] for name in names]
+    return int(any(stage.faults or not stage.finished for stage in stages))

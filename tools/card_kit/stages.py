@@ -1,0 +1,84 @@
+"""The stages, most valuable first. Each ends in under 8 minutes, and says what it did not reach."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+STAGE_SECONDS = 440  # That leaves time to start, and to stop a worker that hangs.
+
+
+@dataclass(frozen=True)
+class Step:
+    title: str
+    suite: str
+    options: dict[str, Any] = field(default_factory=dict)  # Each suite's module says what it takes.
+    shares_the_card: bool = False  # Several workers run at once. Nothing that is timed may.
+    seconds: float = math.inf  # the most of its stage's time that it may take
+    case_seconds: float = 120  # after which a case counts as hung
+    sanitizer: str = ""  # the tool of compute-sanitizer that it runs under
+    repeats_faults: bool = False  # It runs only the cases that failed earlier in its stage.
+
+
+@dataclass(frozen=True)
+class Stage:
+    summary: str
+    steps: tuple[Step, ...]
+    seconds: float = STAGE_SECONDS
+
+
+_PRODUCTS = ["attention", "backward", "gemm", "skinny"]
+
+STAGES = {
+    "first": Stage(
+        "every kernel on every branch beside the simulator, a model, and the headline benchmarks",
+        (
+            Step("every kernel", "tests", {"marks": "first", "compared": True}, True, seconds=100, case_seconds=45),
+            Step("headline", "benchmarks", {"tables": _PRODUCTS[:3], "headline": True}, case_seconds=30),
+        ),
+        seconds=160,
+    ),
+    "tests": Stage(
+        "the GPU tests; one that fails is run again beside the simulator",
+        (
+            Step("tests", "tests", {"marks": "not first and not large"}, shares_the_card=True, seconds=320),
+            Step("large tests", "tests", {"marks": "large"}, seconds=60, case_seconds=45),
+            Step("failed tests again", "tests", {"compared": True}, shares_the_card=True, repeats_faults=True),
+        ),
+    ),
+    "products": Stage(
+        "the benchmarks that tensor cores bound",
+        (Step("products", "benchmarks", {"tables": [*_PRODUCTS, "custom", "axes"]}),),
+    ),
+    "memory": Stage(
+        "the benchmarks that memory bounds, for sm90",
+        (Step("memory", "benchmarks", {"tables": ["decoding", "rows", "scan", "others"]}),),
+    ),
+    "branches": Stage(
+        "the benchmarks of the other branches that the card can run",
+        (Step("branches", "benchmarks", {"tables": _PRODUCTS, "other_branches": True}),),
+    ),
+    "sanitizer": Stage(
+        "every kernel under compute-sanitizer, if that is there",
+        (
+            Step(
+                "memcheck",
+                "tests",
+                {"keywords": "test_one_case or test_every_pair", "own_branch": True},
+                shares_the_card=True,
+                seconds=280,
+                sanitizer="memcheck",
+            ),
+            Step(
+                "racecheck",
+                "tests",
+                {"keywords": "test_one_case", "own_branch": True},
+                shares_the_card=True,
+                sanitizer="racecheck",
+            ),
+        ),
+    ),
+    "tuning": Stage(
+        "other schedules for attention, its backward pass and GEMM",
+        (Step("tuning", "tuning", case_seconds=60),),
+    ),
+}
