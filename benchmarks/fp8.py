@@ -53,7 +53,7 @@ def _of_product() -> float:
 def _of_attention(d: int) -> float:
     q, k, v = (torch.randn(length, d, device=DEVICE) for length in (16, LENGTH, LENGTH))
     q, k, v = q.to(FP8), k.to(FP8), (v + 1).to(FP8)
-    out = ops.flash_attn_func(*(x[None, :, None] for x in (q, k, v)))
+    out = ops.flash_attn_func(q[None, :, None], k[None, :, None], v[None, :, None])
     return _error(out[0, :, 0], (q.double() @ k.double().T * d**-0.5).softmax(-1) @ v.double())
 
 

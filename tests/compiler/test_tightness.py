@@ -95,7 +95,7 @@ def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_di
     choice = PLAIN | {"dtype": tn.e4m3, "head_dim": head_dim}
     compiled = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile()
     (launch,), loop = compiled.variant.launches, min(main_loops(compiled.files[0]["cubin"]), key=len)
-    print(f"attention {choice}: {len(loop)} instructions")
+    print(f"attention in FP8, head size {head_dim}: {len(loop)} instructions")
     assert len(loop) <= unpromoted + 8
     assert (launch.spilled_bytes, launch.notices) == (0, [])
 

@@ -65,7 +65,9 @@ def _spelled(counts: Counter[str]) -> str:
 
 def _standing(name: str, stage: StageResults) -> str:
     counts = _spelled(Counter(outcome.status for _, outcome in stage.cases())) or "no cases"
-    return f"{counts}, in {stage.seconds:.0f} s" + f"; unfinished, and `run {name}` goes on" * (not stage.finished)
+    if stage.finished:
+        return f"{counts}, in {stage.seconds:.0f} s"
+    return f"{counts}; unfinished, and `run {name}` goes on from there"
 
 
 def _comparisons(outcomes: Outcomes) -> Iterator[str]:

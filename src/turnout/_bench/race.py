@@ -32,7 +32,7 @@ def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]
     try:
         with contender.setting():
             own = contender.run()
-    except VariantError:  # The bundle is the wrong one, and every line would say so.
+    except (VariantError, torch.OutOfMemoryError):  # The bundle or the card falls short, and not the contender.
         raise
     except Exception as error:  # A library may fail in any way, and that must lose only its own figure.
         first_line, *_ = str(error).strip().splitlines() or [""]
