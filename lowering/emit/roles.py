@@ -31,7 +31,8 @@ class _RoleEmitter:
         products = [stmt for stmt in statements if isinstance(stmt, Matmul | m.Mma)]
         operands = {stmt.a for stmt in products if isinstance(stmt.a, Value)}
         operands |= {stmt.value for stmt in each(m.Unweave, role.body)}
-        fragments = operands | {stmt.target for stmt in [*products, *each(m.LoadMatrices, role.body)]}
+        fragments = operands | {stmt.target for stmt in products}
+        fragments |= {stmt.target for stmt in statements if isinstance(stmt, m.LoadMatrices | m.Unweave)}
         fragments |= {v for stmt in statements if isinstance(stmt, m.StoreMatrices | m.TmaStore) for v in stmt.reads}
         self.tiles = TileEmitter(launch, out, fragments, operands)
         self.matrices = MatrixEmitter(launch, self.tiles)

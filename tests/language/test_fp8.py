@@ -61,3 +61,25 @@ def test_products(backend, left, right, n):
     a, b = rng.integers(0, 8, (128, 176)), rng.integers(-8, 8, (176, n))
     product(np.asarray(a, E4M3, order="FC"[orders[0].unit]), np.asarray(b, E4M3, order="FC"[orders[1].unit]), c)
     np.testing.assert_array_equal(c, a @ b)
+
+
+def test_a_left_operand_in_registers_that_is_multiplied_a_trip_late():
+    @tn.kernel(schedule=tn.Schedule(order=("left", tn.lag("product"))))
+    def product(
+        a: Annotated[tn.In, tn.e4m3, 64, 192],
+        b: Annotated[tn.In, tn.e4m3, 32, 192],
+        c: Annotated[tn.Out, tn.f32, 64, 32],
+    ):
+        for _ in tn.tiles(1):
+            acc = tn.var(tn.zeros((64, 32)))
+            for j in tn.loop(3):
+                with tn.stage("left"):
+                    tile = abs(tn.load(a.tiled(64, 64)[0, j]))
+                with tn.stage("product"):
+                    acc += tile @ tn.load(b.tiled(32, 64)[0, j]).T
+            tn.store(c, acc)
+
+    rng, c = np.random.default_rng(0), np.zeros((64, 32), np.float32)
+    a, b = rng.integers(0, 8, (64, 192)), rng.integers(-8, 8, (32, 192))
+    product(a.astype(E4M3), b.astype(E4M3), c)
+    np.testing.assert_array_equal(c, a @ b.T)
