@@ -67,7 +67,7 @@ def _compare(kernel: str, prepared: Prepared, card: Card, tensors: dict[str, tor
     prepared.run(tuple(tensor.data_ptr() for tensor in on_card.values()))
     from_card = {name: _copy(on_card[name], geometries[name], "cpu") for name in tensors if name in prepared.written}
     try:
-        simulator = Simulator(card.capability, card.multiprocessors)  # With as many, a launch has the same grid.
+        simulator = Simulator(variant.arch.value, card.multiprocessors)  # With as many, a launch has the same grid.
         again = Prepared(_loaded_on(simulator, prepared.loaded), Host(simulator), prepared.call, prepared.written)
         again.run(tuple(tensor.data_ptr() for tensor in simulated.values()))
     except DeviceError as fault:
