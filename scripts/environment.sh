@@ -3,7 +3,7 @@ cd "$(dirname "$0")/.."
 venv=${TURNOUT_VENV:-.venv}
 if ! cmp -s pyproject.toml "$venv/installed.toml"; then
     "${PYTHON:-python3}" -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet --editable ".[test]"
+    "$venv/bin/python" -m pip install --quiet --no-compile --editable ".[test]"
     cp pyproject.toml "$venv/installed.toml"
 fi
 PATH=$(cd "$venv/bin" && pwd):$PATH

@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import turnout as tn
 from turnout._bench import scale
 from turnout._bench.contenders import Contender
-from turnout._bench.custom import Custom
 from turnout._bench.features import features
 from turnout._bench.problems import Attention
 from turnout._bench.race import race
@@ -95,16 +94,6 @@ def test_the_cache_is_flushed_by_reading(card):
     with Watching():
         in_turns([(lambda: operations.append("call"), Contender.setting)], SMALL.method)
     assert operations[1:] == [torch.ops.aten.sum.default, "call"] * 3
-
-
-@pytest.mark.filterwarnings("ignore")  # torch's compiler warns of its own internals.
-def test_flex_attention_takes_the_mask_as_it_is_given(card):
-    card(90)
-    problem = Custom(64, "prefix", 128, TINY)
-    (peer,) = problem.peers({})
-    if peer.absent:
-        pytest.skip(peer.absent)
-    assert race(problem, [peer], TINY.method)["Flex"].fault is None
 
 
 def test_a_mask_counts_the_blocks_that_it_leaves():

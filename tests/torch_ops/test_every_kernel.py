@@ -11,7 +11,8 @@ def test_each_shipped_kernel_has_a_case():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_inputs_with_a_mean(case, arch):
+def test_inputs_with_a_mean(case):
+    """On sm90. The card kit's first stage, which CI rehearses, has every branch."""
     torch.manual_seed(0)
     with variants_that_run() as variants:
         case("cpu")
