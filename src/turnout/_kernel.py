@@ -6,26 +6,20 @@ import inspect
 import itertools
 import math
 import os
-import sys
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from turnout import _host
-from turnout._interface import describe_interface
+from turnout._providers import FromBundle, FromSource
 from turnout.dsl.arch import Arch
-from turnout.dsl.declarations import Choice, TensorType
+from turnout.dsl.declarations import TensorType
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import BundleError, CompilerError, DeviceError, KernelError, RuledOut, VariantError
-from turnout.dsl.ir.printer import fingerprint
-from turnout.dsl.ir.statements import Program, stored_tensors
+from turnout.dsl.errors import KernelError, RuledOut
+from turnout.dsl.ir.statements import stored_tensors
 from turnout.dsl.schedule import Schedule
-from turnout.runtime.arguments import Call
-from turnout.runtime.bundle import Bundle, Compiled
-from turnout.runtime.dispatch import Dispatcher, Run
-from turnout.runtime.manifest import Interface, label
-from turnout.runtime.settings import bundle_folders
-from turnout.runtime.tuning import Tuning
+from turnout.runtime.bundle import Bundle
+from turnout.runtime.dispatch import Dispatcher
+from turnout.runtime.manifest import Interface
 
 MOST_TRACED = 64  # combinations of axes
 
@@ -33,7 +27,7 @@ MOST_TRACED = 64  # combinations of axes
 class Kernel:
     """Call it with its tensors and scalars. A keyword that names an axis sets that axis."""
 
-    def __init__(self, name: str, provider: "_FromSource | _FromBundle") -> None:
+    def __init__(self, name: str, provider: FromSource | FromBundle) -> None:
         self.__name__ = self.__qualname__ = name
         self._provider = provider
         self._bound_from: tuple[Kernel, dict[str, Any]] | None = None
@@ -51,7 +45,7 @@ class Kernel:
         if definition is None:
             raise KernelError(f"{self.__name__} comes from a bundle, so it has no source to bind a function into")
         bound = definition.bind(hooks)
-        made = Kernel(bound.name, _FromSource(bound))
+        made = Kernel(bound.name, FromSource(bound))
         made.__doc__, made._bound_from = self.__doc__, (self, hooks)
         return made
 
@@ -60,7 +54,7 @@ class Kernel:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Like a function, it is pickled by name, so a module that holds one can be saved or sent to a process."""
-        if isinstance(self._provider, _FromBundle):
+        if isinstance(self._provider, FromBundle):
             return _bundled, (self._provider.bundle.folder, self.__name__)
         return (_rebound, self._bound_from) if self._bound_from else self.__qualname__
 
@@ -94,7 +88,7 @@ def kernel(
     if not (check_inputs is None or callable(check_inputs)):
         raise KernelError(f"check_inputs must be a function that returns a dict, not {type(check_inputs).__name__}")
     definition = Definition(function, schedule or Schedule(), default_variants, check_inputs=check_inputs)
-    made = Kernel(function.__name__, _FromSource(definition))
+    made = Kernel(function.__name__, FromSource(definition))
     made.__doc__, made.__module__, made.__qualname__ = function.__doc__, function.__module__, function.__qualname__
     return made
 
@@ -102,7 +96,7 @@ def kernel(
 def open_bundle(folder: str | os.PathLike[str]) -> dict[str, Kernel]:
     """A bundle's kernels, by name. They run only what was built, and never compile."""
     bundle = Bundle(folder)
-    return {name: Kernel(name, _FromBundle(bundle, name)) for name in bundle.kernels}
+    return {name: Kernel(name, FromBundle(bundle, name)) for name in bundle.kernels}
 
 
 def _bundled(folder: os.PathLike[str], name: str) -> Kernel:
@@ -114,7 +108,7 @@ def _rebound(original: Kernel, hooks: dict[str, Any]) -> Kernel:
 
 
 def definition_of(target: Kernel) -> Definition | None:
-    return target._provider.definition if isinstance(target._provider, _FromSource) else None
+    return target._provider.definition if isinstance(target._provider, FromSource) else None
 
 
 def interface_of(target: Kernel) -> Interface:
@@ -126,7 +120,7 @@ def written_by(target: Kernel) -> set[str]:
     provider, axes = target._provider, target._provider.interface.axes
     roles = {p.name: p.role for p in provider.interface.parameters if isinstance(p, TensorType) and p.role != "In"}
     unwritten = {name for name, role in roles.items() if role == "InOut"}
-    if isinstance(provider, _FromBundle):
+    if isinstance(provider, FromBundle):
         unwritten.intersection_update(*(each.only_read for each in provider.bundle.kernels[provider.name].variants))
     elif math.prod(len(axis.values) for axis in axes.values()) > MOST_TRACED:
         unwritten.clear()
@@ -136,87 +130,3 @@ def written_by(target: Kernel) -> set[str]:
                 body = provider.definition.trace(arch, dict(zip(axes, values))).body if unwritten else []  # type: ignore[arg-type]
                 unwritten -= {tensor.name for tensor in stored_tensors(body)}
     return roles.keys() - unwritten
-
-
-def is_shipped(definition: Definition) -> bool:
-    """A shipped kernel's function under another schedule is a user's kernel."""
-    module = definition.function.__module__ or ""
-    original = getattr(sys.modules.get(module), definition.name, None)
-    return (
-        module.startswith("turnout.kernels.") and isinstance(original, Kernel) and definition_of(original) is definition
-    )
-
-
-class _FromBundle:
-    def __init__(self, bundle: Bundle, name: str) -> None:
-        self.bundle, self.name, self.interface = bundle, name, bundle.kernels[name].interface
-
-    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
-        return self.bundle.load(self.bundle.find(self.name, arch, choice, pinned))
-
-    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
-        raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
-
-
-class _FromSource:
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
-
-    @functools.cached_property
-    def interface(self) -> Interface:
-        return describe_interface(self.definition)
-
-    def traced(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
-        """With these changes to its schedule, or else those of the tuning file."""
-        if changes is None:
-            changes = Tuning().changes(self.definition.name, self.definition.signature.axes, arch, choice)
-        try:
-            return self.definition.trace(arch, choice, changes)
-        except RuledOut as reason:
-            raise VariantError(f"there is no variant {label(arch, choice)}: {reason}") from None
-
-    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
-        return _host.interpreted(self.traced(arch, call.choice), call)
-
-    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
-        """From the first bundle in TURNOUT_BUNDLE that can serve the call, or else from the cache or the compiler."""
-        misses = []
-        for folder in bundle_folders():
-            try:
-                if found := self.in_bundle(Bundle(folder), arch, choice, pinned):
-                    return found
-            except VariantError as miss:
-                misses.append(str(miss))
-            except BundleError as error:
-                raise BundleError(f"TURNOUT_BUNDLE: {error}") from None
-        program = self.traced(arch, choice)
-        from turnout.lowering.build import lower_variant  # With a bundle, none of the compiler is imported.
-        from turnout.lowering.toolchain import require_compiler
-
-        lowered = lower_variant(program, choice)
-        if bundle_folders() and not lowered.is_cached():
-            try:
-                require_compiler()
-            except CompilerError as absent:
-                missed = ". And ".join(misses) or "no bundle in TURNOUT_BUNDLE has this kernel"
-                raise VariantError(f"{missed}. It cannot be compiled here: {absent}") from None
-        return lowered.compile()
-
-    def in_bundle(self, bundle: Bundle, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled | None:
-        name = self.definition.name
-        built = bundle.kernels.get(name)
-        if built is None:
-            return None
-        # What a shipped kernel computes is fixed for as long as its interface is. A user's may have been edited.
-        fixed = built.shipped and is_shipped(self.definition)
-        if built.interface.axes.keys() != choice.keys() or (fixed and not built.interface.same_as(self.interface)):
-            raise _stale(f"{name} in the bundle {bundle.folder} has other arguments or axes than this one")
-        variant = bundle.find(name, arch, choice, pinned)
-        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, variant.choice, variant.changes)):
-            raise _stale(f"{name} in the bundle {bundle.folder} was built from other source or another schedule")
-        return bundle.load(variant)
-
-
-def _stale(reason: str) -> VariantError:
-    warnings.warn(f"Turnout is not using a bundle: {reason}; build it again", stacklevel=2)
-    return VariantError(reason)

@@ -4,7 +4,8 @@ from unittest import mock
 
 import turnout as tn
 from turnout._interface import describe_interface
-from turnout._kernel import definition_of, is_shipped
+from turnout._kernel import definition_of
+from turnout._providers import is_shipped
 from turnout.cli.variants import Variants
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.selection import Selection

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from turnout._kernel import is_shipped
+from turnout._providers import is_shipped
 from turnout.cli.jobs import Jobs, compile_all, job_count
 from turnout.cli.targets import find_target
 from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface

@@ -6,7 +6,8 @@ from typing import Any
 import turnout as tn
 from turnout._bench import hooked
 from turnout._interface import describe_interface
-from turnout._kernel import definition_of, is_shipped
+from turnout._kernel import definition_of
+from turnout._providers import is_shipped
 from turnout.cli.compile import claim
 from turnout.cli.jobs import compile_all, job_count
 from turnout.dsl.selection import Selection, read_sets

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from turnout._kernel import is_shipped
+from turnout._providers import is_shipped
 from turnout._tune.candidates import LEAST_GAIN, candidates, described
 from turnout.cli.bench import require_packages
 from turnout.cli.compile import claim
