@@ -13,7 +13,7 @@ from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
 from turnout.dsl.operations import OPERATIONS, saturated
 
 Array = np.ndarray[Any, Any]
-_FOLDS = {"add": np.add, "max": np.fmax, "min": np.fmin}
+_FOLDS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
 
 
 def interpret(program: ir.Program, arguments: Mapping[str, Any]) -> None:

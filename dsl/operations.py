@@ -60,8 +60,11 @@ OPERATIONS = COMPARISONS | {
     "not": Operation(np.invert, 1, BITS, "~"),
     "neg": Operation(operator.neg, 1, NUMBERS, "-"),
     "abs": Operation(abs, 1, NUMBERS),
+    # As in PTX, a NaN loses to a number in `min` and `max`, and wins in the two that name it.
     "min": Operation(np.fmin, 2, NUMBERS),
     "max": Operation(np.fmax, 2, NUMBERS),
+    "min_nan": Operation(np.minimum, 2, ("float",)),
+    "max_nan": Operation(np.maximum, 2, ("float",)),
     "where": Operation(np.where, 3, ANY),
     "cast": Operation(lambda value: value, 1, ANY),
     "fma": Operation(_fused_multiply_add, 3, ("float",)),

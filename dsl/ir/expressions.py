@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import linecache
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -75,6 +76,11 @@ class Const(Expr):
     value: Any
     dtype: DType
     shape: Shape = ()
+    # Python has 0.0 == -0.0. Without this, a pass that reuses equal expressions would take one for the other.
+    is_negative_zero: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_negative_zero", self.value == 0 and math.copysign(1, self.value) < 0)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The functions of the language that make and combine tiles. On Python numbers they give Python numbers."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from turnout.dsl.tracing.tiles import (
     common_shape,
     convert,
     fitted,
+    keeping_nan,
     operand,
     pointwise,
     ranked,
@@ -80,13 +82,31 @@ def where(condition: Tile | bool, if_true: Number, if_false: Number) -> Any:
 
 
 def minimum(a: Number, b: Number) -> Any:
-    """The lesser of two values. A NaN loses to a number."""
-    return min(a, b) if _static(a, b) else pointwise("min", a, b)
+    """The lesser of two values, or NaN if either is."""
+    if _static(a, b):
+        return b if b < a or math.isnan(b) else a
+    return pointwise(keeping_nan("min", a, b), a, b)
 
 
 def maximum(a: Number, b: Number) -> Any:
+    """The greater of two values, or NaN if either is."""
+    if _static(a, b):
+        return b if b > a or math.isnan(b) else a
+    return pointwise(keeping_nan("max", a, b), a, b)
+
+
+def fmin(a: Number, b: Number) -> Any:
+    """The lesser of two values. A NaN loses to a number."""
+    if _static(a, b):
+        return b if b < a or math.isnan(a) else a
+    return pointwise("min", a, b)
+
+
+def fmax(a: Number, b: Number) -> Any:
     """The greater of two values. A NaN loses to a number."""
-    return max(a, b) if _static(a, b) else pointwise("max", a, b)
+    if _static(a, b):
+        return b if b > a or math.isnan(a) else a
+    return pointwise("max", a, b)
 
 
 def clamp(x: Number, low: Number, high: Number) -> Any:

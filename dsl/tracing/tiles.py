@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from turnout.dsl.dtypes import I32_RANGE, NARROW, DType, boolean, f32, i32
+from turnout.dsl.dtypes import E4M3_MAX, I32_RANGE, NARROW, DType, boolean, e4m3, f32, i32
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
@@ -132,10 +132,10 @@ class Tile(Traced):
         return Tile(product)
 
     def max(self, axis: int) -> Tile:
-        return self._reduce("max", axis)
+        return self._reduce(keeping_nan("max", self), axis)
 
     def min(self, axis: int) -> Tile:
-        return self._reduce("min", axis)
+        return self._reduce(keeping_nan("min", self), axis)
 
     def sum(self, axis: int) -> Tile:
         return self._reduce("add", axis)
@@ -212,6 +212,12 @@ class Var(Tile):
 
 def describe(value: Expr) -> str:
     return f"a {value.shape} tile of {value.dtype}" if value.shape else f"a scalar of {value.dtype}"
+
+
+def keeping_nan(op: str, *items: object) -> str:
+    """The form of "min" or "max" in which a NaN wins. Integers have none, and keep the plain one."""
+    kinds = [item.dtype.kind if isinstance(item, Tile) else operand(item).dtype.kind for item in items]
+    return f"{op}_nan" if "float" in kinds else op
 
 
 def axis_of(tile: Tile, axis: object) -> int:
@@ -319,6 +325,14 @@ def _promoted(values: list[Expr]) -> DType:
     return floats.pop() if len(floats) == 1 else f32
 
 
+def _literal_in(value: Expr, dtype: DType) -> Expr:
+    """Rounds a Python number as storing it would, so that an element that holds 0.1 equals 0.1."""
+    if not isinstance(value, Const):
+        return value
+    # e4m3 has no infinity. Saturated, 1000 would not be more than every element.
+    return value if dtype is e4m3 and abs(value.value) > E4M3_MAX else ir.const(value.value, dtype)
+
+
 def pointwise(op: str, *items: object) -> Tile:
     """Applies an operation with NumPy's broadcasting. Narrow floats are computed in f32 and rounded once."""
     args = [operand(item) for item in items]
@@ -341,5 +355,7 @@ def pointwise(op: str, *items: object) -> Tile:
         raise error("division by zero")
     if isinstance(last, Const) and op in ("shl", "shr") and not 0 <= last.value < 32:
         raise error(f"an i32 cannot be shifted by {last.value}")
+    if op in COMPARISONS and dtype in NARROW:
+        args = [_literal_in(arg, dtype) for arg in args]
     result = ir.apply(op, *(convert(arg, f32 if dtype in NARROW else dtype) for arg in args))
     return tile_of(result if op in COMPARISONS else convert(result, dtype), shape)

@@ -19,6 +19,8 @@ _FLOAT_CALLS = {
     "fma": "cute.math.fma({})",
     "min": "cute.arch.fmin({})",
     "max": "cute.arch.fmax({})",
+    "min_nan": "minimum({})",
+    "max_nan": "maximum({})",
     "abs": "cute.math.abs({})",
     "floor": "cute.math.floor({})",
     "exp2": 'special("ex2.approx.ftz", {})',
@@ -61,6 +63,8 @@ def layout_code(layout: Layout) -> str:
 def _literal(value: Const) -> Code:
     if value.dtype is e4m3:
         return hex(e4m3.numpy.type(value.value).tobytes()[0]), _ATOM
+    if value.is_negative_zero:  # CuTe caches its constants by Python's ==, so it has one zero for both signs.
+        return f"-at_run_time({TYPES[value.dtype]}(0.0))", _UNARY
     text = repr(value.value) if math.isfinite(value.value) else f'float("{value.value}")'
     return text, _UNARY if text.startswith("-") else _ATOM
 

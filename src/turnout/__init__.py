@@ -36,7 +36,21 @@ from turnout.dsl.switches import Flag, Switch
 from turnout.dsl.tracing.accesses import given, load, store
 from turnout.dsl.tracing.algebra import composition, flat_divide, logical_divide, tiled_divide, zipped_divide
 from turnout.dsl.tracing.control import loop, require, stage, tiles, when
-from turnout.dsl.tracing.functions import cdiv, clamp, full, indices, maximum, minimum, print, shared, var, where, zeros
+from turnout.dsl.tracing.functions import (
+    cdiv,
+    clamp,
+    fmax,
+    fmin,
+    full,
+    indices,
+    maximum,
+    minimum,
+    print,
+    shared,
+    var,
+    where,
+    zeros,
+)
 from turnout.dsl.tracing.maths import (
     ceil,
     cos,
@@ -74,7 +88,8 @@ __all__ = [  # noqa: RUF022
     "f32", "i32", "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag", "Hook",
     # The language
     "View", "Tile", "Index", "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
-    "zeros", "indices", "where", "minimum", "maximum", "clamp", "cdiv", "given", "cumsum", "scan", "print",
+    "zeros", "indices", "where", "minimum", "maximum", "fmin", "fmax", "clamp", "cdiv", "given", "cumsum", "scan",
+    "print",
     "floor", "ceil", "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "erf",
     # Layouts and their algebra
     "Layout", "Swizzle", "blocked_product", "coalesce", "complement", "composition", "concatenate", "downcast",

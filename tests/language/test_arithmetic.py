@@ -74,7 +74,7 @@ FLOAT_CASES = [
     (lambda x, y: tn.clamp(x, -0.5, y), lambda x, y: np.clip(x, -0.5, y)),
     (lambda x, y: tn.where(x > 0, abs(y - 3), -np.inf), lambda x, y: np.where(x > 0, abs(y - 3), -np.inf)),
     (lambda x, y: (x * 3).to(tn.i32) / 2, lambda x, y: np.trunc(x * 3) / 2),
-    (lambda x, y: tn.maximum(tn.sqrt(x), 0.25), lambda x, y: np.sqrt(np.maximum(x, 0.0625))),
+    (lambda x, y: tn.fmax(tn.sqrt(x), 0.25), lambda x, y: np.sqrt(np.maximum(x, 0.0625))),
     (lambda x, y: (x * 1e30).to(tn.i32).to(tn.f32), lambda x, y: np.sign(x) * 2**31),
 ]
 
