@@ -62,7 +62,7 @@ class Schedule:
     """Work is walked in bands of this many values of its first coordinate, so that operands stay in L2."""
     cluster: tuple[int, int] = (1, 1)
     """Blocks in a cluster along the first two work coordinates. They multicast the loads that they share."""
-    promote_every: int = field(default=256, repr=False)  # The repr is part of stored fingerprints.
+    promote_every: int = field(default=256, repr=False)  # A fingerprint has it only if FP8 is multiplied.
     """The most FP8 products that tensor cores add up in their 13 bits before the sum is added into f32. 0 is never."""
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
-from turnout.dsl.switches import spell, spell_all
+from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
 from turnout.runtime.tuning import Tuning
 from turnout.runtime.validation import FAULTS, check_kernel, check_variant
@@ -98,18 +98,21 @@ class Bundle:
             check_variant(built.interface, variant)
         return Compiled(variant, [{k: self.read(launch, k) for k in ("cubin", "ptx")} for launch in variant.launches])
 
-    def find(self, name: str, arch: Arch, choice: Choice, pinned: Collection[str]) -> Variant:
+    def find(
+        self, name: str, axes: Mapping[str, Switch], arch: Arch, choice: Choice, pinned: Collection[str]
+    ) -> Variant:
         """Narrows the built variants axis by axis, so that a refusal names the first that has no match.
 
-        An axis that the caller has not pinned may fall back, and earlier axes do so first. Of several schedules for
-        one variant it takes the tuned one, or else the first.
+        An axis that the caller has not pinned may fall back, and earlier axes do so first. The fallbacks are those of
+        `axes`, which come from the kernel's source if there is one. Of several schedules for one variant it takes the
+        tuned one, or else the first.
         """
         built, wanted = self.kernels[name], label(arch, choice)
         for reason, labels in built.ruled_out.items():
             if wanted in labels:
                 raise VariantError(f"there is no variant {wanted}: {reason}")
         serving = {"arch": [spell(arch)]} | {
-            axis: list(map(spell, [value] if axis in pinned else built.interface.axes[axis].stand_ins(value)))
+            axis: list(map(spell, [value] if axis in pinned else axes[axis].stand_ins(value)))
             for axis, value in choice.items()
         }
         left = built.variants
@@ -119,11 +122,11 @@ class Bundle:
             if not left:
                 message = f"this call needs {axis}={spell(value)} ({wanted}), but the bundle {self.folder} has only "
                 message += f"{axis}={spell_all(dict.fromkeys(values))} for it"
-                message += f". It was built with {' '.join(built.options)}" * bool(built.options)
-                switch = built.interface.axes.get(axis)
+                message += f". It was built {built.built_with}" * bool(built.built_with)
+                switch = axes.get(axis)
                 if switch and switch.opt_in and set(values) == {spell(switch.off)}:
                     message += f". The axis is opt-in: build with --enable {axis}"
                 raise VariantError(message)
         best = min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
-        tuned = Tuning().changes(name, built.interface.axes, arch, best.choice)
+        tuned = Tuning().changes(name, axes, arch, best.choice)
         return next((each for each in left if (each.choice, each.changes) == (best.choice, tuned) and tuned), best)

@@ -78,6 +78,17 @@ class Variant:
     launches: list[Launch]
     only_read: list[str] = field(default_factory=list)  # tensors that this variant never writes
     changes: Json = field(default_factory=dict)  # what tuning made of the kernel's own schedule
+    options: list[str] | None = None  # of the build that made it, if that was not the kernel's latest
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What built a kernel's variants."""
+
+    release: str  # Turnout's version
+    compiler: str  # a digest of the files of Turnout's compiler
+    target: str  # where the kernel was found, as module:name
+    source: str  # a digest of that module's file, or of all the shipped kernels
 
 
 @dataclass(frozen=True)
@@ -86,10 +97,27 @@ class Built:
 
     interface: Interface
     shipped: bool
-    options: list[str]  # the build's --arch, --only, --disable and --enable
+    options: list[str]  # the latest build's --arch, --only, --disable and --enable
     variants: list[Variant]
     ruled_out: dict[str, list[str]]  # for each reason, the labels of selected variants that do not exist
     toolchain: str
+    origin: Origin | None = None  # The first release recorded none.
+
+    @property
+    def builds(self) -> list[list[str]]:
+        """The options of each build that made some of the variants, with the latest last."""
+        earlier: list[list[str]] = []
+        for variant in self.variants:
+            if variant.options is not None and variant.options not in (*earlier, self.options):
+                earlier.append(variant.options)
+        return [*earlier, self.options]
+
+    @property
+    def built_with(self) -> str:
+        """Those options as a phrase, which is empty for one build with none."""
+        if self.builds == [[]]:
+            return ""
+        return ", and ".join(f"with {' '.join(options) or 'no options'}" for options in self.builds)
 
 
 def label(arch: Arch, choice: Choice) -> str:
@@ -162,22 +190,33 @@ def _write_interface(interface: Interface) -> Json:
     return {"arguments": [_write_parameter(parameter) for parameter in interface.parameters], "axes": axes}
 
 
+def _write_variant(variant: Variant) -> Json:
+    data = {
+        "arch": variant.arch.name,
+        "axes": {axis: spell(value) for axis, value in variant.choice.items()},
+        "fingerprint": variant.fingerprint,
+        "steps": variant.steps,
+        "workspace": variant.workspace,
+        "only_read": variant.only_read,
+        "changes": variant.changes,
+        "launches": [asdict(launch) for launch in variant.launches],
+    }
+    if variant.options is not None:
+        data["options"] = variant.options
+    return data
+
+
 def write_kernel(built: Built) -> Json:
-    variants = [
-        {
-            "arch": variant.arch.name,
-            "axes": {axis: spell(value) for axis, value in variant.choice.items()},
-            "fingerprint": variant.fingerprint,
-            "steps": variant.steps,
-            "workspace": variant.workspace,
-            "only_read": variant.only_read,
-            "changes": variant.changes,
-            "launches": [asdict(launch) for launch in variant.launches],
-        }
-        for variant in built.variants
-    ]
-    origin = {"shipped": built.shipped, "toolchain": built.toolchain, "options": built.options}
-    return origin | _write_interface(built.interface) | {"variants": variants, "ruled_out": built.ruled_out}
+    data: Json = {"shipped": built.shipped, "toolchain": built.toolchain, "options": built.options}
+    if built.origin:
+        data["origin"] = asdict(built.origin)
+    variants = [_write_variant(variant) for variant in built.variants]
+    return data | _write_interface(built.interface) | {"variants": variants, "ruled_out": built.ruled_out}
+
+
+def _read_origin(data: Json) -> Origin:
+    """Fields that a later release adds are passed over."""
+    return Origin(data["release"], data["compiler"], data["target"], data["source"])
 
 
 def read_kernel(name: str, data: Json) -> Built:
@@ -208,7 +247,9 @@ def read_kernel(name: str, data: Json) -> Built:
             [Launch(**launch) for launch in variant["launches"]],
             variant.get("only_read", []),
             dict(variant.get("changes", {})),
+            variant.get("options"),
         )
         for variant in data["variants"]
     ]
-    return Built(interface, data["shipped"], data["options"], variants, data["ruled_out"], data["toolchain"])
+    origin = _read_origin(data["origin"]) if "origin" in data else None
+    return Built(interface, data["shipped"], data["options"], variants, data["ruled_out"], data["toolchain"], origin)

@@ -37,8 +37,10 @@ def _counts(what: str, items: Any, limit: int = 2**31) -> None:
 def check_kernel(built: Built) -> None:
     interface = built.interface
     _all(str, "names", [built.toolchain, *(parameter.name for parameter in interface.parameters), *built.ruled_out])
-    for texts in (built.options, *built.ruled_out.values()):
+    for texts in (*built.builds, *built.ruled_out.values()):
         _all(str, "a list of texts", texts)
+    if built.origin:
+        _all(str, "the origin", list(vars(built.origin).values()))
     tensors = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
     _require(tensors, "the tensors", tensors)
     for tensor in tensors:

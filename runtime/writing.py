@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import filelock
@@ -32,13 +32,25 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_bundle(folder: Path, built: Built, files: Sequence[Sequence[Files]]) -> None:
-    """Adds one kernel to a bundle, in place of any of its name. The manifest changes last, and in one step."""
+def write_bundle(
+    folder: Path,
+    built: Built,
+    files: Sequence[Sequence[Files]],
+    join: Callable[[Bundle, Built], Built] | None = None,
+) -> None:
+    """Adds one kernel to a bundle. The manifest changes last, and in one step.
+
+    If the bundle has a kernel of that name, `join` is given the bundle and the new kernel, and returns what to keep of
+    both. It runs under the folder's lock, so it sees every build that finished first. With no `join`, the new kernel
+    replaces the old.
+    """
     contents: dict[str, bytes] = {}
     named = _with_file_names(built, files, contents)
     try:
-        with filelock.FileLock(folder / LOCK):  # Builds of different kernels may share the folder.
+        with filelock.FileLock(folder / LOCK):  # Several builds may share the folder.
             earlier = kernels_in(folder)
+            if join and named.interface.name in earlier:
+                named = join(Bundle(folder), named)
             try:
                 for name, content in contents.items():
                     write_atomically(folder / name, content)

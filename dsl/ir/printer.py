@@ -8,6 +8,7 @@ from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Input, Value
 from turnout.dsl.ir.statements import Assign, Block, Box, Matmul, Node, Program, Region, Stmt, Tensor, Tiles, each
 from turnout.dsl.operations import OPERATIONS
+from turnout.dsl.schedule import Schedule
 
 
 def show(program: Program) -> str:
@@ -18,19 +19,19 @@ def show(program: Program) -> str:
 
 
 def fingerprint(program: Program) -> str:
-    """A hash of what a variant computes and how it is scheduled. Names of variables play no part."""
-    printer = _Printer(named=False)
-    plan = [
-        f"{f.name}={value!r}"
-        for f in dataclasses.fields(program.schedule)
-        if (value := getattr(program.schedule, f.name))
-        and not (f.name in ("blocks", "resident") and value == 1)
-        and f.name != "promote_every"
-    ]
+    """A hash of all that the compiler reads of a variant: its tensors, its statements and its schedules.
+
+    Names of variables play no part. Two fingerprints compare only if one state of the compiler made both.
+    """
+    printer = _Printer(named=False, exact=True)
+    # A subclass's own fields reach the compiler only through the statements that the kernel makes of them.
+    lines = [Schedule.__repr__(program.schedule)]
+    lines += [*map(printer.tensor, program.tensors), *printer.block(program.body, "")]
+    for tensor in program.tensors:  # The compiler takes these sizes to be equal wherever the tensor is given.
+        lines += [f"{printer.item(extent)} is 0 or {printer.item(size)}" for extent, size in tensor.or_zero.items()]
     for launch in each(Tiles, program.body):  # The period counts only where there is something to promote.
         if any(product.a.dtype is e4m3 for product in each(Matmul, launch.body)):
-            plan.append(f"promote_every={(launch.schedule or program.schedule).promote_every}")
-    lines = [*plan, *map(printer.tensor, program.tensors), *printer.block(program.body, "")]
+            lines.append(f"promote_every={(launch.schedule or program.schedule).promote_every}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
@@ -39,8 +40,9 @@ def show_block(block: Block, named: bool = True) -> str:
 
 
 class _Printer:
-    def __init__(self, named: bool = True) -> None:
-        self.named = named
+    def __init__(self, named: bool = True, exact: bool = False) -> None:
+        """An `exact` printer gives the dtype and shape of every expression, which a reader would infer."""
+        self.named, self.exact = named, exact
         self.names: dict[Value, str] = {}
         self.taken: Counter[str] = Counter()
 
@@ -84,7 +86,8 @@ class _Printer:
 
     def item(self, item: object, nested: bool = False) -> str:
         if isinstance(item, Expr):
-            return self.expr(item, nested)
+            text = self.expr(item, nested)
+            return f"{text}<{item.dtype}{item.shape}>" if self.exact else text
         if isinstance(item, Node):
             return self.box(item) if isinstance(item, Box) else self.node(item)
         if type(item) is tuple:

@@ -1,33 +1,23 @@
 """Where a kernel's variants come from: a bundle alone, or its source, which bundles and the cache may stand in for."""
 
 import functools
-import sys
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from turnout import _host
 from turnout._interface import describe_interface
+from turnout._outdated import other_axes, other_compiler, other_program, rebuilding
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import BundleError, CompilerError, DeviceError, RuledOut, VariantError
-from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.ir.statements import Program
 from turnout.runtime.arguments import Call
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Run
-from turnout.runtime.manifest import Interface, label
+from turnout.runtime.manifest import Built, Interface, label
 from turnout.runtime.settings import bundle_folders
 from turnout.runtime.tuning import Tuning
-
-
-def is_shipped(definition: Definition) -> bool:
-    """A shipped kernel's function under another schedule is a user's kernel."""
-    module = definition.function.__module__ or ""
-    original = getattr(sys.modules.get(module), definition.name, None)
-    provider = getattr(original, "_provider", None)
-    return module.startswith("turnout.kernels.") and getattr(provider, "definition", None) is definition
 
 
 class FromBundle:
@@ -35,7 +25,7 @@ class FromBundle:
         self.bundle, self.name, self.interface = bundle, name, bundle.kernels[name].interface
 
     def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
-        return self.bundle.load(self.bundle.find(self.name, arch, choice, pinned))
+        return self.bundle.load(self.bundle.find(self.name, self.interface.axes, arch, choice, pinned))
 
     def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
         raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
@@ -49,10 +39,9 @@ class FromSource:
     def interface(self) -> Interface:
         return describe_interface(self.definition)
 
-    def traced(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
-        """With these changes to its schedule, or else those of the tuning file."""
-        if changes is None:
-            changes = Tuning().changes(self.definition.name, self.definition.signature.axes, arch, choice)
+    def traced(self, arch: Arch, choice: Choice) -> Program:
+        """With the tuning file's changes to its schedule."""
+        changes = Tuning().changes(self.definition.name, self.definition.signature.axes, arch, choice)
         try:
             return self.definition.trace(arch, choice, changes)
         except RuledOut as reason:
@@ -86,20 +75,27 @@ class FromSource:
         return lowered.compile()
 
     def in_bundle(self, bundle: Bundle, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled | None:
-        name = self.definition.name
-        built = bundle.kernels.get(name)
+        """The bundle's code for a call, or None if it lacks the kernel. One that cannot serve raises `VariantError`.
+
+        Only code is taken from the bundle. The signature, the picks and the fallbacks are those of the source.
+        """
+        definition = self.definition
+        built = bundle.kernels.get(definition.name)
         if built is None:
             return None
-        # What a shipped kernel computes is fixed for as long as its interface is. A user's may have been edited.
-        fixed = built.shipped and is_shipped(self.definition)
-        if built.interface.axes.keys() != choice.keys() or (fixed and not built.interface.same_as(self.interface)):
-            raise _stale(f"{name} in the bundle {bundle.folder} has other arguments or axes than this one")
-        variant = bundle.find(name, arch, choice, pinned)
-        if not fixed and variant.fingerprint != fingerprint(self.traced(arch, variant.choice, variant.changes)):
-            raise _stale(f"{name} in the bundle {bundle.folder} was built from other source or another schedule")
+        if reason := other_compiler(built) or other_axes(built, definition):
+            raise _passed_over(bundle, built, reason)
+        variant = bundle.find(definition.name, definition.signature.axes, arch, choice, pinned)
+        if reason := other_program(variant, definition):
+            raise _passed_over(bundle, built, reason)
         return bundle.load(variant)
 
 
-def _stale(reason: str) -> VariantError:
-    warnings.warn(f"Turnout is not using a bundle: {reason}; build it again", stacklevel=2)
-    return VariantError(reason)
+def _passed_over(bundle: Bundle, built: Built, reason: str) -> VariantError:
+    """Warns of an outdated bundle, since the call must now wait for a compiler. Gives the error for lack of one."""
+    message = (
+        f"{built.interface.name} in the bundle {bundle.folder} {reason}. "
+        f"To build it again, run {rebuilding(built, bundle.folder)} where this Turnout has its compiler"
+    )
+    warnings.warn(f"Turnout is not using a bundle: {message}", stacklevel=2)
+    return VariantError(message)

@@ -16,7 +16,6 @@ from runtime_tests.support import (
     SAMPLES,
     affine_of,
     build,
-    check_product,
     child_environment,
     command,
     edited,
@@ -24,6 +23,7 @@ from runtime_tests.support import (
 )
 
 import turnout as tn
+from turnout._origin import installed_compiler, release, source_digest
 from turnout.cli import jobs
 from turnout.lowering import cache
 
@@ -62,17 +62,6 @@ def test_a_build_writes_three_files_for_each_variant(tmp_path, monkeypatch):
         _, out, err = build("affine", tmp_path / "again", PLAIN, tmp_path / "samples.py")
     assert "0 compiled, 3 cached" in out and err.count("(cached)") == 3
     assert files(tmp_path / "again") == files(folder)
-
-
-def test_kernels_share_a_folder_and_a_rebuild_replaces_only_its_own(tmp_path):
-    (tmp_path / "notes.ptx").write_text("mine")
-    build("affine", tmp_path, PLAIN)
-    build("product", tmp_path, "--arch 90 --only depth=32")
-    assert "replaces the 3 variants of affine" in build("affine", tmp_path, f"--arch 90 {PLAIN}").out
-    assert {name[:12] for name in files(tmp_path)} == {"affine-sm90-", "product-sm90", "manifest.jso", "notes.ptx"}
-    kernels = tn.open_bundle(tmp_path)
-    assert affine_of(kernels["affine"]) == 7
-    check_product(kernels["product"])
 
 
 @pytest.mark.parametrize("content", ['{"name": "my web app", "format": 7}', "", '{"kind": "turnout bundle"}'])
@@ -171,6 +160,8 @@ def test_inspect_lists_what_was_built(tmp_path):
     launch = json.loads((tmp_path / "manifest.json").read_text())["kernels"]["product"]["variants"][0]["launches"][0]
     assert status == 0
     assert re.search(r"^product: 1 variant, compiled by nvidia-cutlass-dsl \S+, with --arch 80$", out, re.M)
+    assert f"  release: Turnout {release()}, compiler {installed_compiler()[:12]}\n" in out
+    assert f"  source: samples:product, {source_digest(SAMPLES)[:12]}\n" in out and "outdated" not in out
     assert "  c: Out f16 (m, width)\n  scale: f32 = 1.0\n  1 ruled out: a depth of 64 needs sm90" in out
     assert [line.split() for line in out.splitlines()[-2:]] == [
         ["arch", "depth", "threads", "shared", "registers", "spilled", "notices"],

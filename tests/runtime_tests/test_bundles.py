@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -135,6 +136,52 @@ def test_a_stale_bundle_is_never_served(old, new, bundle, tmp_path, monkeypatch,
         affine_of(kernel)
 
 
+def test_an_outdated_variant_is_compiled_anew(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNOUT_BUNDLE", str(bundle))
+    with pytest.warns(UserWarning, match="not using a bundle"):
+        assert affine_of(edited(tmp_path, "OFFSET = 1.0", "OFFSET = 2.0")["affine"]) == 8
+
+
+def sized(name="n", **switch):
+    """A kernel with a picked axis, and a tensor that may be absent."""
+    size = tn.Switch("size", 8, 16, **{"pick": lambda x: x.shape[0]} | switch)
+
+    @tn.kernel
+    def copy(
+        x: Annotated[tn.Out, tn.f32, "n"],
+        y: Annotated[tn.In, tn.f32, name] = tn.absent,
+        *,
+        size: Annotated[int, size],
+    ):
+        for _ in tn.tiles(1):
+            tn.store(x.tiled(size)[0], tn.load(y.tiled(size)[0]))
+
+    return copy
+
+
+class TestEditedDeclarations:
+    """The bundle has size=16 and no code, so a call that it serves does nothing, and any other fails to compile."""
+
+    @pytest.fixture(autouse=True)
+    def bundle(self, tmp_path, monkeypatch, only_bundles):
+        hollow(sized(fallback={8: 16}), tmp_path, arch=["90"], only=["size=16"])
+        monkeypatch.setenv("TURNOUT_BUNDLE", str(tmp_path))
+
+    def test_a_fallback_serves_only_while_the_source_has_it(self):
+        sized(fallback={8: 16})(np.zeros(4, np.float32))
+        with pytest.raises(VariantError, match="this call needs size=8"):
+            sized()(np.zeros(4, np.float32))
+
+    def test_the_source_s_pick_selects(self):
+        sized(pick=lambda x: 16)(np.zeros(4, np.float32))
+        with pytest.raises(VariantError, match="this call needs size=8"):
+            sized(pick=lambda x: 8)(np.zeros(16, np.float32))
+
+    def test_code_that_takes_two_sizes_to_be_equal_is_not_served_once_they_may_differ(self):
+        with pytest.warns(UserWarning), pytest.raises(VariantError, match="was built from other source"):
+            sized("other")(np.zeros(16, np.float32))
+
+
 class TestShippedKernels:
     """The bundle has no code, so a call that it serves does nothing, and any other fails to compile."""
 
@@ -148,23 +195,24 @@ class TestShippedKernels:
     def call(self, kernel):
         kernel(*(np.ones((8, 8), np.float16) for _ in range(3)))
 
-    def test_another_release_s_code_is_served(self, bundle):
-        rewrite(bundle, lambda manifest: manifest["kernels"]["gemm"]["variants"][0].update(fingerprint="other"))
+    def test_the_installed_kernel_s_code_is_served(self):
         self.call(gemm)
 
     @pytest.mark.parametrize(
-        "change",
+        ("change", "reason"),
         [
-            lambda kernel: kernel["arguments"][1]["dimensions"].reverse(),
-            lambda kernel: kernel["arguments"].reverse(),
-            lambda kernel: kernel["arguments"][2].update(role="InOut"),
-            lambda kernel: kernel["arguments"].append({"name": "alpha", "type": {"dtype": "f32"}, "default": None}),
+            (lambda kernel: kernel["variants"][0].update(fingerprint="other"), "from other source"),
+            (lambda kernel: kernel["origin"].update(compiler="other"), "by another state of Turnout's compiler"),
+            (lambda kernel: kernel.pop("origin"), "by an earlier release"),
         ],
     )
-    def test_another_interface_is_not(self, change, bundle):
+    def test_outdated_code_is_not_and_the_error_says_how_to_rebuild(self, change, reason, bundle):
         rewrite(bundle, lambda manifest: change(manifest["kernels"]["gemm"]))
-        with pytest.warns(UserWarning), pytest.raises(VariantError, match="has other arguments or axes"):
+        with pytest.warns(UserWarning), pytest.raises(VariantError, match=f"was built {reason}") as refusal:
             self.call(gemm)
+        options = "--arch 80 --only 'dtype=f16 a_major=k b_major=k size=large'"
+        assert f"`turnout compile gemm -o {bundle} {options}`" in str(refusal.value)
+        self.call(tn.open_bundle(bundle)["gemm"])
 
     def test_the_function_under_another_schedule_is_not(self):
         with pytest.warns(UserWarning), pytest.raises(VariantError, match="another schedule"):

@@ -4,14 +4,17 @@ It is `product` from samples.py, as that stood at the time, for sm80 and sm90. I
 tensor maps, a counter and a variant that is ruled out.
 """
 
+import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime_tests.support import check_product, command
+from runtime_tests.support import PLAIN, build, check_product, command, edited, without_compiler
 
 import turnout as tn
+from turnout.runtime.bundle import Bundle
+from turnout.runtime.manifest import write_kernel
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +47,20 @@ def test_its_pick_default_and_refusals_hold(folder, monkeypatch):
 def test_it_can_be_inspected(folder):
     status, out, _ = command("inspect {}", folder)
     assert status == 0 and "format 1" in out and "product: 3 variants" in out
+    assert "release and source: not recorded\n  outdated: it was built by an earlier release" in out
+
+
+def test_it_does_not_stand_in_for_the_source(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNOUT_BUNDLE", str(folder))
+    monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path))
+    refused = pytest.raises(tn.Error, match=r"earlier release of Turnout\. To build it again, run `turnout compile")
+    with without_compiler(), pytest.warns(UserWarning, match="not using a bundle"), refused:
+        check_product(edited(tmp_path)["product"])
+
+
+def test_it_stays_whole_when_another_kernel_joins_it(folder, tmp_path):
+    joined = shutil.copytree(folder, tmp_path / "joined")
+    build("affine", joined, f"--arch 90 {PLAIN}")
+    before, after = (Bundle(each).kernels["product"] for each in (folder, joined))
+    assert write_kernel(after) == write_kernel(before)
+    check_product(tn.open_bundle(joined)["product"])

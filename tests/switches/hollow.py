@@ -5,12 +5,12 @@ from unittest import mock
 import turnout as tn
 from turnout._interface import describe_interface
 from turnout._kernel import definition_of
-from turnout._providers import is_shipped
+from turnout._origin import installed_compiler, is_shipped
 from turnout.cli.variants import Variants
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.selection import Selection
 from turnout.runtime.bundle import Bundle
-from turnout.runtime.manifest import Built, Variant
+from turnout.runtime.manifest import Built, Origin, Variant
 from turnout.runtime.writing import write_bundle
 
 
@@ -26,7 +26,8 @@ def hollow(kernel, folder, **options):
     traced = Variants(definition, selection)
     variants = [Variant(program.arch, choice, fingerprint(program), [], 0, []) for program, choice in traced]
     interface, shipped = describe_interface(definition), is_shipped(definition)
-    built = Built(interface, shipped, selection.options(), variants, traced.ruled_out, "no compiler")
+    origin = Origin("0", installed_compiler(), f"hollow:{definition.name}", "")
+    built = Built(interface, shipped, selection.options(), variants, traced.ruled_out, "no compiler", origin)
     write_bundle(folder, built, [[]] * len(variants))
 
     def selected(*args, **keywords):

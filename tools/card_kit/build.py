@@ -16,6 +16,7 @@ from driver import library
 from packaging.requirements import Requirement
 
 from card_kit.bundles import build_bundles
+from turnout._origin import compiler_digest, installed_compiler
 from turnout.dsl.errors import ArgumentError, Error
 
 CHECKOUT = Path(__file__).parents[2]
@@ -52,6 +53,8 @@ def build(folder: Path, quick: bool) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         kit, compiled = Path(scratch, "kit"), Path(scratch, "compiled")
         copy_sources(kit, quick)
+        if compiler_digest(kit / "python/turnout") != installed_compiler():  # The kit would pass its own bundles over.
+            raise Error(f"the Turnout that is running is not the one in {CHECKOUT}; build with scripts/card-kit")
         build_bundles(compiled, quick)
         shutil.make_archive(str(kit / "bundles"), "zip", compiled)
         size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())

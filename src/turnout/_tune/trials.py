@@ -61,9 +61,10 @@ def watching(
             for each in bundle.kernels[kernel].variants
             if (each.arch, each.choice) == (served.arch, served.choice) and (not each.changes or is_wanted(each))
         ]
+        schedules.sort(key=lambda each: bool(each.changes))  # A later build may have put a tuned one first.
         if (
             len(schedules) > 1
-            and served.fingerprint == schedules[0].fingerprint
+            and any(served.fingerprint == each.fingerprint for each in schedules)
             and all(map(torch.is_tensor, tensors.values()))
         ):
             card = torch.cuda.get_device_properties(next(iter(tensors.values())).device).name

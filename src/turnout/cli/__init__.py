@@ -1,7 +1,6 @@
 """The `turnout` command. It exits with 0 on success, 1 for a fault found, and 2 for a usage error."""
 
 import gc
-import importlib.metadata
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,12 +8,13 @@ from typing import Annotated
 
 import typer
 
+from turnout._origin import installed_compiler, release
 from turnout.cli.bench import bench
 from turnout.cli.check import check
 from turnout.cli.compile import compile_bundle
 from turnout.cli.emit import emit
 from turnout.cli.explain import explain
-from turnout.cli.inspect import inspect_bundle
+from turnout.cli.inspect import abridged, inspect_bundle
 from turnout.cli.layout import layout
 from turnout.cli.tune import tune
 from turnout.dsl.errors import ArgumentError, Error, LayoutError, VariantError
@@ -42,9 +42,8 @@ app.command(context_settings={"ignore_unknown_options": True})(layout)  # An exp
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        installed = next(iter(importlib.metadata.distributions(name="turnout")), None)
-        version = installed.version if installed else "(not installed)"
-        typer.echo(f"turnout {version}, bundle format {FORMAT}, for {TOOLCHAIN}")
+        compiler = abridged(installed_compiler())
+        typer.echo(f"turnout {release()}, compiler {compiler}, bundle format {FORMAT}, for {TOOLCHAIN}")
         raise typer.Exit
 
 

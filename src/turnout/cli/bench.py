@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
+from turnout._outdated import other_compiler, other_shipped_source
 from turnout.dsl.arch import parse_arch
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.switches import SEPARATORS
-from turnout.runtime.bundle import bundle_folder
+from turnout.runtime.bundle import Bundle, bundle_folder
 
 
 def require_packages(what: str, *names: str) -> None:
@@ -20,6 +21,15 @@ def require_packages(what: str, *names: str) -> None:
 
 def _words(given: list[str] | None) -> list[str]:
     return [word.lower() for text in given or () for word in SEPARATORS.split(text) if word]
+
+
+def _refuse_if_outdated(bundle: Bundle) -> None:
+    """The report would give another release's speeds as this one's."""
+    for name, built in bundle.kernels.items():
+        if reason := other_compiler(built) or other_shipped_source(built):
+            raise BundleError(
+                f"{name} in the bundle {bundle.folder} {reason}; build a new bundle with `turnout bench --build DIR`"
+            )
 
 
 def bench(
@@ -55,6 +65,7 @@ def bench(
     from turnout._bench.speed import Bench
 
     running = Bench(bundle, _words(table), [str(parse_arch(word)) for word in _words(arch)], quick, reference, FULL)
+    _refuse_if_outdated(Bundle(bundle))
     try:
         for row in running.run():
             typer.echo(row, err=True)

@@ -1,25 +1,21 @@
 """`turnout compile`: build a kernel's selected variants into a bundle."""
 
-import tempfile
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from turnout._providers import is_shipped
+from turnout.cli.destination import Destination, Replace
 from turnout.cli.jobs import Jobs, compile_all, job_count
-from turnout.cli.targets import find_target
+from turnout.cli.targets import locate
 from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
 from turnout.dsl.arch import Arch
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import ArgumentError, BundleError
+from turnout.dsl.errors import ArgumentError
 from turnout.dsl.selection import Selection, Value, size
 from turnout.dsl.switches import Switch, spell, spell_all
-from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.bundle import MANIFEST, bundle_folder
-from turnout.runtime.manifest import Built, label
-from turnout.runtime.writing import kernels_in, write_bundle
+from turnout.runtime.manifest import label
 
 
 def compile_bundle(
@@ -34,6 +30,7 @@ def compile_bundle(
         str | None, typer.Option("--tuning", metavar="FILE", help="Schedules from `turnout tune`.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the variants, and build nothing.")] = False,
+    replace: Replace = False,
 ) -> None:
     """Build a kernel's variants into a bundle.
 
@@ -41,7 +38,8 @@ def compile_bundle(
     """
     if not (output or dry_run):
         raise ArgumentError("say where the bundle goes, with -o DIR")
-    start, definition = time.monotonic(), find_target(target)
+    start, found = time.monotonic(), locate(target)
+    definition = found.definition
     selection = Selection(arch or (), only or (), disable or (), enable or ())
     variants = Variants(definition, selection, tuning)
     interface = traced_interface(definition)
@@ -54,12 +52,9 @@ def compile_bundle(
         return
 
     folder = bundle_folder(output)
-    if earlier := claim(folder).get(definition.name):
-        typer.echo(f"  replaces the {counted(len(earlier.variants))} of {definition.name} in {folder}")
+    destination = Destination(folder, found, interface, replace)
     compiled, cached = compile_all(traced, job_count(jobs))
-    described = [each.variant for each in compiled]
-    built = Built(interface, is_shipped(definition), selection.options(), described, variants.ruled_out, TOOLCHAIN)
-    write_bundle(folder, built, [each.files for each in compiled])
+    destination.add(compiled, selection.options(), variants.ruled_out)
     done = f"{len(compiled) - cached} compiled, {cached} cached"
     typer.echo(f"Wrote {folder / MANIFEST}: {done}, in {time.monotonic() - start:.0f} s")
 
@@ -87,16 +82,3 @@ def _announce(definition: Definition, selection: Selection, count: int, ruled_ou
 
 def _unsaid(axis: Switch | None, built: list[Value]) -> list[Value]:
     return [axis.off] if axis and axis.off is not None and axis.off in built else built
-
-
-def claim(folder: Path) -> dict[str, Built]:
-    """Makes sure of the folder before the slow part starts, and gives the kernels that it holds."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        return kernels_in(folder)
-    except OSError as error:
-        fault = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise ArgumentError(f"cannot use {folder} as the bundle's folder: {fault}") from None
-    except BundleError as error:
-        raise ArgumentError(f"{error}. Turnout will not overwrite it; remove it, or choose another folder") from None

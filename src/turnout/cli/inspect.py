@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from turnout._outdated import other_compiler, other_shipped_source
 from turnout._tune.candidates import described
 from turnout.cli.variants import counted
 from turnout.dsl.declarations import Parameter, ScalarType
@@ -27,13 +28,33 @@ def inspect_bundle(folder: Annotated[str, typer.Argument(metavar="DIR", help="Th
         raise BundleError("\n       ".join(faults))
     typer.echo(f"{bundle_folder(folder)}: format {bundle.format}, and every file matches its checksum")
     for name, built in bundle.kernels.items():
-        options = f", with {' '.join(built.options)}" * bool(built.options)
+        options = f", {built.built_with}" * bool(built.built_with)
         typer.echo(f"\n{name}: {counted(len(built.variants))}, compiled by {built.toolchain}{options}")
+        for line in _origin(built):
+            typer.echo(f"  {line}")
         for parameter in built.interface.parameters:
             typer.echo(f"  {_declared(parameter)}")
         for reason, labels in built.ruled_out.items():
             typer.echo(f"  {len(labels)} ruled out: {reason}")
         typer.echo(f"\n{_table(built)}")
+
+
+def abridged(digest: str) -> str:
+    """Enough of a digest for a person to tell two apart."""
+    return digest[:12] or "unknown"
+
+
+def _origin(built: Built) -> Iterator[str]:
+    """What built a kernel, and how that differs from what is installed."""
+    if origin := built.origin:
+        yield f"release: Turnout {origin.release}, compiler {abridged(origin.compiler)}"
+        yield f"source: {origin.target}, {abridged(origin.source)}"
+    else:
+        yield "release and source: not recorded"
+    if reason := other_compiler(built):
+        yield f"outdated: it {reason}, so TURNOUT_BUNDLE passes it over"
+    elif other_shipped_source(built):
+        yield "outdated: the installed kernels have other source, so TURNOUT_BUNDLE passes over what that changes"
 
 
 def _faults(bundle: Bundle) -> Iterator[str]:

@@ -7,9 +7,9 @@ import turnout as tn
 from turnout._bench import hooked
 from turnout._interface import describe_interface
 from turnout._kernel import definition_of
-from turnout._providers import is_shipped
-from turnout.cli.compile import claim
+from turnout.cli.destination import Destination
 from turnout.cli.jobs import compile_all, job_count
+from turnout.cli.targets import where_defined
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
 from turnout.kernels.attention_backward import attention_backward
@@ -22,9 +22,6 @@ from turnout.kernels.norms import layer_norm, rms_norm
 from turnout.kernels.rows import PICKED
 from turnout.kernels.rows_backward import norm_backward, softmax_backward
 from turnout.kernels.softmax import softmax
-from turnout.lowering.toolchain import TOOLCHAIN
-from turnout.runtime.manifest import Built
-from turnout.runtime.writing import write_bundle
 
 Sets = list[dict[str, Any]]
 
@@ -75,11 +72,10 @@ def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:
 
 
 def build(folder: Path, wanted: dict[tn.Kernel, Sets]) -> None:
-    claim(folder)
+    """Adds those variants of each kernel to the bundle in a folder."""
     for kernel, sets in wanted.items():
         definition = definition_of(kernel)
         assert definition is not None
+        destination = Destination(folder, where_defined(definition), describe_interface(definition))
         compiled, _ = compile_all(variants(kernel, sets), job_count(None))
-        described = [each.variant for each in compiled]
-        built = Built(describe_interface(definition), is_shipped(definition), [], described, {}, TOOLCHAIN)
-        write_bundle(folder, built, [each.files for each in compiled])
+        destination.add(compiled, [], {})

@@ -1,30 +1,47 @@
 """Finds the kernel that TARGET names."""
 
 import importlib
+import itertools
 import linecache
 import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import turnout.kernels
 from turnout._kernel import Kernel, definition_of
+from turnout._origin import installed_kernels, is_shipped, source_digest
 from turnout.cli.users_code import users_code
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, KernelError
 from turnout.dsl.switches import spell_all
 
 
+class Found(NamedTuple):
+    """A kernel, and where it was found."""
+
+    definition: Definition
+    target: str  # as module:name, however it was typed
+    source: str  # a digest of that module's file, or of all the shipped kernels
+
+
 def find_target(target: str) -> Definition:
+    return locate(target).definition
+
+
+def locate(target: str) -> Found:
+    """Runs the file or imports the module that TARGET names, and takes the kernel from it."""
     target = target.strip()
     place, _, name = target.rpartition(":") if ":" in target and not target.endswith(".py") else (target, "", "")
     place = place.rstrip(":")
     if place.endswith(".py"):
-        kernels = _kernels(_load_file(Path(place)))
+        module, module_name = _load_file(Path(place)), _module_name(Path(place))
     elif place != target:
-        kernels = _kernels(_load_module(place))
+        module, module_name = _load_module(place), place
     else:
-        return _shipped(target)
+        return where_defined(_shipped(target))
+    kernels = _kernels(module)
     if not name and len(kernels) == 1:
         (name,) = kernels
     if not kernels:
@@ -32,7 +49,27 @@ def find_target(target: str) -> Definition:
     if name not in kernels:
         fault = f"has no kernel named {name!r}" if name else f"has several kernels, so write {place}:NAME"
         raise ArgumentError(f"{place} {fault}; its kernels are {spell_all(kernels)}")
-    return kernels[name]
+    if is_shipped(kernels[name]):
+        return where_defined(kernels[name])
+    return Found(kernels[name], f"{module_name}:{name}", _digest_of(module))
+
+
+def where_defined(definition: Definition) -> Found:
+    """For one of Turnout's own kernels, which needs no TARGET to say where it is."""
+    return Found(definition, f"{definition.function.__module__}:{definition.name}", installed_kernels())
+
+
+def _module_name(path: Path) -> str:
+    """The name that a file would be imported by. Unlike its path, that is the same in every checkout."""
+    packages = itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), path.resolve().parents)
+    names = [path.stem, *(package.name for package in packages)]
+    return ".".join(reversed(names)).removesuffix(".__init__")
+
+
+def _digest_of(module: ModuleType) -> str:
+    """It is empty for a module that is no plain file, as in a zip archive."""
+    file = Path(getattr(module, "__file__", None) or "")
+    return source_digest(file) if file.is_file() else ""
 
 
 def _kernels(module: ModuleType) -> dict[str, Definition]:

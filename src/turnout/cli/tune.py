@@ -8,23 +8,22 @@ from typing import Annotated
 
 import typer
 
-from turnout._providers import is_shipped
+from turnout._outdated import other_compiler
 from turnout._tune.candidates import LEAST_GAIN, candidates, described
 from turnout.cli.bench import require_packages
-from turnout.cli.compile import claim
+from turnout.cli.destination import Destination, Replace
 from turnout.cli.jobs import Jobs, compile_all, job_count
-from turnout.cli.targets import find_target
+from turnout.cli.targets import locate
 from turnout.cli.users_code import users_code
 from turnout.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.ir.statements import Matmul, each
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
-from turnout.lowering.toolchain import TOOLCHAIN
 from turnout.runtime.bundle import Bundle, Compiled, bundle_folder
-from turnout.runtime.manifest import Built, label
+from turnout.runtime.manifest import label
 from turnout.runtime.tuning import Tuning, key_of
-from turnout.runtime.writing import write_atomically, write_bundle
+from turnout.runtime.writing import write_atomically
 
 MOST_VARIANTS = 64
 
@@ -43,6 +42,7 @@ def build(
         list[str] | None, typer.Option("--try", metavar="FIELD=V[,V]", help="Values for a field of the schedule.")
     ] = None,
     jobs: Jobs = None,
+    replace: Replace = False,
 ) -> None:
     """Build a bundle with several schedules for each variant. No GPU is needed.
 
@@ -50,7 +50,8 @@ def build(
     """
     from turnout._tune.screening import handicap, screened  # No other command needs the simulator.
 
-    definition, selection = find_target(target), Selection(arch or (), only or (), disable or (), enable or ())
+    located = locate(target)
+    definition, selection = located.definition, Selection(arch or (), only or (), disable or (), enable or ())
     variants, folder = Variants(definition, selection, tuning=""), bundle_folder(output)
     if len(variants.selected) > MOST_VARIANTS:
         count = len(variants.selected)
@@ -58,7 +59,7 @@ def build(
             f"that is {count:,} variants to tune, and the limit is {MOST_VARIANTS}; narrow it with --only"
         )
     interface = traced_interface(definition)
-    claim(folder)
+    destination = Destination(folder, located, interface, replace)
     kept: list[Compiled] = []
     for own, choice in variants:
         typer.echo(f"{definition.name}: {label(own.arch, choice)}")
@@ -72,10 +73,9 @@ def build(
             fault = program if isinstance(program, str) else handicap((other := next(built)).variant, first.variant)
             typer.echo(f"  {described(changes)}: " + (f"dropped, as {fault}" if fault else "kept"))
             kept += [] if fault else [other]
-    listed = [compiled.variant for compiled in kept]
-    whole = Built(interface, is_shipped(definition), selection.options(), listed, variants.ruled_out, TOOLCHAIN)
-    write_bundle(folder, whole, [compiled.files for compiled in kept])
-    typer.echo(f"Wrote {len(kept)} schedules of {counted(sum(not variant.changes for variant in listed))} to {folder}")
+    destination.add(kept, selection.options(), variants.ruled_out)
+    count = sum(not compiled.variant.changes for compiled in kept)
+    typer.echo(f"Wrote {len(kept)} schedules of {counted(count)} to {folder}")
 
 
 @tune.command()
@@ -98,6 +98,9 @@ def run(
     bundle, tuning = Bundle(folder), Tuning(output if output.exists() else "")
     if not script.is_file() or not output.parent.is_dir():
         raise ArgumentError(f"there is no {f'folder {output.parent}' if script.is_file() else f'file {script}'}")
+    for name, built in bundle.kernels.items():
+        if reason := other_compiler(built):
+            raise BundleError(f"{name} in the bundle {bundle.folder} {reason}; run `turnout tune build` again")
     searched = os.pathsep.join([str(bundle.folder), os.environ.get("TURNOUT_BUNDLE", "")])
     with (
         mock.patch.dict(os.environ, TURNOUT_BUNDLE=searched, TURNOUT_TUNING=""),
@@ -123,9 +126,8 @@ def run(
         typer.echo("\n  ".join([name, *trial.calls]))
         for n in [*sorted(speedups, key=speedups.__getitem__, reverse=True), *trial.faults]:
             figure = f"{speedups[n]:.3f}" if n in speedups else trial.faults[n]
-            typer.echo(
-                f"    {described(trial.schedules[n].changes) if n else 'its own'}: {figure}" + ", chosen" * (n == best)
-            )
+            changes = trial.schedules[n].changes
+            typer.echo(f"    {described(changes) if changes else 'its own'}: {figure}" + ", chosen" * (n == best))
         chosen = trial.schedules[best]
         tuning.set(key_of(trial.kernel, chosen.arch, chosen.choice), trial.finding(best))
     write_atomically(output, tuning.encoded())

@@ -1,0 +1,80 @@
+"""What built a kernel's variants: the release, the state of its compiler, and the kernel's source.
+
+The compiler's own faults get fixed, so code that another state of it produced may be wrong. A version number does not
+tell those states apart, and a digest of the compiler's files does. They are read and never imported, which takes a few
+milliseconds. A checkout, a wheel and the card kit's copy of the package all give the same digest.
+"""
+
+import functools
+import hashlib
+import importlib.resources
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.resources.abc import Traversable
+
+from turnout.dsl.definition import Definition
+
+COMPILER = ("dsl", "lowering", "runtime/limits.py")
+"""All that decides the code of a traced program. `lowering/toolchain.py` pins the CuTe compiler's version."""
+
+SOURCE_SUFFIXES = ("py", "txt", "pyc")  # A `.pyc` counts outside `__pycache__`, where it stands in for its source.
+
+
+def release() -> str:
+    """The version of the installed package."""
+    import importlib.metadata  # It is slow to load, and a call never needs it.
+
+    installed = next(iter(importlib.metadata.distributions(name="turnout")), None)
+    return installed.version if installed else "(not installed)"
+
+
+@functools.cache
+def installed_compiler() -> str:
+    """The digest of the compiler that this process uses."""
+    return compiler_digest(importlib.resources.files("turnout"))
+
+
+@functools.cache
+def installed_kernels() -> str:
+    """The digest of the shipped kernels' source. They share helpers, so one digest covers them all."""
+    return source_digest(importlib.resources.files("turnout") / "kernels")
+
+
+def compiler_digest(package: Traversable) -> str:
+    """The digest of the compiler in one copy of the `turnout` package."""
+    return _digest(file for part in COMPILER for file in _source_files(package.joinpath(part), part))
+
+
+def source_digest(source: Traversable) -> str:
+    """The digest of one source file, or of all those in a folder."""
+    return _digest(_source_files(source, ""))
+
+
+def is_shipped(definition: Definition) -> bool:
+    """A shipped kernel's function under another schedule is a user's kernel."""
+    module = definition.function.__module__ or ""
+    original = getattr(sys.modules.get(module), definition.name, None)
+    provider = getattr(original, "_provider", None)
+    return module.startswith("turnout.kernels.") and getattr(provider, "definition", None) is definition
+
+
+def _source_files(place: Traversable, name: str) -> Iterator[tuple[str, bytes]]:
+    """The name and the content of each source file at or under a place, in the same order on every system."""
+    if not place.is_dir():
+        yield name, place.read_bytes()
+        return
+    for child in sorted(place.iterdir(), key=lambda child: child.name):
+        stem, _, suffix = child.name.partition(".")
+        is_source = child.is_dir() or suffix in SOURCE_SUFFIXES
+        # Editors and archivers leave files such as `.#cache.py` and `._cache.py`, whose stems are no identifiers.
+        if is_source and stem.isidentifier() and stem != "__pycache__":
+            yield from _source_files(child, f"{name}/{child.name}")
+
+
+def _digest(files: Iterable[tuple[str, bytes]]) -> str:
+    digest = hashlib.sha256()
+    for name, content in files:
+        text = content.replace(b"\r\n", b"\n")  # A checkout with Windows line endings is the same source.
+        digest.update(f"{name} {len(text)}\n".encode())
+        digest.update(text)
+    return digest.hexdigest()
