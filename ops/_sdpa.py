@@ -1,11 +1,12 @@
 """`scaled_dot_product_attention`, with torch's signature and its causal rule."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout.dsl.errors import ArgumentError, UnsupportedError
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from turnout.kernels.attention_biased import attention_biased
 from turnout.ops._attention_call import attend, results_for
 from turnout.ops._attention_options import read_options
@@ -31,22 +32,31 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention over (..., heads, sequence, head size). Under `is_causal`, query i sees keys 0 to i.
 
-    `attn_mask` is true where a query sees a key, or is added to the scores. With one there is no backward pass.
+    `attn_mask` is true where a query sees a key, or is added to the scores. With one there is no backward pass,
+    unless it is torch's `causal_upper_left` or `causal_lower_right`.
     """
     query, key, value = autocast(query, key, value)
     if getattr(query, "dtype", None) is torch.float32:
         raise UnsupportedError(f"{NAME}: query is float32, and tensor cores need float16 or bfloat16; convert it")
     if dropout_p:
         raise UnsupportedError(f"{NAME}: dropout is not supported, and dropout_p is {dropout_p}")
+    if is_causal not in (True, False):
+        raise ArgumentTypeError(f"{NAME}: is_causal must be True or False, not {is_causal!r}")
+    if getattr(scale, "requires_grad", False):
+        raise ArgumentTypeError(f"{NAME}: scale has no gradient; multiply query by it, and pass scale=1.0")
     if is_causal and attn_mask is not None:
         raise ArgumentError(f"{NAME}: give is_causal or attn_mask, not both")
     check_alike(NAME, HALVES, query=query, key=key, value=value)
     batch, heads, kv_heads = _leading(query, key, value, enable_gqa)
     q, k, v = (_by_tokens(x, batch, n) for x, n in ((query, heads), (key, kv_heads), (value, kv_heads)))
     queries, keys = q.shape[1], k.shape[1]
-    if is_causal and keys > queries:  # The kernel's diagonal ends at the last key, so drop those that no query sees.
-        k, v = k[:, :queries], v[:, :queries]
-    window = (-1, max(queries - keys, 0) if is_causal else -1)
+    window = (-1, -1)
+    if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias is a tensor whose elements mean nothing.
+        is_causal, attn_mask, window = _is_upper_left(attn_mask, queries, keys), None, (-1, 0)
+    if is_causal:
+        window = (-1, max(queries - keys, 0))
+        if keys > queries:  # The kernel's diagonal ends at the last key, so drop those that no query sees.
+            k, v = k[:, :queries], v[:, :queries]
     options = read_options(NAME, scale, False, None, window, 0, 0.0, 1, None, 0)
     tensors = Tensors(q, k, v, None, None, None)
     if attn_mask is None:
@@ -67,6 +77,8 @@ def _leading(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[
     fault = None
     if min(x.dim() for x in tensors) < 2:
         fault = "each needs the dimensions (..., sequence, head size)"
+    elif key.shape[-2] != value.shape[-2]:
+        fault = "key and value must agree in sequence"
     elif (k_heads != v_heads and min(k_heads, v_heads) != 1) or not (grouped or kv_heads == 1 or kv_heads == heads):
         fault = "their heads must agree" + ", unless enable_gqa=True" * (not grouped)
     else:
@@ -76,6 +88,16 @@ def _leading(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[
             fault = "their leading dimensions must broadcast"
     shapes = f"query is {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
     raise ArgumentError(f"{NAME}: {fault}, but {shapes}")
+
+
+def _is_upper_left(bias: Any, queries: int, keys: int) -> bool:
+    """Whether a `CausalBias` starts its diagonal at the first key. Otherwise it ends it at the last."""
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ArgumentError(
+            f"{NAME}: attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {queries} and {keys}"
+        )
+    return bool(bias.variant.name == "UPPER_LEFT")
 
 
 def _by_tokens(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from gradient_problems import check_against, randn
 from oracles import TOLERANCE, relative_error
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import turnout as tn
 from turnout import ops
@@ -27,6 +28,16 @@ def test_the_causal_diagonal_starts_at_the_first_key(reference, lengths):
     *inputs, pull = randn(q_shape, k_shape, k_shape, q_shape, dtype=torch.float16)
     functions = (ops.scaled_dot_product_attention, functional.scaled_dot_product_attention)
     check_against(*(partial(f, is_causal=True, enable_gqa=True, scale=0.3) for f in functions), inputs, [pull], 2)
+
+
+@pytest.mark.parametrize("queries", [5, 12])
+@pytest.mark.parametrize(("bias", "is_lower_right"), [(causal_upper_left, False), (causal_lower_right, True)])
+def test_torch_s_causal_biases_are_rules_and_not_values(reference, bias, is_lower_right, queries):
+    q_shape, k_shape = (2, 2, queries, 16), (2, 2, 12, 16)
+    *inputs, pull = randn(q_shape, k_shape, k_shape, q_shape, dtype=torch.float16)
+    seen = torch.ones(queries, 12, dtype=torch.bool).tril(12 - queries if is_lower_right else 0)
+    ours = partial(ops.scaled_dot_product_attention, attn_mask=bias(queries, 12))
+    check_against(ours, partial(functional.scaled_dot_product_attention, attn_mask=seen), inputs, [pull], 2)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +77,9 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
         ((Q, Q[:, :2], Q[:, :2]), "unless enable_gqa=True"),
         ((Q, Q, Q, Q[0, 0, :, :3], 0.0, True), "not both"),
         ((Q, Q, Q, Q[0, 0]), r"attn_mask has shape \(3, 8\), which does not broadcast to \(1, 4, 3, 3\)"),
+        ((Q, Q, Q, causal_upper_left(3, 4)), "a causal bias for 3 queries and 4 keys, but there are 3 and 3"),
+        ((Q, Q, Q, None, 0.0, "no"), "is_causal must be True or False"),
+        ((Q[:, :, :1], Q[:, :, :2], Q, None, 0.0, True), "key and value must agree in sequence"),
         ((Q, Q, Q[..., :4]), "head size for v that differs"),
         ((Q.expand(2, -1, -1, -1), Q.expand(3, -1, -1, -1), Q), "must broadcast"),
         ((Q.clone().requires_grad_(), Q, Q, Q[0, 0, :, :3]), "attn_mask has no backward pass"),
@@ -74,3 +88,8 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
 def test_refusals(reference, arguments, message):
     with pytest.raises(tn.Error, match=message):
         ops.scaled_dot_product_attention(*arguments).sum().backward()
+
+
+def test_a_scale_that_wants_a_gradient_is_refused(reference):
+    with pytest.raises(tn.Error, match="scale has no gradient; multiply query by it"):
+        ops.scaled_dot_product_attention(Q, Q, Q, scale=torch.ones((), requires_grad=True))
