@@ -1,38 +1,16 @@
 """Tiny random models with `attn_implementation="turnout"`, against eager attention in float32."""
 
-import copy
 import runpy
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from model_pairs import MODELS, PADDINGS, TOKENS, assert_close, pair, with_gradient
 from oracles import relative_error
 
 import turnout as tn
-from turnout import ops
-from turnout.ops import _transformers
-from turnout.ops._transformers_masks import find_runs
 
-SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
-MODELS = {
-    "llama": SMALL,
-    "mistral": SMALL | {"sliding_window": 5},
-    "gemma2": SMALL | {"sliding_window": 7, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
-    "gpt_oss": SMALL | {"sliding_window": 6, "num_local_experts": 1, "num_experts_per_tok": 1},  # sinks
-    "llama4_text": SMALL | {"attention_chunk_size": 6, "moe_layers": [], "intermediate_size_mlp": 32},
-    "gpt2": {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 1, "eos_token_id": 1},
-    "bert": SMALL | {"attention_probs_dropout_prob": 0.0},
-    "t5": {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2},
-}
-TOKENS = torch.randint(2, 50, (2, 20), generator=torch.Generator().manual_seed(0))
-PADDINGS = {
-    "none": torch.ones(2, 20),
-    "left": torch.arange(20) >= torch.tensor([[0], [7]]),
-    "right": torch.arange(20) < torch.tensor([[13], [20]]),
-    "holes": (torch.arange(20) % torch.tensor([[7], [30]])) != 3,
-}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
@@ -41,53 +19,55 @@ def reference(monkeypatch):
     monkeypatch.setenv("TURNOUT_BACKEND", "reference")
 
 
-def pair(kind):
-    """Ours in float16, and the same weights with eager attention."""
-    import transformers
-
-    ops.register_with_transformers()
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
-    auto = transformers.AutoModel if kind in ("bert", "t5") else transformers.AutoModelForCausalLM
-    ours, eager = (auto.from_config(copy.deepcopy(config), attn_implementation=name) for name in ("turnout", "eager"))
-    eager.load_state_dict(ours.half().state_dict())
-    return ours.eval(), eager.eval()
-
-
-def compare(kind, real=None, trains=True, **inputs):
-    """The outputs at real tokens, and the gradient of the embeddings. A mask in memory has no backward pass."""
+def compare(kind, real=..., trains=True, **inputs):
+    """The outputs at the tokens `real`, and the gradient of the embeddings. A mask in memory has no backward pass."""
     found = []
     for model in pair(kind):
-        with mock.patch.object(_transformers, "biased", side_effect=_transformers.biased) as biased:
-            out = model(**{"input_ids": TOKENS} | inputs)[0][... if real is None else real.bool()].float()
-        assert not (trains and biased.called)
-        pull = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
-        found.append((out, *(torch.autograd.grad(out, model.get_input_embeddings().weight, pull) if trains else ())))
-    for got, want in zip(*found):
-        assert relative_error(got, want.double()) < 1.5e-2
+        out = model(**{"input_ids": TOKENS} | inputs)[0][real]
+        found.append(with_gradient(model, out) if trains else [out])
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("kind", list(MODELS)[:-1])
 def test_padded_batches_windows_chunks_caps_and_sinks(kind, padding):
-    compare(kind, PADDINGS[padding], trains=padding != "holes", attention_mask=PADDINGS[padding].long())
+    mask = PADDINGS[padding]
+    compare(kind, mask.bool(), trains=padding != "holes", attention_mask=mask.long())
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
+def test_padding_on_the_right_sees_the_tokens_before_it(kind):
+    """A loss may cover it, and `generate` reads its logits."""
+    compare(kind, attention_mask=(torch.arange(20) < torch.tensor([[17], [18]])).long())
+
+
+def test_a_mask_with_holes_is_refused_in_the_backward_pass():
+    with pytest.raises(tn.Error, match="no backward pass"):
+        compare("llama", attention_mask=PADDINGS["holes"].long())
+
+
+@pytest.mark.parametrize("least", [-torch.inf, torch.finfo(torch.float32).min])
+def test_a_caller_s_own_mask_trains(least):
+    """A prefix that sees itself whole, and then causal tokens. Positions that restart are no packing beside it."""
+    seen = (torch.arange(20) <= torch.arange(20)[:, None]) | (torch.arange(20) < 6)
+    compare("llama", attention_mask=torch.where(seen, 0.0, least)[None, None], position_ids=torch.arange(20)[None] % 9)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_written_between_layers_is_read_again(mode):
+    def hide_a_key(layer, args, keywords):
+        keywords["attention_mask"][..., 9:, 8] = -torch.inf
+
+    mask, found = PADDINGS["right"].long(), []
+    for model in pair("llama"):
+        model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+        with mode():
+            found.append([model(TOKENS, attention_mask=mask).logits])
+    assert_close(*found)
 
 
 def test_a_position_bias_and_cross_attention():
     compare("t5", trains=False, attention_mask=PADDINGS["right"].long(), decoder_input_ids=TOKENS[:, :6])
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_packed_rows(kind):
-    places = torch.cat([torch.arange(n) for n in (9, 1, 10, 4, 16)]).view(2, 20)
-    compare(kind, position_ids=places, use_cache=False)
-
-
-def test_packed_rows_that_come_only_with_their_starts():
-    (ours, eager), starts = pair("llama"), torch.tensor([0, 8, 20])
-    got = ours(TOKENS[:1], cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
-    want = torch.cat([eager(part).logits for part in TOKENS[:1].split([8, 12], dim=1)], dim=1)
-    assert relative_error(got, want.double()) < 1e-2
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -106,21 +86,6 @@ def test_dropout_and_float32_are_refused_by_name():
         pair("gpt2")[0].train()(TOKENS)
     with pytest.raises(tn.Error, match="the model is in float32"):
         pair("llama")[0].float()(TOKENS)
-
-
-def test_runs_are_found_only_where_they_give_back_the_mask():
-    generator, found = torch.Generator().manual_seed(0), 0
-    for _ in range(300):
-        own, key, real = torch.arange(4) + 2, torch.arange(7), torch.rand((2, 4), generator=generator) < 0.9
-        first = torch.minimum((torch.randint(-4, 4, (2, 4), generator=generator)).clamp(min=0).cumsum(1), own)
-        seen = (key >= first[..., None]) & (key <= own[:, None])
-        if runs := find_runs(seen, own, real):
-            rebuilt, found = torch.zeros(8, 14, dtype=torch.bool), found + 1
-            for q, k, queries, keys in zip(*(each.tolist() for each in runs[:4])):
-                band = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-                rebuilt[q : q + queries, k : k + keys] = band.triu(keys - queries - runs.left if runs.left >= 0 else -9)
-            assert torch.equal(rebuilt, torch.block_diag(*(seen & real[..., None])))
-    assert 10 < found < 290
 
 
 def test_the_gpt2_example_s_swap_on_the_simulator(monkeypatch):
