@@ -1,9 +1,12 @@
 """The environment variables that a call reads. A blank one counts as unset."""
 
 import os
+import re
 
 from turnout.dsl.arch import parse_capability
-from turnout.dsl.errors import DeviceError, VariantError
+from turnout.dsl.errors import BundleError, DeviceError, VariantError
+
+DEFAULT_CACHE_BYTES = 1 << 30
 
 _NAMES = ("ARCH", "BACKEND", "BUNDLE", "TUNING")
 _ARCH, _BACKEND, _BUNDLE, _TUNING = (os.environ.encodekey(f"TURNOUT_{name}") for name in _NAMES)
@@ -39,3 +42,15 @@ def bundle_folders() -> tuple[str, ...]:
 
 def tuning_file() -> str:
     return os.environ.get("TURNOUT_TUNING", "").strip()
+
+
+def cache_limit() -> int:
+    """The most bytes that the compile cache may hold. Each of K, M, G and T is 1,024 of the unit before it."""
+    text = os.environ.get("TURNOUT_CACHE_SIZE", "").strip()
+    if not text:
+        return DEFAULT_CACHE_BYTES
+    # A number needs its unit, since one that was meant as gigabytes would empty the cache if it were read as bytes.
+    size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *([KMGT])(?:I?B)?", text.upper())
+    if size is None:
+        raise BundleError(f"TURNOUT_CACHE_SIZE is {text!r}, but must be a size with its unit, such as 500M or 2GB")
+    return int(float(size[1]) * 2 ** (10 * (1 + "KMGT".index(size[2]))))

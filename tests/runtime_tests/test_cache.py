@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -17,6 +19,8 @@ from turnout._kernel import definition_of
 from turnout.dsl.errors import CompilerError
 from turnout.lowering import cache, toolchain
 from turnout.lowering.build import lower_variant
+from turnout.lowering.cache_limit import trim
+from turnout.runtime import settings
 
 OPTIONS = toolchain.options_for("sm_90a")
 
@@ -88,6 +92,66 @@ def test_a_cache_that_cannot_be_written_only_warns(source, binary, entry, monkey
         assert cache.compile_cached(source, OPTIONS) == binary
 
 
+class TestTheLimit:
+    """Copies of one entry stand for those of other kernels."""
+
+    def copies(self, entry, count):
+        """The first was used longest ago."""
+        made = [shutil.copy(entry, entry.with_name(f"{number:064x}.zip")) for number in range(count)]
+        for age, path in enumerate(reversed(made), 1):
+            os.utime(path, (time.time() - age * 60,) * 2)
+        return made
+
+    def test_a_compile_evicts_what_was_used_longest_ago(self, source, entry, monkeypatch):
+        newest = self.copies(entry, 4)[-1]
+        os.utime(entry, (0, 0))
+        assert cache.cached(source, OPTIONS)  # This use makes the oldest entry the newest.
+        monkeypatch.setenv("TURNOUT_CACHE_SIZE", f"{3.8 * entry.stat().st_size / 1024:.1f} KiB")
+        cache.compile_cached(other := source + "\nunused = 1\n", OPTIONS)
+        assert set(entry.parent.iterdir()) == {newest, entry, cache._entry(other, OPTIONS)}
+
+    def test_only_the_cache_s_own_files_are_counted_or_deleted(self, entry):
+        folder = entry.parent
+        with zipfile.ZipFile(folder / f"{'a' * 64}.zip", "w") as archive:
+            archive.writestr("thesis", "x" * 10 * entry.stat().st_size)
+        (folder / f"{'b' * 64}.zip").mkdir()
+        (folder / f"{'c' * 64}.lock").write_text("another program's")
+        shutil.copy(entry, folder / "kept.zip")
+        for path in folder.iterdir():
+            os.utime(path, (0, 0))
+        before = set(folder.iterdir())
+        trim(folder, entry.stat().st_size)
+        assert set(folder.iterdir()) == before
+        trim(folder, 0)
+        assert set(folder.iterdir()) == before - {entry}
+
+    def test_what_a_killed_process_left_goes_and_what_a_live_one_holds_stays(self, entry):
+        dead, live = ([entry.with_name(f"{c * 64}.lock"), entry.with_name(f".{c * 32}.partial")] for c in "ab")
+        for path in dead + live:
+            path.touch()
+        for path in dead:
+            os.utime(path, (0, 0))
+        trim(entry.parent, 1 << 30)
+        assert set(entry.parent.iterdir()) == {entry, *live}
+
+    def test_several_may_trim_at_once(self, entry):
+        made = self.copies(entry, 200)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(trim, [entry.parent] * 4, [10 * entry.stat().st_size] * 4))
+        assert entry.exists() and set(entry.parent.iterdir()) <= {entry, *made[-9:]}
+
+    @pytest.mark.parametrize(("text", "size"), [("", 1 << 30), ("500m", 500 << 20), (" 1.5 GB", 3 << 29), ("0K", 0)])
+    def test_a_size_is_read_as_people_type_it(self, text, size, monkeypatch):
+        monkeypatch.setenv("TURNOUT_CACHE_SIZE", text)
+        assert settings.cache_limit() == size
+
+    @pytest.mark.parametrize("text", ["5", "-1G", "1,5G", "lots"])
+    def test_any_other_is_refused(self, text, source, monkeypatch):
+        monkeypatch.setenv("TURNOUT_CACHE_SIZE", text)
+        with pytest.raises(tn.Error, match=f"TURNOUT_CACHE_SIZE is '{text}', but must be a size with its unit"):
+            cache.compile_cached(source, OPTIONS)
+
+
 def test_a_new_process_gives_the_same_bytes_whatever_its_environment(source, binary, tmp_path, monkeypatch):
     (tmp_path / "it's here").mkdir()
     awkward = {"TMPDIR": str(tmp_path / "it's here"), "CUTE_DSL_LINEINFO": "1", "PYTHONWARNINGS": "error"}
@@ -119,7 +183,7 @@ def test_eight_processes_build_one_variant_into_one_bundle(tmp_path):
         start = partial(subprocess.run, env=environment, capture_output=True, text=True)
         results = list(pool.map(start, [[sys.executable, "-P", "-m", "turnout", *line]] * 8))
     assert [result.returncode for result in results] == [0] * 8, results
-    assert len(list((tmp_path / "cache").glob("*.zip"))) == len(list((tmp_path / "bundle").glob("*.cubin"))) == 1
+    assert len(list((tmp_path / "cache").iterdir())) == len(list((tmp_path / "bundle").glob("*.cubin"))) == 1
     assert affine_of(tn.open_bundle(tmp_path / "bundle")["affine"]) == 7
 
 
