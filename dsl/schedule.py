@@ -1,5 +1,6 @@
 """A schedule is data: how a kernel runs on one architecture. It may change speed and rounding, never meaning."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from types import EllipsisType
@@ -14,6 +15,8 @@ MAX_BLOCKS = 16
 MAX_RESIDENT = 16
 MAX_DEPTH = 16
 FP8_STEP = 32  # the products that one FP8 instruction adds up
+MAX_TUNED_PERIOD = 512  # FP8 products. A sum of that many positive ones is 0.6% short, and of twice as many 1.5%.
+NAME_FIELDS = ("turns", "skip_if_one", "in_registers")  # Each holds the names of stages or loads.
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ class Schedule:
             count = getattr(self, name)
             _check(_counts((count,)) and count <= limit, name, count, f"an integer from 1 to {limit}")
         _check(self.blocks == 1 or self.cluster == (1, 1), "blocks", self.blocks, "1 if it has a cluster")
-        _check(type(self.group) is int and self.group >= 0, "group", self.group, "0 or a positive integer")
+        fits = type(self.group) is int and 0 <= self.group < 2**31
+        _check(fits, "group", self.group, "0 or a positive integer that fits i32")
         whole_steps = type(self.promote_every) is int and self.promote_every >= 0 and self.promote_every % FP8_STEP == 0
         _check(whole_steps, "promote_every", self.promote_every, f"0 or a positive multiple of {FP8_STEP}")
         _check(len(set(self.stages)) == len(self.order), "order", self.order, "stages that each appear once")
@@ -114,7 +118,7 @@ def _check(holds: bool, name: str, value: object, wanted: str) -> None:
 
 
 def changed(plan: Schedule, changes: Mapping[str, Any]) -> Schedule:
-    """With other values in some fields. A number for a dict of depths sets its deepest rings."""
+    """With the values that tuning gives some fields. A number for a dict of depths sets its deepest rings."""
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()
     }
@@ -122,11 +126,26 @@ def changed(plan: Schedule, changes: Mapping[str, Any]) -> Schedule:
     for name, value in fields.items():
         if name not in own:
             raise KernelError(f"the schedule has no field {name!r} to tune; it has {', '.join(own)}")
-        if type(value) is not type(wanted := own[name]) and (type(value), type(wanted)) != (int, float):
-            raise KernelError(f"the schedule's {name} must be like {wanted!r}, not {value!r}")
+        _check(_is_like(name, value, own[name]), name, value, f"like {own[name]!r}")
+    if "promote_every" in fields and not 0 < fields["promote_every"] <= MAX_TUNED_PERIOD:
+        raise KernelError(
+            f"tuning may set promote_every from {FP8_STEP} to {MAX_TUNED_PERIOD}, not to {fields['promote_every']}, "
+            "since FP8 sums would lose more than their rounding; only the kernel's own tn.Schedule can ask for that"
+        )
     if "depth" in fields and isinstance(plan.depth, Mapping):
         fields["depth"] = {name: fields["depth"] if n == own["depth"] else n for name, n in plan.depth.items()}
     return replace(plan, **fields) if fields else plan
+
+
+def _is_like(name: str, value: Any, own: Any) -> bool:
+    """Whether a tuned value is of the same kind as the schedule's own, and for a tile of the same rank."""
+    if isinstance(own, float):
+        return type(value) is int or (type(value) is float and math.isfinite(value))
+    if type(value) is not type(own):
+        return False
+    if name in NAME_FIELDS:
+        return all(isinstance(item, str) for item in value)
+    return name != "tile" or len(value) == len(own)
 
 
 def tunable(plan: Schedule) -> dict[str, Any]:

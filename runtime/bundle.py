@@ -12,6 +12,7 @@ from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
 from turnout.dsl.switches import Switch, spell, spell_all
+from turnout.runtime import kernel_names
 from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
 from turnout.runtime.tuning import Tuning
 from turnout.runtime.validation import FAULTS, check_kernel, check_variant
@@ -73,6 +74,8 @@ class Bundle:
             self.kernels = {name: read_kernel(name, kernel) for name, kernel in manifest["kernels"].items()}
             for built in self.kernels.values():
                 check_kernel(built)
+        for name in self.kernels:
+            kernel_names.register(name)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -7,11 +7,13 @@ from collections.abc import Collection
 from turnout import _host
 from turnout._interface import describe_interface
 from turnout._outdated import other_axes, other_compiler, other_program, rebuilding
+from turnout._tuned import check_fields, trace_tuned
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import BundleError, CompilerError, DeviceError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
+from turnout.runtime import kernel_names
 from turnout.runtime.arguments import Call
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Run
@@ -34,6 +36,7 @@ class FromBundle:
 class FromSource:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
+        kernel_names.register(definition.name)
 
     @functools.cached_property
     def interface(self) -> Interface:
@@ -41,9 +44,8 @@ class FromSource:
 
     def traced(self, arch: Arch, choice: Choice) -> Program:
         """With the tuning file's changes to its schedule."""
-        changes = Tuning().changes(self.definition.name, self.definition.signature.axes, arch, choice)
         try:
-            return self.definition.trace(arch, choice, changes)
+            return trace_tuned(self.definition, arch, choice, Tuning())
         except RuledOut as reason:
             raise VariantError(f"there is no variant {label(arch, choice)}: {reason}") from None
 
@@ -55,12 +57,10 @@ class FromSource:
         misses = []
         for folder in bundle_folders():
             try:
-                if found := self.in_bundle(Bundle(folder), arch, choice, pinned):
+                if found := self.in_bundle(_opened(folder), arch, choice, pinned):
                     return found
             except VariantError as miss:
                 misses.append(str(miss))
-            except BundleError as error:
-                raise BundleError(f"TURNOUT_BUNDLE: {error}") from None
         program = self.traced(arch, choice)
         from turnout.lowering.build import lower_variant  # With a bundle, none of the compiler is imported.
         from turnout.lowering.toolchain import require_compiler
@@ -88,7 +88,15 @@ class FromSource:
         variant = bundle.find(definition.name, definition.signature.axes, arch, choice, pinned)
         if reason := other_program(variant, definition):
             raise _passed_over(bundle, built, reason)
+        check_fields(definition, arch, choice, Tuning())
         return bundle.load(variant)
+
+
+def _opened(folder: str) -> Bundle:
+    try:
+        return Bundle(folder)
+    except BundleError as error:
+        raise BundleError(f"TURNOUT_BUNDLE: {error}") from None
 
 
 def _passed_over(bundle: Bundle, built: Built, reason: str) -> VariantError:

@@ -46,6 +46,14 @@ def test_a_dry_run_counts_and_lists_the_variants(tmp_path):
     ]
 
 
+def test_a_long_dry_run_shows_its_progress(tmp_path):
+    wide = "negate: bool = False, unused: Annotated[int, tn.Switch('unused', *range(60))],"
+    edited(tmp_path, "negate: bool = False,", wide)
+    status, out, err = command("compile {}:affine --arch 90 --dry-run", tmp_path / "samples.py")
+    assert (status, out.count("\nsm90 ")) == (0, 240)
+    assert err.splitlines() == [f"Tracing: {count} of 240" for count in (0, 100, 200)]
+
+
 def test_a_build_writes_three_files_for_each_variant(tmp_path, monkeypatch):
     folder = tmp_path / "Ann's kernels [new]" / "a b"
     _, out, err = build("affine", folder, PLAIN)

@@ -1,11 +1,10 @@
 """Builds into a folder that has a bundle already: what stays, what goes, and what is refused."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
-from runtime_tests.support import PLAIN, SAMPLES, affine_of, build, check_product, command, edited
+from runtime_tests.support import PLAIN, SAMPLES, affine_of, build, check_product, command, edited, rewrite
 
 import turnout as tn
 from turnout._interface import describe_interface
@@ -13,7 +12,7 @@ from turnout.cli.destination import Destination
 from turnout.cli.targets import locate
 from turnout.dsl.errors import ArgumentError
 from turnout.lowering.build import lower_variant
-from turnout.runtime.bundle import Bundle, checksum
+from turnout.runtime.bundle import Bundle
 from turnout.runtime.manifest import label
 
 HOOKED = """
@@ -84,9 +83,7 @@ def test_an_edit_removes_only_the_variants_that_it_changes_and_names_them(tmp_pa
 
 
 def from_another_compiler(folder):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["kernels"]["affine"]["origin"]["compiler"] = "other"
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"sha256": checksum(manifest)}))
+    rewrite(folder, lambda manifest: manifest["kernels"]["affine"]["origin"].update(compiler="other"))
 
 
 @pytest.mark.parametrize(

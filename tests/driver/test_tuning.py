@@ -2,12 +2,13 @@
 
 import re
 import runpy
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from driver.stand_in import stand_in
-from runtime_tests.support import command, without_compiler
+from runtime_tests.support import command, rewrite, without_compiler
 
 import turnout as tn
 from turnout._bench import timing
@@ -40,6 +41,8 @@ FORMAT_1 = """{"kind": "turnout tuning", "format": 1, "entries": [
   {"kernel": "double", "arch": "sm90", "axes": {}, "changes": {"tile": [32, 64]}, "speedup": 2.0, "card": "a stand-in, whose times are made up", "calls": ["x (64, 64)", "x (32, 64)"]}
 ]}
 """  # noqa: E501
+# And this, which lists its kernels.
+LISTED = FORMAT_1.replace('"entries"', '"kernels": ["double"], "entries"')
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,20 @@ def test_a_build_drops_what_spills_does_not_fit_or_changes_the_meaning(built):
     ]
 
 
+def test_a_second_build_adds_its_schedules(built, tmp_path):
+    folder = shutil.copytree(built[0] / "bundle", tmp_path / "bundle")
+    _, out, _ = command("tune build {} -o {} --arch 90 -j 1 --try tile=16x64", built[0] / "mine.py", folder)
+    tiles = [each.changes.get("tile") for each in Bundle(folder).kernels["double"].variants]
+    assert "keeps 1 variant" in out and tiles == [None, [16, 64], [32, 64]]
+
+
+def test_a_run_refuses_schedules_that_another_compiler_built(built, tmp_path):
+    folder = shutil.copytree(built[0] / "bundle", tmp_path / "bundle")
+    rewrite(folder, lambda manifest: manifest["kernels"]["double"]["origin"].update(compiler="other"))
+    status, _, err = command("tune run {} {} -o {}", folder, built[0] / "mine.py", tmp_path / "tuning.json")
+    assert status == 1 and "run `turnout tune build` again" in err
+
+
 def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path, monkeypatch):
     folder, file = built[0], tmp_path / "tuning.json"
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "empty"))
@@ -70,14 +87,14 @@ def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path
         monkeypatch.setattr(timing, "_milliseconds", lambda run, *_: run() or driver.launches[-1].blocks ** 0.5)
         status, out, err = command("tune run {} {} -o {} -- 64 32", folder / "bundle", folder / "mine.py", file)
         assert status == 0 and "tile=32x64: 2.000, chosen\n    tile=16x64: 1.414\n    its own: 1.000" in out, err
-        assert file.read_text() == FORMAT_1
+        assert file.read_text() == LISTED
         kernel = tn.open_bundle(folder / "bundle")["double"]
         for setting, blocks in [("", 8), (str(file), 2)]:
             monkeypatch.setenv("TURNOUT_TUNING", setting)
             kernel(torch.ones((64, 64), device="cuda"))
             assert driver.launches[-1].blocks == blocks
         status, _, err = command("tune run {} {} -o {}", folder / "bundle", folder / "mine.py", file)
-        assert status == 2 and "made no call" in err and file.read_text() == FORMAT_1
+        assert status == 2 and "made no call" in err and file.read_text() == LISTED
 
 
 def test_compile_uses_the_file_and_that_bundle_serves_without_it(built, tmp_path, monkeypatch):
@@ -99,6 +116,8 @@ def test_compile_uses_the_file_and_that_bundle_serves_without_it(built, tmp_path
         ("turnout tuning", "other", "is not a tuning file"),
         ('"changes"', '"chanegs"', 'entry 1 of .* needs "changes"'),
         ("sm90", "h100", "entry 1 of .*'h100' is not an architecture"),
+        ('"axes": {}', '"axes": {}, "axes": {}', 'an object has "axes" twice'),
+        ('"entries"', '"kernels": "double", "entries"', "must be a list of names"),
         ("]}\n]}", "]},\n]}", "is not JSON .*line 3"),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import io
+import json
 import os
 import runpy
 import shlex
@@ -15,6 +16,7 @@ import numpy as np
 
 import turnout
 from turnout.cli import main
+from turnout.runtime.bundle import checksum
 
 SAMPLES = Path(__file__).with_name("samples.py")
 PLAIN = "--only dtype=f32 --disable negate"
@@ -42,6 +44,13 @@ def build(name, folder, options, file=SAMPLES):
     result = command(f"compile {{}}:{name} -o {{}} -j 1 {options}", file, folder)
     assert result.status == 0, result.err
     return result
+
+
+def rewrite(folder, change):
+    """Changes a bundle's manifest, and gives it the right checksum."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"sha256": checksum(manifest)}))
 
 
 def child_environment(**variables):

@@ -15,14 +15,14 @@ from typing import Annotated
 import numpy as np
 import pytest
 from rescheduled import rescheduled
-from runtime_tests.support import PLAIN, SAMPLES, affine_of, build, child_environment, edited, without_compiler
+from runtime_tests.support import PLAIN, SAMPLES, affine_of, build, child_environment, edited, rewrite, without_compiler
 from switches.hollow import hollow
 
 import turnout as tn
 from turnout.dsl.errors import BundleError, VariantError
 from turnout.kernels.gemm import gemm
 from turnout.runtime import writing
-from turnout.runtime.bundle import Bundle, checksum
+from turnout.runtime.bundle import Bundle
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +43,6 @@ def only_bundles(tmp_path, monkeypatch):
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "empty"))
     with without_compiler():
         yield
-
-
-def rewrite(folder, change):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    change(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"sha256": checksum(manifest)}))
 
 
 def first_launch(manifest):

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from turnout.dsl.errors import ArgumentError
-from turnout.dsl.schedule import Schedule, tunable
+from turnout.dsl.schedule import NAME_FIELDS, Schedule, tunable
 from turnout.dsl.switches import Flag, spell
 
 Changes = dict[str, Any]
 MOST = 1000  # for one variant
 LEAST_GAIN = 1.01  # A candidate that gains less has only met noise.
-_NAMES = ("turns", "skip_if_one", "in_registers")
 
 
 def described(changes: Mapping[str, Any]) -> str:
@@ -21,7 +20,7 @@ def described(changes: Mapping[str, Any]) -> str:
 
     def text(name: str, value: Any) -> str:
         return (
-            ("+" if name in _NAMES else "x").join(map(str, value)) or "none"
+            ("+" if name in NAME_FIELDS else "x").join(map(str, value)) or "none"
             if isinstance(value, list)
             else spell(value)
         )
@@ -73,7 +72,7 @@ def _listed(own: Changes, tries: Sequence[str]) -> Iterator[Changes]:
 
 def _value(name: str, word: str, like: Any) -> Any:
     try:
-        if name in _NAMES:
+        if name in NAME_FIELDS:
             return [] if word.lower() == "none" else [part.strip() for part in word.split("+")]
         if isinstance(like, list):
             sizes = [int(part) for part in re.split("[xX\u00d7]", word)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from turnout._check.variant import Checker
 from turnout._tune.candidates import Changes
+from turnout._tuned import change_of_meaning
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import KernelError
@@ -25,8 +26,10 @@ def screened(
         except KernelError as refusal:
             yield changes, re.sub(r"^.+?:\d+: (on sm\d+, )?", "", str(refusal).splitlines()[0])
             continue
-        fault = checker.disagreement(program)
-        yield changes, f"it changes what the kernel does: {fault}" if fault else program
+        if fault := checker.disagreement(program):  # This also drops one that refuses a call which the own takes.
+            yield changes, f"it changes what the kernel does: {fault}"
+        else:
+            yield changes, change_of_meaning(definition, choice, own, program) or program
 
 
 def handicap(variant: Variant, own: Variant) -> str | None:

@@ -43,12 +43,20 @@ def compile_bundle(
     selection = Selection(arch or (), only or (), disable or (), enable or ())
     variants = Variants(definition, selection, tuning)
     interface = traced_interface(definition)
-    traced = list(variants)
-    _announce(definition, selection, len(traced), variants.ruled_out)
+    if tuning:
+        variants.tuning.refuse_misspellings(definition.name, definition.signature.axes)
+        variants.tuning.refuse_if_meant_for(definition.name)
+    traced, labels, tuned = [], [], 0
+    for program, choice in variants.with_progress():
+        labels.append(label(program.arch, choice))
+        tuned += bool(program.changes)
+        if not dry_run:  # Tens of thousands of programs would take gigabytes.
+            traced.append((program, choice))
+    _announce(definition, selection, len(labels), variants.ruled_out)
     if variants.tuning.entries:
-        typer.echo(f"  tuned: {sum(bool(program.changes) for program, _ in traced)} of them")
+        typer.echo(f"  tuned: {tuned} of them")
     if dry_run:
-        typer.echo("\n".join(label(program.arch, choice) for program, choice in traced))
+        typer.echo("\n".join(labels))
         return
 
     folder = bundle_folder(output)

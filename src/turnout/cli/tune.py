@@ -101,6 +101,7 @@ def run(
     for name, built in bundle.kernels.items():
         if reason := other_compiler(built):
             raise BundleError(f"{name} in the bundle {bundle.folder} {reason}; run `turnout tune build` again")
+        tuning.refuse_misspellings(name, built.interface.axes)  # The file is written with a list that would bless them.
     searched = os.pathsep.join([str(bundle.folder), os.environ.get("TURNOUT_BUNDLE", "")])
     with (
         mock.patch.dict(os.environ, TURNOUT_BUNDLE=searched, TURNOUT_TUNING=""),

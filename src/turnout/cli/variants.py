@@ -1,12 +1,14 @@
 """What `compile`, `emit` and `explain` share: the options that select variants, and tracing and lowering those."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from turnout._interface import describe_interface
+from turnout._tuned import trace_tuned
+from turnout.cli.progress import tracked
 from turnout.cli.targets import find_target
 from turnout.cli.users_code import users_code
 from turnout.dsl.arch import Arch
@@ -57,16 +59,25 @@ class Variants:
     """Traces the selected variants, and sets aside those that the kernel rules out."""
 
     def __init__(self, definition: Definition, selection: Selection, tuning: str | None = None) -> None:
+        """`tuning` names a tuning file, in place of TURNOUT_TUNING's. An empty name means none."""
         self.definition, self.tuning = definition, Tuning(tuning)
         self.selected = selection.variants(definition.signature.axes, definition.default_sets)
         self.ruled_out: dict[str, list[str]] = {}  # labels, by reason
 
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
-        for arch, choice in self.selected:
-            changes = self.tuning.changes(self.definition.name, self.definition.signature.axes, arch, choice)
+        return self._traced(self.selected)
+
+    def with_progress(self) -> Iterator[tuple[Program, Choice]]:
+        """The same variants. If they are many, standard error shows how many have been traced."""
+        return self._traced(tracked(self.selected, "Tracing"))
+
+    def _traced(self, selected: Iterable[tuple[Arch, Choice]]) -> Iterator[tuple[Program, Choice]]:
+        for arch, choice in selected:
+            # Outside `users_code`, which would blame a fault of the file's on a line of the kernel.
+            self.tuning.changes(self.definition.name, self.definition.signature.axes, arch, choice)
             try:
                 with naming(arch, choice), users_code(source_of(self.definition.function)):
-                    program = self.definition.trace(arch, choice, changes)
+                    program = trace_tuned(self.definition, arch, choice, self.tuning)
             except RuledOut as reason:
                 self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))
             else:
