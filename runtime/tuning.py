@@ -122,8 +122,11 @@ def _read(path: Path) -> Json:
         raise BundleError(f"cannot read the tuning file {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise BundleError(f"the tuning file {path} is not JSON ({error})") from None
-    if not isinstance(data, dict) or data.get("kind") != KIND or type(data.get("format")) is not int:
-        raise BundleError(f'{path} is not a tuning file: it needs "kind": "{KIND}", and a "format"')
+    if not isinstance(data, dict) or data.get("kind") != KIND:
+        raise BundleError(f'{path} is not a tuning file: it needs "kind": "{KIND}"')
+    if type(data.get("format")) is not int:
+        found = json.dumps(data.get("format"))
+        raise BundleError(f'the "format" of the tuning file {path} must be an integer such as {FORMAT}, not {found}')
     if data["format"] > FORMAT:
         raise BundleError(f"{path} has format {data['format']}, and this Turnout reads up to {FORMAT}; upgrade Turnout")
     entries = data.get("entries")

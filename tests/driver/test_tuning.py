@@ -97,8 +97,9 @@ def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path
         assert status == 2 and "made no call" in err and file.read_text() == LISTED
 
 
-def test_compile_uses_the_file_and_that_bundle_serves_without_it(built, tmp_path, monkeypatch):
-    (tmp_path / "tuning.json").write_text(FORMAT_1, "utf-8-sig", newline="\r\n")
+@pytest.mark.parametrize("text", [FORMAT_1, LISTED], ids=["plain", "listed"])
+def test_compile_uses_the_file_and_that_bundle_serves_without_it(text, built, tmp_path, monkeypatch):
+    (tmp_path / "tuning.json").write_text(text, "utf-8-sig", newline="\r\n")
     source = built[0] / "mine.py"
     _, out, _ = command("compile {} -o {} --arch 90 --tuning {}", source, tmp_path / "b", tmp_path / "tuning.json")
     assert "tuned: 1 of them" in out and "tile=32x64" in command("inspect {}", tmp_path / "b").out
@@ -113,6 +114,7 @@ def test_compile_uses_the_file_and_that_bundle_serves_without_it(built, tmp_path
     ("old", "new", "message"),
     [
         ('"format": 1', '"format": 2', "has format 2, and this Turnout reads up to 1"),
+        ('"format": 1', '"format": 1.0', "must be an integer such as 1, not 1.0"),
         ("turnout tuning", "other", "is not a tuning file"),
         ('"changes"', '"chanegs"', 'entry 1 of .* needs "changes"'),
         ("sm90", "h100", "entry 1 of .*'h100' is not an architecture"),
