@@ -58,6 +58,11 @@ def test_it_does_not_stand_in_for_the_source(folder, tmp_path, monkeypatch):
         check_product(edited(tmp_path)["product"])
 
 
+def test_it_is_not_timed_as_this_release_s(folder):
+    status, _, err = command("bench --bundle {}", folder)
+    assert status == 1 and "earlier release of Turnout; build a new bundle with `turnout bench --build" in err
+
+
 def test_it_stays_whole_when_another_kernel_joins_it(folder, tmp_path):
     joined = shutil.copytree(folder, tmp_path / "joined")
     build("affine", joined, f"--arch 90 {PLAIN}")

@@ -61,11 +61,12 @@ def bench(
     for path in filter(None, (json, plot)):
         if not path.parent.is_dir():
             raise ArgumentError(f"there is no folder {path.parent} to write {path.name} in")
+    if bundle:
+        _refuse_if_outdated(Bundle(bundle))
     from turnout._bench.scale import FULL
     from turnout._bench.speed import Bench
 
     running = Bench(bundle, _words(table), [str(parse_arch(word)) for word in _words(arch)], quick, reference, FULL)
-    _refuse_if_outdated(Bundle(bundle))
     try:
         for row in running.run():
             typer.echo(row, err=True)
