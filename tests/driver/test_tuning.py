@@ -12,6 +12,7 @@ from runtime_tests.support import command, rewrite, without_compiler
 
 import turnout as tn
 from turnout._bench import timing
+from turnout._tune import trials
 from turnout.dsl.errors import BundleError
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.tuning import Tuning
@@ -95,6 +96,23 @@ def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path
             assert driver.launches[-1].blocks == blocks
         status, _, err = command("tune run {} {} -o {}", folder / "bundle", folder / "mine.py", file)
         assert status == 2 and "made no call" in err and file.read_text() == LISTED
+
+
+def test_a_run_keeps_what_another_wrote_meanwhile(built, tmp_path, monkeypatch):
+    folder, file, script = built[0], tmp_path / "tuning.json", tmp_path / "slow.py"
+    other = FORMAT_1.replace("double", "halve")
+    script.write_text(f"{PROGRAM}\nimport pathlib\npathlib.Path({str(file)!r}).write_text({other!r})")
+    with stand_in([90], [folder / "bundle"]):
+        monkeypatch.setattr(timing, "_milliseconds", lambda *_: 1.0)
+        status, _, err = command("tune run {} {} -o {} -- 8", folder / "bundle", script, file)
+    assert status == 0, err
+    assert [entry["kernel"] for entry in Tuning(file).entries] == ["halve", "double"]
+
+
+def test_a_schedule_that_overflows_in_one_element_gives_another_result():
+    want = torch.ones(10_000)
+    got = want.index_fill(0, torch.tensor(0), torch.inf)
+    assert trials._differ(got, want) and not trials._differ(got * 1.001, got)
 
 
 @pytest.mark.parametrize("text", [FORMAT_1, LISTED], ids=["plain", "listed"])

@@ -79,6 +79,14 @@ def watching(
         dispatch.observers.remove(observe)
 
 
+def _differ(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """By more than rounding. One element that overflows counts, though it would not move a norm."""
+    if not torch.equal(got.isfinite(), want.isfinite()):
+        return True
+    got, want = got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0)
+    return bool((got - want).norm() > TOLERANCE * want.norm())
+
+
 def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str, Any], method: Method) -> None:
     """It leaves the tensors as they were."""
     written = {name: tensor.data for name, tensor in tensors.items() if name in prepared.written}
@@ -104,9 +112,8 @@ def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str
             continue
         run()
         for name in results:
-            got = written[name].double().nan_to_num(0, 0, 0)
-            want = wanted.setdefault(name, got.clone())
-            if (got - want).norm() > TOLERANCE * want.norm():
+            got = written[name].double()
+            if _differ(got, wanted.setdefault(name, got.clone())):
                 trial.faults[n] = f"it gives another {name}"
         restore()
         if n not in trial.faults:

@@ -120,6 +120,7 @@ def run(
         raise ArgumentError(
             f"{script} made no call, with torch tensors on a card, that {folder} has several schedules for"
         )
+    tuning = Tuning(output if output.exists() else "")  # Another run may have added to it while the program ran.
     for name, trial in trials.items():
         speedups = trial.speedups
         best = max(speedups, key=speedups.__getitem__)
