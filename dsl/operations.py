@@ -6,7 +6,7 @@ function takes Python numbers, NumPy scalars or arrays.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,8 +49,10 @@ OPERATIONS = COMPARISONS | {
     "umod": Operation(operator.mod, 2, ("int",)),
     "by_reciprocal": Operation(lambda value, bits, shift: value * (bits + 2**32) >> 31 + shift, 3, ("int",)),
     "rounded_mul": Operation(operator.mul, 2, ("float",)),
+    "at_run_time": Operation(lambda value: value, 1, ("int",)),
     "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
     "bit_length": Operation(int.bit_length, 1, ("int",)),
+    "unsigned_min": Operation(lambda a, b: np.where((a < 0) | (a > b), b, a), 2, ("int",)),  # `b` is not negative.
     "gcd": Operation(math.gcd, 2, ("int",)),
     "shl": Operation(operator.lshift, 2, ("int",), "<<"),
     "shr": Operation(operator.rshift, 2, ("int",), ">>"),
@@ -78,6 +80,30 @@ OPERATIONS = COMPARISONS | {
     "sin": Operation(np.sin, 1, ("float",)),
     "cos": Operation(np.cos, 1, ("float",)),
 }
+
+
+def integer_range(dtype: DType) -> range:
+    half = 2 ** (8 * dtype.bytes - 1)
+    return range(-half, half)
+
+
+def wrapped(value: int, dtype: DType) -> int:
+    """The integer of this dtype that has the same low bits."""
+    held = integer_range(dtype)
+    return (value - held.start) % (held.stop - held.start) + held.start
+
+
+def exact_integer(op: str, dtype: DType, operands: Sequence[Any]) -> int:
+    """An operation on Python's integers, before any wrapping. Where Python has no result, this is NumPy's."""
+    last = operands[-1]
+    if op in ("floordiv", "mod", "udiv", "umod") and last == 0:
+        return 0
+    if op in ("shl", "shr") and not 0 <= last < 8 * dtype.bytes:
+        return -int(op == "shr" and operands[0] < 0)
+    if op == "cast" and isinstance(last, np.floating):  # As on the card, it saturates, and NaN gives 0.
+        held = integer_range(dtype)
+        return max(held[0], min(int(np.nan_to_num(last)), held[-1]))
+    return int(OPERATIONS[op].evaluate(*operands))
 
 
 def saturated(value: Any, dtype: DType) -> Any:

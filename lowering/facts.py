@@ -1,8 +1,11 @@
 """What is known about a program's integers: their signs, bounds and divisors.
 
 An integer is a linear form over atoms, which are the values and operations that are not linear. To prove a form
-non-negative, the newest atom is replaced by one of its bounds, until a constant is left. Signed overflow is
-undefined in the language, so the proofs are over the true integers.
+non-negative, the newest atom is replaced by one of its bounds, until a constant is left.
+
+An i32 wraps, so sums and products only give its *residue*: a form that it equals modulo 2^32. That form is its value
+where it provably fits 32 bits. Elsewhere the value is a new atom, of which only the low bits are known. Two kinds of
+integer never wrap: the host's, since it refuses a call that overflows, and the compiler's own i64.
 """
 
 import math
@@ -10,18 +13,31 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, as_expr, substitute, values_in
-from turnout.dsl.ir.statements import Assign, Block, Loop, Require, Tensor, Tiles, walk
+from turnout.dsl.dtypes import DType, i32
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, substitute, values_in
+from turnout.dsl.ir.statements import Assign, Block, Loop, Require, Tensor, Tiles, walk, writes
+from turnout.dsl.operations import integer_range, wrapped
+from turnout.runtime.limits import MAX_EXTENT
 
-Form = dict[int, Fraction | int]  # atom number -> coefficient; atom 0 is the constant 1
+Number = Fraction | int
+Form = dict[int, Number]  # atom number -> coefficient; atom 0 is the constant 1
 EFFORT = 150  # eliminations that one proof may try
+ROOMY = 2**30  # A form with a constant term this large may hold even at an atom's very least or most.
 
 
-def _combine(a: Form, b: Form, factor: Fraction | int = 1) -> Form:
+def _combine(a: Form, b: Form, factor: Number = 1) -> Form:
     total = dict(a)
     for atom, coefficient in b.items():
         total[atom] = total.get(atom, 0) + factor * coefficient
     return {atom: coefficient for atom, coefficient in total.items() if coefficient}
+
+
+def _plus(form: Form, amount: Number) -> Form:
+    return _combine(form, {0: amount})
+
+
+def _times(form: Form, factor: Number) -> Form:
+    return _combine({}, form, factor)
 
 
 def _constant(form: Form) -> int | None:
@@ -34,31 +50,37 @@ class _Atom:
     lower: list[list[Form]] = field(default_factory=list)
     upper: list[list[Form]] = field(default_factory=list)
     divisor: int = 1
+    # Bounds that are plain numbers. Most proofs that nothing wraps need no more.
+    least: int = -(2**127)
+    most: int = 2**127
 
 
 class Facts:
-    def __init__(self, block: Block, tensors: tuple[Tensor, ...], ranges: dict[Value, int]) -> None:
+    def __init__(self, host: Block, body: Block, tensors: tuple[Tensor, ...], ranges: dict[Value, int]) -> None:
         """`ranges` gives the number of values that some built-in indices take."""
-        self.atoms = [_Atom()]
+        self.atoms = [_Atom(least=1, most=1)]
         self.numbers: dict[Hashable, int] = {}
-        self.forms: dict[Value, Form] = {}
+        self.residues: dict[Value, Form] = {}
+        self.settled: dict[Hashable, Form] = {}  # residue -> the value of an i32 that has it
         self.definitions: dict[Value, Expr] = {}
-        self.ranges: dict[Value, tuple[Expr, Expr]] = {v: (as_expr(0), as_expr(n)) for v, n in ranges.items()}
+        self.counts = ranges
+        self.loops: dict[Value, Loop] = {}
+        self.extents: dict[Value, Expr] = {}  # of work items' coordinates
+        self.on_host = writes(host)
         self.effort = 0
-        for stmt in walk(block):
+        for stmt in walk([*host, *body]):
             if isinstance(stmt, Assign) and not stmt.target.mutable:
                 # What a variable holds at this statement is one more unknown.
                 held: dict[Value, Expr] = {v: Value(v.name, v.dtype, v.shape) for v in stmt.reads if v.mutable}
                 self.definitions[stmt.target] = substitute(stmt.value, held) if held else stmt.value
-            elif isinstance(stmt, Loop):
-                self._add_range(stmt.target, stmt.start, stmt.stop, stmt.reads)
+            elif isinstance(stmt, Loop) and not any(value.mutable for value in stmt.reads):
+                self.loops[stmt.target] = stmt
             elif isinstance(stmt, Tiles):
-                for coordinate, extent in zip(stmt.target, stmt.extents):
-                    self._add_range(coordinate, as_expr(0), extent, stmt.reads)
+                self.extents.update(zip(stmt.target, stmt.extents))
         for tensor in tensors:
             if tensor.unit is not None and len(tensor.extents) > 1:
                 self._learn_divisor(tensor.extents[tensor.unit], tensor.align // tensor.dtype.bytes)
-        for stmt in block:
+        for stmt in host:
             if isinstance(stmt, Require):
                 self._learn(stmt.condition)
         for extent, size in (pair for tensor in tensors for pair in tensor.or_zero.items()):
@@ -66,20 +88,25 @@ class Facts:
 
     def holds(self, condition: Expr) -> bool:
         """Whether a condition is provably true, in every element."""
-        return self.decide(condition) is True
-
-    def decide(self, condition: Expr) -> bool | None:
         condition = self.resolve(condition)
         if isinstance(condition, Const):
             return bool(condition.value)
-        if not isinstance(condition, Apply) or condition.op not in ("lt", "le", "gt", "ge"):
-            return None
-        if condition.args[0].dtype.kind != "int":
-            return None
         slack = self._slack(condition)
-        if self._prove(slack):
+        return slack is not None and self._prove(slack)
+
+    def decide(self, condition: Expr) -> bool | None:
+        """True or false where either is provable."""
+        if self.holds(condition):
             return True
-        return False if self._prove(_combine({0: -1}, slack, -1)) else None
+        condition = self.resolve(condition)
+        if isinstance(condition, Const):
+            return False
+        slack = self._slack(condition)
+        return False if slack is not None and self._prove(_combine({0: -1}, slack, -1)) else None
+
+    def fits(self, expr: Expr) -> bool:
+        """Whether an i64 is provably within the range of an i32."""
+        return self._fits(self.form(expr))
 
     def divisor(self, expr: Expr) -> int:
         """A number that provably divides `expr`; 0 if it is zero."""
@@ -91,21 +118,46 @@ class Facts:
         return expr
 
     def form(self, expr: Expr) -> Form:
-        if isinstance(expr, Const):
-            return {0: expr.value} if expr.value else {}
-        if isinstance(expr, Value):
-            return self.forms[expr] if expr in self.forms else self._work_out(expr)
-        if isinstance(expr, Apply) and expr.op in ("iota", "steps", "rearrange"):
-            # Other elements meet after a rearranging, so only the sign carries over.
-            signed = expr.op == "rearrange" and not self._prove(self.form(expr.args[0]))
-            return self._atom(expr, _Atom([] if signed else [[{}]]))
-        if isinstance(expr, Apply) and expr.args and expr.args[-1].dtype.kind == "int":
-            return self._operation_form(expr)
-        return self._atom(expr, _Atom(lower=[[{}]] if isinstance(expr, Input) and expr.kind == "extent" else []))
+        """The integer's value, after any wrapping."""
+        residue = self._residue(expr)
+        if expr.dtype is not i32:
+            return residue
+        key = frozenset(residue.items())
+        if key not in self.settled:
+            if self._fits(residue):
+                self.settled[key] = residue
+            else:
+                low_bits = _Atom(divisor=math.gcd(self._divisor(residue), 2**32))
+                self.settled[key] = self._atom(("wrapped", key), low_bits, i32)
+        return self.settled[key]
 
-    def _add_range(self, index: Value, start: Expr, stop: Expr, reads: tuple[Value, ...]) -> None:
-        if not any(value.mutable for value in reads):
-            self.ranges[index] = (start, stop)
+    def _fits(self, form: Form) -> bool:
+        return self._prove(_plus(form, 2**31)) and self._prove(_plus(_times(form, -1), 2**31 - 1))
+
+    def _residue(self, expr: Expr) -> Form:
+        if isinstance(expr, Const):
+            return _plus({}, expr.value)
+        if isinstance(expr, Value):
+            return self.residues[expr] if expr in self.residues else self._work_out(expr)
+        if isinstance(expr, Apply) and expr.op in ("iota", "steps", "rearrange"):
+            return self._atom(expr, self._element_bounds(expr), expr.dtype)
+        if isinstance(expr, Apply) and expr.args and expr.args[-1].dtype.kind == "int":
+            return self._operation_residue(expr)
+        is_extent = isinstance(expr, Input) and expr.kind == "extent"
+        return self._atom(expr, _Atom([[{}]], most=MAX_EXTENT) if is_extent else _Atom(), expr.dtype)
+
+    def _element_bounds(self, expr: Apply) -> _Atom:
+        if expr.op == "iota":
+            return _Atom([[{}]], [[{0: max(expr.shape) - 1}]])
+        if expr.op == "steps":
+            assert isinstance(expr.detail, tuple)
+            reaches = [(size - 1) * stride for size, stride in expr.detail[1].flat_modes]
+            least, most = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+            return _Atom([[{0: least}]], [[{0: most}]])
+        # Other elements meet after a rearranging, so only what holds of every element carries over.
+        inner = self.form(expr.args[0])
+        least, most = self._interval(inner)
+        return _Atom([[{}]] if self._prove(inner) else [], least=math.ceil(least), most=math.floor(most))
 
     def _work_out(self, wanted: Value) -> Form:
         """Takes a value's integer ingredients first, with no recursion, since an unrolled chain can be long."""
@@ -113,70 +165,129 @@ class Facts:
         while stack:
             value = stack[-1]
             ingredients = values_in(self.definitions[value]) if value in self.definitions else []
-            missing = [other for other in ingredients if other.dtype.kind == "int" and other not in self.forms]
+            missing = [other for other in ingredients if other.dtype.kind == "int" and other not in self.residues]
             if missing:
                 stack += missing
-            elif stack.pop() not in self.forms:
-                self.forms[value] = self._value_form(value)
-        return self.forms[wanted]
+            elif stack.pop() not in self.residues:
+                self.residues[value] = self._value_residue(value)
+        return self.residues[wanted]
 
-    def _value_form(self, value: Value) -> Form:
+    def _value_residue(self, value: Value) -> Form:
         if value in self.definitions:
-            return self.form(self.definitions[value])
-        if value in self.ranges:
-            start, stop = self.ranges[value]
-            return self._atom(value, _Atom([[self.form(start)]], [[self.form(stop - 1)]]))
-        return self._atom(value, _Atom())
+            residue = self._residue(self.definitions[value])
+            if value.dtype is not i32:
+                return residue
+            if value in self.on_host:
+                self.settled[frozenset(residue.items())] = residue
+                return residue
+            # A chain of products, as in a hash, would otherwise grow its coefficients without end.
+            return _combine({}, {atom: wrapped(int(factor), i32) for atom, factor in residue.items()})
+        atom = _Atom()
+        if value in self.loops:
+            loop = self.loops[value]
+            atom = _Atom([[self.form(loop.start)]], [[_plus(self.form(loop.stop), -1)]])
+        elif value in self.extents:  # The host works an extent out, and refuses too many work items.
+            atom = _Atom([[{}]], [[_plus(self._residue(self.extents[value]), -1)]], most=MAX_EXTENT)
+        elif value in self.counts:
+            atom = _Atom([[{}]], [[{0: self.counts[value] - 1}]])
+        return self._atom(value, atom, value.dtype)
 
-    def _operation_form(self, expr: Apply) -> Form:
-        op = expr.op
+    def _operation_residue(self, expr: Apply) -> Form:
+        op, first, last = expr.op, expr.args[0], expr.args[-1]
+        if op in ("add", "sub"):
+            return _combine(self._residue(first), self._residue(last), 1 if op == "add" else -1)
+        if op == "neg":
+            return _times(self._residue(first), -1)
+        if op in ("cast", "at_run_time"):
+            return self.form(first)
+        if op == "shl" and isinstance(last, Const) and 0 <= last.value < 32:
+            return _times(self._residue(first), 2**last.value)
+        if op == "mul":
+            for factor, other in ((last, first), (first, last)):
+                if (number := _constant(self._residue(factor))) is not None:
+                    return _times(self._residue(other), number)
         if op == "where":
             cases = [self.form(arg) for arg in expr.args[1:]]
-            return self._atom(expr, _Atom([cases], [cases], math.gcd(*map(self._divisor, cases))))
-        a, b = self.form(expr.args[0]), self.form(expr.args[-1])
-        left, right = _constant(a), _constant(b)
-        if op in ("add", "sub"):
-            return _combine(a, b, 1 if op == "add" else -1)
-        if op in ("neg", "cast"):
-            return _combine({}, a, -1 if op == "neg" else 1)
-        if op == "mul" and right is not None:
-            return _combine({}, a, right)
-        if op == "mul" and left is not None:
-            return _combine({}, b, left)
-        key = (op, frozenset(a.items()), frozenset(b.items()))
-        return {self.numbers[key]: 1} if key in self.numbers else self._atom(key, self._bounds(op, a, b))
+            return self._atom(expr, _Atom([cases], [cases], math.gcd(*map(self._divisor, cases))), expr.dtype)
+        forms = [self.form(arg) for arg in expr.args]
+        key = (op, expr.dtype, *(frozenset(form.items()) for form in forms))
+        if key in self.numbers:
+            return {self.numbers[key]: 1}
+        # A product's atom is the whole product, which may not fit. Every other result is a value of its dtype.
+        return self._atom(key, self._bounds(op, forms[0], forms[-1]), None if op == "mul" else expr.dtype)
 
     def _bounds(self, op: str, a: Form, b: Form) -> _Atom:
         by = _constant(b) or 0
-        if op in ("min", "max"):
-            either, both = [[a], [b]], [[a, b]]
-            lower, upper = (both, either) if op == "min" else (either, both)
-            return _Atom(lower, upper, math.gcd(self._divisor(a), self._divisor(b)))
-        if op in ("floordiv", "udiv") and by > 0:
-            share = Fraction(1, by)
-            signed: list[list[Form]] = [[{}]] if self._prove(a) else []
-            return _Atom([[_combine({0: share - 1}, a, share)], *signed], [[_combine({}, a, share)]])
-        if op in ("floordiv", "udiv") and self._prove(a) and self._prove(_combine(b, {0: -1})):
-            return _Atom([[{}]], [[a]])
-        if op in ("mod", "umod") and self._prove(_combine(b, {0: -1})):
-            return _Atom([[{}]], [[_combine(b, {0: -1})]], math.gcd(self._divisor(a), self._divisor(b)))
-        if op == "mul":
-            return _Atom([[{}]] * (self._prove(a) and self._prove(b)), [], self._divisor(a) * self._divisor(b))
-        return _Atom([[{}]] if op == "abs" else [])
+        common = math.gcd(self._divisor(a), self._divisor(b))
+        if op == "shr" and 0 < by < 32:
+            op, by = "floordiv", 2**by
+        match op:
+            case "min":
+                return _Atom([[a, b]], [[a], [b]], common)
+            case "max":
+                return _Atom([[a], [b]], [[a, b]], common)
+            case "unsigned_min" if self._prove(b):
+                return _Atom([[{}]], [[b]], common)
+            case "floordiv" | "udiv" if by > 0:
+                share = Fraction(1, by)
+                sign: list[list[Form]] = [[{}]] if self._prove(a) else []
+                return _Atom([[_combine({0: share - 1}, a, share)], *sign], [[_times(a, share)]])
+            case "floordiv" | "udiv" if self._prove(a) and self._prove(b):
+                return _Atom([[{}]], [[a]])
+            case "mod" | "umod" if self._prove(_plus(b, -1)):
+                return _Atom([[{}]], [[_plus(b, -1)]], common)
+            case "mod" | "umod" if self._prove(b):  # The remainder by 0 is 0.
+                return _Atom([[{}]], [[b]], common)
+            case "mul":
+                corners = [x * y for x in self._interval(a) for y in self._interval(b)]
+                sign = [[{}]] if self._prove(a) and self._prove(b) else []
+                divisor = self._divisor(a) * self._divisor(b)
+                return _Atom(sign, [], divisor, max(math.ceil(min(corners)), -(2**127)), min(int(max(corners)), 2**127))
+            case "abs" if self._prove(_plus(a, 2**31 - 1)):  # The least i32 is its own absolute value.
+                return _Atom([[{}]], [[a, _times(a, -1)]], common)
+            case "and" if masks := [[form] for form in (a, b) if self._prove(form)]:
+                return _Atom([[{}]], masks)
+            case "or" | "xor" if self._prove(a) and self._prove(b):
+                return _Atom([[{}]], [[_combine(a, b)]])
+        return _Atom()
 
-    def _atom(self, key: Hashable, atom: _Atom) -> Form:
+    def _atom(self, key: Hashable, atom: _Atom, dtype: DType | None) -> Form:
         if key not in self.numbers:
+            if dtype is not None and dtype.kind == "int":
+                held = integer_range(dtype)
+                atom.least, atom.most = max(atom.least, held[0]), min(atom.most, held[-1])
+            self._tighten(atom)
             self.numbers[key] = len(self.atoms)
             self.atoms.append(atom)
         return {self.numbers[key]: 1}
 
+    def _tighten(self, atom: _Atom) -> None:
+        """Brings an atom's plain bounds in line with its symbolic ones."""
+        for cases in atom.lower:
+            atom.least = max(atom.least, math.ceil(min(self._interval(case)[0] for case in cases)))
+        for cases in atom.upper:
+            atom.most = min(atom.most, math.floor(max(self._interval(case)[1] for case in cases)))
+
+    def _interval(self, form: Form) -> tuple[Number, Number]:
+        least: Number = 0
+        most: Number = 0
+        for number, coefficient in form.items():
+            atom = self.atoms[number]
+            least += coefficient * (atom.least if coefficient > 0 else atom.most)
+            most += coefficient * (atom.most if coefficient > 0 else atom.least)
+        return least, most
+
     def _divisor(self, form: Form) -> int:
         return math.gcd(*(int(coefficient) * self.atoms[atom].divisor for atom, coefficient in form.items()))
 
-    def _slack(self, comparison: Apply) -> Form:
-        """A form that is non-negative exactly when the comparison holds."""
-        low, high = comparison.args if comparison.op in ("lt", "le") else comparison.args[::-1]
-        return _combine(_combine(self.form(high), self.form(low), -1), {0: -(comparison.op in ("lt", "gt"))})
+    def _slack(self, condition: Expr) -> Form | None:
+        """For a comparison of integers, a form that is non-negative exactly when it holds."""
+        if not isinstance(condition, Apply) or condition.op not in ("lt", "le", "gt", "ge"):
+            return None
+        if condition.args[0].dtype.kind != "int":
+            return None
+        low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
+        return _plus(_combine(self.form(high), self.form(low), -1), -(condition.op in ("lt", "gt")))
 
     def _learn(self, condition: Expr) -> None:
         condition = self.resolve(condition)
@@ -189,15 +300,15 @@ class Facts:
             match self.resolve(condition.args[0]), self.resolve(condition.args[1]):
                 case Apply(op="mod", args=(value, Const(value=int(divisor)))), Const(value=0):
                     self._learn_divisor(value, abs(divisor))
-                case left, right if left.dtype.kind == "int":
-                    self._learn(left <= right)
-                    self._learn(left >= right)
-        elif condition.op in ("lt", "le", "gt", "ge") and condition.args[0].dtype.kind == "int":
-            slack = self._slack(condition)
-            if newest := max(slack, default=0):
-                rest = {atom: coefficient for atom, coefficient in slack.items() if atom != newest}
-                bounds = self.atoms[newest].lower if slack[newest] > 0 else self.atoms[newest].upper
-                bounds.append([_combine({}, rest, Fraction(-1) / slack[newest])])
+                case _, _ if condition.args[0].dtype.kind == "int":
+                    self._learn(condition.args[0] <= condition.args[1])
+                    self._learn(condition.args[0] >= condition.args[1])
+        elif (slack := self._slack(condition)) and (newest := max(slack)):
+            rest = {atom: coefficient for atom, coefficient in slack.items() if atom != newest}
+            atom = self.atoms[newest]
+            bounds = atom.lower if slack[newest] > 0 else atom.upper
+            bounds.append([_times(rest, Fraction(-1) / slack[newest])])
+            self._tighten(atom)
 
     def _learn_divisor(self, expr: Expr, divisor: int) -> None:
         form = self.form(expr)
@@ -205,16 +316,21 @@ class Facts:
             self.atoms[number].divisor = math.lcm(self.atoms[number].divisor, divisor)
 
     def _prove(self, form: Form) -> bool:
+        """Whether an integer is non-negative."""
         self.effort = EFFORT
         return self._above_minus_one(form)
 
     def _above_minus_one(self, form: Form) -> bool:
-        newest = max(form, default=0)
-        if not newest:
-            return form.get(0, 0) > -1
+        least, most = self._interval(form)
+        if least > -1 or most <= -1:
+            return least > -1
         self.effort -= 1
         if self.effort < 0:
             return False
-        rest = {atom: coefficient for atom, coefficient in form.items() if atom != newest}
-        bounds = self.atoms[newest].lower if form[newest] > 0 else self.atoms[newest].upper
-        return any(all(self._above_minus_one(_combine(rest, case, form[newest])) for case in cases) for cases in bounds)
+        newest = max(form)
+        atom, coefficient = self.atoms[newest], form[newest]
+        rest = {number: factor for number, factor in form.items() if number != newest}
+        bounds = atom.lower if coefficient > 0 else atom.upper
+        if form.get(0, 0) >= ROOMY:
+            bounds = [*bounds, [{0: atom.least if coefficient > 0 else atom.most}]]
+        return any(all(self._above_minus_one(_combine(rest, case, coefficient)) for case in cases) for cases in bounds)

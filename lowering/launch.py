@@ -84,7 +84,7 @@ class Launch:
 
     def facts(self) -> Facts:
         ranges = {THREAD: self.threads.count, GROUP: max(self.groups, 1), BLOCK: 2**31 - 1}
-        return Facts(self.host + self.body, self.tensors, ranges)
+        return Facts(self.host, self.body, self.tensors, ranges)
 
     def on_host(self, name: str, expr: Expr) -> Expr:
         """Has the host compute a scalar, which then reaches the kernel as a parameter."""

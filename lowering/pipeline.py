@@ -7,6 +7,7 @@ from turnout.dsl.ir.verifier import verify
 from turnout.lowering.launch import BUILT_IN, Launch
 from turnout.lowering.passes.address_accesses import address_accesses
 from turnout.lowering.passes.allocate_shared import allocate_shared
+from turnout.lowering.passes.bound_indices import bound_indices
 from turnout.lowering.passes.check_registers import check_registers
 from turnout.lowering.passes.check_schedule import check_schedule
 from turnout.lowering.passes.choose_divisions import choose_divisions
@@ -16,6 +17,7 @@ from turnout.lowering.passes.expand_matmuls import expand_matmuls
 from turnout.lowering.passes.expand_scans import expand_scans
 from turnout.lowering.passes.finish_reductions import finish_reductions
 from turnout.lowering.passes.fuse import fuse
+from turnout.lowering.passes.guard_integers import guard_integers
 from turnout.lowering.passes.hoist_broadcasts import hoist_broadcasts
 from turnout.lowering.passes.infer_layouts import infer_layouts
 from turnout.lowering.passes.lift_loads import lift_loads
@@ -46,6 +48,7 @@ VERIFIES_EACH_PASS = False  # It names the pass at fault, and takes a quarter of
 PASSES: tuple[Callable[[Launch], None], ...] = (
     # Tiles: where each lies, and in what layout.
     pad_clusters,
+    bound_indices,
     rebuild_indices,
     simplify,
     check_splits,
@@ -79,6 +82,7 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     take_turns,
     # Threads: addresses, masks and work items.
     address_accesses,
+    guard_integers,
     choose_divisions,
     relieve_registers,
     simplify,

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from turnout.dsl.dtypes import DTYPES, I32_RANGE, DType, i32, i64
+from turnout.dsl.dtypes import DTYPES
 from turnout.dsl.errors import ArgumentError
-from turnout.dsl.operations import OPERATIONS, as_scalar
+from turnout.dsl.operations import OPERATIONS, as_scalar, exact_integer, integer_range
 
 Formula = Any
 Step = Mapping[str, Any]
@@ -22,8 +22,6 @@ Step = Mapping[str, Any]
 
 INPUTS = ("extent", "stride", "scalar", "multiprocessors")
 Inputs = Mapping[tuple[str, str, int], Any]
-
-_RANGES = {i32: I32_RANGE, i64: range(-(2**63), 2**63)}
 
 
 def evaluate(steps: Iterable[Step], formulas: Iterable[Formula], inputs: Inputs) -> list[Any]:
@@ -65,25 +63,9 @@ class _Calculator:
         operands = [self.value(operand) for operand in rest]
         if dtype.kind != "int":
             return as_scalar(OPERATIONS[op].evaluate(*operands), dtype)
-        result = _integer(op, dtype, operands)
-        if result not in _RANGES[dtype]:
+        result = exact_integer(op, dtype, operands)
+        if result not in integer_range(dtype):
             shown = f" {OPERATIONS[op].symbol or op} ".join(f"{operand:,}" for operand in operands)
             self.overflow = self.overflow or f"{shown} gives {result:,}, which does not fit {dtype}"
-            return _clamped(result, i64)
+            return max(-(2**63), min(result, 2**63 - 1))  # Later steps must stay quick.
         return result
-
-
-def _integer(op: str, dtype: DType, operands: list[Any]) -> int:
-    """Python's own result, or NumPy's where Python has none."""
-    last = operands[-1]
-    if op in ("floordiv", "mod", "udiv", "umod") and last == 0:
-        return 0
-    if op in ("shl", "shr") and not 0 <= last < 8 * dtype.bytes:
-        return -int(op == "shr" and operands[0] < 0)
-    if op == "cast" and isinstance(last, np.floating):  # As on the card, it saturates, and NaN gives 0.
-        return _clamped(int(np.nan_to_num(last)), dtype)
-    return int(OPERATIONS[op].evaluate(*operands))
-
-
-def _clamped(value: int, dtype: DType) -> int:
-    return max(_RANGES[dtype].start, min(value, _RANGES[dtype].stop - 1))

@@ -14,7 +14,7 @@ import numpy as np
 from turnout.dsl.core import static_result
 from turnout.dsl.dtypes import I32_RANGE, DType, boolean, f32, i32, i64
 from turnout.dsl.errors import KernelError
-from turnout.dsl.operations import COMPARISONS, OPERATIONS, as_scalar
+from turnout.dsl.operations import COMPARISONS, OPERATIONS, as_scalar, exact_integer, wrapped
 
 Shape = tuple[int, ...]
 
@@ -145,6 +145,8 @@ def apply(op: str, *operands: Expr | int | float) -> Expr:
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype is dtype:
         return value
+    if isinstance(value, Const) and value.dtype.kind == dtype.kind == "int":
+        return const(wrapped(value.value, dtype), dtype)
     if isinstance(value, Const) and (value.dtype.kind != "float" or dtype.kind == "float"):
         return const(value.value, dtype)
     return Apply("cast", (value,), dtype, value.shape)
@@ -194,7 +196,9 @@ def _folded(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     if op == "where":
         return None if known[0] is None else args[1 if known[0] else 2]
     if op in ("floordiv", "mod", "udiv", "umod") and known[1] == 0:
-        return None
+        return const(0, dtype)
+    if None not in known and dtype.kind == "int":
+        return const(wrapped(exact_integer(op, dtype, known), dtype), dtype)
     if None not in known:
         with np.errstate(all="ignore"):
             return const(OPERATIONS[op].evaluate(*(as_scalar(k, x.dtype) for k, x in zip(known, args))), dtype)
@@ -229,9 +233,11 @@ def _offset(value: Expr, amount: int) -> Expr:
     if isinstance(value, Apply) and value.op in ("add", "sub") and isinstance(value.args[1], Const):
         amount += value.args[1].value * (1 if value.op == "add" else -1)
         value = value.args[0]
+    amount = wrapped(amount, value.dtype)
     if amount == 0:
         return value
-    return Apply("add" if amount > 0 else "sub", (value, Const(abs(amount), value.dtype)), value.dtype, value.shape)
+    op, written = ("add", amount) if amount > 0 else ("sub", wrapped(-amount, value.dtype))
+    return Apply(op, (value, Const(written, value.dtype)), value.dtype, value.shape)
 
 
 def with_args(expr: Apply, args: tuple[Expr, ...]) -> Expr:

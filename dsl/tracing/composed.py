@@ -15,7 +15,7 @@ from turnout.dsl.core.integers import is_constant
 from turnout.dsl.core.tuples import leaves
 from turnout.dsl.errors import LayoutError
 from turnout.dsl.tracing.functions import maximum
-from turnout.dsl.tracing.tiles import Index
+from turnout.dsl.tracing.tiles import Index, exact
 
 if TYPE_CHECKING:
     from turnout.dsl.tracing.views import View
@@ -33,12 +33,13 @@ class Composed:
     @staticmethod
     def linear(parent: View, layout: Layout | SwizzledLayout) -> Composed:
         """The layout gives a column-major index."""
-        if len(parent.shape) == 1:
+        layout, shape = _exact(layout), parent._extents
+        if len(shape) == 1:
             return Composed(parent, (layout,), by_axis=True)
-        if isinstance(layout, Layout) and layout.is_static and Layout(parent.shape[:-1]).is_static:
+        if isinstance(layout, Layout) and layout.is_static and Layout(shape[:-1]).is_static:
             with contextlib.suppress(LayoutError):
                 if min(leaves(layout.stride)) >= 0:
-                    axes = _axes((*parent.shape[:-1], 2))  # The last mode has no end, whatever its size.
+                    axes = _axes((*shape[:-1], 2))  # The last mode has no end, whatever its size.
                     return Composed(parent, tuple(composition(axis, layout) for axis in axes), by_axis=True)
         return Composed(parent, (layout,), by_axis=False)
 
@@ -47,11 +48,11 @@ class Composed:
         """A tuple works on each axis apart, so a tile that hangs over one edge does not run on into the next column."""
         if isinstance(tiler, SwizzledLayout) and operation is composition:
             return Composed.linear(parent, tiler)
-        tiler = as_tiler(tiler)
+        tiler, shape = _exact(as_tiler(tiler)), _exact(parent._extents)
         if isinstance(tiler, tuple):
-            result = Composed(parent, tuple(operation(axis, tiler) for axis in _axes(parent.shape)), by_axis=True)
+            result = Composed(parent, tuple(operation(axis, tiler) for axis in _axes(shape)), by_axis=True)
         else:
-            result = Composed.linear(parent, operation(Layout(math.prod(parent.shape), 1), tiler))
+            result = Composed.linear(parent, operation(Layout(math.prod(shape), 1), tiler))
         is_static = all(isinstance(leaf, int) or getattr(leaf, "is_static", False) for leaf in leaves(tiler))
         return replace(result, divided=is_static)
 
@@ -97,17 +98,26 @@ class Composed:
         return inside
 
     def point(self, at: Sequence[Index]) -> list[Any]:
-        return [layout(*at) for layout in self.layouts]
+        return [_exact(layout)(*_exact(tuple(at))) for layout in self.layouts]
 
     def bounded_point(self, at: Sequence[Index], inside: Any) -> tuple[list[Index], Any]:
         """The parent's coordinates, and whether there is such an element."""
         point, inside = self.point(at), inside & self.has(at)
-        for extent in () if self.by_axis else self.parent.shape[:-1]:
+        for extent in () if self.by_axis else self.parent._extents[:-1]:
             divisor = maximum(extent, 1)
             point[-1:] = point[-1] % divisor, point[-1] // divisor
-        for coordinate, extent in zip(point, self.parent.shape):
+        for coordinate, extent in zip(point, self.parent._extents):
             inside = inside & (coordinate >= 0) & (coordinate < extent)
         return point, inside
+
+
+def _exact(item: Any) -> Any:
+    """A layout, a tiler or a coordinate whose run-time integers are exact."""
+    if isinstance(item, SwizzledLayout):
+        return item.swizzle @ _exact(item.layout)
+    if isinstance(item, Layout):
+        return item if item.is_static else Layout(_exact(item.shape), _exact(item.stride))
+    return tuple(map(_exact, item)) if isinstance(item, tuple) else exact(item)
 
 
 def _axes(shape: Sequence[Index]) -> list[Layout]:

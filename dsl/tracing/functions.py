@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from turnout.dsl.dtypes import DType, f32, i32
+from turnout.dsl.dtypes import DType, f32, i32, i64
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Declare, Print, Share
@@ -17,8 +17,10 @@ from turnout.dsl.tracing.tiles import (
     checked_dtype,
     common_shape,
     convert,
+    exact,
     fitted,
     keeping_nan,
+    narrowed,
     operand,
     pointwise,
     ranked,
@@ -114,13 +116,15 @@ def clamp(x: Number, low: Number, high: Number) -> Any:
 
 
 def cdiv(a: Index, b: Index) -> Any:
-    """The quotient rounded up, for a positive `b`."""
+    """The quotient rounded up."""
     for item in (a, b):
-        if not isinstance(item, numbers.Integral) and getattr(item, "dtype", None) is not i32:
+        if not isinstance(item, numbers.Integral) and getattr(item, "dtype", None) not in (i32, i64):
             raise error(f"tn.cdiv works on integers, not on {item!r}")
-    if isinstance(b, numbers.Integral) and int(b) <= 0:
+    if isinstance(b, Tile):
+        return a // b + (a % b != 0)
+    if b <= 0:
         raise error(f"tn.cdiv needs a positive divisor, not {b}")
-    return (a + (b - 1)) // b
+    return narrowed((exact(a) + (b - 1)) // b)
 
 
 def print(*items: object) -> None:

@@ -11,7 +11,8 @@ from turnout.dsl.tracing.tiles import Tile, operand, pointwise, tile_of
 # Least-squares fits: erf(x) / x in x * x up to 1, and log2(1 - erf(x)) in x - 1 from there to 4.
 _ERF_NEAR = (1.12837917, -0.376126298, 0.112836345, -0.0268560629, 0.00519294254, -0.000805359227, 8.00626665e-05)
 _ERF_FAR = (-2.66841673, -3.80722349, -1.21636993, -0.0598489002, 0.0142346248, -0.00261195133, 0.000262447378)
-_TURN = (6.28125, 2 * math.pi - 6.28125)  # The first part has few bits, so its product with a count of turns is exact.
+_TURN = 6.2831854820251465  # 2 pi, rounded to f32
+_LARGEST_ANGLE = 2.0**24  # Past it, neighbouring floats are a third of a turn apart, and turns are miscounted.
 
 
 def _in_f32(function: Callable[[Tile], Tile]) -> Callable[[Number], Tile]:
@@ -34,9 +35,12 @@ def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
 
 
 def _within_a_turn(x: Tile) -> Tile:
-    """The hardware's sine and cosine are accurate only from -pi to pi."""
-    turns = floor(x * (0.5 / math.pi) + 0.5)
-    return x - turns * _TURN[0] - turns * _TURN[1]
+    """The hardware's sine and cosine are accurate only near zero. Past `_LARGEST_ANGLE` this gives NaN."""
+    turns = floor(pointwise("fma", x, 0.5 / math.pi, 0.5))
+    rest = pointwise("fma", turns, -_TURN, x)  # Exact: the product is not rounded, and the difference is small.
+    rest = pointwise("fma", turns, _TURN - 2 * math.pi, rest)
+    result: Tile = where(abs(x) <= _LARGEST_ANGLE, rest, math.nan)
+    return result
 
 
 def floor(x: Number) -> Tile:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from turnout.dsl.dtypes import E4M3_MAX, I32_RANGE, NARROW, DType, boolean, e4m3, f32, i32
+from turnout.dsl.dtypes import E4M3_MAX, I32_RANGE, NARROW, DType, boolean, e4m3, f32, i32, i64
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
@@ -248,6 +248,21 @@ def index_of(expr: Expr) -> Index:
     return expr.value if isinstance(expr, Const) else tile_of(expr)
 
 
+def exact(index: Index) -> Index:
+    """An index on which arithmetic cannot wrap. Only views compute with these, and lowering narrows them again.
+
+    Outside a launch it stays an i32, since the host refuses a call that overflows.
+    """
+    return index.to(i64) if isinstance(index, Tile) and index.dtype is i32 and builder().in_launch else index
+
+
+def narrowed(index: Index) -> Index:
+    """An exact size as the i32 that a kernel sees. It saturates."""
+    if isinstance(index, Tile) and index.dtype is i64:
+        return tile_of(ir.cast(ir.apply("min", index.value, I32_RANGE[-1]), i32))
+    return index
+
+
 def operand(item: object) -> Expr:
     if isinstance(item, Tile):
         return item.read()
@@ -320,7 +335,8 @@ def _promoted(values: list[Expr]) -> DType:
     """The dtype of a result. A Python number takes the width of the tiles that it meets."""
     kind = max((value.dtype.kind for value in values), key=["bool", "int", "float"].index)
     if kind != "float":
-        return i32 if kind == "int" else boolean
+        is_exact = any(value.dtype is i64 for value in values)
+        return i64 if is_exact else i32 if kind == "int" else boolean
     floats = {value.dtype for value in values if value.dtype.kind == "float" and not isinstance(value, Const)}
     return floats.pop() if len(floats) == 1 else f32
 

@@ -12,6 +12,7 @@ walks straight along one of the parent's stays a box, and the others are gathere
 from __future__ import annotations
 
 import itertools
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from turnout.dsl.core import Layout, SwizzledLayout
-from turnout.dsl.dtypes import DType, boolean, i32
+from turnout.dsl.dtypes import DType, boolean, i32, i64
 from turnout.dsl.ir.expressions import Expr, Shape, rearrange
 from turnout.dsl.ir.statements import Box, Tensor, Window
 from turnout.dsl.tracing.builder import error
@@ -29,8 +30,10 @@ from turnout.dsl.tracing.tiles import (
     Index,
     Tile,
     common_shape,
+    exact,
     fitted,
     index_of,
+    narrowed,
     operand,
     ranked,
     scalar,
@@ -63,6 +66,11 @@ class View:
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        return tuple(map(narrowed, self._extents))
+
+    @property
+    def _extents(self) -> tuple[Any, ...]:
+        """Exact, as a view's coordinates are."""
         return tuple(axis.extent for axis in self._axes)
 
     @property
@@ -70,11 +78,19 @@ class View:
         return self._tensor.dtype
 
     def __repr__(self) -> str:
-        sizes = ", ".join(str(n) if isinstance(n, int) else n.value.name or "?" for n in self.shape)
+        sizes = ", ".join(str(n) if isinstance(n, int) else n.value.name or "?" for n in self._extents)
         return f"a ({sizes}) view of {self._tensor.name}"
 
     def __bool__(self) -> bool:
         raise error(f"{self!r} is neither true nor false; tn.given says at run time whether a tensor was left out")
+
+    def __eq__(self, other: object) -> bool:
+        """Python would call a view unequal to every number, whatever it holds."""
+        if isinstance(other, numbers.Number | Tile):
+            raise error(f"{self!r} cannot be compared with {other!r}; read it with tn.load")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __iter__(self) -> Any:
         raise error(f"Python cannot iterate over {self!r}; index it in a tn.loop")
@@ -107,7 +123,7 @@ class View:
                 extent = self._axes[n].extent
                 start = 0 if item.start is None else _position(item.start)
                 stop = extent if item.stop is None else minimum(_position(item.stop), extent)
-                view = view._moved(n, start, maximum(stop - start, 0))
+                view = view._moved(n, start, exact(maximum(stop, start)) - exact(start))
         return view
 
     @property
@@ -118,7 +134,7 @@ class View:
         if tiles and self._is_gathered:
             raise error(f"{self!r} is already indexed by tiles; give them all in one index")
         for tile in tiles:
-            if tile.dtype is not i32:
+            if tile.dtype not in (i32, i64):
                 raise error(f"a tile that indexes a view must hold i32, not {tile.dtype}")
         shape = common_shape(*tiles)
         if shape is None:
@@ -181,14 +197,18 @@ class View:
                 return self
             raise error(f"axis {n} of {self!r} comes from tiles of indices, so it cannot be cut; change those tiles")
         origin, start = list(self._origin), self._origin[axis.dimension]
-        origin[axis.dimension] = offset if axis.whole else start + offset
-        window = () if axis.whole else ((axis.dimension, start, start + axis.extent),)
+        windows = self._windows
+        if axis.whole:
+            origin[axis.dimension] = offset
+        else:
+            origin[axis.dimension] = exact(start) + exact(offset)
+            windows += ((axis.dimension, start, exact(start) + exact(axis.extent)),)
         kept = () if extent is None else (Axis(axis.dimension, extent, whole=False),)
         axes = (*self._axes[:n], *kept, *self._axes[n + 1 :])
-        return replace(self, _origin=tuple(origin), _axes=axes, _windows=self._windows + window)
+        return replace(self, _origin=tuple(origin), _axes=axes, _windows=windows)
 
     def _access(self, verb: str) -> Box:
-        if not all(isinstance(size, int) and size > 0 for size in self.shape):
+        if not all(isinstance(size, int) and size > 0 for size in self._extents):
             raise error(
                 f"tn.{verb} needs a view whose sizes are static and positive, not {self!r}; "
                 "take one tile of it with .tiled(...)[...]"
@@ -204,21 +224,22 @@ class View:
         modes = [axis.dimension for axis in self._axes if axis.dimension is not None]
         straight = composed.straight(modes)  # mode -> the parent's axis
         crooked = [n for n, mode in enumerate(modes) if mode not in straight]
-        others = [p for p in range(len(composed.parent.shape)) if p not in straight.values()]
+        others = [p for p in range(len(composed.parent._axes)) if p not in straight.values()]
         if self._is_gathered or not straight or (crooked and not others):
             return None
-        at = [0 if mode in straight else start for mode, start in enumerate(self._origin)]
+        at = [0 if mode in straight else exact(start) for mode, start in enumerate(self._origin)]
         for n, index in zip(crooked, indices([self.shape[n] for n in crooked])):
-            at[modes[n]] += index
+            at[modes[n]] += exact(index)
         inside = composed.has(at) & _within(at, [window for window in self._windows if window[0] not in straight])
         view, point = composed.parent, composed.point(at)
         for mode, p in straight.items():
             view, start = view._moved(p, point[p], composed.sizes[mode]), 0
             for first, last in (ends for number, *ends in self._windows if number == mode):
-                view, start = view._moved(p, first - start, last - first), first  # type: ignore[assignment]
-            view = view._moved(p, self._origin[mode] - start, self.shape[modes.index(mode)])
+                first = exact(first)
+                view, start = view._moved(p, first - start, exact(last) - first), first  # type: ignore[assignment]
+            view = view._moved(p, exact(self._origin[mode]) - start, self.shape[modes.index(mode)])
         if crooked:
-            gathered = full([self.shape[n] for n in crooked], point[others[0]], i32)
+            gathered = full([self.shape[n] for n in crooked], exact(point[others[0]]), i64)
             point[others[0]], inside = where(inside, gathered, -1), True
         view = view[tuple(point[p] if p in others else slice(None) for p in range(len(point)))]
         places = [(straight.get(mode, others and others[0]), n) for n, mode in enumerate(modes)]
@@ -235,7 +256,7 @@ class View:
         at = self._corner()
         for axis, coordinate in zip(self._axes, point):
             if axis.dimension is not None:
-                at[axis.dimension] = at[axis.dimension] + coordinate
+                at[axis.dimension] = exact(at[axis.dimension]) + exact(coordinate)
         inside = inside & _within(at, self._windows)
         if composed := self._composed:
             return composed.parent._gather(*composed.bounded_point(at, inside), shape)
@@ -264,7 +285,7 @@ class Tiling:
 
     def __init__(self, view: View, sizes: Shape) -> None:
         self._view, self._sizes = view, sizes
-        self.shape: tuple[Any, ...] = tuple(cdiv(extent, size) for extent, size in zip(view.shape, sizes))
+        self.shape: tuple[Any, ...] = tuple(cdiv(extent, size) for extent, size in zip(view._extents, sizes))
 
     def __iter__(self) -> Any:
         raise error("Python cannot iterate over tiles; index them in a tn.tiles or tn.loop")
@@ -275,11 +296,13 @@ class Tiling:
             raise error(f"tiles of size {self._sizes} take {len(self._sizes)} indices, not {len(items)}")
         view = self._view
         for n, (item, size) in enumerate(zip(items, self._sizes)):
-            view = view._moved(n, _position(item) * size, size)
+            view = view._moved(n, exact(_position(item)) * size, size)
         return view
 
 
 def _position(item: object) -> Index:
+    if isinstance(item, Tile) and item.dtype is i64:  # A composed view's own coordinate.
+        return item
     position = index_of(scalar(item, i32, "an index of a view"))
     if isinstance(position, int) and position < 0:
         raise error(f"index {position} does not count from the end, as indices never wrap; subtract from the extent")

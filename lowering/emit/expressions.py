@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from turnout.dsl.core import Layout
 from turnout.dsl.dtypes import DType, bf16, boolean, e4m3, f16, f32, i32, i64
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, values_in
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, nodes
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 from turnout.lowering.emit.writer import Names
 from turnout.lowering.passes.choose_divisions import is_power_of_two
@@ -38,9 +38,12 @@ _INTEGER_CALLS = {
     "abs": "cute.math.abs({})",
     "by_reciprocal": "by_reciprocal({})",
     "hidden_sign": "hidden_sign({})",
+    "at_run_time": "at_run_time({})",
+    "unsigned_min": "unsigned_min({})",
     "udiv": "udiv({})",
     "umod": "umod({})",
 }
+_ANY_SIGNS = {"floordiv": "floor_divide", "mod": "remainder"}
 # How tightly Python binds each operator. A call or a name binds tightest.
 _ATOM, _UNARY = 9, 8
 _BINDING = {"*": 7, "//": 7, "%": 7, "+": 6, "-": 6, "<<": 5, ">>": 5, "&": 4, "^": 3, "|": 2}
@@ -67,6 +70,11 @@ def _literal(value: Const) -> Code:
         return f"-at_run_time({TYPES[value.dtype]}(0.0))", _UNARY
     text = repr(value.value) if math.isfinite(value.value) else f'float("{value.value}")'
     return text, _UNARY if text.startswith("-") else _ATOM
+
+
+def _is_static(expr: Expr) -> bool:
+    """Whether Python works it out while CuTe traces."""
+    return not any(isinstance(node, Value) or is_op(node, "at_run_time") for node in nodes(expr))
 
 
 def _wrapped(code: Code, binding: int) -> str:
@@ -116,7 +124,7 @@ class Expressions:
 
     def _typed(self, expr: Expr, index: Sequence[str]) -> Code:
         code = self.code(expr, index)
-        return code if values_in(expr) else (f"{TYPES[expr.dtype]}({code[0]})", _ATOM)
+        return (f"{TYPES[expr.dtype]}({code[0]})", _ATOM) if _is_static(expr) else code
 
     def code(self, expr: Expr, index: Sequence[str]) -> Code:
         if isinstance(expr, Const):
@@ -142,18 +150,18 @@ class Expressions:
         if op == "cast" and e4m3 in (expr.dtype, args[0].dtype):
             return f"{'to' if expr.dtype is e4m3 else 'from'}_e4m3({self.typed(args[0], index)})", _ATOM
         if op == "cast":
-            static = expr.dtype is i64 and not values_in(expr)
+            static = expr.dtype is i64 and _is_static(expr)
             return self.code(args[0], index) if static else (f"{kind}({self(args[0], index)})", _ATOM)
         if call := (_FLOAT_CALLS if expr.dtype is f32 else _INTEGER_CALLS).get(op):
             return call.format(", ".join(self.typed(arg, index) for arg in args)), _ATOM
+        if op in _ANY_SIGNS and not (isinstance(args[1], Const) and args[1].value > 0):
+            return f"{_ANY_SIGNS[op]}({', '.join(self.typed(arg, index) for arg in args)})", _ATOM
         if op == "not":
             return _binary(self._typed(args[0], index), "^", ("True" if expr.dtype is boolean else "-1", _UNARY))
         if op == "neg":
             return "-" + _wrapped(self.code(args[0], index), _ATOM), _UNARY
         # Python would work a static float out in 64 bits.
-        left = (
-            self._typed(args[0], index) if args[0].dtype is f32 and not values_in(expr) else self.code(args[0], index)
-        )
+        left = self._typed(args[0], index) if args[0].dtype is f32 and _is_static(expr) else self.code(args[0], index)
         if op in ("floordiv", "mod") and isinstance(by := args[1], Const) and is_power_of_two(by):
             symbol, operand = (">>", by.value.bit_length() - 1) if op == "floordiv" else ("&", by.value - 1)
             return _binary(left, symbol, (str(operand), _ATOM))

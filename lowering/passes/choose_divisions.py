@@ -1,11 +1,11 @@
 """Picks the cheapest form of each integer division. Python's rounding costs some thirty instructions in general.
 
-A power of two is a shift, whatever the sign. Operands that are provably not negative divide as unsigned. If the host
-knows the divisor too, it passes a reciprocal; the quotient of block-wide values then stays in uniform registers.
+A power of two is a shift. A divisor that is provably not negative divides as unsigned. If the host knows it too, it
+passes a reciprocal; the quotient of block-wide values then stays in uniform registers. Dividing by zero gives zero.
 """
 
 from turnout.dsl.dtypes import i32
-from turnout.dsl.ir.expressions import Apply, Const, Expr, apply, cast, rewrite, values_in, wide
+from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Value, apply, cast, wide, with_args
 from turnout.dsl.ir.statements import transform, writes
 from turnout.lowering.launch import Launch
 
@@ -30,14 +30,28 @@ def choose_divisions(launch: Launch) -> None:
     facts, on_host = launch.facts(), writes(launch.host)
 
     def chosen(expr: Expr) -> Expr:
-        if not (isinstance(expr, Apply) and expr.op in ("floordiv", "mod")) or is_power_of_two(expr.args[1]):
+        if not isinstance(expr, Apply):
             return expr
-        value, divisor = expr.args
-        if not (facts.holds(value >= 0) and facts.holds(divisor >= 0)):
-            return expr
-        if isinstance(divisor, Const) or divisor.shape or not on_host.issuperset(values_in(divisor)):
-            return apply("udiv" if expr.op == "floordiv" else "umod", value, divisor)
-        quotient = host_quotient(launch, value, divisor)
-        return quotient if expr.op == "floordiv" else value - quotient * divisor
+        args = tuple(map(chosen, expr.args))
+        if expr.op not in ("floordiv", "mod") or expr.dtype is not i32 or is_power_of_two(args[1]):
+            return with_args(expr, args)
+        # The facts know the operands as they were, before any division within them was chosen.
+        value_sign, divisor_sign = (facts.holds(arg >= 0) for arg in expr.args)
+        if not divisor_sign:
+            return with_args(expr, args)
+        value, divisor = args
+        is_from_host = isinstance(divisor, Value) and divisor in on_host
+        may_be_zero = not facts.holds(expr.args[1] > 0)
+        nonzero = apply("max", divisor, 1) if may_be_zero else divisor
+        if expr.op == "mod" and value_sign and not is_from_host:
+            return apply("umod", value, nonzero)
+        # Flipping every bit of a negative number, before and after, makes an unsigned quotient round down.
+        flip = ZERO if value_sign else value >> 31
+        if is_from_host:
+            quotient = host_quotient(launch, value ^ flip, divisor) ^ flip
+        else:
+            quotient = apply("udiv", value ^ flip, nonzero) ^ flip
+        result = quotient if expr.op == "floordiv" else value - quotient * divisor
+        return apply("where", divisor > 0, result, 0) if may_be_zero else result
 
-    launch.body = transform(launch.body, lambda stmt: [stmt.map(lambda expr: rewrite(expr, chosen))])
+    launch.body = transform(launch.body, lambda stmt: [stmt.map(chosen)])

@@ -6,11 +6,24 @@ It runs after pipelining, which therefore does not drain at the seam.
 from dataclasses import replace
 from typing import NamedTuple
 
-from turnout.dsl.dtypes import i32
+from turnout.dsl.dtypes import I32_RANGE, i32
 from turnout.dsl.ir.dependencies import definitions, depends_on
-from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Value, apply, as_expr, rewrite, values_in, with_args
+from turnout.dsl.ir.expressions import (
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Value,
+    apply,
+    as_expr,
+    rewrite,
+    values_in,
+    wide,
+    with_args,
+)
 from turnout.dsl.ir.statements import Assign, Block, Loop, Stmt, When, clone, each, transform
 from turnout.lowering.launch import Launch
+from turnout.lowering.narrowing import Narrowing
 
 _LOGIC = ("and", "or", "not")
 
@@ -19,6 +32,7 @@ class _Seam(NamedTuple):
     scalars: Block  # to stand before the loop
     first_above: Expr
     holds_above: bool
+    turns_once: bool  # If a side may wrap, the comparison may turn twice, and stays a branch.
 
 
 def check_splits(launch: Launch) -> None:
@@ -43,7 +57,7 @@ def split_loops(launch: Launch) -> None:
             return None
         branches = [branch for branch in each(When, loop.body) if branch.split]
         for branch, test in ((b, test) for b in branches for test in _tests(_spelled_out(b.condition, loop))):
-            if seam := _seam(launch, loop, test, branch):
+            if (seam := _seam(launch, loop, test, branch)) and seam.turns_once:
                 break
         else:
             return None
@@ -95,18 +109,22 @@ def _seam(launch: Launch, loop: Loop, condition: Expr, branch: When) -> _Seam | 
     low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
     if low.dtype is not i32:
         return None
-    strict = condition.op in ("lt", "gt")
-    slack = Assign(Value("", i32), high - low - int(strict))  # The condition is slack >= 0.
-    at_zero = clone([*scalars, slack], {loop.target: ZERO})
-    (start,) = at_zero[-1].writes
-    facts = replace(launch, body=[*launch.body, *scalars, slack, *at_zero]).facts()
+    index = loop.target
+    at_zero = clone([*scalars, Assign(Value("", i32), low), Assign(Value("", i32), high)], {index: ZERO})
+    (low_at_zero,), (high_at_zero,) = at_zero[-2].writes, at_zero[-1].writes
+    facts = replace(launch, body=[*launch.body, *scalars, *at_zero]).facts()
     for sign in (1, -1):
-        if facts.divisor(slack.target - start - loop.target * sign) == 0:
-            turn = 0 - start if sign > 0 else start + 1
-            if strict == (sign > 0):  # It lies one past the kernel's own bound, which may be the largest integer.
-                turn = apply("min", turn - 1, loop.stop - 1) + 1
-            if not facts.holds(turn >= 0):  # A reversed loop starts one below it, which must not wrap either.
-                turn = apply("max", turn, loop.start)
-            seam = Assign(Value("seam", i32), turn, source=branch.source)
-            return _Seam([*(stmt.but(stage=loop.stage) for stmt in at_zero), seam], seam.target, sign > 0)
-    return None
+        if facts.divisor(high - low - (high_at_zero - low_at_zero) - index * sign) == 0:
+            break
+    else:
+        return None
+    gap = wide(high_at_zero) - wide(low_at_zero)
+    turns_once = facts.divisor(wide(high) - wide(low) - gap - wide(index) * sign) == 0
+    slack = gap - int(condition.op in ("lt", "gt"))  # The condition is slack + sign * index >= 0.
+    turn = 0 - slack if sign > 0 else slack + 1
+    if not facts.holds(turn <= I32_RANGE[-1]):
+        turn = apply("min", turn, wide(loop.stop))
+    if not facts.holds(turn >= 0):
+        turn = apply("max", turn, wide(loop.start))
+    seam = Assign(Value("seam", i32), Narrowing(facts).low_bits(turn), source=branch.source)
+    return _Seam([*(stmt.but(stage=loop.stage) for stmt in at_zero), seam], seam.target, sign > 0, turns_once)
