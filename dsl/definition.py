@@ -17,6 +17,7 @@ from turnout.dsl.ir.verifier import verify
 from turnout.dsl.schedule import Schedule, changed
 from turnout.dsl.selection import read_sets
 from turnout.dsl.signature import Hooks, read_signature, source_of
+from turnout.dsl.surroundings import Surroundings
 from turnout.dsl.switches import AxisValue, Switch, spell_all
 from turnout.dsl.tracing.builder import Builder
 from turnout.dsl.tracing.stated import with_stated_layouts
@@ -45,6 +46,8 @@ class Definition:
         self.name = "_".join([function.__name__, *itertools.starmap(_hook_name, self.bound.items())])
         self.signature = read_signature(function, self.bound)
         self._takes = list(inspect.signature(function).parameters)
+        picks = {name: switch.pick for name, switch in self.signature.axes.items()}
+        self.surroundings = Surroundings({**picks, **self.signature.hooks, "schedule": schedule, self.name: function})
         try:
             self.default_sets = read_sets(default_variants, self.signature.axes)
         except VariantError as fault:
@@ -71,11 +74,12 @@ class Definition:
 
     def trace(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
         """One variant's program. Raises `RuledOut` if the kernel or its schedule says that there is none."""
-        plan = changed(self.plan(arch, choice), changes or {})
-        trace = Builder()
-        with trace.active() as body:
-            arguments = _Arguments(trace, self.signature.parameters, choice)
-            result: object = self.function(**self._keywords({**choice, **arguments.traced}, plan))
+        with self.surroundings.traced() as outside:
+            plan = changed(self.plan(arch, choice), changes or {})
+            trace = Builder(outside)
+            with trace.active() as body:
+                arguments = _Arguments(trace, self.signature.parameters, choice)
+                result: object = self.function(**self._keywords({**choice, **arguments.traced}, plan))
         if result is not None:
             raise mistake(source_of(self.function), f"{self.name} returns a value; a kernel writes with tn.store")
         if not each(Tiles, body):
@@ -95,8 +99,7 @@ class Definition:
         assert switch.pick is not None
         parameters = self.signature.parameters
         unknown = {s.name: s.values[0] for p in parameters if isinstance(p, TensorType) for s in p.switches}
-        trace = Builder()
-        with trace.active() as body:
+        with self.surroundings.traced() as outside, (trace := Builder(outside)).active() as body:
             known = {**_Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False).traced, **axes}
             answer = switch.pick(**{name: known[name] for name in _wanted(switch.pick, list(known))})
             if isinstance(answer, str | DType):

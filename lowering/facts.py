@@ -8,6 +8,7 @@ where it provably fits 32 bits. Elsewhere the value is a new atom, of which only
 integer never wrap: the host's, since it refuses a call that overflows, and the compiler's own i64.
 """
 
+import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -66,6 +67,7 @@ class Facts:
         self.counts = ranges
         self.loops: dict[Value, Loop] = {}
         self.extents: dict[Value, Expr] = {}  # of work items' coordinates
+        self.crossed: list[tuple[Value, Expr]] = []  # each coordinate, with each other one's extent
         self.on_host = writes(host)
         self.effort = 0
         for stmt in walk([*host, *body]):
@@ -77,6 +79,8 @@ class Facts:
                 self.loops[stmt.target] = stmt
             elif isinstance(stmt, Tiles):
                 self.extents.update(zip(stmt.target, stmt.extents))
+                pairs = itertools.permutations(range(len(stmt.target)), 2)
+                self.crossed += [(stmt.target[one], stmt.extents[other]) for one, other in pairs]
         for tensor in tensors:
             if tensor.unit is not None and len(tensor.extents) > 1:
                 self._learn_divisor(tensor.extents[tensor.unit], tensor.align // tensor.dtype.bytes)
@@ -239,10 +243,7 @@ class Facts:
             case "mod" | "umod" if self._prove(b):  # The remainder by 0 is 0.
                 return _Atom([[{}]], [[b]], common)
             case "mul":
-                corners = [x * y for x in self._interval(a) for y in self._interval(b)]
-                sign = [[{}]] if self._prove(a) and self._prove(b) else []
-                divisor = self._divisor(a) * self._divisor(b)
-                return _Atom(sign, [], divisor, max(math.ceil(min(corners)), -(2**127)), min(int(max(corners)), 2**127))
+                return self._product_bounds(a, b)
             case "abs" if self._prove(_plus(a, 2**31 - 1)):  # The least i32 is its own absolute value.
                 return _Atom([[{}]], [[a, _times(a, -1)]], common)
             case "and" if masks := [[form] for form in (a, b) if self._prove(form)]:
@@ -250,6 +251,19 @@ class Facts:
             case "or" | "xor" if self._prove(a) and self._prove(b):
                 return _Atom([[{}]], [[_combine(a, b)]])
         return _Atom()
+
+    def _product_bounds(self, a: Form, b: Form) -> _Atom:
+        corners = [x * y for x in self._interval(a) for y in self._interval(b)]
+        atom = _Atom(divisor=self._divisor(a) * self._divisor(b))
+        atom.least, atom.most = max(atom.least, math.ceil(min(corners))), min(atom.most, math.floor(max(corners)))
+        if self._prove(a) and self._prove(b):
+            atom.lower.append([{}])
+        # As in `batch * heads + head`: one coordinate times another's extent counts work items, which are limited.
+        for coordinate, extent in self.crossed:
+            count = self._residue(extent)
+            if (self._residue(coordinate), count) in ((a, b), (b, a)):
+                atom.upper.append([_combine({0: MAX_EXTENT}, count, -1)])
+        return atom
 
     def _atom(self, key: Hashable, atom: _Atom, dtype: DType | None) -> Form:
         if key not in self.numbers:

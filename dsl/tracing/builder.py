@@ -11,7 +11,8 @@ from types import FrameType
 
 from turnout.dsl.errors import KernelError, LayoutError
 from turnout.dsl.ir.expressions import Source, Value, mistake
-from turnout.dsl.ir.statements import Assign, Block, Region, Require, Stmt, Tiles
+from turnout.dsl.ir.statements import Assign, Block, Region, Require, Stmt, Tiles, When
+from turnout.dsl.snapshots import Snapshot
 
 MAX_STATEMENTS = 50_000
 
@@ -37,9 +38,9 @@ def _user_frame() -> FrameType:
     return frame
 
 
-def _users_frames(innermost: FrameType) -> list[FrameType]:
+def users_frames() -> list[FrameType]:
     """From the kernel's own inward, so that its names come before its helpers'."""
-    outward = (frame for frame, _ in traceback.walk_stack(innermost))
+    outward = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     traced = itertools.takewhile(lambda frame: frame.f_globals.get("__name__") != "turnout.dsl.definition", outward)
     return [frame for frame in traced if _is_users(frame)][::-1]
 
@@ -67,7 +68,8 @@ class Traced:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, outside: Snapshot) -> None:
+        self.outside = outside  # the globals and closures that the kernel can reach
         self.scopes = [Scope(None)]
         self.stage: str | None = None
         self.made_at: dict[Value, tuple[Source | None, Region | None]] = {}
@@ -131,7 +133,7 @@ class Builder:
         """Names values after the user's variables, for messages, emitted code and stated layouts."""
         frame, last = _user_frame(), self.frame
         self.frame = frame
-        frames = [frame] if frame is last else _users_frames(frame)  # A caller's variables rest while its helper runs.
+        frames = [frame] if frame is last else users_frames()  # A caller's variables rest while its helper runs.
         for name, held in (pair for each in frames for pair in each.f_locals.items()):
             if isinstance(held, Traced):
                 held.value.name = held.value.name or name
@@ -144,6 +146,8 @@ class Builder:
     def _left_early(self) -> KernelError:
         region = self.scopes[-1].region
         assert region is not None
+        if isinstance(region, When):
+            return mistake(region.source, "a tn.when cannot be left by an exception, or from within a generator")
         return mistake(region.source, "a run-time loop cannot be left by `break` or `return`; use tn.when in its body")
 
     def _out_of_scope(self, value: Value) -> KernelError:

@@ -6,12 +6,17 @@ from typing import Any
 
 from turnout.dsl.dtypes import boolean, i32
 from turnout.dsl.errors import RuledOut
-from turnout.dsl.ir.expressions import Value, mistake
+from turnout.dsl.ir.expressions import TRUE, Value, mistake
 from turnout.dsl.ir.printer import show_block
 from turnout.dsl.ir.statements import Block, Loop, Region, Require, Tiles, When, walk, writes
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.tracing.builder import builder, error, here
-from turnout.dsl.tracing.tiles import Index, Tile, scalar
+from turnout.dsl.tracing.python_state import OutsideState, PythonState
+from turnout.dsl.tracing.tiles import Index, Tile, scalar, truth
+
+_ANYWAY = "Python would change it whatever the condition"
+_MAY_NOT_RUN = "Python would change it even if the loop made no trip"
+_RECORDED_ONCE = "a run-time loop is recorded once, for all its trips"
 
 
 def tiles(*extents: Index, interleave: Index = 1, spare: Index = 0, schedule: Schedule | None = None) -> Iterator[Any]:
@@ -45,15 +50,27 @@ def _traced_twice(region: Region, item: object) -> Iterator[Any]:
     trace = builder()
     located = trace.located(region)
     assert isinstance(located, Region)
+    before = None if trace.retracing else PythonState()
     first = trace.open(located)
     yield item
     trace.close(first)
-    if not trace.retracing:
+    if before:
+        # It is raised only after the second pass, whose errors can name the line that reads the value too.
+        lasting = None if _always_runs(located) else before.change_that_lasts(first, _MAY_NOT_RUN)
+        between = PythonState()
         second = trace.open(located, retraces=writes(first.block))
         yield item
         trace.close(second)
         _check_same(first.block, second.block, located)
+        if fault := between.change_between_trips(second, _RECORDED_ONCE) or lasting:
+            raise fault
     trace.emit(located.but(body=first.block))
+
+
+def _always_runs(region: Region) -> bool:
+    if isinstance(region, Loop):
+        return (region.start < region.stop) == TRUE
+    return isinstance(region, Tiles) and all((extent > 0) == TRUE for extent in region.extents)
 
 
 def _check_same(first: Block, second: Block, region: Region) -> None:
@@ -80,10 +97,17 @@ def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
     """
     trace = builder()
     region = trace.located(When(scalar(condition, boolean, "the condition of tn.when"), bool(split)))
-    assert isinstance(region, Region)
+    assert isinstance(region, When)
+    # A branch that is statically taken is plain Python, and one in a loop's second recording has been checked.
+    is_checked = not trace.retracing and (region.condition != TRUE)
+    states = (PythonState(), OutsideState()) if is_checked else None
     scope = trace.open(region)
     yield
     trace.close(scope)
+    if states:
+        before, outside = states
+        if fault := before.jump_out() or before.change_that_lasts(scope, _ANYWAY) or outside.change(scope, _ANYWAY):
+            raise fault
     trace.emit(region.but(body=scope.block))
 
 
@@ -101,7 +125,7 @@ def stage(name: str) -> Iterator[None]:
 def require(condition: Tile | bool, message: str) -> None:
     """A run-time condition is checked at launch, and informs the compiler. A false static one rules the variant out."""
     if not isinstance(condition, Tile):
-        if not condition:
+        if not truth(condition, "tn.require"):
             raise RuledOut(f"{message} ({here()})")
     elif builder().in_launch:
         raise error("tn.require is checked on the host, so it must stand outside the tn.tiles loop")

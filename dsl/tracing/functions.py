@@ -25,6 +25,7 @@ from turnout.dsl.tracing.tiles import (
     pointwise,
     ranked,
     tile_of,
+    truth,
 )
 
 Number = Tile | float
@@ -79,7 +80,7 @@ def _static(*items: object) -> bool:
 
 def where(condition: Tile | bool, if_true: Number, if_false: Number) -> Any:
     if _static(condition, if_true, if_false):
-        return if_true if condition else if_false
+        return if_true if truth(condition, "tn.where") else if_false
     return pointwise("where", condition, if_true, if_false)
 
 

@@ -14,6 +14,7 @@ from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 from turnout.dsl.tracing.builder import Traced, builder, error
+from turnout.dsl.tracing.second_names import Names
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Tile, Any], Tile]:
@@ -55,7 +56,21 @@ class Tile(Traced):
     __xor__, __rxor__ = _operator("xor"), _operator("xor", swap=True)
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> NoReturn:
+        raise error(
+            f"Python cannot look up {self!r} in a set or a dict, as it is known only at run time. Write "
+            "`(n == 4) | (n == 8)` for `n in {4, 8}`, or use a tn.Switch to make a value static"
+        )
+
+    def copy(self) -> Tile:
+        """The value as it is now. A tn.var may change later, and this does not."""
+        return Tile(self.read())
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Tile:
+        return self.copy()
 
     def __neg__(self) -> Tile:
         return pointwise("neg", self)
@@ -164,12 +179,17 @@ Index = int | Tile
 class Var(Tile):
     """State that outlives a trip of a run-time loop or a branch."""
 
+    def __init__(self, value: Value) -> None:
+        super().__init__(value)
+        self._names = Names()
+
     def read(self) -> Value:
         snapshot = Value("", self.dtype, self.shape)
         builder().emit(Assign(snapshot, self.value))
         return snapshot
 
     def set(self, value: Tile | float) -> Self:
+        self._names.check_change(self)
         builder().emit(Assign(self.value, fitted(value, self.dtype, self.shape, "the variable")))
         return self
 
@@ -277,6 +297,13 @@ def operand(item: object) -> Expr:
     if hint := captured(item):
         raise error(f"expected a tile or a number, not {type(item).__name__}{hint}")
     raise error(f"expected a tile or a number, not {item!r}" + "; read it with tn.load" * hasattr(item, "tiled"))
+
+
+def truth(condition: object, what: str) -> bool:
+    """A static condition. Python's `~True` is -2 and `~False` is -1, and both of those are true."""
+    if type(condition) is int and condition in (-1, -2):
+        raise error(f"the condition of {what} is {condition}, which is `~` of a Python bool; write `not` for that")
+    return bool(condition)
 
 
 def captured(item: object) -> str:

@@ -17,6 +17,7 @@ from turnout.dsl.definition import Definition
 from turnout.dsl.errors import KernelError, RuledOut
 from turnout.dsl.ir.statements import stored_tensors
 from turnout.dsl.schedule import Schedule
+from turnout.dsl.surroundings import Surroundings
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.dispatch import Dispatcher
 from turnout.runtime.manifest import Interface
@@ -30,6 +31,7 @@ class Kernel:
     def __init__(self, name: str, provider: FromSource | FromBundle) -> None:
         self.__name__ = self.__qualname__ = name
         self._provider = provider
+        self._surroundings = provider.definition.surroundings if isinstance(provider, FromSource) else Surroundings({})
         self._bound_from: tuple[Kernel, dict[str, Any]] | None = None
 
     @functools.cached_property
@@ -37,7 +39,16 @@ class Kernel:
         return Dispatcher(self._provider.interface, self._provider, _host.simulated)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        if self._surroundings.have_changed():
+            self._start_again()
         self._dispatcher.call(args, keywords)
+
+    def _start_again(self) -> None:
+        """Drops all that was traced, since it holds the earlier value of a global or a closure."""
+        assert isinstance(self._provider, FromSource)
+        self._surroundings.forget()
+        self._provider = FromSource(self._provider.definition)
+        vars(self).pop("_dispatcher", None)
 
     def bind(self, **hooks: Callable[..., Any]) -> "Kernel":
         """A new kernel with these functions for its `tn.Hook` parameters. It is named after the kernel and them."""

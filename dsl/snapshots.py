@@ -1,0 +1,200 @@
+"""The Python values that some code can reach, kept so as to tell later whether any has changed.
+
+From a function, a snapshot follows its closure and the globals that it names. From a container it follows every item,
+and from a module, a class or an object, the attributes that any code on the way names.
+"""
+
+import collections
+import dis
+import functools
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MISSING = object()
+PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
+_LIBRARIES = sys.stdlib_module_names | {"turnout", "numpy", "ml_dtypes", "torch"}
+_CALLED_UNNAMED = {"__call__", "__getitem__", "__getattr__", "__iter__", "__enter__", "__exit__", "__wrapped__"}
+
+
+class Place(NamedTuple):
+    """Somewhere that holds a value: a global, an item, an attribute."""
+
+    path: str  # how code would spell it
+    read: Callable[[], object]
+    value: object
+    is_size: bool = False  # Its value says whether a container still has as many items.
+
+
+def same(old: object, new: object) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return len(old) == len(new) and all(map(same, old, new))
+    return isinstance(old, PLAIN) and repr(old) == repr(new)  # Unlike ==, this knows NaN and the sign of zero.
+
+
+class Snapshot:
+    def __init__(self, roots: Mapping[str, object], within: "Snapshot | None" = None) -> None:
+        """One that is taken `within` another leaves out what that has reached, and every global."""
+        self.within = within
+        self.names: set[str] = within.names if within else set(_CALLED_UNNAMED)
+        self.places: list[Place] = []
+        self.reached: dict[int, object] = {}
+        known = -1
+        while known < len(self.names):  # Code that was found late may name attributes of an object found early.
+            known = len(self.names)
+            self.places, self.reached = [], {}
+            self.pending = list(roots.items())
+            while self.pending:
+                self._visit(*self.pending.pop())
+
+    def changes(self) -> Iterator[tuple[Place, object]]:
+        """Each place that holds something else now, and what that is."""
+        for place in self.places:
+            if not same(place.value, now := place.read()):
+                yield place, now
+
+    def _watch(self, path: str, read: Callable[[], object]) -> None:
+        self.places.append(Place(path, read, value := read()))
+        self.pending.append((path, value))
+
+    def _watch_measure(self, path: str, measure: Callable[[], object], is_size: bool = False) -> None:
+        """For a number or a copy that is made anew at each reading."""
+        first = measure()
+        self.places.append(Place(path, lambda: measure() == first, True, is_size))
+
+    def _visit(self, path: str, item: Any) -> None:
+        if isinstance(item, PLAIN) or id(item) in self.reached or (self.within and id(item) in self.within.reached):
+            return
+        self.reached[id(item)] = item
+        if type(item).__module__.startswith("turnout.dsl."):  # Tiles, views, layouts and schedules never change.
+            return
+        if isinstance(item, FunctionType):
+            self._function(item)
+        elif isinstance(item, MethodType):
+            self.pending += [(path, item.__self__), (path, item.__func__)]
+        elif isinstance(item, partial):
+            self.pending += [(path, part) for part in (item.func, *item.args, *item.keywords.values())]
+        elif isinstance(item, property):
+            self.pending.append((path, item.fget))
+        elif isinstance(item, functools.cached_property):
+            self.pending.append((path, item.func))
+        elif isinstance(item, staticmethod | classmethod):
+            self.pending.append((path, item.__func__))
+        elif isinstance(item, ModuleType):
+            if not (self.within or _is_library(item.__name__)):
+                self._attributes(path, vars(item), vars(item).keys() & self.names)
+        elif isinstance(item, type):
+            self._class(path, item, self.names | {"__init__", "__post_init__"})
+        else:
+            self._contents(path, item)
+            self._object(path, item)
+
+    def _function(self, function: FunctionType) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            if not (self.within and id(cell) in self.within.reached):
+                self.reached[id(cell)] = cell
+                self._watch(name, partial(_contents_of, cell))
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        self.pending += [(f"a default of {code.co_name}", default) for default in defaults]
+        if self.within or _is_library(function.__globals__.get("__name__", "")):
+            return
+        attributes, global_names, imports = _names_in(code)
+        self.names |= attributes
+        for name in global_names & function.__globals__.keys():
+            value = function.__globals__[name]
+            if not (isinstance(value, ModuleType) and _is_library(value.__name__)):  # Every kernel names `tn`.
+                self._watch(name, partial(function.__globals__.get, name, MISSING))
+        self.pending += [(name, sys.modules.get(name)) for name in imports]
+        self._attributes(code.co_name, vars(function), vars(function).keys() & self.names)
+
+    def _contents(self, path: str, item: object) -> None:
+        if isinstance(item, tuple):
+            self.pending += [(f"{path}[{n}]", part) for n, part in enumerate(item)]
+        elif isinstance(item, list | collections.deque):
+            self._watch_measure(path, partial(len, item), is_size=True)
+            for n in range(len(item)):
+                self._watch(f"{path}[{n}]", partial(_item_of, item, n))
+        elif isinstance(item, dict):
+            self._watch_measure(path, partial(len, item), is_size=True)
+            for key in list(item):
+                self._watch(f"{path}[{key!r}]", partial(dict.get, item, key, MISSING))
+        elif isinstance(item, set):
+            self._watch_measure(path, item.copy, is_size=True)
+        elif isinstance(item, np.ndarray):
+            self._watch_measure(path, item.tobytes)
+        elif isinstance(item, GeneratorType):
+            self._watch_measure(path, partial(_progress_of, item))
+        elif isinstance(item, Iterator):
+            self._watch_measure(path, partial(operator.length_hint, item))
+        elif (torch := sys.modules.get("torch")) and isinstance(item, torch.Tensor) and not item.is_inference():
+            self._watch_measure(path, lambda: (item._version, item.data_ptr()))
+
+    def _object(self, path: str, item: object) -> None:
+        kind = type(item)
+        self._class(path, kind, self.names)
+        own = getattr(item, "__dict__", {})
+        for name in self.names:
+            inherited = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+            # A plain attribute of the class counts too, since the object may come to hide it.
+            if name in own or (inherited is not MISSING and not hasattr(inherited, "__get__")):
+                self._attributes(path, own, [name])
+            elif isinstance(inherited, MemberDescriptorType):
+                self._watch(f"{path}.{name}", partial(getattr, item, name, MISSING))
+        if hasattr(kind, "__getattr__"):  # As in torch.nn.Module, more attributes may lie in its dicts.
+            for held in [value for value in own.values() if isinstance(value, dict)]:
+                self._attributes(path, held, held.keys() & self.names)
+
+    def _class(self, path: str, kind: type, names: set[str]) -> None:
+        for base in kind.__mro__:
+            if not _is_library(base.__module__):
+                self._attributes(path, vars(base), vars(base).keys() & names)
+
+    def _attributes(self, path: str, held: Mapping[str, Any], names: Collection[str]) -> None:
+        for name in names:
+            self._watch(f"{path}.{name}", partial(held.get, name, MISSING))
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """What a function and those within it may name: attributes, globals and the modules that they import."""
+    instructions = list(dis.get_instructions(code))
+    attributes = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
+    global_names = {each.argval for each in instructions if each.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+    imports = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            for found, more in zip((attributes, global_names, imports), _names_in(inner)):
+                found |= more
+    return attributes, global_names, imports
+
+
+def _contents_of(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _item_of(items: list[Any] | collections.deque[Any], index: int) -> object:
+    return items[index] if index < len(items) else MISSING
+
+
+def _progress_of(generator: "GeneratorType[Any, Any, Any]") -> object:
+    frame = generator.gi_frame
+    if frame is None or generator.gi_running or _is_library(frame.f_globals.get("__name__", "")):
+        return None
+    return frame.f_lasti, [repr(value) for value in frame.f_locals.values() if isinstance(value, PLAIN)]

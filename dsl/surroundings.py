@@ -1,0 +1,43 @@
+"""Notices when a global, a closure or an object that a kernel's trace read has changed since."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from turnout.dsl.snapshots import Snapshot
+
+
+class Surroundings:
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        """The roots are the functions that a trace runs: the kernel's own, its schedule, its hooks and its picks."""
+        self.roots = roots
+        self.forget()
+
+    def forget(self) -> None:
+        """For when every earlier trace has been thrown away."""
+        self._keep(Snapshot({}))
+        self.is_stale = False
+
+    def have_changed(self) -> bool:
+        """Every call of a kernel asks this, so the usual answer must take no loop in Python."""
+        if self.is_stale:
+            return True
+        if not self.readers or all(map(operator.is_, map(operator.call, self.readers), self.values)):
+            return False
+        self.is_stale = any(True for _ in self.snapshot.changes())
+        self._keep(Snapshot(self.roots))  # An equal value may have taken the old one's place.
+        return self.is_stale
+
+    @contextmanager
+    def traced(self) -> Iterator[Snapshot]:
+        """Around a trace. What the trace itself changes, such as a log, is no reason to trace again."""
+        self.have_changed()
+        try:
+            yield Snapshot(self.roots)
+        finally:
+            self._keep(Snapshot(self.roots))
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.readers: list[Callable[[], object]] = [place.read for place in snapshot.places]
+        self.values = [place.value for place in snapshot.places]

@@ -1,0 +1,180 @@
+"""What a running Python function will do next, read from its bytecode.
+
+The tracer sees only the calls that a kernel makes. It asks here about what lies between them: which variables are
+read again, and how a `with` block was left. Bytecode serves where source would not, as at a prompt.
+"""
+
+import bisect
+import dis
+import functools
+import itertools
+from collections.abc import Iterator
+from dis import Instruction
+from types import CodeType, FrameType
+
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_TIDYING = ("NOP", "NOT_TAKEN", "EXTENDED_ARG", "POP_TOP", "POP_EXCEPT")
+_UNPACKING = ("STORE_", "UNPACK_", "SWAP", "COPY", "EXTENDED_ARG")
+
+Span = tuple[tuple[int, int], tuple[int, int]]  # the line and column of its start, and of its end
+
+
+class Position:
+    """The instruction that a frame was running when this was made."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.code, self.offset = frame.f_code, frame.f_lasti
+
+    @functools.cached_property
+    def flow(self) -> "_Flow":
+        return _flow_of(self.code)
+
+    @property
+    def index(self) -> int:
+        return self.flow.index_of(self.offset)
+
+    def reads_later(self, name: str) -> bool:
+        """Whether some path from here reads the variable before it is assigned again."""
+        pending, seen = self.flow.successors(self.index), set()
+        while pending:
+            index = pending.pop()
+            if index in seen:
+                continue
+            seen.add(index)
+            use = next((verb for verb, variable in self.flow.uses[index] if variable == name), None)
+            if use == "LOAD":
+                return True
+            if use is None:
+                pending += self.flow.successors(index)
+        return False
+
+    def assigned_names(self) -> set[str]:
+        """The variables to which the running statement assigns its value."""
+        index, instructions = self.index + 1, self.flow.instructions
+        while not instructions[index].opname.startswith(("STORE_", "POP_TOP", *_ENDS)):
+            is_forward_jump = instructions[index].opname == "JUMP_FORWARD"
+            index = self.flow.index_of(instructions[index].argval) if is_forward_jump else index + 1
+        names = set()
+        while instructions[index].opname.startswith(_UNPACKING):
+            names |= {name for verb, name in self.flow.uses[index] if verb == "STORE"}
+            index += 1
+        return names
+
+    def mentioned_names(self) -> list[str]:
+        """The variables that the running call reads, in order."""
+        spans, uses, last = self.flow.spans, self.flow.uses, self.index
+        # One instruction may end a statement and start the next, and then has the first one's place.
+        within = [n for n in range(last) if uses[n] and _contains(spans[last], spans[n + (len(uses[n]) > 1)])]
+        return [name for index in within for verb, name in uses[index] if verb == "LOAD"]
+
+    def line_that_assigns(self, name: str) -> int | None:
+        """The first such line after this position."""
+        later = range(self.index, len(self.flow.instructions))
+        lines = (self.flow.spans[n][0][0] for n in later if ("STORE", name) in self.flow.uses[n])
+        return next(lines, None)
+
+    def line_that_jumped(self, entry: "Position") -> int | None:
+        """If this leaves the `with` block of `entry` by `break`, `continue` or `return`, the line of that statement.
+
+        Python compiles a copy of the block's exit for each way out. The ordinary one goes on just as the block's
+        exception handler does when it swallows an exception.
+        """
+        flow = self.flow
+        start = self.index - 3 - (flow.instructions[self.index - 1].opname == "PRECALL")
+        if [(each.opname, each.argval) for each in flow.instructions[start : start + 3]] != [("LOAD_CONST", None)] * 3:
+            return None  # It is no `with` statement: a generator holds the block open, say.
+        ordinary = flow.after_with(entry.index)
+        after_call = self.index + 1 + (flow.instructions[self.index].opname == "PRECALL")
+        if ordinary is None or flow.go_on_alike(after_call, ordinary):
+            return None
+        first_line = flow.spans[entry.index][0][0]
+        lines = (span[0][0] for span in reversed(flow.spans[entry.index : start]))
+        return next((line for line in lines if line > first_line), first_line)
+
+
+@functools.lru_cache(maxsize=1024)
+def _flow_of(code: CodeType) -> "_Flow":
+    return _Flow(code)
+
+
+class _Flow:
+    """A function's instructions by index, with the jumps between them."""
+
+    def __init__(self, code: CodeType) -> None:
+        bytecode = dis.Bytecode(code)
+        self.instructions = list(bytecode)
+        self.offsets = [each.offset for each in self.instructions]
+        self.spans = [_span(each) for each in self.instructions]
+        self.handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+        # From Python 3.12, a comprehension borrows its variable's slot from the function, and restores it.
+        borrowed = [(each.argval, _span(each)) for each in self.instructions if each.opname == "LOAD_FAST_AND_CLEAR"]
+        self.uses = [
+            [
+                (verb, name)
+                for verb, name in _variable_uses(each)
+                if not any(name == other and _contains(span, _span(each)) for other, span in borrowed)
+            ]
+            for each in self.instructions
+        ]
+
+    def index_of(self, offset: int) -> int:
+        return bisect.bisect_right(self.offsets, offset) - 1
+
+    def successors(self, index: int) -> list[int]:
+        instruction = self.instructions[index]
+        jumps = [self.index_of(instruction.argval)] if instruction.opcode in dis.hasjrel else []
+        falls_through = not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS))
+        return jumps + [index + 1] * falls_through
+
+    def after_with(self, index: int) -> int | None:
+        """Where the handler of the `with` block that starts at this instruction goes on, if that is one."""
+        following = (n for n in itertools.count(index + 1) if self.instructions[n].opname != "CALL")
+        offset = self.offsets[next(following)]
+        target = next((entry.target for entry in self.handlers if entry.start <= offset < entry.end), None)
+        if target is None or self.instructions[self.index_of(target) + 1].opname != "WITH_EXCEPT_START":
+            return None
+        test = next(each for each in self.instructions[self.index_of(target) :] if each.opcode in dis.hasjrel)
+        return self.index_of(test.argval)
+
+    def go_on_alike(self, first: int, second: int) -> bool:
+        """Whether two places lead to the same instructions. Python may have copied those that end a function."""
+        for (one, ours), (other, theirs) in zip(self._path(first), self._path(second)):
+            if one == other:
+                return True
+            if ours.opname.replace("_BORROW", "") != theirs.opname.replace("_BORROW", ""):  # One copy may be tuned.
+                return False
+            if ours.opcode in dis.hasjrel:
+                if not self.go_on_alike(self.index_of(ours.argval), self.index_of(theirs.argval)):
+                    return False
+            elif ours.argval != theirs.argval:
+                return False
+        return True
+
+    def _path(self, index: int) -> Iterator[tuple[int, Instruction]]:
+        """The instructions that do something, as far as the function's end, with no conditional jump taken."""
+        while True:
+            instruction = self.instructions[index]
+            if not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_TIDYING)):
+                yield index, instruction
+            if instruction.opname in _ENDS:
+                return
+            index = self.successors(index)[-1]
+
+
+def _variable_uses(instruction: Instruction) -> list[tuple[str, str]]:
+    """Each "LOAD" or "STORE" of a function's own variable. Some instructions do two, as `STORE_FAST_LOAD_FAST`."""
+    words = instruction.opname.split("_")
+    if not {"FAST", "DEREF", "CLOSURE"} & set(words):
+        return []
+    verbs = ["LOAD" if word == "LOAD" else "STORE" for word in words if word in ("LOAD", "STORE", "DELETE")]
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return list(zip(verbs, names))
+
+
+def _span(instruction: Instruction) -> Span:
+    line, end_line, column, end_column = (number or 0 for number in instruction.positions or (0, 0, 0, 0))
+    return (line, column), (end_line, end_column)
+
+
+def _contains(outer: Span, inner: Span) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
