@@ -8,7 +8,7 @@ from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.host import HostProgram
 from turnout.dsl.ir.printer import fingerprint
-from turnout.dsl.ir.statements import Program, stored_tensors
+from turnout.dsl.ir.statements import Program, Tiles, each, stored_tensors, walk
 from turnout.lowering import cache
 from turnout.lowering.emit.module import Emitted, emit
 from turnout.lowering.launch import Launch
@@ -41,7 +41,9 @@ class Lowered:
     def compile(self) -> Compiled:
         grids = [launch.blocks for launch, _ in self.launches if launch.blocks]
         scalars = [thing for _, code in self.launches for thing in code.parameters if isinstance(thing, Value)]
-        host = HostProgram(self.launches[0][0].host, [*grids, *scalars])
+        # The passes took it that none of these overflows, even one that they then dropped. The host must check that.
+        relied_on = [value for stmt in walk(each(Tiles, self.program.body)) for value in stmt.reads]
+        host = HostProgram(self.launches[0][0].host, [*grids, *scalars, *relied_on])
         described, files = [], []
         counters = [launch.counter for launch, _ in self.launches if launch.counter]
         for (launch, code), blocks in zip(self.launches, grids):

@@ -260,9 +260,9 @@ class Facts:
             atom.lower.append([{}])
         # As in `batch * heads + head`: one coordinate times another's extent counts work items, which are limited.
         for coordinate, extent in self.crossed:
-            count = self._residue(extent)
-            if (self._residue(coordinate), count) in ((a, b), (b, a)):
-                atom.upper.append([_combine({0: MAX_EXTENT}, count, -1)])
+            for factor, count in ((a, b), (b, a)):
+                if self.residues.get(coordinate) == factor and self._residue(extent) == count:
+                    atom.upper.append([_combine({0: MAX_EXTENT}, count, -1)])
         return atom
 
     def _atom(self, key: Hashable, atom: _Atom, dtype: DType | None) -> Form:

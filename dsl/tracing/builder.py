@@ -11,10 +11,12 @@ from types import FrameType
 
 from turnout.dsl.errors import KernelError, LayoutError
 from turnout.dsl.ir.expressions import Source, Value, mistake
-from turnout.dsl.ir.statements import Assign, Block, Region, Require, Stmt, Tiles, When
+from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Require, Stmt, Tiles, When
 from turnout.dsl.snapshots import Snapshot
 
 MAX_STATEMENTS = 50_000
+# The emitted code is Python too, which nests 20 loops and 100 blocks. Lowering adds some of each.
+MAX_NESTED_LOOPS, MAX_NESTED_BLOCKS = 16, 32
 
 _active: ContextVar["Builder | None"] = ContextVar("builder", default=None)
 
@@ -120,6 +122,10 @@ class Builder:
     def open(self, region: Region, retraces: set[Value] | None = None) -> Scope:
         scope = Scope(region, retraces=retraces)
         self.scopes.append(scope)
+        if sum(isinstance(each.region, Loop) for each in self.scopes) > MAX_NESTED_LOOPS:
+            raise error(f"tn.loop nests {MAX_NESTED_LOOPS} deep at most; join two loops into one, with // and %")
+        if sum(isinstance(each.region, Loop | When) for each in self.scopes) > MAX_NESTED_BLOCKS:
+            raise error(f"tn.loop and tn.when nest {MAX_NESTED_BLOCKS} deep at most; join two conditions with &")
         self._define(region, scope)
         return scope
 

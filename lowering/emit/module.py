@@ -1,5 +1,6 @@
 """A whole emitted file: the helpers, a function for each role, the kernel, and an entry that only gets compiled."""
 
+import re
 from dataclasses import dataclass
 
 from turnout.dsl.dtypes import CARRIERS, e4m3
@@ -56,6 +57,7 @@ def emit(launch: Launch, title: str) -> Emitted:
         functions.append("\n".join(["@cute.jit", header, *emit_role(launch, role, names)]))
     functions += [_kernel(launch, things, calls, names), *_entry(launch, things)]
     code = "\n\n\n".join(functions)
+    title = re.sub(r"(?<=coding)(?=[:=])", " ", title)  # Python would read what follows as the file's encoding.
     heading = [comment(title), comment("Emitted by Turnout. Its launcher packs the parameters; `entry` is never run.")]
     return Emitted("\n".join(heading) + f"\n\n{prelude(code)}\n\n\n{code}\n", list(things.values()))
 
