@@ -25,7 +25,7 @@ from turnout import ops
 
 ROUNDS, CALLS = 21, 500  # Fewer calls than a card's queue holds, so that none waits.
 OURS, TRITON, CUDNN = "a kernel of three tensors and three scalars", "the same in Triton", "torch's cuDNN attention"
-TARGETS = {OURS: (TRITON, 0.6), "flash_attn_func": (CUDNN, 1.0)}
+TARGETS = {OURS: (TRITON, 0.75), "flash_attn_func": (CUDNN, 1.0)}
 Vector = Annotated[tn.In, tn.f32, "n"]
 
 

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from turnout.dsl.arch import Arch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, absent
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.switches import spell_all
-from turnout.runtime import settings
+from turnout.runtime import autograd, settings
 from turnout.runtime.arguments import Call, check_call, listed, python_number
 from turnout.runtime.bundle import Compiled
 from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Interface, label
+from turnout.runtime.overlap import OverlapCheck
 from turnout.runtime.places import HostFactory, Place, branch_for
-from turnout.runtime.recall import REMEMBERED_CALLS, Recall
+from turnout.runtime.recall import REMEMBERED_CALLS, Picker, Recall, picker
 from turnout.runtime.tensors import Geometry, describe
 
 SIMULATED_CAPABILITY = 90
@@ -53,7 +53,7 @@ class Provider(Protocol):
 
 
 class Dispatcher:
-    """A call with the shapes, strides, scalars and settings of an earlier one skips every check."""
+    """A call with the shapes, strides, scalars and settings of an earlier one has only its addresses checked."""
 
     def __init__(self, interface: Interface, provider: Provider, host: HostFactory) -> None:
         self.interface, self.provider, self.host = interface, provider, host
@@ -63,25 +63,34 @@ class Dispatcher:
         self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
         self.loaded: dict[tuple[Place, str, frozenset[str], tuple[str, ...]], Loaded] = {}
         self.runs: dict[Hashable, Planned] = {}
-        self.recall: Recall[Run] = Recall()
+        self.recall: Recall[tuple[Run, Picker, autograd.Recorder]] = Recall()  # The picker gives the written tensors.
+        self.ever_written: set[str] = set()  # by the variants that have been called
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        run, tensors, addresses, key = self.recall.find(args, keywords)
-        if run and not listener.get():
-            return run(addresses)
-        passed = [name for name, value in (*zip(self.names, args), *keywords.items()) if hasattr(value, "data_ptr")]
+        """Runs a call, the short way if it is like an earlier one."""
+        kept, tensors, addresses, key = self.recall.find(args, keywords)
         try:
-            run, taken = self.checked(args, keywords)
+            if kept and not listener.get():
+                run, written, record = kept
+                run(addresses)
+                return record(written(tensors))
+            passed = [name for name, value in (*zip(self.names, args), *keywords.items()) if hasattr(value, "data_ptr")]
+            planned, taken = self.checked(args, keywords)
         except (ArgumentError, ArgumentTypeError, VariantError) as error:
             raise type(error)(f"{self.interface.name}: {error}") from None
-        if key and len(passed) == len(taken):  # Otherwise a tensor stood for a scalar.
-            order = itemgetter(*map(passed.index, taken))
-            self.recall.keep(key, tensors, run if passed == taken else lambda addresses: run(order(addresses)))
+        # If more tensors were passed than taken, one stood for a scalar.
+        if key and len(passed) == len(taken) and not autograd.is_traced():
+            order = picker([passed.index(name) for name in taken])
+            run = planned.run if passed == taken else lambda addresses: planned.run(order(addresses))
+            written = picker([n for n, name in enumerate(passed) if name in planned.written])
+            self.recall.keep(key, tensors, (run, written, autograd.recorder(planned.kernel, written(tensors))))
 
-    def checked(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Run, list[str]]:
+    def checked(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Planned, list[str]]:
         """Runs any call, and names the tensors that it took. It leaves in `keywords` the axes that the caller sets."""
         if len(args) != len(self.names):
             args = self.bind(args, keywords)
+        autograd.refuse_tangents(self.interface.name, args)
+        autograd.refuse_tracing(self.interface.name)
         values, tensors, addresses = {}, {}, []
         key = [*settings.snapshot(), repr(keywords)]
         for name, value in zip(self.names, args):
@@ -99,13 +108,15 @@ class Dispatcher:
             if len(self.runs) >= REMEMBERED_CALLS:
                 self.runs.clear()
             planned = self.runs[whole] = self.prepare(values, keywords)
+            self.ever_written |= planned.written
             for observe in observers:
                 observe(planned, tensors)
         if hand_over := listener.get():
             hand_over(planned, tensors, tuple(addresses))
         else:
             planned.run(tuple(addresses))
-        return planned.run, list(tensors)
+        autograd.record_writes(planned.kernel, (tensors[name] for name in planned.written if name in tensors))
+        return planned, list(tensors)
 
     def bind(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         """Every argument, in order."""
@@ -124,14 +135,12 @@ class Dispatcher:
             if name not in self.interface.axes:
                 fault = "is given twice" if name in self.names else "is neither an argument nor an axis"
                 raise ArgumentTypeError(f"{name} {fault}; it takes {spell_all([*self.names, *self.interface.axes])}")
-        forced, reference = settings.forced_capability(), settings.wants_reference()
-        card = _card_of({name: value for name, value in values.items() if isinstance(value, Geometry)})
-        actual = card.device.capability if card else forced or SIMULATED_CAPABILITY
-        arch, cubin_fits = branch_for(forced or actual, actual)
+        reference = settings.wants_reference()
+        card, actual, arch, cubin_fits = destination(values)
         call = check_call(self.interface, arch, values, overrides)
         try:
             if reference and not card:
-                return Planned(self.interface.name, *self.provider.interpreted(arch, call), call.choice, None)
+                return self.interpreted(arch, call)
             place = card or self.host(actual)
             pinned = frozenset(name for name, value in overrides.items() if value is not None)
             key = (place, label(arch, call.choice), pinned, (*settings.bundle_folders(), settings.tuning_file()))
@@ -143,6 +152,34 @@ class Dispatcher:
             return Planned(self.interface.name, prepared.run, written, loaded.variant.choice, prepared)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
+
+    def interpreted(self, arch: Arch, call: Call) -> Planned:
+        """The reference interpreter refuses the overlaps that a launch does."""
+        interpret, written = self.provider.interpreted(arch, call)
+        check_overlap = OverlapCheck(call, written)
+
+        def run(addresses: tuple[int, ...]) -> None:
+            check_overlap(addresses)
+            interpret(addresses)
+
+        return Planned(self.interface.name, run, written, call.choice, None)
+
+
+class Destination(NamedTuple):
+    """Where a call runs, and which branch it takes there."""
+
+    card: Place | None  # None for the CPU
+    capability: int
+    arch: Arch
+    cubin_fits: bool
+
+
+def destination(values: Mapping[str, Any]) -> Destination:
+    """For a call's arguments, with a `Geometry` for each tensor."""
+    forced = settings.forced_capability()
+    card = _card_of({name: value for name, value in values.items() if isinstance(value, Geometry)})
+    actual = card.device.capability if card else forced or SIMULATED_CAPABILITY
+    return Destination(card, actual, *branch_for(forced or actual, actual))
 
 
 def _card_of(tensors: Mapping[str, Geometry]) -> Place | None:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
+from functools import cache
 from typing import Any, NamedTuple
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
@@ -10,6 +11,7 @@ from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # the host, a card, pinned memory and managed memory
 _KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool", 10: "float8_e4m3fn"}
 _READ_ONLY, _COPIED = 1, 2
+_IMMUTABLE = {"jax", "jaxlib", "pyarrow", "tensorflow"}  # libraries whose arrays never change, and export no flag
 _DEFAULT_STREAM = 1  # DLPack's name for stream 0
 
 _name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -60,10 +62,31 @@ def export(name: str, tensor: Any) -> Exported:
         held = _Versioned.from_address(address)
         found, flags = held.tensor, held.flags
     else:
-        found, flags = _Tensor.from_address(address), 0
+        found, flags = _Tensor.from_address(address), _READ_ONLY * _says_read_only(tensor)
     shape = tuple(found.shape[: found.rank])
     strides = found.strides[: found.rank] if found.strides else [math.prod(shape[n + 1 :]) for n in range(found.rank)]
     kind = _KINDS.get(found.code, f"DLPack's code {found.code}").format(found.bits)
     kind += f"x{found.lanes}" * (found.lanes > 1)
-    writable = not flags & (_READ_ONLY | _COPIED)  # What is written to a copy would be lost.
+    # What is written to a copy would be lost.
+    writable = not (flags & (_READ_ONLY | _COPIED) or _is_immutable(type(tensor)))
     return Exported(shape, tuple(strides), kind, device, found.data + found.offset, writable, capsule)
+
+
+@cache
+def _is_immutable(kind: type) -> bool:
+    """Whether the type, or one that it derives from, belongs to a library of immutable arrays."""
+    return any(each.__module__.partition(".")[0] in _IMMUTABLE for each in kind.__mro__)
+
+
+def _says_read_only(tensor: Any) -> bool:
+    """Before version 1.0 DLPack had no flags, so this asks the other protocols that an array may have."""
+    if _is_immutable(type(tensor)):
+        return True
+    for protocol in ("__cuda_array_interface__", "__array_interface__"):
+        data = getattr(tensor, protocol, {}).get("data")
+        if isinstance(data, tuple):
+            return bool(data[1])
+    try:
+        return memoryview(tensor).readonly
+    except (TypeError, ValueError, BufferError):
+        return False

@@ -11,6 +11,7 @@ from turnout.runtime.bundle import Compiled
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Device, Function, Span, TensorMap
 from turnout.runtime.formulas import evaluate
 from turnout.runtime.manifest import Json, carrier_of, parameter_sizes
+from turnout.runtime.overlap import OverlapCheck
 from turnout.runtime.places import Host, Place
 from turnout.runtime.strides import check_writable
 from turnout.runtime.tensor_maps import EMPTY_ROW, tensor_map
@@ -82,6 +83,7 @@ class Prepared:
         self.loaded, self.place, self.call, self.written = loaded, place, call, written
         for name in written:
             check_writable(name, call.tensors[name])
+        self.check_overlap = OverlapCheck(call, written)
         self.on_host = isinstance(place, Host)
         self.packed: dict[tuple[int, ...], list[tuple[_Packer, bytes]]] = {}
         launches = loaded.variant.launches
@@ -109,6 +111,7 @@ class Prepared:
             addresses += (address,)
         packed = self.packed.get(addresses)
         if packed is None:
+            self.check_overlap(addresses)  # Only addresses that passed are remembered, so a repeat costs nothing.
             if len(self.packed) >= REMEMBERED_ADDRESSES:
                 self.packed.clear()
             packed = self.packed[addresses] = [(each, each.pack(addresses, self.loaded)) for each in self.packers]

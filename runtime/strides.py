@@ -26,11 +26,11 @@ def check_strides(tensor: TensorType, geometry: Geometry, choice: Choice) -> Non
 
 def check_writable(name: str, geometry: Geometry) -> None:
     if not geometry.writable:
-        raise ArgumentError(f"{name} is written to, but the array is read-only")
+        raise ArgumentError(f"{name} is written to, but the array is read-only. Pass a writable one")
     if not geometry.empty and any(
         extent > 1 and not stride for extent, stride in zip(geometry.shape, geometry.strides)
     ):
-        raise _unusable(name, geometry, "it is written to, and a stride of 0 makes its elements overlap")
+        raise _unusable(name, geometry, "it is written to, and a stride of 0 makes its elements overlap. Pass a copy")
 
 
 def _unusable(name: str, geometry: Geometry, fault: str) -> ArgumentError:

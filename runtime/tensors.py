@@ -59,13 +59,15 @@ def describe(name: str, tensor: Any) -> tuple[Geometry, int, Any]:
     torch = sys.modules.get("torch")
     if torch and isinstance(tensor, torch.Tensor):
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-            raise ArgumentTypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
-        try:
-            address = tensor.data_ptr()
-        except RuntimeError:
-            raise ArgumentTypeError(f"{name} has no memory of its own, as under torch.vmap or torch.compile") from None
+            raise ArgumentTypeError(
+                f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one. Convert it, as "
+                "with to_dense() or resolve_neg()"
+            )
+        address = _address(torch, name, tensor)
         fields = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, True)
     elif isinstance(tensor, np.ndarray):
+        if type(tensor) is not np.ndarray and isinstance(tensor, np.ma.MaskedArray):
+            raise ArgumentTypeError(f"{name} is a masked array, and a kernel would ignore its mask. Pass a plain one")
         strides = tuple(stride / (tensor.itemsize or 1) for stride in tensor.strides)
         address = tensor.ctypes.data
         fields = (tensor.shape, strides, tensor.dtype, "cpu", address & 15, tensor.flags.writeable)
@@ -77,6 +79,34 @@ def describe(name: str, tensor: Any) -> tuple[Geometry, int, Any]:
         kinds = "a torch tensor, a NumPy array or a DLPack tensor"
         raise ArgumentTypeError(f"{name} must be {kinds}, not {type(tensor).__name__}")
     return Geometry(*fields), address, tensor
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether a torch tensor only stands for its values, as under vmap. Its address then means nothing."""
+    torch = sys.modules["torch"]
+    return bool(
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def _address(torch: Any, name: str, tensor: Any) -> int:
+    """Where a torch tensor's values lie."""
+    if is_wrapper(tensor):
+        cause = "under a transform such as torch.vmap" if type(tensor) is torch.Tensor else f"a {type(tensor).__name__}"
+        raise ArgumentTypeError(
+            f"{name} has no memory of its own: it is {cause}. Pass a plain tensor, or use turnout.ops.custom_op"
+        )
+    try:
+        address: int = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and tensor.numel() and not tensor.is_meta:  # A meta tensor is refused later, for its device.
+        raise ArgumentTypeError(
+            f"{name} has no memory of its own: it was freed or never allocated. Pass a plain tensor"
+        )
+    return address
 
 
 def as_array(geometry: Geometry, address: int) -> np.ndarray[Any, Any]:

@@ -47,6 +47,7 @@ def reference(monkeypatch):
         ((None, X), {}, TypeError, "x must be a torch tensor, a NumPy array or a DLPack tensor, not NoneType"),
         ((torch.zeros(4, 8).to_sparse(), X), {}, TypeError, "x must be a plain dense tensor"),
         ((torch.zeros(4, 8, dtype=torch.cfloat).conj().imag, X), {}, TypeError, "lazily negated"),
+        ((np.ma.masked_array(X, True), X), {}, TypeError, "x is a masked array, and a kernel would ignore its mask"),
         ((X[0], X), {}, ValueError, "x has shape (8,), but must have the dimensions (m, n)"),
         ((X, zeros(4, 12)), {}, ValueError, "dimension 'n' is 8 in x, of shape (4, 8), but 12 in y, of shape (4, 12)"),
         ((np.broadcast_to(X[0], (2**31, 8)), X), {}, ValueError, "the limit for a dimension is 2,146,435,072"),

@@ -56,6 +56,33 @@ def test_what_cannot_be_used_is_named(reference):
             scaled(*arguments)
 
 
+def immutable(array):
+    """Like JAX's arrays, it exports no flag, and only its library says that it never changes."""
+    return type("Array", (Unversioned,), {"__module__": "jaxlib._jax"})(array)
+
+
+def with_interface(array, read_only=True):
+    exported = Unversioned(array)
+    exported.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, read_only)}
+    return exported
+
+
+def with_buffer(array):
+    """Its buffer is that of `bytes`, which is read-only."""
+    exported = type("Buffer", (bytes,), {})()
+    vars(exported).update(vars(Unversioned(array)))
+    return exported
+
+
+@pytest.mark.parametrize("library", [immutable, with_interface, with_buffer])
+def test_an_array_that_is_read_only_without_the_flag_is_read_and_never_written(library, reference):
+    x, y = np.ones((2, 2), np.float32), np.zeros((2, 2), np.float32)
+    scaled(library(x), with_interface(y, read_only=False))
+    with pytest.raises(tn.Error, match="y is written to, but the array is read-only"):
+        scaled(y, library(x))
+    assert (x == 1).all() and (y == 2).all()
+
+
 def test_memory_that_only_the_export_holds_lasts_through_the_call(reference):
     made, y = Foreign(np.zeros(1)), np.zeros((4, 4), np.float32)
     made.__dlpack__ = lambda **options: np.ones((1000, 1000), np.float32)[:4, :4].__dlpack__(**options)
