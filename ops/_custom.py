@@ -12,9 +12,11 @@ from torch import Tensor
 from turnout._kernel import Kernel, interface_of, written_by
 from turnout.dsl.declarations import ScalarType, TensorType, axis_of, chosen, options
 from turnout.dsl.dtypes import DType, bf16, boolean, e4m3, f16, f32, i32
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError
-from turnout.dsl.switches import Switch, spell_all
-from turnout.ops._library import differentiate, no_backward, refuse_gradients
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError, KernelError
+from turnout.dsl.switches import Switch, spell, spell_all
+from turnout.ops._compile_cache import describe_operator
+from turnout.ops._custom_axes import SharedAxes
+from turnout.ops._library import Registered, differentiate
 
 _TORCH = {f16: torch.float16, bf16: torch.bfloat16, e4m3: torch.float8_e4m3fn, f32: torch.float32, i32: torch.int32}
 _SCALARS = {f32: "float", i32: "SymInt", boolean: "bool"}
@@ -25,7 +27,7 @@ def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | Non
     """An operator that allocates and returns the kernel's `tn.Out` tensors, and takes all its other arguments.
 
     `backward` takes, by name, any of the kernel's arguments and results, and `dy` for the gradient of a result `y`.
-    Its `tn.Out` named `dx` is the gradient of `x`.
+    Its `tn.Out` named `dx` is the gradient of `x`. An axis that both kernels have takes the forward call's value.
     """
     for what, given in (("kernel", kernel), ("backward", backward or kernel)):
         if not isinstance(given, Kernel):
@@ -38,19 +40,19 @@ def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | Non
     if name in _libraries:
         raise ArgumentError(f"custom_op: there is an operator {name} already; give this one another name")
     form = _Form(kernel)
-    if backward is not None:
-        form.check_backward(_Form(backward))
-    op = torch.library.custom_op(name, form.run, mutates_args=form.mutated, schema=form.schema())
-    op.register_fake(form.fake)
+    back = None if backward is None else _Form(backward)
+    if back:
+        form.check_backward(back)
+    op = Registered(name, name, form.schema(), form.run, form.fake)
     namespace, _, short = name.partition("::")
     _libraries[name] = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
     for device in ("cpu", "cuda"):
         _libraries[name].impl(short, partial(form.autocast, op, device), f"Autocast{device.upper()}")  # type: ignore[no-untyped-call]
-    if backward is not None:
-        formula = partial(form.gradients, _Form(backward), custom_op(backward))
-        differentiate(op, formula, partial(form.kept, _Form(backward)))
-    elif not form.mutated:
-        refuse_gradients(op, name)
+    backward_op = back and custom_op(back.kernel)
+    if back:
+        shared = SharedAxes(form.interface, back.interface)
+        differentiate(op, partial(form.gradients, back, backward_op), partial(form.kept, back, shared))
+    describe_operator(name, f"{form.description()}, with the backward pass {backward_op}")
     return op
 
 
@@ -71,6 +73,7 @@ class _Form:
         self.names = [*(p.name for p in self.taken), *self.interface.axes]
         written = written_by(kernel)
         self.mutated = [p.name for p in self.taken if p.name in written]
+        self.only_read = self.tensors.keys() - written
 
     def schema(self) -> str:
         """Once one argument has a default, torch needs the rest to have one too. The kernel refuses a missing one."""
@@ -83,6 +86,11 @@ class _Form:
         words += [f"{_axis_kind(axis)}? {name}=None" for name, axis in self.interface.axes.items()]
         return f"({', '.join(words)}) -> ({', '.join(['Tensor'] * len(self.results))})"
 
+    def description(self) -> str:
+        """All that the operator is derived from, in words that are the same in every process."""
+        values = {name: axis.values for name, axis in self.interface.axes.items()}
+        return repr((self.schema(), self.interface.parameters, values, self.interface.defaults, self.interface.picks))
+
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return {name: value for name, value in zip(self.names, arguments) if value is not None}
 
@@ -90,6 +98,12 @@ class _Form:
         given = self.named(arguments)
         results = self.allocated(given)
         self.kernel(**given, **results)
+        # A kernel follows the globals that it reads, but torch relies on the schema to say what is written.
+        if undeclared := self.kernel._dispatcher.ever_written & self.only_read:
+            raise KernelError(
+                f"{self.kernel.__name__} now writes {spell_all(sorted(undeclared))}, which it only read when its "
+                "operator was made. Call custom_op again"
+            )
         return _returned(results)
 
     def fake(self, *arguments: Any) -> Any:
@@ -144,19 +158,20 @@ class _Form:
             if p.name not in wanted:
                 raise ArgumentError(f"{start} gives {p.name}, but the gradients are named {spell_all(wanted)}")
 
-    def kept(self, back: "_Form", inputs: Sequence[Any], output: Any) -> list[Any]:
-        known = {p.name: getattr(p, "default", None) for p in self.taken} | self.named(inputs)
+    def kept(self, back: "_Form", shared: SharedAxes, inputs: Sequence[Any], output: Any) -> list[Any]:
+        """The backward operator's arguments, but for the gradients of the results."""
+        known = {p.name: p.default for p in self.taken if isinstance(p, ScalarType) and p.default is not None}
+        known |= self.named(inputs)
         known |= dict(zip((p.name for p in self.results), _listed(output)))
-        lost = [known[p.name] if f"d{p.name}" not in back.tensors else None for p in self.taken]
-        return [*(known.get(name) for name in back.names), *lost]
+        for name, value in shared.values(known).items():
+            axis = back.interface.axes.get(name)
+            known[name] = spell(value) if axis and _axis_kind(axis) == "str" else value
+        return [known.get(name) for name in back.names]
 
     def gradients(self, back: "_Form", op: Any, needed: Sequence[bool], given: Sequence[Tensor], *kept: Any) -> Any:
         pulls = {f"d{p.name}": gradient.contiguous() for p, gradient in zip(self.results, given)}
         results = _listed(op(*(pulls.get(name, value) for name, value in zip(back.names, kept))))
         found = dict(zip((p.name for p in back.results), results))
-        for p, wanted, lost in zip(self.taken, needed, kept[len(back.names) :]):
-            if wanted and f"d{p.name}" not in found:
-                found[f"d{p.name}"] = no_backward(given[0], lost, f"{p.name} of {self.kernel.__name__}")
         return [found.get(f"d{p.name}") for p in self.taken]
 
 

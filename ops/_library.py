@@ -1,15 +1,22 @@
 """Gives the torch functions their standing as `torch.library` operators, which autograd, compile and export can see."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+from torch._library.utils import fill_defaults
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_map
 
 from turnout.dsl.errors import UnsupportedError
-
-_PLAIN = Tensor.__torch_dispatch__
+from turnout.ops._autograd import Rules, missing_gradient, record
+from turnout.ops._compile_cache import add_to_cache_key
+from turnout.runtime.autograd import is_forward_mode, refuse_tangents
+from turnout.runtime.overlap import OverlapError
+from turnout.runtime.tensors import is_wrapper
 
 
 def is_watched() -> bool:
@@ -17,8 +24,106 @@ def is_watched() -> bool:
     return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
-def needs_gradients(tensors: Sequence[Tensor]) -> bool:
+def needs_gradients(tensors: Sequence[Any]) -> bool:
+    """Whether autograd must record a call that takes these."""
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def refuse_learned_numbers(
+    what: str, floats: Sequence[tuple[int, str]], args: Sequence[Any], keywords: Mapping[str, Any]
+) -> None:
+    """A tensor may stand for a float, but only its value is read, so no derivative can reach it.
+
+    `floats` has the position and the name of each parameter that takes a float, or a pair of them.
+    """
+    for position, name in floats:
+        given = args[position] if position < len(args) else keywords.get(name)
+        tensors = [each for each in (given if isinstance(given, tuple | list) else [given]) if isinstance(each, Tensor)]
+        if not tensors:
+            continue
+        refuse_tangents(what, tensors)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise UnsupportedError(
+                f"{what}: {name} is read as a number, so it can have no gradient. Pass {name}.item(), or apply it to "
+                "a tensor argument with torch"
+            )
+
+
+class Registered(CustomOpDef):
+    """An operator in torch's dispatcher. Every one of ours is of this class, so that all keep torch's contracts.
+
+    It refuses forward mode, and its backward pass raises until `differentiate` gives it one. `fake` only allocates
+    the results of `run`. Messages call it `title`.
+    """
+
+    def __init__(self, name: str, title: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        namespace, _, short = name.partition("::")
+        super().__init__(namespace, short, schema, run)
+        self.title, self.run, self.fake = title, run, fake
+        arguments = self._opoverload._schema.arguments
+        self.mutated = [n for n, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
+        self.floats = [(n, each.name) for n, each in enumerate(arguments) if "float" in str(each.type)]
+        self.register_kernel(None, self._run_real)
+        self.register_fake(self._run_fake)
+        self.register_vmap(self._run_batched)
+        for device in ("CPU", "CUDA", "Meta"):  # A device's own key comes before the general one, which torch took.
+            self._lib.impl(short, self._run_with_autograd, f"Autograd{device}", with_keyset=True)  # type: ignore[no-untyped-call]
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """Torch turns a tensor into a float before the operator sees it, so that is checked here."""
+        refuse_learned_numbers(self.title, self.floats, args, keywords)
+        return self._opoverload(*args, **keywords)
+
+    @property
+    def rules(self) -> Rules:
+        """With the formula that `register_autograd` was given, if any."""
+        return Rules(self.title, self.mutated, self._backward_fn, self._setup_context_fn)
+
+    def _run_real(self, *arguments: Any) -> Any:
+        try:
+            with torch.set_grad_enabled(False):  # Autograd has this call already, so its kernels must add no history.
+                return self.run(*arguments)
+        except OverlapError as error:
+            raise OverlapError(f"{error}. torch.compile may drop a clone, so copy outside what it compiles") from None
+
+    def _run_fake(self, *arguments: Any) -> Any:
+        add_to_cache_key()
+        return self.fake(*arguments)
+
+    def _run_batched(self, batch: Any, dimensions: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+        """Under `torch.vmap`, one call for each item. Gives the results, and the dimension that holds their batch."""
+        if not batch.batch_size:
+            raise UnsupportedError(f"{self.title} cannot be mapped over an empty batch; leave the call out")
+        for n in self.mutated:
+            if n < len(arguments) and arguments[n] is not None and dimensions[n] is None:
+                name = self._opoverload._schema.arguments[n].name
+                raise UnsupportedError(f"{self.title} may write {name}, so torch.vmap must map over {name} too")
+        results = []
+        for item in range(batch.batch_size):
+            taken = [each if at is None else each.select(at, item) for each, at in zip(arguments, dimensions)]
+            results.append(self._opoverload(*taken))
+        if results[0] is None:
+            return None, None
+        return tree_map(lambda *items: torch.stack(items), *results), 0
+
+    def _run_with_autograd(self, keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
+        """The dispatcher calls this first, with the keys that say what else must see the call."""
+
+        def below_autograd(*given: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self._opoverload.redispatch(keys & torch._C._after_autograd_keyset, *given)
+
+        def in_the_callers_modes(*given: Any) -> Any:
+            """Autograd turns both modes off, but outer transforms read them, and so does torch.compile for a write."""
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(has_forward_mode):
+                return below_autograd(*given)
+
+        refuse_tangents(self.title, arguments)
+        if not needs_gradients(arguments):
+            return below_autograd(*arguments)
+        has_forward_mode = torch._C._is_fwd_grad_enabled()
+        # The dispatcher leaves off the last arguments if they have their defaults.
+        return record(self.rules, in_the_callers_modes, fill_defaults(self._opoverload._schema, arguments, {})[0])
 
 
 class Operator:
@@ -28,25 +133,27 @@ class Operator:
     """
 
     def __init__(self, name: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()):
-        self.run, self.op = run, torch.library.custom_op(f"turnout::{name}", run, mutates_args=mutates)
-        self.op.register_fake(fake)
-        self.name, self.mutates = name, bool(mutates)
-        if not mutates:
-            refuse_gradients(self.op, f"turnout.ops.{name}")
+        schema = torch.library.infer_schema(run, mutates_args=mutates)
+        self.run, self.op = run, Registered(f"turnout::{name}", f"turnout.ops.{name}", schema, run, fake)
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_watched() or is_forward_mode():
             return self.op(*arguments)
         tensors = [each for each in arguments if isinstance(each, Tensor)]
-        if needs_gradients(tensors):
-            return _NoBackward.apply(self, *arguments) if self.mutates else self.op(*arguments)  # type: ignore[no-untyped-call]
-        if is_watched() or any(type(tensor).__torch_dispatch__ is not _PLAIN for tensor in tensors):
+        if any(map(is_wrapper, tensors)):  # Those that `torch.func.vjp` saves outlive their transform.
             return self.op(*arguments)
-        return self.run(*arguments)
+        if not needs_gradients(tensors):
+            return self.run(*arguments)
+        # The dispatcher would count a cache as written even by a call that only reads it.
+        return record(self.op.rules, self.run, arguments) if self.op.mutated else self.op(*arguments)
 
 
-def differentiate(op: Any, backward: Callable[..., Sequence[Tensor | None]], keep: Callable[..., Any]) -> None:
-    """`keep(inputs, output)` lists what `backward(needed, gradients, *kept)` takes. It returns the leading inputs'."""
+def differentiate(op: Registered, backward: Callable[..., Sequence[Tensor | None]], keep: Callable[..., Any]) -> None:
+    """`keep(inputs, output)` lists what `backward(needed, gradients, *kept)` takes. It returns the leading inputs'.
+
+    An input that needs a gradient, and for which it gives None or nothing, makes the backward pass raise.
+    """
+    names = [each.name for each in op._opoverload._schema.arguments]
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         kept = keep(inputs, output)
@@ -57,8 +164,12 @@ def differentiate(op: Any, backward: Callable[..., Sequence[Tensor | None]], kee
         kept = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
         if sharded := [each for each in kept if hasattr(each, "placements")]:
             given = tuple(_as_dtensor(gradient, sharded[0]) for gradient in given)
-        found, needed = list(backward(ctx.needs_input_grad, given, *kept)), ctx.needs_input_grad
-        return tuple(found[n] if wanted and n < len(found) else None for n, wanted in enumerate(needed))
+        found = dict(enumerate(backward(ctx.needs_input_grad, given, *kept)))
+        for n, wanted in enumerate(ctx.needs_input_grad):
+            if wanted and found.get(n) is None:
+                flat = given[0] if isinstance(given[0], list) else given
+                found[n] = missing_gradient(ctx, n, flat, f"{names[n]} of {op.title}")
+        return tuple(found[n] if wanted else None for n, wanted in enumerate(ctx.needs_input_grad))
 
     op.register_autograd(gradients, setup_context=setup)
 
@@ -69,34 +180,12 @@ def _as_dtensor(gradient: Any, like: Any) -> Any:
     return type(like).from_local(gradient, like.device_mesh, run_check=False) if is_plain else gradient
 
 
-@torch.library.custom_op("turnout::no_backward", mutates_args=())
-def no_backward(gradient: Tensor, like: Tensor, what: str) -> Tensor:
-    """Stands for a gradient. It raises only when it runs, so a model that never asks for one still compiles."""
-    raise UnsupportedError(f"{what} has no backward pass")
+def _raise_for_gradient(gradient: Tensor, like: Tensor, what: str) -> Tensor:
+    raise UnsupportedError(f"{what} has no backward pass. Detach what it takes, or call it under torch.no_grad()")
 
 
-no_backward.register_fake(lambda gradient, like, what: torch.empty_like(like))
-
-
-def refuse_gradients(op: Any, what: str) -> None:
-    def backward(needed: Sequence[bool], gradients: Any, *inputs: Any) -> list[Tensor | None]:
-        first = gradients[0][0] if isinstance(gradients[0], list) else gradients[0]
-        return [no_backward(first, each, what) if wanted else None for each, wanted in zip(inputs, needed)]
-
-    differentiate(op, backward, lambda inputs, output: inputs)
-
-
-class _NoBackward(torch.autograd.Function):
-    """Torch takes no formula for an operator that writes its arguments."""
-
-    @staticmethod
-    def forward(ctx: Any, operator: Operator, *arguments: Any) -> Any:
-        ctx.name = operator.name
-        return operator.run(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise UnsupportedError(f"turnout.ops.{ctx.name} has no backward pass")
+no_backward = Operator("no_backward", _raise_for_gradient, lambda gradient, like, what: torch.empty_like(like)).op
+"""Stands for a gradient. It raises only when it runs, so a model that never asks for one still compiles."""
 
 
 def autocast(*tensors: Any) -> Any:

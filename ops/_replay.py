@@ -5,14 +5,16 @@ calls do just that. One that copies, fills or reads a tensor's values runs in fu
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from turnout.ops._library import is_watched, needs_gradients
+from turnout.ops._library import is_watched, needs_gradients, refuse_learned_numbers
 from turnout.runtime.dispatch import Planned, Run, listener
+from turnout.runtime.overlap import OverlapError
 from turnout.runtime.recall import Recall
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,15 +23,23 @@ _SEEN_ONCE, _IN_FULL = "seen once", "in full"
 
 
 def replayed(function: Function) -> Function:
+    """The function, with the short way for its repeated calls."""
     plans: Recall[_Plan | str] = Recall()
+    parameters = inspect.signature(function).parameters.values()
+    floats = [(n, p.name) for n, p in enumerate(parameters) if "float" in str(p.annotation)]
+    title = f"turnout.ops.{function.__name__}"
+
+    def in_full(*args: Any, **keywords: Any) -> Any:
+        refuse_learned_numbers(title, floats, args, keywords)
+        return function(*args, **keywords)
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling() or is_watched() or torch._C._is_any_autocast_enabled() or listener.get():
-            return function(*args, **keywords)
+            return in_full(*args, **keywords)
         plan, given, addresses, key = plans.find(args, keywords)
         if key is None or plan is _IN_FULL or needs_gradients(given):
-            return function(*args, **keywords)
+            return in_full(*args, **keywords)
         if isinstance(plan, _Plan):
             return plan.run(list(given), list(addresses))
         if plan is None:
@@ -50,7 +60,7 @@ class _Plan:
     def __init__(self, given: Sequence[Tensor]) -> None:
         self.arguments = len(given)
         self.allocations: list[Callable[[], Tensor]] = []
-        self.launches: list[tuple[Run, list[tuple[int, int]]]] = []
+        self.launches: list[tuple[str, Run, list[tuple[int, int]]]] = []  # each with its kernel's name
         self.written: set[int] = set()
         self.results: list[tuple[int, tuple[Any, ...] | None]] = []  # with the geometry, if it is a view
         self.is_tuple = False
@@ -62,10 +72,13 @@ class _Plan:
         for allocate in self.allocations:
             tensors.append(made := allocate())
             addresses.append(made.data_ptr())
-        for run, places in self.launches:
-            run(tuple([addresses[number] + offset for number, offset in places]))
+        for kernel, run, places in self.launches:
+            try:
+                run(tuple([addresses[number] + offset for number, offset in places]))
+            except OverlapError as error:
+                raise OverlapError(f"{kernel}: {error}") from None
         if self.written:
-            torch.autograd.graph.increment_version([tensors[number] for number in self.written])
+            torch._C._increment_version([tensors[number] for number in self.written])
         results = [tensors[number].as_strided(*view) if view else tensors[number] for number, view in self.results]
         return tuple(results) if self.is_tuple else results[0]
 
@@ -95,7 +108,7 @@ class _Plan:
 
     def launched(self, planned: Planned, tensors: dict[str, Tensor], addresses: tuple[int, ...]) -> None:
         places = {name: self.place(tensor) for name, tensor in tensors.items()}
-        self.launches.append((planned.run, list(places.values())))
+        self.launches.append((planned.kernel, planned.run, list(places.values())))
         for name, (number, _) in places.items():
             if name in planned.written and number < self.arguments:
                 self.written.add(number)

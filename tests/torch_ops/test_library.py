@@ -1,58 +1,19 @@
 """Kernels and `turnout.ops` as `torch.library` operators: opcheck, compile, export and autocast."""
 
-from typing import Annotated
-
 import pytest
 import torch
 from gradient_problems import randn
-from torch.utils._python_dispatch import TorchDispatchMode
+from operator_problems import POWER, TALLY, power, power_backward, problem, serving, small, tally, trainable
 
 import turnout as tn
 from turnout import ops
 
-DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
-Matrix, Result = Annotated[tn.In, DTYPE, "m", "n"], Annotated[tn.Out, DTYPE, "m", "n"]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
 @pytest.fixture(autouse=True)
 def reference(monkeypatch):
     monkeypatch.setenv("TURNOUT_BACKEND", "reference")
-
-
-@tn.kernel
-def power(x: Matrix, offset: Matrix, y: Result, gain: tn.f32 = 2.0, *, cube: bool):
-    for i, j in tn.tiles(*x.tiled(8, 64).shape):
-        tile, added = (tn.load(each.tiled(8, 64)[i, j]) for each in (x, offset))
-        tn.store(y.tiled(8, 64)[i, j], (tile ** (2 + cube) * gain + added).to(y.dtype))
-
-
-@tn.kernel
-def power_backward(x: Matrix, dy: Matrix, dx: Result, gain: tn.f32, *, cube: bool):
-    for i, j in tn.tiles(*x.tiled(8, 64).shape):
-        tile, pull = (tn.load(each.tiled(8, 64)[i, j]) for each in (x, dy))
-        tn.store(dx.tiled(8, 64)[i, j], (tile ** (1 + cube) * (2 + cube) * gain * pull).to(dx.dtype))
-
-
-@tn.kernel
-def tally(
-    x: Annotated[tn.InOut, tn.f32, 8, "n"],
-    total: Annotated[tn.InOut, tn.f32, "n"],
-    turned: Annotated[tn.Out, tn.Switch("to", tn.f16, tn.f32), "n", 8, tn.Strides(unit=0)],
-    first: Annotated[tn.Out, tn.f32, "some"],
-):
-    for _ in tn.tiles(1):
-        tile = tn.load(x.tiled(8, 64)[0, 0])
-        tn.store(total.tiled(64)[0], tile.sum(axis=0)[0], add=True)
-        tn.store(turned.tiled(64, 8)[0, 0], tile.T.to(turned.dtype))
-        tn.store(first.tiled(64)[0], tn.load(x[0].tiled(64)[0]))
-
-
-POWER, TALLY = ops.custom_op(power, backward=power_backward), ops.custom_op(tally, name="tests::tally")
-
-
-def small(*shape, dtype=torch.float16):
-    return (torch.arange(torch.Size(shape).numel()) % 5 - 2).view(shape).to(dtype)
 
 
 def test_the_schema_follows_the_signature_and_the_stores():
@@ -73,7 +34,7 @@ def test_a_backward_kernel_is_matched_by_name(monkeypatch):
     x, offset = small(9, 72).requires_grad_(), small(9, 72)
     POWER(x, offset, cube=True).sum().backward()
     assert torch.equal(x.grad, 6 * x**2)
-    with pytest.raises(tn.Error, match="offset of power has no backward pass"):
+    with pytest.raises(tn.Error, match="offset of turnout_kernels::power has no backward pass"):
         POWER(x, offset.requires_grad_(), cube=True).sum().backward()
 
 
@@ -110,35 +71,6 @@ def test_refusals(kernel, options, message):
         ops.custom_op(kernel, **options)
 
 
-def trainable(x, w):
-    """Of (batch, time, 32) and (32, 32). It uses every function that has a backward pass."""
-    hidden, summed = ops.layer_norm(x, w[0], w[1], residual=x.float(), prenorm=True)
-    q = ops.matmul(ops.rms_norm(hidden, w[2]), w).unflatten(2, (2, 16))
-    dense = ops.flash_attn_func(q, q, q, window_size=(3, 0), softcap=5.0)
-    starts = torch.arange(x.shape[0] + 1, dtype=torch.int32) * x.shape[1]
-    packed = ops.flash_attn_varlen_func(*[dense.flatten(0, 1)] * 3, starts, starts, None, None).view(q.shape)
-    mixed = ops.scaled_dot_product_attention(*[packed.transpose(1, 2)] * 3, is_causal=True).transpose(1, 2)
-    return POWER(ops.softmax(mixed.reshape(-1, 32)), torch.ones_like(x).flatten(0, 1)).view(x.shape) + summed
-
-
-def serving(x, w):
-    """The functions that have none."""
-    q, cache, state = x.unflatten(2, (2, 16)), x.new_zeros((2, len(x), 40, 2, 16)), x.new_ones((len(x), 32, 8))
-    out, lse, *parts = ops.flash_attn_with_kvcache(
-        q, *cache, q, q, cache_seqlens=3, num_splits=2, return_softmax_lse=True
-    )
-    merged = ops.flash_attn_combine(*(part.transpose(2, 3) for part in parts))
-    masked = ops.scaled_dot_product_attention(x, x, x, x[0, :, :1] > 0)
-    scanned = ops.mamba_chunk_scan_combined(q, q[..., 0], -w[0, :2].abs(), q, q, 64, return_final_states=True)
-    walked = ops.selective_scan_fn(x.mT, x.mT.abs(), -w[:, :8].abs(), w[:, :8], w[:, 8:16], return_last_state=True)
-    stepped = ops.selective_state_update(state, x[:, 0], x[:, 1], -w[:, :8].abs(), x[:, 0, :8], x[:, 1, :8])
-    return out, lse, cache, *merged, masked, *scanned, *walked, stepped, state
-
-
-def problem(batch, time):
-    return [x / 4 for x in randn((batch, time, 32), (32, 32), dtype=torch.float16)]
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_inductor_accepts_the_results_strides():
     def model(q, w):
@@ -164,27 +96,16 @@ def test_the_forward_only_functions_compile_with_their_writes():
     torch.testing.assert_close(compiled(*problem(3, 5)), serving(*problem(3, 5)), rtol=0, atol=0)
 
 
+def test_compiled_autograd_takes_a_backward_pass():
+    a, b = (x.requires_grad_() for x in randn((3, 8), (8, 8), dtype=torch.float16))
+    loss = ops.matmul(a, b).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(a.grad, b.sum(1).expand(3, 8))
+
+
 def test_export():
     module = type("Model", (torch.nn.Module,), {"forward": lambda self, x, w: trainable(x, w)})()
     exported = torch.export.export(module, tuple(problem(3, 5)), dynamic_shapes=({1: torch.export.Dim.DYNAMIC}, None))
     assert "turnout.flash_attn" in str(exported)
     assert torch.equal(exported.module()(*problem(3, 7)), trainable(*problem(3, 7)))
-
-
-def test_every_shipped_operator_passes_opcheck():
-    calls = {}
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "turnout":
-                calls[op] = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]
-            return op(*args, **kwargs or {})
-
-    with Watch():
-        trainable(*(x.requires_grad_() for x in problem(2, 5))).sum().backward()
-        serving(*problem(2, 5))
-    assert len(calls) == 13
-    for op, arguments in calls.items():
-        torch.library.opcheck(
-            op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
-        )
