@@ -34,7 +34,7 @@ def record(rules: Rules, run: Callable[..., Any], arguments: Sequence[Any]) -> A
     # `Function.apply` would unwrap the tensors of torch.func itself. As for torch's own operators, the dispatcher does
     # that here, and calls this again for each transform.
     with enable_single_level_autograd_function():
-        outputs = super(torch.autograd.Function, _TurnoutOperator).apply(*arguments, *call.bases, call)
+        outputs = super(torch.autograd.Function, _TurnoutOperator).apply(*arguments, *call.bases, call)  # type: ignore[no-untyped-call]
     return call.as_returned(outputs)
 
 

@@ -160,8 +160,8 @@ class _Form:
 
     def kept(self, back: "_Form", shared: SharedAxes, inputs: Sequence[Any], output: Any) -> list[Any]:
         """The backward operator's arguments, but for the gradients of the results."""
-        known = {p.name: p.default for p in self.taken if isinstance(p, ScalarType) and p.default is not None}
-        known |= self.named(inputs)
+        defaults = {p.name: p.default for p in self.taken if isinstance(p, ScalarType) and p.default is not None}
+        known: dict[str, Any] = defaults | self.named(inputs)
         known |= dict(zip((p.name for p in self.results), _listed(output)))
         for name, value in shared.values(known).items():
             axis = back.interface.axes.get(name)

@@ -123,7 +123,8 @@ class Registered(CustomOpDef):
             return below_autograd(*arguments)
         has_forward_mode = torch._C._is_fwd_grad_enabled()
         # The dispatcher leaves off the last arguments if they have their defaults.
-        return record(self.rules, in_the_callers_modes, fill_defaults(self._opoverload._schema, arguments, {})[0])
+        arguments, _ = fill_defaults(self._opoverload._schema, arguments, {})  # type: ignore[no-untyped-call]
+        return record(self.rules, in_the_callers_modes, arguments)
 
 
 class Operator:

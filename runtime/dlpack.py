@@ -3,7 +3,6 @@
 import ctypes
 import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
-from functools import cache
 from typing import Any, NamedTuple
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
@@ -68,19 +67,18 @@ def export(name: str, tensor: Any) -> Exported:
     kind = _KINDS.get(found.code, f"DLPack's code {found.code}").format(found.bits)
     kind += f"x{found.lanes}" * (found.lanes > 1)
     # What is written to a copy would be lost.
-    writable = not (flags & (_READ_ONLY | _COPIED) or _is_immutable(type(tensor)))
+    writable = not (flags & (_READ_ONLY | _COPIED) or _is_immutable(tensor))
     return Exported(shape, tuple(strides), kind, device, found.data + found.offset, writable, capsule)
 
 
-@cache
-def _is_immutable(kind: type) -> bool:
-    """Whether the type, or one that it derives from, belongs to a library of immutable arrays."""
-    return any(each.__module__.partition(".")[0] in _IMMUTABLE for each in kind.__mro__)
+def _is_immutable(tensor: Any) -> bool:
+    """Whether its type, or one that it derives from, belongs to a library of immutable arrays."""
+    return any(each.__module__.partition(".")[0] in _IMMUTABLE for each in type(tensor).__mro__)
 
 
 def _says_read_only(tensor: Any) -> bool:
     """Before version 1.0 DLPack had no flags, so this asks the other protocols that an array may have."""
-    if _is_immutable(type(tensor)):
+    if _is_immutable(tensor):
         return True
     for protocol in ("__cuda_array_interface__", "__array_interface__"):
         data = getattr(tensor, protocol, {}).get("data")

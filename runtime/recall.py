@@ -2,7 +2,7 @@
 
 Reading one tensor's geometry from Python costs more than a launch, so this uses the guard that `torch.compile` checks
 its own inputs with. It knows only calls of plain values and torch's own tensors, each passed once, and aligned.
-The guard sees neither tangents nor dispatch modes, so it knows no call in forward mode or under such a mode.
+The guard sees neither tangents nor `make_fx`, so it knows no call in forward mode or under that tracer.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 
 from turnout.dsl.declarations import absent
 from turnout.dsl.dtypes import DType
+from turnout.runtime.autograd import is_traced
 from turnout.runtime.settings import snapshot
 
 REMEMBERED_CALLS = 1024
@@ -42,7 +43,7 @@ class Recall(Generic[T]):
             args = (*args, *keywords.values())
         kinds = (*map(type, args), *keywords)
         form = self.forms.get(kinds) or self.form(kinds, args)
-        if not form or self.forward_ad._current_level >= 0 or self.count_modes():
+        if not form or self.forward_ad._current_level >= 0 or (self.count_modes() and is_traced()):
             return None, (), (), None
         tensors, floats = form[0](args), form[1](args)
         try:
