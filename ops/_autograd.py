@@ -14,6 +14,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from turnout.dsl.errors import UnsupportedError
 from turnout.runtime.autograd import allow_new_history, base_of
 
+Form = tuple[torch.Size, torch.dtype]
+"""What a gradient must share with its tensor."""
+
 
 class Rules(NamedTuple):
     """What autograd needs to know of an operator. The functions are those that `register_autograd` takes."""
@@ -38,10 +41,15 @@ def record(rules: Rules, run: Callable[..., Any], arguments: Sequence[Any]) -> A
     return call.as_returned(outputs)
 
 
-def missing_gradient(ctx: Any, position: int, given: Sequence[Any], what: str) -> Tensor:
-    """Stands for the gradient of the argument at this position, in a backward pass that was `given` these."""
+def forms_of(arguments: Sequence[Any]) -> dict[int, Form]:
+    """Of the tensors among these, by position."""
+    return {n: (each.shape, each.dtype) for n, each in enumerate(arguments) if isinstance(each, Tensor)}
+
+
+def missing_gradient(form: Form, given: Sequence[Any], what: str) -> Tensor:
+    """Stands for a gradient of this form in a backward pass that was `given` these. It raises when it is computed."""
     gradient = next(each for each in given if each is not None)
-    shape, dtype = ctx.forms[position]
+    shape, dtype = form
     return torch.ops.turnout.no_backward(gradient, gradient.new_empty(shape, dtype=dtype), what)  # type: ignore[no-any-return]
 
 
@@ -96,8 +104,9 @@ class _TurnoutOperator(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        *inputs_before, call = inputs
-        ctx.forms = [(each.shape, each.dtype) if isinstance(each, Tensor) else None for each in inputs_before]
+        call = inputs[-1]
+        if call.rules.backward is None:
+            ctx.forms = forms_of(inputs)
         outputs: tuple[Tensor, ...] = call.forward(ctx, inputs[: call.count])
         ctx.rules, ctx.returns_list = call.rules, call.kind is list  # The call itself would keep tensors alive.
         return outputs
@@ -105,8 +114,10 @@ class _TurnoutOperator(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.rules.backward is None:
-            needed = enumerate(ctx.needs_input_grad)
-            return tuple(missing_gradient(ctx, n, given, ctx.rules.title) if wanted else None for n, wanted in needed)
+            return tuple(
+                missing_gradient(ctx.forms[n], given, ctx.rules.title) if wanted else None
+                for n, wanted in enumerate(ctx.needs_input_grad)
+            )
         everything = ctx.needs_input_grad
         ctx.needs_input_grad = everything[:-1]  # The formula knows only the operator's own arguments.
         try:

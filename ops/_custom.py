@@ -43,7 +43,7 @@ def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | Non
     back = None if backward is None else _Form(backward)
     if back:
         form.check_backward(back)
-    op = Registered(name, name, form.schema(), form.run, form.fake)
+    op = Registered(name, form.schema(), form.run, form.fake)
     namespace, _, short = name.partition("::")
     _libraries[name] = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
     for device in ("cpu", "cuda"):

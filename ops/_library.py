@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_map
 
 from turnout.dsl.errors import UnsupportedError
-from turnout.ops._autograd import Rules, missing_gradient, record
+from turnout.ops._autograd import Rules, forms_of, missing_gradient, record
 from turnout.ops._compile_cache import add_to_cache_key
 from turnout.runtime.autograd import is_forward_mode, refuse_tangents
 from turnout.runtime.overlap import OverlapError
@@ -49,17 +49,24 @@ def refuse_learned_numbers(
             )
 
 
+def title_of(op: CustomOpDef) -> str:
+    """What messages call an operator. A shipped one is named as its function is."""
+    return op._qualname.replace("turnout::", "turnout.ops.") if op._namespace == "turnout" else op._qualname
+
+
 class Registered(CustomOpDef):
     """An operator in torch's dispatcher. Every one of ours is of this class, so that all keep torch's contracts.
 
     It refuses forward mode, and its backward pass raises until `differentiate` gives it one. `fake` only allocates
-    the results of `run`. Messages call it `title`.
+    the results of `run`.
     """
 
-    def __init__(self, name: str, title: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
+    ) -> None:
         namespace, _, short = name.partition("::")
-        super().__init__(namespace, short, schema, run)
-        self.title, self.run, self.fake = title, run, fake
+        super().__init__(namespace, short, schema, run, tags)
+        self.title, self.run, self.fake = title_of(self), run, fake
         arguments = self._opoverload._schema.arguments
         self.mutated = [n for n, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
         self.floats = [(n, each.name) for n, each in enumerate(arguments) if "float" in str(each.type)]
@@ -133,9 +140,16 @@ class Operator:
     A call that nothing watches goes straight to the function, and spares the host torch's dispatcher.
     """
 
-    def __init__(self, name: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()):
+    def __init__(
+        self,
+        name: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        mutates: Sequence[str] = (),
+        tags: Sequence[torch.Tag] = (),
+    ) -> None:
         schema = torch.library.infer_schema(run, mutates_args=mutates)
-        self.run, self.op = run, Registered(f"turnout::{name}", f"turnout.ops.{name}", schema, run, fake)
+        self.run, self.op = run, Registered(f"turnout::{name}", schema, run, fake, tags)
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling() or is_watched() or is_forward_mode():
@@ -149,7 +163,7 @@ class Operator:
         return record(self.op.rules, self.run, arguments) if self.op.mutated else self.op(*arguments)
 
 
-def differentiate(op: Registered, backward: Callable[..., Sequence[Tensor | None]], keep: Callable[..., Any]) -> None:
+def differentiate(op: CustomOpDef, backward: Callable[..., Sequence[Tensor | None]], keep: Callable[..., Any]) -> None:
     """`keep(inputs, output)` lists what `backward(needed, gradients, *kept)` takes. It returns the leading inputs'.
 
     An input that needs a gradient, and for which it gives None or nothing, makes the backward pass raise.
@@ -160,6 +174,7 @@ def differentiate(op: Registered, backward: Callable[..., Sequence[Tensor | None
         kept = keep(inputs, output)
         ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in kept))
         ctx.others = [None if isinstance(each, Tensor) else each for each in kept]
+        ctx.forms = forms_of(inputs)
 
     def gradients(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         kept = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
@@ -169,7 +184,7 @@ def differentiate(op: Registered, backward: Callable[..., Sequence[Tensor | None
         for n, wanted in enumerate(ctx.needs_input_grad):
             if wanted and found.get(n) is None:
                 flat = given[0] if isinstance(given[0], list) else given
-                found[n] = missing_gradient(ctx, n, flat, f"{names[n]} of {op.title}")
+                found[n] = missing_gradient(ctx.forms[n], flat, f"{names[n]} of {title_of(op)}")
         return tuple(found[n] if wanted else None for n, wanted in enumerate(ctx.needs_input_grad))
 
     op.register_autograd(gradients, setup_context=setup)

@@ -30,8 +30,9 @@ def replayed(function: Function) -> Function:
     title = f"turnout.ops.{function.__name__}"
 
     def in_full(*args: Any, **keywords: Any) -> Any:
+        result = function(*args, **keywords)  # Its own checks come first, as they know a better way out.
         refuse_learned_numbers(title, floats, args, keywords)
-        return function(*args, **keywords)
+        return result
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
