@@ -24,12 +24,14 @@ def refuse_tangents(what: str, arguments: Iterable[Any]) -> None:
     torch = sys.modules.get("torch")
     if not torch or not is_forward_mode():
         return
-    for each in arguments:
-        if isinstance(each, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(each).tangent is not None:
-            raise UnsupportedError(
-                f"{what} has no forward-mode derivative, and an argument has a tangent. Use reverse mode, such as "
-                "torch.func.vjp or jacrev, or detach that argument"
-            )
+    # Unpacking takes a view. Inside an operator that writes, torch 2.11 has turned off the key that makes views.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        duals = [torch.autograd.forward_ad.unpack_dual(each) for each in arguments if isinstance(each, torch.Tensor)]
+    if any(dual.tangent is not None for dual in duals):
+        raise UnsupportedError(
+            f"{what} has no forward-mode derivative, and an argument has a tangent. Use reverse mode, such as "
+            "torch.func.vjp or jacrev, or detach that argument"
+        )
 
 
 def is_traced() -> bool:

@@ -101,6 +101,7 @@ def test_a_dtype_that_only_the_gradient_has_comes_from_the_forward_call():
     assert (x.grad == 2.0**21).all()
 
 
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
 def test_a_tensor_that_stands_for_a_number_cannot_be_learned():
     gain, x, q = torch.tensor(0.5, requires_grad=True), small(3, 8), small(1, 3, 1, 16)
     for call in (lambda by: POWER(x, x, by), lambda by: ops.flash_attn_func(q, q, q, softmax_scale=by)):
@@ -142,7 +143,7 @@ def test_a_clone_that_inductor_drops_gives_no_wrong_result():
         assert x.tolist() == [3, 2, 1, 0]
 
 
-def release(monkeypatch, dtype=tn.f16, gain=2, backward_reads_x=False):
+def release(dtype=tn.f16, gain=2, backward_reads_x=False):
     """What a script gives in a new process, with this version of its kernels: the result, and the gradient."""
 
     @tn.kernel
@@ -157,7 +158,9 @@ def release(monkeypatch, dtype=tn.f16, gain=2, backward_reads_x=False):
 
     backward = reads_x if backward_reads_x else reads_dy
     backward.__name__ = "edited_backward"
-    monkeypatch.setattr(_custom, "_libraries", {})
+    for name in ("turnout_kernels::edited", "turnout_kernels::edited_backward"):
+        if name in _custom._libraries:
+            _custom._libraries.pop(name)._destroy()
     op = ops.custom_op(edited, backward=tn.kernel(backward))
     torch.compiler.reset()
     counters.clear()
@@ -167,9 +170,9 @@ def release(monkeypatch, dtype=tn.f16, gain=2, backward_reads_x=False):
     return y.dtype, y[0].item(), x.grad[0].item(), counters["aot_autograd"]["autograd_cache_hit"]
 
 
-def test_an_edited_kernel_is_not_served_from_the_disk_cache(monkeypatch):
-    release(monkeypatch)
-    assert release(monkeypatch) == (torch.float16, 10, 2, 1)
-    assert release(monkeypatch, gain=3)[:3] == (torch.float16, 15, 3)
-    assert release(monkeypatch, dtype=tn.bf16)[:3] == (torch.bfloat16, 10, 2)
-    assert release(monkeypatch, backward_reads_x=True)[:3] == (torch.float16, 10, 10)
+def test_an_edited_kernel_is_not_served_from_the_disk_cache():
+    release()
+    assert release() == (torch.float16, 10, 2, 1)
+    assert release(gain=3)[:3] == (torch.float16, 15, 3)
+    assert release(dtype=tn.bf16)[:3] == (torch.bfloat16, 10, 2)
+    assert release(backward_reads_x=True)[:3] == (torch.float16, 10, 10)
