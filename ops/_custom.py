@@ -51,6 +51,7 @@ def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | Non
     backward_op = back and custom_op(back.kernel)
     if back:
         shared = SharedAxes(form.interface, back.interface)
+        form.fixed_picks = [axis for axis in shared.selected if axis in form.interface.picks]
         differentiate(op, partial(form.gradients, back, backward_op), partial(form.kept, back, shared))
     describe_operator(name, f"{form.description()}, with the backward pass {backward_op}")
     return op
@@ -74,6 +75,7 @@ class _Form:
         written = written_by(kernel)
         self.mutated = [p.name for p in self.taken if p.name in written]
         self.only_read = self.tensors.keys() - written
+        self.fixed_picks: list[str] = []  # the picked axes whose values a backward pass is given
 
     def schema(self) -> str:
         """Once one argument has a default, torch needs the rest to have one too. The kernel refuses a missing one."""
@@ -98,13 +100,23 @@ class _Form:
         given = self.named(arguments)
         results = self.allocated(given)
         self.kernel(**given, **results)
-        # A kernel follows the globals that it reads, but torch relies on the schema to say what is written.
-        if undeclared := self.kernel._dispatcher.ever_written & self.only_read:
-            raise KernelError(
-                f"{self.kernel.__name__} now writes {spell_all(sorted(undeclared))}, which it only read when its "
-                "operator was made. Call custom_op again"
-            )
+        self.check_unchanged()
         return _returned(results)
+
+    def check_unchanged(self) -> None:
+        """A kernel follows the globals that it reads, but the schema and the backward pass were derived once."""
+        name, now = self.kernel.__name__, self.kernel._dispatcher
+        if undeclared := now.ever_written & self.only_read:
+            raise KernelError(
+                f"{name} now writes {spell_all(sorted(undeclared))}, which it only read when its operator was made. "
+                "Call custom_op again"
+            )
+        for axis in self.fixed_picks if now.interface is not self.interface else ():
+            if now.interface.picks[axis] != self.interface.picks[axis]:
+                raise KernelError(
+                    f"{name} now picks {axis} otherwise than when its operator was made, and its backward pass would "
+                    "not follow. Call custom_op again"
+                )
 
     def fake(self, *arguments: Any) -> Any:
         return _returned(self.allocated(self.named(arguments)))

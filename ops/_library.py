@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
-from torch._library.utils import fill_defaults
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_map
@@ -70,6 +69,7 @@ class Registered(CustomOpDef):
         arguments = self._opoverload._schema.arguments
         self.mutated = [n for n, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
         self.floats = [(n, each.name) for n, each in enumerate(arguments) if "float" in str(each.type)]
+        self.defaults = tuple(each.default_value for each in arguments)
         self.register_kernel(None, self._run_real)
         self.register_fake(self._run_fake)
         self.register_vmap(self._run_batched)
@@ -87,13 +87,17 @@ class Registered(CustomOpDef):
         return Rules(self.title, self.mutated, self._backward_fn, self._setup_context_fn)
 
     def _run_real(self, *arguments: Any) -> Any:
+        """On tensors with memory, below every transform."""
         try:
-            with torch.set_grad_enabled(False):  # Autograd has this call already, so its kernels must add no history.
+            if not self.mutated:
+                return self.run(*arguments)
+            with torch.no_grad():  # Autograd has this call already, so its kernels must add no history.
                 return self.run(*arguments)
         except OverlapError as error:
             raise OverlapError(f"{error}. torch.compile may drop a clone, so copy outside what it compiles") from None
 
     def _run_fake(self, *arguments: Any) -> Any:
+        """On tensors that have only shapes, as torch.compile traces with."""
         add_to_cache_key()
         return self.fake(*arguments)
 
@@ -128,10 +132,10 @@ class Registered(CustomOpDef):
         refuse_tangents(self.title, arguments)
         if not needs_gradients(arguments):
             return below_autograd(*arguments)
+        arguments += self.defaults[len(arguments) :]  # The dispatcher leaves off the last ones if they are defaults.
         has_forward_mode = torch._C._is_fwd_grad_enabled()
-        # The dispatcher leaves off the last arguments if they have their defaults.
-        arguments, _ = fill_defaults(self._opoverload._schema, arguments, {})  # type: ignore[no-untyped-call]
-        return record(self.rules, in_the_callers_modes, arguments)
+        modes_matter = self.mutated or torch._C._are_functorch_transforms_active()
+        return record(self.rules, in_the_callers_modes if modes_matter else below_autograd, arguments)
 
 
 class Operator:

@@ -125,6 +125,23 @@ def test_a_kernel_that_starts_to_write_an_argument_is_refused():
         op(torch.ones(4))
 
 
+def test_a_changed_closure_is_followed_unless_the_backward_pass_could_not():
+    factor, limit = 1, 4
+    axis = tn.Switch("gain", 2, 3, 4, pick=lambda x: {2: x.shape[0] <= limit, 3: True})
+
+    @tn.kernel
+    def tunable(x: Vector, y: Result, *, gain: Annotated[int, axis]):
+        scale(x, y, gain * factor)
+
+    op = ops.custom_op(tunable, backward=with_no_default)
+    assert [op(torch.ones(8))[0] for _ in range(3)] == [3] * 3
+    factor = 5
+    assert op(torch.ones(8))[0] == 15
+    limit = 8
+    with pytest.raises(tn.Error, match="tunable now picks gain otherwise than when its operator was made"):
+        op(torch.ones(8))
+
+
 @tn.kernel
 def backwards(x: Vector, y: Annotated[tn.Out, tn.f32, "m"]):
     """It reads elements that it has written, if the two overlap."""
