@@ -1,18 +1,20 @@
 """Flash attention's forward pass: an online softmax over blocks of keys."""
 
-from math import e, inf, log, log2
+from math import e, inf, log, log2, nan
 from typing import Annotated, Any
 
 import turnout as tn
+from turnout.kernels import attention_arguments as arguments
 from turnout.kernels import attention_axes as axes
 from turnout.kernels import check_inputs
 from turnout.kernels.attention_append import Rotary, append
 from turnout.kernels.attention_axes import DTYPE, RESULT, V_ORDER
 from turnout.kernels.attention_combine import ANY, F32_MAX, combine
-from turnout.kernels.attention_hooks import narrowed, scored
+from turnout.kernels.attention_hooks import follows_its_tile, narrowed, scored
 from turnout.kernels.attention_masks import Mask
 from turnout.kernels.attention_schedules import Plan, schedule
 from turnout.kernels.attention_sequences import Cache, Sequences
+from turnout.kernels.sequence_gaps import fill_gaps
 
 Starts = Annotated[tn.In, tn.i32, "batch + 1", ANY]
 Each = Annotated[tn.In, tn.i32, "batch", ANY]
@@ -52,17 +54,30 @@ def attention(
     tn.require((kv_heads > 0) & (heads % kv_heads == 0), "q's heads must be a multiple of k's and v's")
     tn.require(varlen or bool(paged_kv) or rows == k_rows, "q, k and v must agree in batch")
     tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
-    tn.require(not softcap or (cap > 0) & (cap < F32_MAX / 2), "softcap needs a cap that is finite and positive")
     tn.require(not paged_kv or (seq_k > 0) & tn.given(pages), "paged_kv needs pages that hold a token, and their table")
     tn.require(paged_kv != "boxes" or (seq_k % bn == 0) & ~tn.given(leftpad), "boxes need whole tiles, and no leftpad")
     tn.require(not append_kv or tn.given(used_k) & (tn.given(rotated_q) == tn.given(q)), "give used_k and rotated_q")
     tn.require(not split or tn.given(parts) & tn.given(part_lse), "split needs parts and part_lse")
+    arguments.check_mask(mask, left, right, chunk)
+    arguments.check_cap(softcap, cap)
+    lengths = {"used_q": used_q, "used_k": used_k, "cache_rows": cache_rows, "leftpad": leftpad}
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    arguments.refuse_unless(varlen, "it needs varlen=True", cu_q=cu_q, cu_k=cu_k, **lengths)
+    arguments.refuse_unless(bool(paged_kv), "it needs paged_kv", pages=pages)
+    arguments.refuse_unless(append_kv, "it needs append_kv=True", new_k=new_k, new_v=new_v, cos=cos, sin=sin)
+    arguments.refuse_unless(append_kv, "it needs append_kv=True", cu_new=cu_new, rotary_at=rotary_at)
+    arguments.refuse_unless(fp8, "it is for FP8, so multiply a 16-bit tensor by it yourself", **descales)
 
     queries = Sequences(rows, seq_q, *[cu_q, used_q] * varlen)
     keys = Sequences(k_rows, seq_k * pages.shape[1] if paged_kv else seq_k, *[cu_k, used_k] * varlen)
     fresh = Sequences(new_k.shape[0], new_k.shape[1], cu_new) if append_kv else None
     cache = Cache(keys, fresh, cache_rows, leftpad, pages, paged_kv)
+    arguments.check_entries(queries.number, **lengths, **descales, rotary_at=rotary_at)
+    arguments.check_starts(queries.number, cu_q=queries, cu_k=keys)
+    arguments.check_cache(cache, queries.number)
     if fresh:
+        arguments.check_starts(queries.number, cu_new=fresh)
+        tn.require(~tn.given(new_k) | (fresh.number == queries.number), "q and new_k must agree in batch")
         rotary = Rotary(cos, sin, rotary_at, interleaved, mask == "causal" or (left >= 0) | (right >= 0) | (chunk > 0))
         append(fresh, cache, queries, rotary, head_dim, q=(q, rotated_q), k=(new_k, k), v=(new_v, v))
 
@@ -81,7 +96,13 @@ def attention(
             exact_rate, coarse_rate, coarse_from, lowest = host_rates or _rates(unit, fp8)
             start, stop, clear_from, clear_to = seen.blocks(bm, bn, part, splits, plan.skips_empty)
 
-            peak, mass, acc = map(tn.var, (tn.full((bm, 1), lowest), tn.zeros((bm, 1)), tn.zeros((bm, head_dim))))
+            # What the host cannot check is checked here. A peak that starts as NaN stays so, and spoils its row.
+            is_right = cache.holds(b) & cache.has_pages(k_span, *seen.reach(bm, start * bn, stop * bn), seq_k)
+            is_right = is_right & follows_its_tile(span, seen, bm, bn)
+            if fp8:  # A row's maximum is taken before the scaling, and a negative unit would make it the minimum.
+                is_right = is_right & (unit >= 0) & (unit < F32_MAX / 2)
+            peak = tn.var(tn.full((bm, 1), tn.where(is_right, lowest, nan)))
+            mass, acc = tn.var(tn.zeros((bm, 1))), tn.var(tn.zeros((bm, head_dim)))
             with tn.when(not plan.skips_empty or start < stop):
                 query = tn.load(q_span.tile(rotated_q if append_kv else q, *mine, head_dim), name="q")
                 for j in tn.loop(start, tn.maximum(stop, start + 1), reverse=True):
@@ -98,9 +119,9 @@ def attention(
                             new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
                         mass *= (decay := tn.exp2((peak - new_peak) * exact_rate))
                         peak.set(new_peak)
-                    with tn.stage("weights"):  # FP8's are 256 times as large, to use its range.
+                    with tn.stage("weights"):
                         rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
-                        p = tn.exp2(s * rate - (new_peak * rate - 8 if fp8 else new_peak * rate))
+                        p = tn.exp2(s * rate - _offset(new_peak, rate, fp8))
                         mass += p.partial_sum(axis=1)
                     with tn.stage("narrow"):
                         weights = p.to(v.dtype)
@@ -109,14 +130,40 @@ def attention(
                     with tn.stage("output"):
                         acc += weights @ tn.load(cache.block(v, k_span, kv_head, j, bn, head_dim))
 
-            total, target, target_levels = mass.total(), *((parts[part], part_lse[part]) if split else (out, levels))
-            level = peak * (1 if score else cap if softcap else unit) + (tn.log(total) - (log(256) if fp8 else 0))
-            level = level if split else tn.where(total > 0, level, -inf)  # A part's NaN must reach the merge.
+            target, target_levels = (parts[part], part_lse[part]) if split else (out, levels)
+            total = tn.where(peak == peak, mass.total(), nan)  # A NaN counts even if no block was walked.
+            level, divisor = _finished(peak, total, 1.0 if score else cap if softcap else unit, v.dtype)
             tn.store(q_span.tile(target_levels, *mine), level[:, 0])
-            norm = tn.where(total > 0, (v_unit if fp8 else 1) / total, 0.0)
+            norm = tn.where(total == 0, 0.0, (v_unit if fp8 else 1) / divisor)
             tn.store(q_span.tile(target, *mine, head_dim), (acc * norm).to(target.dtype))
     if split:
         combine(queries, parts, part_lse, out, levels)
+    if varlen:  # Decoding with only the cache's lengths covers every row, and is spared this launch.
+        has_tables = tn.given(cu_q) | tn.given(used_q) | tn.given(cu_k) | tn.given(cu_new)
+        results = [(queries, out), (queries, levels)]
+        fill_gaps(results, also_check=[keys, fresh] if fresh else [keys], is_needed=has_tables)
+
+
+def _offset(peak: Any, rate: Any, fp8: bool) -> Any:
+    """What is taken from a scaled score to give its weight's power of two. FP8's are 256 times as large, for range."""
+    return peak * rate - 8 if fp8 else peak * rate
+
+
+def _finished(peak: Any, total: Any, unit: Any, dtype: Any) -> tuple[Any, Any]:
+    """A row's log-sum-exp, and the divisor of its output, from its greatest score and the sum of its weights.
+
+    The peak's own weight is not quite 1: its offset was rounded, and it was rounded again to `dtype` for the product.
+    With both errors taken out, a row that one key rules gives exactly that key's scaled score, and its value. The
+    backward pass subtracts these from its own, where for large scores a last bit is a large error.
+    """
+    fp8 = dtype is tn.e4m3
+    exact_rate, coarse_rate, coarse_from, _ = _rates(unit, fp8)  # Keeping the host's would lengthen the main loop.
+    rate = tn.where(abs(peak) < coarse_from, exact_rate, coarse_rate)
+    offset, top_score = _offset(peak, rate, fp8), peak * unit
+    own_power = peak * rate - offset
+    own_weight = tn.exp2(own_power)
+    level = tn.where(total == 0, -inf, top_score + (tn.log2(total) - own_power) * log(2))
+    return level, total + (own_weight.to(dtype) - own_weight)
 
 
 def _rates(unit: Any, fp8: bool) -> tuple[tn.Tile, ...]:

@@ -3,20 +3,25 @@
 A block holds a tile of keys and walks the queries, with the scores transposed so that they are already left operands.
 It sums dk and dv in registers, and adds each step's part of dq to memory: five products in all. A deterministic pass
 sums dq in registers too, in a walk over the keys that takes two more.
+
+Each loop is compiled twice: a quick copy, and a careful one for the blocks at a mask's edge. A head with large scores
+takes the careful copy throughout, since it also rounds each score as the forward pass did.
 """
 
 from math import e, inf, log2
 from typing import Annotated, Any
 
 import turnout as tn
+from turnout.kernels import attention_arguments as arguments
 from turnout.kernels import attention_axes as axes
 from turnout.kernels.attention import Each, Starts
-from turnout.kernels.attention_backward_masks import Seers, hider
+from turnout.kernels.attention_backward_masks import Seers
 from turnout.kernels.attention_backward_schedules import Plan, schedule
-from turnout.kernels.attention_combine import ANY
+from turnout.kernels.attention_combine import ANY, F32_MAX
 from turnout.kernels.attention_masks import Mask
 from turnout.kernels.attention_sequences import Sequences, Span
 from turnout.kernels.check_inputs import for_attention_backward
+from turnout.kernels.sequence_gaps import fill_gaps
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 VARLEN = tn.Flag(
@@ -29,6 +34,7 @@ _GENERAL = {"head_dim": (128, 256), "mask": "local", "varlen": True, "softcap": 
 DEFAULT_VARIANTS: list[Any] = [{"mask": axes.MASK.values}, {"varlen": True, "mask": ("none", "causal")}]
 DEFAULT_VARIANTS += [_GENERAL | {"deterministic": (False, True)}]
 PAD = 128  # In `sums`, each sequence starts at a multiple of this, so that its tiles are aligned and whole.
+LARGE_LSE = 1024.0  # Below this, the last bit of a log-sum-exp is worth less than that of a weight in f16.
 Q, K = ("rows", "seq_q", "heads", "d"), ("k_rows", "seq_k", "kv_heads", "d")
 Queries = Annotated[tn.In, DTYPE, *Q]
 Keys = Annotated[tn.In, DTYPE, *K]
@@ -48,12 +54,14 @@ def attention_backward(
     scale: tn.f32, left: tn.i32 = -1, right: tn.i32 = -1, chunk: tn.i32 = 0, cap: tn.f32 = 0.0,
     cu_q: Starts = tn.absent, cu_k: Starts = tn.absent, used_q: Each = tn.absent, used_k: Each = tn.absent,
     dlse: Levels = tn.absent, dq_sum: Annotated[tn.InOut, tn.f32, *Q] = tn.absent,
+    is_large: Annotated[tn.InOut, tn.i32, "batch", "heads", ANY] = tn.absent,
     *, head_dim: Annotated[int, axes.HEAD_DIM], mask: Annotated[str, axes.MASK], softcap: Annotated[bool, axes.SOFTCAP],
     varlen: Annotated[bool, VARLEN], deterministic: Annotated[bool, DETERMINISTIC],
 ) -> None:  # fmt: skip
-    """The gradients of `attention`, whose arguments these are. Unused tokens get none.
+    """The gradients of `attention`, whose arguments these are. Those of a token in no sequence are zero.
 
-    `sums` and `dq_sum` are working memory. Without `dq_sum` the pass is deterministic, and slower.
+    `sums`, `dq_sum` and `is_large` are working memory. Without `dq_sum` the pass is deterministic, and slower.
+    Without `is_large`, which marks each sequence's heads that have large scores, all take the careful loop.
     """
     (rows, seq_q, heads, d), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
     tn.require(d <= head_dim, f"the head size must be at most head_dim, {head_dim}")
@@ -64,17 +72,32 @@ def attention_backward(
     room = room_for_sums(seq_q, cu_q.shape[0])
     tn.require(sums.shape[3] >= room, f"sums needs seq_q rounded up to {PAD}, and {PAD} for each packed sequence")
     queries, keys = Sequences(rows, seq_q, *[cu_q, used_q] * varlen), Sequences(k_rows, seq_k, *[cu_k, used_k] * varlen)
-    group, rate, inward = heads // kv_heads, (cap if softcap else scale) * log2(e), scale / cap if softcap else None
+    tn.require(abs(scale) < F32_MAX / 2, "scale must be finite")
+    arguments.check_mask(mask, left, right, chunk)
+    arguments.check_cap(softcap, cap)
+    arguments.refuse_unless(varlen, "it needs varlen=True", cu_q=cu_q, cu_k=cu_k, used_q=used_q, used_k=used_k)
+    arguments.check_entries(queries.number, used_q=used_q, used_k=used_k, is_large=is_large)
+    arguments.check_starts(queries.number, cu_q=queries, cu_k=keys)
+    tn.require(queries.number == keys.number, "q and k must have as many sequences as each other")
+    group, worth, inward = heads // kv_heads, cap if softcap else scale, scale / cap if softcap else None
+    rate = worth * log2(e)
 
     def per_query(b: tn.Index, span: Span, i: tn.Index, h: tn.Index, size: int) -> list[tn.View]:
         """A tile's log-sum-exps in base 2, and its sums of out * dout, each as a row."""
         first = tn.maximum(span.first // PAD + b - span.row, 0) * (PAD // size) if varlen else 0
         return [sums[n, span.row].tiled(1, size)[h, first + i] for n in range(2)]
 
-    def gradient(s: tn.Tile, dp: tn.Tile, level: tn.Tile, delta: tn.Tile, hide: Any) -> tuple[tn.Tile, tn.Tile]:
-        """The weights, and the gradient of the scaled scores. `hide` sets the powers of unseen pairs to -inf."""
+    def gradient(
+        s: tn.Tile, dp: tn.Tile, level: tn.Tile, delta: tn.Tile, seen: Mask, first: tn.Index, needs_care: Any
+    ) -> tuple[tn.Tile, tn.Tile]:
+        """The weights, and the gradient of the scaled scores, for the block whose columns start at `first`."""
         s = tn.tanh(s * inward) if softcap else s
-        hide(power := tn.var(s * rate - level))
+        power = tn.var(s * rate - level)
+        with tn.when(needs_care, split=True):
+            # A row's top score went through these two roundings on its way into `level`, so they cancel exactly.
+            # The product has a name, since one without is fused into the subtraction and never rounded.
+            in_base_2 = s * worth * log2(e)
+            power.set(seen.applied(in_base_2 - level, first))
         p = tn.exp2(power)
         ds = p * (dp - delta)
         return p.to(q.dtype), (ds * (1 - s * s) if softcap else ds).to(q.dtype)
@@ -89,6 +112,8 @@ def attention_backward(
             levels, deltas = per_query(b, span, i, h, 32)
             tn.store(levels, tn.where(level == -inf, inf, level * log2(e)))  # A row with no keys has no weight.
             tn.store(deltas, tn.where(level == -inf, 0.0, delta))
+            with tn.when(i == 0):
+                tn.store(is_large[b, h], _has_a_large_entry(span.of(lse.permute(0, 2, 1))[:, h]))
         if not deterministic:
             tn.store(dq_sum[row, :, h].tiled(32, head_dim)[slot * (PAD // 32) + part, 0], 0.0)
 
@@ -103,13 +128,14 @@ def attention_backward(
             clear_from = tn.where(j * bn + bn > k_span.length, stop, clear_from)
             key, value = (tn.load(k_span.tile(x, j, kv_head, 1, bn, head_dim)) for x in (k, v))
             for h in tn.loop(kv_head * group, kv_head * group + group):
+                quick_from = tn.where(tn.load(is_large[b, h], fill=1) == 0, clear_from, stop)
                 for i in tn.loop(start, stop):
                     query = tn.load(q_span.tile(q, i, h, 1, bm, head_dim))
                     level, delta = map(tn.load, per_query(b, q_span, i, h, bm))
                     s = key @ query.T
                     pulled = tn.load(q_span.tile(dout, i, h, 1, bm, head_dim))
-                    hide = hider(seers, i, bm, (i < clear_from) | (mask == "local" and i >= clear_to))
-                    p, ds = gradient(s, value @ pulled.T, level, delta, hide)
+                    needs_care = (i < quick_from) | (mask == "local" and i >= clear_to)
+                    p, ds = gradient(s, value @ pulled.T, level, delta, seers, i * bm, needs_care)
                     apart = plan.warps[1] > 1  # Warps that stand side by side hold parts of each row.
                     shared = tn.shared(ds, "ds") if apart or not deterministic else ds
                     v_acc += (tn.shared(p, "p") if apart else p) @ pulled
@@ -127,19 +153,34 @@ def attention_backward(
         for i, h, row in tn.tiles(tn.cdiv(seq_q, 32), heads, rows, schedule=tn.Schedule()):
             summed, result = (x[row, :, h].tiled(32, head_dim)[i, 0] for x in (dq_sum, dq))
             tn.store(result, (tn.load(summed) * scale).to(dq.dtype))
-        return
+    else:
+        bm, bn = plan.for_dq.tile
+        for slot, h, row in tn.tiles(queries.slots(bm), heads, rows, schedule=plan.for_dq):
+            b, i, q_span, exists = queries.locate(row, slot, bm)
+            with tn.when(exists):
+                k_span, acc = keys.span(b), tn.var(tn.zeros((bm, head_dim)))
+                seen = Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, 1)
+                start, stop, clear_from, clear_to = seen.blocks(bm, bn, 0, 1, may_be_empty=True)
+                quick_to = tn.where(tn.load(is_large[b, h], fill=1) == 0, clear_to, start)
+                query, pulled = (tn.load(q_span.tile(x, i, h, 1, bm, head_dim)) for x in (q, dout))
+                level, delta = (tn.load(x).T for x in per_query(b, q_span, i, h, bm))
+                for j in tn.loop(start, stop):
+                    key, value = (tn.load(k_span.tile(x, j, h // group, 1, bn, head_dim)) for x in (k, v))
+                    needs_care = (j >= quick_to) | (mask == "local" and j < clear_from)
+                    _, ds = gradient(query @ key.T, pulled @ value.T, level, delta, seen, j * bn, needs_care)
+                    acc += ds @ key
+                tn.store(q_span.tile(dq, i, h, 1, bm, head_dim), (acc * scale).to(dq.dtype))
 
-    bm, bn = plan.for_dq.tile
-    for slot, h, row in tn.tiles(queries.slots(bm), heads, rows, schedule=plan.for_dq):
-        b, i, q_span, exists = queries.locate(row, slot, bm)
-        with tn.when(exists):
-            k_span, acc = keys.span(b), tn.var(tn.zeros((bm, head_dim)))
-            seen = Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, 1)
-            start, stop, clear_from, clear_to = seen.blocks(bm, bn, 0, 1, may_be_empty=True)
-            query, pulled = (tn.load(q_span.tile(x, i, h, 1, bm, head_dim)) for x in (q, dout))
-            level, delta = (tn.load(x).T for x in per_query(b, q_span, i, h, bm))
-            for j in tn.loop(start, stop):
-                key, value = (tn.load(k_span.tile(x, j, h // group, 1, bn, head_dim)) for x in (k, v))
-                hide = hider(seen, j, bn, (j >= clear_to) | (mask == "local" and j < clear_from))
-                acc += gradient(query @ key.T, pulled @ value.T, level, delta, hide)[1] @ key
-            tn.store(q_span.tile(dq, i, h, 1, bm, head_dim), (acc * scale).to(dq.dtype))
+    if varlen:
+        has_tables = tn.given(cu_q) | tn.given(cu_k) | tn.given(used_q) | tn.given(used_k)
+        fill_gaps([(queries, dq), (keys, dk), (keys, dv)], is_needed=has_tables)
+
+
+def _has_a_large_entry(levels: tn.View) -> Any:
+    """1 or 0, for the log-sum-exps of one sequence and head. A row with no key has -inf, which does not count."""
+    pieces = levels.tiled(1024)
+    found = tn.var(tn.zeros(1024, tn.i32))
+    for n in tn.loop(pieces.shape[0]):
+        size = abs(tn.load(pieces[n]))
+        found.set(tn.where((size >= LARGE_LSE) & (size < inf), 1, found))
+    return found.max(axis=0)[0]

@@ -1,6 +1,5 @@
 """Which queries see a tile of keys."""
 
-from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -29,11 +28,3 @@ class Seers(Mask):
         low, high = (edge - first_key for edge in self.visible(row))
         low = tn.where(self.first + row < self.keys, low, scores.shape[1])
         return tn.where((column >= low) & (self.kind != "local" or column < high), scores, -inf)
-
-
-def hider(seen: Mask, block: tn.Index, size: int, at_an_edge: Any) -> Callable[[Any], None]:
-    def hide(power: Any) -> None:
-        with tn.when(at_an_edge, split=True):
-            power.set(seen.applied(power, block * size))
-
-    return hide

@@ -1,5 +1,6 @@
 """Attention with a tensor added to its scores, through the score hook."""
 
+from math import nan
 from typing import Annotated
 
 import turnout as tn
@@ -12,8 +13,8 @@ def biased(
     score: tn.Tile, batch: tn.Index, head: tn.Tile, query: tn.Tile, key: tn.Tile,
     *, bias: Annotated[tn.In, BIAS, "rows", "heads", "seq_q", "seq_k", tn.Strides(unit=None)], first_query: tn.i32,
 ) -> tn.Tile:  # fmt: skip
-    """`first_query` is the position of the bias's first row: seq_k - seq_q."""
-    return score + tn.load(bias[batch, head, query - first_query, key])
+    """`first_query` is the position of the bias's first row: seq_k - seq_q. A score that the bias lacks is NaN."""
+    return score + tn.load(bias[batch, head, query - first_query, key], fill=nan)
 
 
 attention_biased = attention.bind(score=biased)

@@ -25,9 +25,9 @@ def combine(queries: Sequences, parts: tn.View, levels: tn.View, out: tn.View, l
                 acc.set(acc * decay + tn.where(level[:, None] == -inf, 0.0, part * weight[:, None]).sum(axis=0))
                 mass.set(mass * decay + weight.sum(axis=0))
                 peak.set(top)
-            tn.store(out[at].tiled(COLUMNS)[c], (acc * tn.where(mass > 0, 1 / mass, 0.0)).to(out.dtype)[0])
+            tn.store(out[at].tiled(COLUMNS)[c], (acc * tn.where(mass == 0, 0.0, 1 / mass)).to(out.dtype)[0])
             with tn.when(c == 0):
-                tn.store(lse[at], tn.where(mass > 0, peak + tn.log(mass), -inf)[0])
+                tn.store(lse[at], tn.where(mass == 0, -inf, peak + tn.log(mass))[0])
 
 
 @tn.kernel

@@ -28,3 +28,17 @@ def narrowed(span: tn.Hook, mask: Mask, batch: tn.Index) -> Mask:
             return tn.clamp(first, low, mask.keys), tn.clamp(end, 0, high)
 
     return Narrowed("local", *mask[1:]) if span else mask
+
+
+def follows_its_tile(span: tn.Hook, mask: Mask, rows: int, size: int) -> Any:
+    """For each of a tile's rows, whether the blocks of keys that the tile walks and masks are right for it.
+
+    The first and the last row choose those blocks, which suits the rows between only if their spans never fall.
+    """
+    if span is None:
+        return True
+    low, high = mask.visible(tn.indices((rows, 1))[0])
+    start, stop, clear_from, clear_to = mask.blocks(rows, size, 0, 1, may_be_empty=True)
+    is_walked = (low >= high) | ((low >= start * size) & (high <= stop * size))
+    is_masked = (clear_from >= clear_to) | ((low <= clear_from * size) & (high >= clear_to * size))
+    return is_walked & is_masked

@@ -34,6 +34,10 @@ class Mask(NamedTuple):
         low, high = (edge - first_key for edge in self.visible(row))
         return tn.where((column < high) & (self.kind != "local" or column >= low), scores, -inf)
 
+    def reach(self, rows: int, start: tn.Index, stop: tn.Index) -> tuple[Any, Any]:
+        """Of the keys from `start` up to `stop`, the first that the tile sees, and the one after the last."""
+        return tn.maximum(self.visible(0)[0], start), tn.minimum(self.visible(rows - 1)[1], stop)
+
     def blocks(self, rows: int, size: int, part: tn.Index, parts: tn.Index, may_be_empty: bool) -> tuple[Any, ...]:
         """One part's share of the blocks of keys that the tile sees, then the range of those that need no mask."""
         (top_low, top_high), (bottom_low, bottom_high) = self.visible(0), self.visible(rows - 1)

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+import turnout as tn
+
 Random = np.random.Generator
 Inputs = dict[str, Any]
 
@@ -29,7 +31,7 @@ def _lengths(random: Random, varlen: bool, packs: bool, rows: int, seq_q: int, s
 
 
 def for_attention(
-    random: Random, rows: int, seq_q: int, seq_k: int, kv_heads: int, d: int,
+    random: Random, rows: int, seq_q: int, seq_k: int, kv_heads: int, d: int, dtype: Any,
     head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any, append_kv: bool, pack_gqa: bool, split: bool,
 ) -> Inputs:  # fmt: skip
     rows, kv_heads = min(rows, 2), min(kv_heads, 2)
@@ -48,7 +50,7 @@ def for_attention(
     inputs |= {
         f"{name}_descale": None if random.random() < 0.5 else random.uniform(0.5, 1, (rows, kv_heads)) for name in "qkv"
     }
-    if inputs["cu_q"] is not None:
+    if inputs["cu_q"] is not None or dtype is not tn.e4m3:
         inputs |= dict.fromkeys(("q_descale", "k_descale", "v_descale"))
     if paged_kv:
         size = 128 if paged_kv == "boxes" else 24
@@ -60,6 +62,7 @@ def for_attention(
         }
     if append_kv:
         inputs |= {"new_rows": rows, "seq_new": 3, "positions": seq_k + 8, "half": 4}
+        inputs["used_k"] = np.maximum(inputs["used_k"] - 3, 0)  # Tokens that do not fit would make every result NaN.
     return inputs
 
 
@@ -70,6 +73,7 @@ def for_attention_backward(
     inputs = _mask(random, mask, softcap) | _lengths(random, varlen, True, rows, seq_q, seq_k)
     heads = kv_heads * int(random.integers(1, 3))
     lse = random.uniform(4, 6, (inputs["rows"], heads, seq_q))
+    inputs["batch"] = inputs["rows"] if inputs["cu_q"] is None else len(inputs["cu_q"]) - 1
     return inputs | {"d": min(d, head_dim), "lse": lse, "room": (seq_q // 128 + 4) * 128}
 
 

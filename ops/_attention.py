@@ -174,7 +174,7 @@ def flash_attn_qkvpacked_func(
     name = "flash_attn_qkvpacked_func"
     check_tensor(name, "qkv", qkv, DTYPES)
     heads = None if num_heads_q is None else whole_number(name, "num_heads_q", num_heads_q)
-    if qkv.dim() == 5 and qkv.shape[2] == 3:
+    if qkv.dim() == 5 and qkv.shape[2] == 3 and heads in (None, qkv.shape[3]):
         q, k, v = qkv.unbind(2)
     elif qkv.dim() == 4 and heads is not None and heads < qkv.shape[2] and (qkv.shape[2] - heads) % 2 == 0:
         q, (k, v) = qkv[:, :, :heads], qkv[:, :, heads:].chunk(2, dim=2)

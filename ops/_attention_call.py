@@ -90,8 +90,9 @@ def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) 
     q = readable(t.q if scale >= 0 else _negated(t.q))  # The kernel takes each row's maximum before it scales.
     (out, lse), (*rows, _, _, width) = results_for(q), q.shape
     parts: list[Tensor] = []
-    if not (t.batch and t.room and t.k.numel() and (q.numel() or t.new_k is not None)):
-        out.zero_(), lse.fill_(-math.inf)
+    appends = t.new_k is not None and t.new_k.numel()
+    if not (t.batch and t.room and t.k.numel() and (q.numel() or appends)):
+        _fill_with_no_keys(t, out, lse)
     else:
         if q.numel() and (splits := options.splits or choose_splits(t, options)) > 1:
             parts = [lse.new_empty((splits, *lse.shape, width)), lse.new_empty((splits, *lse.shape))]
@@ -102,6 +103,19 @@ def _attend(t: Tensors, options: Options, interleaved: bool, shows_parts: bool) 
         else:
             _launch(t, options, q[None], out[None], lse[None], abs(scale), interleaved, [x[:, None] for x in parts])
     return cropped(out, d), lse, parts
+
+
+def _fill_with_no_keys(t: Tensors, out: Tensor, lse: Tensor) -> None:
+    """The results when there is nothing to launch. A table that counts keys where there are none makes them NaN."""
+    out.zero_()
+    if not t.batch:  # No sequence covers any row.
+        lse.zero_()
+        return
+    lse.fill_(-math.inf)
+    counts = [table for table in (t.cu_seqlens_k, t.seqused_k) if isinstance(table, Tensor)]
+    is_wrong = torch.cat(counts).any() if counts else lse.new_full((), t.room > 0, dtype=torch.bool)
+    out.masked_fill_(is_wrong, math.nan)
+    lse.masked_fill_(is_wrong, math.nan)
 
 
 def _launch(

@@ -19,16 +19,17 @@ def _run(
     d, lengths = q.shape[-1], (cu_q, cu_k, used_q, used_k)
     inputs = [readable(x) for x in (q, k, v)]
     is_empty = not (q.numel() and k.numel()) or any(x is not None and len(x) < 2 for x in (cu_q, cu_k))
-    has_gaps = is_empty or any(x is not None for x in lengths)  # A token that is in no sequence has no gradient.
-    results = [x.new_zeros(x.shape) if has_gaps else x.new_empty(x.shape) for x in inputs]
+    results = [x.new_zeros(x.shape) if is_empty else x.new_empty(x.shape) for x in inputs]
     if not is_empty:
         tensors = [in_rows(x) for x in (*inputs, readable(out), readable(dout), *results)]
         lse, dlse = in_rows(lse, 3), in_rows(dlse, 3)
         sums = lse.new_empty((2, *lse.shape[:2], room_for_sums(lse.shape[2], 0 if cu_q is None else len(cu_q))))
         in_order = deterministic or torch.are_deterministic_algorithms_enabled()
         dq_sum = None if in_order else lse.new_empty(tensors[0].shape)
+        batch = len(q) if cu_q is None else len(cu_q) - 1
+        is_large = lse.new_empty((batch, lse.shape[1]), dtype=torch.int32)
         scalars = d**-0.5 if scale is None else scale, left, right, chunk, cap
-        attention_backward(*tensors[:4], lse, *tensors[4:], sums, *scalars, *lengths, dlse, dq_sum)
+        attention_backward(*tensors[:4], lse, *tensors[4:], sums, *scalars, *lengths, dlse, dq_sum, is_large)
     dq, dk, dv = (cropped(x, d) for x in results)
     return dq, dk, dv
 

@@ -51,7 +51,7 @@ class Tensors(NamedTuple):
 
 
 def checked(function: str, t: Tensors) -> Tensors:
-    """The tensors, with one length for all spelled out, and without the descales that 16 bits ignore."""
+    """The tensors, with one length for all spelled out."""
     _check_heads(function, t)
     if t.cu_seqlens_q is not None:
         _check(function, t, "cu_seqlens_q", torch.int32, ("batch + 1", None))
@@ -68,11 +68,13 @@ def checked(function: str, t: Tensors) -> Tensors:
         )
     _check(function, t, "seqused_q", torch.int32, ("batch", batch))
     _check(function, t, "seqused_k", torch.int32, ("batch", batch))
-    if t.q.dtype is FP8:
-        for field in _DESCALES:
-            _check(function, t, field, torch.float32, ("batch", batch), ("kv_heads", t.k.shape[-2]))
-    elif not (t.q_descale is t.k_descale is t.v_descale is None):
-        return t._replace(q_descale=None, k_descale=None, v_descale=None)
+    for field in _DESCALES:
+        if t.q.dtype is not FP8 and getattr(t, field) is not None:
+            raise ArgumentError(
+                f"{function}: {field} is for float8_e4m3fn, and q is {t.q.dtype}; pass None, and if it is not 1, "
+                "multiply the tensor by it yourself"
+            )
+        _check(function, t, field, torch.float32, ("batch", batch), ("kv_heads", t.k.shape[-2]))
     return t
 
 
@@ -95,6 +97,8 @@ def _checked_cache(function: str, t: Tensors) -> Tensors:
     if isinstance(t.seqused_k, int):
         _check_room(function, t, t.seqused_k)
         return t._replace(seqused_k=torch.full((t.batch,), t.seqused_k, dtype=torch.int32, device=t.q.device))
+    if t.new_k is not None and t.new_k.numel() and not (t.room and t.k.numel()):
+        raise ArgumentError(f"{function}: the cache has no room for k, as k_cache or page_table is empty")
     return t._replace(seqused_k=t.seqused_k.expand(t.batch)) if t.seqused_k is not None and not t.seqused_k.dim() else t
 
 
@@ -149,6 +153,7 @@ def _check_new(function: str, t: Tensors) -> None:
         ("rotary_cos", "rotary_sin"),
         ("rotary_sin", "rotary_cos"),
         ("rotary_cos", "new_k"),
+        ("rotary_seqlens", "rotary_cos"),
     )
     for field, other in needs:
         if getattr(t, field) is not None and getattr(t, other) is None:

@@ -70,7 +70,9 @@ class Problem:
     def run(self):
         """Each sequence's output and log-sum-exp. With nothing listening, a call like earlier ones is a warm one."""
         choice = self.choice
-        options = self.mask | dict(zip(("q_descale", "k_descale", "v_descale"), self.descales))
+        options = dict(self.mask)
+        if self.dtype is FP8:
+            options |= zip(("q_descale", "k_descale", "v_descale"), self.descales)
         options |= {"softcap": self.softcap, "pack_gqa": choice["pack_gqa"]}
         options["num_splits"] = self.random.choice([2, 3, 19]) if choice["split"] else 1
         run = self.cached if self.page or choice["append_kv"] else self.packed if choice["varlen"] else self.dense

@@ -51,7 +51,7 @@ def test_only_a_pass_that_need_not_be_deterministic_adds_atomically(reference, m
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: asked == "of torch")
     *inputs, pull = randn(*[(1, 8, 1, 16)] * 4, dtype=torch.float16)
     gradients(lambda *x: ops.flash_attn_func(*x, deterministic=asked == "by the argument"), inputs, [pull])
-    assert (calls[0][-1] is not None) == (asked == "no")
+    assert (calls[0][-2] is not None) == (asked == "no")
 
 
 def test_scores_far_below_zero_beside_a_ragged_last_tile_of_keys(reference):
