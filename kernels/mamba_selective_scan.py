@@ -44,7 +44,7 @@ def selective_scan(
     final: Annotated[tn.Out, tn.f32, "batch", "channels", "n", ANY] = tn.absent,
     softplus: tn.boolean = False,
 ) -> None:
-    """docs/mamba.md describes the arguments. B and C may be padded with zeros past the last step."""
+    """docs/mamba.md describes the arguments. B and C may be padded with finite numbers past the last step."""
     (rows, size), (batch, channels, time), n = plan.tile, u.shape, A.shape[1]
     tn.require(n <= MAX_STATES, f"the state size must be at most {MAX_STATES}")
     for mixer in (B, C):

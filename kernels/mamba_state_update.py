@@ -1,6 +1,7 @@
 """One step of Mamba's recurrence, for decoding. It reads and writes each state once."""
 
-from typing import Annotated
+from math import nan
+from typing import Annotated, Any
 
 import turnout as tn
 from turnout.kernels.mamba_steps import ANY, BIAS, DTYPES, SKIP, gate, step_length, strides_axis
@@ -12,6 +13,7 @@ DEFAULT_VARIANTS = [
     | dict.fromkeys(("state_dtype", "skip_dtype", "bias_dtype"), (dtype, tn.f32))
     for dtype in DTYPES
 ]
+OTHERS = 128  # how many of the batch's slots are compared with at a time
 Channels = Annotated[tn.In, DTYPE, "batch", "heads", "p", ANY]
 Mixer = Annotated[tn.In, MIXER, "batch", "groups", "n", ANY]
 
@@ -44,14 +46,26 @@ def selective_state_update(
 
     for i, h, b in tn.tiles(tn.cdiv(channels, rows), heads, batch):
         slot = tn.load(slots[b], fill=b)
-        own = state[slot, h].tiled(*plan.tile)[i, 0]
-        before = tn.load(own)
+        before = tn.load(state[slot, h].tiled(*plan.tile)[i, 0])
         signal, delta, skip, offset = (tn.load(view.tiled(rows)[i]) for view in (x[b, h], dt[b, h], D[h], dt_bias[h]))
         writes, reads = (tn.load(mixer[b, h // (heads // groups)].tiled(state_dim)[0]) for mixer in (B, C))
         step = step_length(delta, offset, softplus)
         decay = tn.exp(step[:, None] * tn.load(A[h].tiled(*plan.tile)[i, 0]))
         after = before * decay + (step * signal)[:, None] * writes
-        tn.store(own, after.to(state.dtype))
+        is_wrong = (slot >= state.shape[0]) | _is_repeated(slots, slot)
+        tn.store(state[tn.where(is_wrong, -1, slot), h].tiled(*plan.tile)[i, 0], after.to(state.dtype))
         y = tn.var((after * reads).sum(axis=1)[:, 0] + signal.to(tn.f32) * skip)
         gate(y, z[b, h].tiled(rows)[i])
-        tn.store(out[b, h].tiled(rows)[i], tn.where((slot >= 0) & (slot < state.shape[0]), y, 0.0).to(out.dtype))
+        y.set(tn.where(is_wrong, nan, y))
+        tn.store(out[b, h].tiled(rows)[i], tn.where(slot < 0, 0.0, y).to(out.dtype))  # A negative slot marks padding.
+
+
+def _is_repeated(slots: tn.View, slot: tn.Tile) -> Any:
+    """Whether several items of the batch name this slot. Their updates would overwrite each other."""
+    uses = tn.var(0)
+    with tn.when(tn.given(slots)):
+        pieces, matches = slots.tiled(OTHERS), tn.var(tn.zeros(OTHERS, tn.i32))
+        for n in tn.loop(pieces.shape[0]):
+            matches += (tn.load(pieces[n], fill=-1) == slot).to(tn.i32)
+        uses.set(matches.sum(axis=0)[0])
+    return uses > 1

@@ -143,7 +143,17 @@ def _indices(function: str, beside: Tensor, **tensors: Tensor | None) -> dict[st
     for name, tensor in given.items():
         check_tensor(function, name, tensor, (torch.int32, torch.int64))
     check_devices(function, x=beside, **given)
-    return {name: tensor.int() for name, tensor in given.items()}
+    return {name: _narrowed(tensor, is_labels=name == "seq_idx") for name, tensor in given.items()}
+
+
+def _narrowed(indices: Tensor, is_labels: bool) -> Tensor:
+    """As int32, with the same meaning. A plain conversion would wrap, and turn 2^32 into a valid 0."""
+    if indices.dtype is torch.int32:
+        return indices
+    if is_labels and indices.dim() == 2:  # All that counts is where they change, from a 0 before each row.
+        before = torch.nn.functional.pad(indices, (1, 0))[:, :-1]
+        return (indices != before).cumsum(1, dtype=torch.int32)
+    return indices.clamp(-1, torch.iinfo(torch.int32).max).int()
 
 
 def _sizes(function: str, tensors: Mapping[str, Tensor], shapes: Mapping[str, str]) -> dict[str, int]:

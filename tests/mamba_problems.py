@@ -31,23 +31,26 @@ def exact_chunk_scan(
     (batch, time, heads, p), n = x.shape, B.shape[3]
     step = steps_of(dt, dt_bias, dt_softplus).clamp(*dt_limit)
     B, C = (mixer.double().repeat_interleave(heads // mixer.shape[2], 2) for mixer in (B, C))
-    edges = [] if cu_seqlens is None else cu_seqlens.tolist()
+    zeros = x.new_zeros((batch, heads, p, n), dtype=torch.float64)
+    state = final = zeros if initial_states is None else initial_states[:batch].double()
     own = initial_states is not None and len(initial_states) != batch
-    state = x.new_zeros((batch, heads, p, n), dtype=torch.float64)
-    state = state if initial_states is None else initial_states[:batch].double()
     labels = x.new_zeros((batch, time)) if seq_idx is None else seq_idx
     same = labels == torch.nn.functional.pad(labels, (1, 0))[:, :-1]
-    y, ends = x.double().clone(), []
-    for t in range(time + 1):
-        while len(ends) + 1 < len(edges) and edges[len(ends) + 1] == t:
-            ends.append(state[0])
-            state = initial_states[len(ends), None].double() if own and len(ends) + 1 < len(edges) else state
-        if t < time:
-            state = state if own and t in edges[:-1] else state * same[:, t, None, None, None]
+    y, covered, ends = torch.zeros_like(x, dtype=torch.float64), x.new_zeros(time, dtype=torch.bool), []
+    for number, (first, end) in enumerate(itertools.pairwise([0, time] if cu_seqlens is None else cu_seqlens.tolist())):
+        is_given = own or (cu_seqlens is not None and number == 0)
+        if own:
+            state = initial_states[number, None].double()
+        elif number and (seq_idx is None or first == time or not same[0, first]):
+            state = zeros
+        for t in range(first, end):
+            state = state if is_given and t == first else torch.where(same[:, t, None, None, None], state, 0)
             gain = (step[:, t, :, None] * x[:, t])[..., None] * B[:, t, :, None]
-            state = state * (step[:, t] * A).exp()[..., None, None] + gain
-            y[:, t] = (state * C[:, t, :, None]).sum(-1)
-    return finished(y, x, D if D is None or D.dim() == 2 else D[:, None], z), state, ends and torch.stack(ends)
+            state = final = state * (step[:, t] * A).exp()[..., None, None] + gain
+            y[:, t], covered[t] = (state * C[:, t, :, None]).sum(-1), True
+        ends.append(state[0])
+    out = torch.where(covered[:, None, None], finished(y, x, D if D is None or D.dim() == 2 else D[:, None], z), 0)
+    return out, final, torch.stack(ends) if ends else zeros[:0]
 
 
 def exact_selective_scan(u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False):

@@ -59,15 +59,13 @@ def test_seq_idx_resets_the_state_and_the_initial_one_reaches_only_sequence_0(ba
     )
 
 
-@pytest.mark.parametrize("edges", [[0, 9, 9, 40, 75, 90], [0, 0, 20, 60], [0, 90, 90], [0]], ids=str)
-def test_cu_seqlens_only_selects_states_wherever_the_labels_change(backend, edges):
+@pytest.mark.parametrize("edges", [[0, 9, 9, 40, 75, 90], [0, 0, 20, 60], [0, 90, 90], [7, 40, 81], [0]], ids=str)
+def test_cu_seqlens_separates_sequences_unless_seq_idx_says_where(backend, edges):
+    """Either way, a token outside its sequences gives zero."""
     inputs = make.chunk_scan(1, 90, 1, 64, 1, 128) | {"initial_states": torch.randn(1, 1, 64, 128)}
     for labels in ({}, {"seq_idx": make.packed([40, 20, 30])["seq_idx"]}):
-        if len(edges) > 1:
-            check_chunk_scan(inputs | labels | {"cu_seqlens": torch.tensor(edges)})
-        else:
-            got = ops.mamba_chunk_scan_combined(**inputs, **labels, chunk_size=64, cu_seqlens=torch.tensor(edges))
-            assert torch.equal(got, ops.mamba_chunk_scan_combined(**inputs, **labels, chunk_size=64))
+        out, *_ = check_chunk_scan(inputs | labels | {"cu_seqlens": torch.tensor(edges)})
+        assert not out[:, : edges[0]].any() and not out[:, edges[-1] :].any()
 
 
 def test_offsets_past_32_bits(backend):
