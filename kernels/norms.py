@@ -38,6 +38,20 @@ class Rows:
         values = tn.load(self.of(self.x, j)).to(tn.f32)
         return values if self.residual is None else values + tn.load(self.of(self.residual, j))
 
+    def apart(self, j: tn.Index, centre: tn.Tile) -> Any:
+        """A piece less a number for each row, with zeros past the rows' end."""
+        is_inside = tn.indices(self.tile)[1] < self.x.shape[1] - j * self.tile[1]
+        return tn.where(is_inside, self.read(j) - centre, 0.0)
+
+    def rough_mean(self) -> Any:
+        """The first piece's mean: so near the row's that sums about it lose little to cancellation.
+
+        It is taken about the first element, so that for a row of equal values it is exactly that value.
+        """
+        firsts = [tensor.tiled(self.tile[0], 1)[self.i, 0] for tensor in (self.x, self.residual) if tensor is not None]
+        first: Any = sum(tn.load(view).to(tn.f32) for view in firsts)
+        return first + self.apart(0, first).sum(axis=1) / tn.minimum(self.x.shape[1], self.tile[1])
+
     def along(self, vector: tn.View, j: tn.Index, fill: float) -> tn.Tile:
         return tn.load(vector.tiled(self.tile[1])[j], fill=fill)
 
@@ -45,6 +59,14 @@ class Rows:
         tn.store(self.of(out, j), result.to(out.dtype))
         if self.residual is not None:
             tn.store(self.of(summed, j), values.to(summed.dtype))
+
+
+def check_residual(residual_dtype: Any, *tensors: tn.View) -> None:
+    """The variant with no residual neither reads nor writes the tensors that go with one."""
+    for tensor in tensors if residual_dtype == "none" else ():
+        tn.require(
+            ~tn.given(tensor), 'residual_dtype="none" would ignore the residual and its sum: leave that axis out'
+        )
 
 
 @tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS)
@@ -63,6 +85,7 @@ def rms_norm(
 ) -> None:
     """out = s / sqrt(mean(s * s) + eps) * weight, where s = x + residual. With a residual, `summed` can take s."""
     tn.require(x.shape[1] <= width, f"a row must have at most width={width} elements")
+    check_residual(residual_dtype, residual, summed)
     for (i,) in tn.tiles(tn.cdiv(x.shape[0], plan.tile[0])):
         rows = Rows(plan, width, i, x, None if residual_dtype == "none" else residual)
         squares = tn.var(tn.zeros((plan.tile[0], 1)))
@@ -90,22 +113,19 @@ def layer_norm(
     residual_dtype: Annotated[Any, RESIDUAL_DTYPE],
 ) -> None:
     """out = (s - mean(s)) / sqrt(var(s) + eps) * weight + bias, where s = x + residual."""
-    (count, piece), n = plan.tile, x.shape[1]
+    count, n = plan.tile[0], x.shape[1]
     tn.require(n <= width, f"a row must have at most width={width} elements")
+    check_residual(residual_dtype, residual, summed)
     for (i,) in tn.tiles(tn.cdiv(x.shape[0], count)):
         rows = Rows(plan, width, i, x, None if residual_dtype == "none" else residual)
-        # The first piece's mean is so near the row's that the squares about it lose little to cancellation.
-        mean = rows.read(0).sum(axis=1) / tn.minimum(n, piece)
+        rough = rows.rough_mean()
         drift, squares = tn.var(tn.zeros((count, 1))), tn.var(tn.zeros((count, 1)))
         for j in rows.pieces():
-            apart = tn.where(tn.indices(plan.tile)[1] < n - j * piece, rows.read(j) - mean, 0.0)
+            apart = rows.apart(j, rough)
             drift += apart.partial_sum(axis=1)
             squares += (apart * apart).partial_sum(axis=1)
-        variance = squares.total() / n
-        if piece < width:
-            shift = drift.total() / n
-            mean, variance = mean + shift, variance - shift * shift
-        scale = tn.rsqrt(variance + eps)
+        shift = drift.total() / n
+        mean, scale = rough + shift, tn.rsqrt(tn.maximum(squares.total() / n - shift * shift, 0.0) + eps)
         for j in rows.pieces(reverse=True):
             values = rows.read(j)
             result = (values - mean) * scale * rows.along(weight, j, 1.0) + rows.along(bias, j, 0.0)

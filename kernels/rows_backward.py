@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import turnout as tn
-from turnout.kernels.norms import RESIDUAL, RESIDUAL_DTYPE, WEIGHT, Rows, Weights
+from turnout.kernels.norms import RESIDUAL, RESIDUAL_DTYPE, WEIGHT, Rows, Weights, check_residual
 from turnout.kernels.rows import ALIGN, DTYPE, DTYPES, SHAPES
 
 PIECE, STRIP = 8192, (32, 256)
@@ -62,17 +62,21 @@ def norm_backward(
 
     `dvectors` takes the weight's and the bias's, summed over the rows in a fixed order.
     """
-    (count, piece), (m, n), added = plan.tile, x.shape, None if residual_dtype == "none" else residual
+    count, (m, n), added = plan.tile[0], x.shape, None if residual_dtype == "none" else residual
     tn.require(n <= width, f"a row must have at most width={width} elements")
     tn.require(tn.given(parts) == tn.given(dvectors), "dvectors and parts go together")
+    check_residual(residual_dtype, residual, dsummed, dresidual)
     for (i,) in tn.tiles(tn.cdiv(m, count)):
         rows, pulls = Rows(plan, width, i, x, added), Rows(plan, width, i, dout, None)
-        total, squares, pull, along = (tn.var(tn.zeros((count, 1))) for _ in range(4))
-        for j in rows.pieces() if centred else ():
-            total += rows.read(j).partial_sum(axis=1)
-        mean = total.total() / n if centred else tn.zeros((count, 1))
+        drift, squares, pull, along = (tn.var(tn.zeros((count, 1))) for _ in range(4))
+        mean = tn.zeros((count, 1))
+        if centred:
+            rough = rows.rough_mean()
+            for j in rows.pieces():
+                drift += rows.apart(j, rough).partial_sum(axis=1)
+            mean = rough + drift.total() / n
         for j in rows.pieces():
-            apart = tn.where(tn.indices(plan.tile)[1] < n - j * piece, rows.read(j) - mean, 0.0)
+            apart = rows.apart(j, mean)
             weighted = pulls.read(j) * rows.along(weight, j, 1.0)
             squares += (apart * apart).partial_sum(axis=1)
             along += (weighted * apart).partial_sum(axis=1)
