@@ -16,14 +16,15 @@ from turnout.ops._transformers import NAME, USE_EAGER
 from turnout.ops._transformers_calls import current_call
 from turnout.ops._transformers_documents import KEYWORD, Documents, find_starts, is_capturing, real_tokens, refuse_if
 from turnout.ops._transformers_keywords import check_keywords
-from turnout.ops._transformers_models import is_eager_only
+from turnout.ops._transformers_models import eager_keywords, is_eager_only
+from turnout.ops._transformers_runs import spans_of
 from turnout.ops._transformers_spans import (
+    Options,
     Results,
     in_passes,
     over_spans,
     passes_of,
     reading_of,
-    spans_of,
     trains,
     under_a_bias,
 )
@@ -37,44 +38,35 @@ def attend(
     A mask says all that a query sees, as in eager attention. With none, `is_causal` and `sliding_window` do.
     """
     check_keywords(module, given)
-    if given.get("deterministic") and trains(query, key, value):
-        _check_determinism()
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     _check_tensors(q, k, v)
-    options = read_options(NAME, given.get("scaling"), False, None, None, 0, given.get("softcap"), 1, None, 0)
-    scale, cap = options.scale, options.cap
-    causal, window, bias = _is_causal(module, given), given.get("sliding_window"), given.get("position_bias")
+    read = read_options(NAME, given.get("scaling"), False, None, None, 0, given.get("softcap"), 1, None, 0)
+    options = Options(read.scale, read.cap, bool(given.get("deterministic")))
+    causal, bias = _is_causal(module, given), given.get("position_bias")
+    window = _window(module, given, causal, k.shape[1])
     mask = None if attention_mask is None else _fitted("attention_mask", attention_mask, q, k)
     bias = None if bias is None else _fitted("position_bias", bias, q, k)
     documents = _documents_of(given, q, k, mask, causal)
 
-    window = window if window and window < k.shape[1] else None
     if mask is None and (window is not None or (causal and bias is not None)):
         mask = _band(q, k, causal, window)
     if documents is not None and (mask is not None or bias is not None):
         mask = _kept_apart(mask, documents.same_document(k.shape[1]).to(q.device))
 
     if bias is not None:
-        out, lse = under_a_bias(q, k, v, mask, bias, scale, cap)
+        out, lse = under_a_bias(q, k, v, mask, bias, options)
     elif mask is not None:
-        out, lse = _under_a_mask(q, k, v, mask, scale, cap)
+        out, lse = _under_a_mask(q, k, v, mask, options)
     elif documents is not None:
-        out, lse = _within_documents(q, k, v, documents, causal, scale, cap)
+        out, lse = _within_documents(q, k, v, documents, causal, options)
     else:
-        out, lse = flash_attn_func(q, k, v, scale, causal, softcap=cap, num_splits=0, return_attn_probs=True)
+        out, lse = flash_attn_func(q, k, v, causal=causal, num_splits=0, return_attn_probs=True, **options._asdict())
 
-    for name in ("s_aux", "sinks"):
-        if given.get(name) is not None:
-            out, lse = _with_sinks(out, lse, name, given[name])
-    return out, None
-
-
-def _check_determinism() -> None:
-    if not torch.are_deterministic_algorithms_enabled():
-        raise UnsupportedError(
-            f"{NAME}: the model asks for a deterministic backward pass; "
-            "call torch.use_deterministic_algorithms(True), which gives one"
-        )
+    is_additive = bias is not None or (mask is not None and mask.is_floating_point())
+    if is_additive and q.shape[1] > 1 and k.shape[1] > 0:
+        out = _with_blind_queries(out, lse, v)
+    name = "sinks" if given.get("s_aux") is None else "s_aux"  # Models call them by either.
+    return out if given.get(name) is None else _with_sinks(out, lse, name, given[name]), None
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -95,6 +87,17 @@ def _is_causal(module: torch.nn.Module, given: dict[str, Any]) -> bool:
         return False
     stated = given.get("is_causal")
     return bool(getattr(module, "is_causal", True) if stated is None else stated)
+
+
+def _window(module: torch.nn.Module, given: dict[str, Any], causal: bool, keys: int) -> int | None:
+    """The sliding window of attention with no mask, if it cuts any key."""
+    window = given.get("sliding_window")
+    if not window or window >= keys:
+        return None
+    read_by_eager = eager_keywords(type(module))
+    if not causal and read_by_eager is not None and "sliding_window" not in read_by_eager:
+        return None  # A block of queries, such as DiffusionGemma's, sees all of a cache that was cut to the window.
+    return int(window)
 
 
 def _fitted(name: str, term: Any, q: Tensor, k: Tensor) -> Tensor:
@@ -145,7 +148,7 @@ def _documents_in_keywords(
     real = None if mask is None or mask.shape[2:] != (queries, queries) else real_tokens(mask).expand(batch, queries)
     if keys != queries and mask is not None:
         stated = stated | {"position_ids": None}  # Which of these tokens are padding is not known.
-    starts = find_starts(stated, batch, queries, real)
+    starts = find_starts(stated, batch, queries, real, keys - queries)
     if starts is None:
         return None
     if keys != queries:
@@ -176,36 +179,44 @@ def _kept_apart(mask: Tensor | None, same_document: Tensor) -> Tensor:
     return mask & same_document if mask.dtype is torch.bool else torch.where(same_document, mask, -torch.inf)
 
 
-def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None, cap: float) -> Results:
+def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Results:
     """Reading a mask waits for the card. That is worth it if the layers share the reading, or to train."""
     sizes = q.shape[0], q.shape[1], k.shape[1]
     reading = reading_of(mask)
     can_have_spans = mask.shape[1] == 1 and q.numel() > 0 and k.numel() > 0 and not trains(mask)
     if can_have_spans and (reading is not None or trains(q, k, v)) and not is_capturing(mask):
         if torch.compiler.is_compiling():  # The compiler merges the layers' readings of one mask.
-            return over_spans(q, k, v, spans_of(mask, *sizes).cpu(), mask, scale, cap)  # type: ignore[no-any-return]
+            return over_spans(q, k, v, spans_of(mask, *sizes).cpu(), mask, *options)  # type: ignore[no-any-return]
         known = {} if reading is None else reading.passes
         if sizes not in known:
             known[sizes] = passes_of(spans_of(mask, *sizes), k)
         if passes := known[sizes]:
-            return in_passes(q, k, v, passes, scale, cap)
-    return under_a_bias(q, k, v, mask, None, scale, cap)
+            return in_passes(q, k, v, passes, options)
+    return under_a_bias(q, k, v, mask, None, options)
 
 
-def _within_documents(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents, causal: bool, scale: float | None, cap: float
-) -> Results:
+def _within_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents, causal: bool, options: Options) -> Results:
     """Plain attention within each document, with no mask in memory."""
     if torch.compiler.is_compiling():
-        return over_spans(q, k, v, documents.spans(causal).cpu(), None, scale, cap)  # type: ignore[no-any-return]
+        return over_spans(q, k, v, documents.spans(causal).cpu(), None, *options)  # type: ignore[no-any-return]
     if (causal, k.device) not in documents.passes:
         documents.passes[causal, k.device] = passes_of(documents.spans(causal), k)
     passes = documents.passes[causal, k.device]
     assert passes is not None, "documents share no key, so they take one pass"
-    return in_passes(q, k, v, passes, scale, cap)
+    return in_passes(q, k, v, passes, options)
 
 
-def _with_sinks(out: Tensor, lse: Tensor, name: str, sinks: Tensor) -> Results:
+def _with_blind_queries(out: Tensor, lse: Tensor, v: Tensor) -> Tensor:
+    """Gives a query that sees no key, as padding on the left does, the mean of the values, as eager attention does.
+
+    The result means nothing, but a model with a recurrence or a pooling carries it on to real tokens. A single query
+    is spared this second reading of the cache: it is a new token, and sees itself.
+    """
+    mean = v.mean(1, keepdim=True).repeat_interleave(out.shape[2] // v.shape[2], dim=2)
+    return torch.where(lse.isneginf().transpose(1, 2)[..., None], mean, out)
+
+
+def _with_sinks(out: Tensor, lse: Tensor, name: str, sinks: Tensor) -> Tensor:
     """A sink is one more score, with no value. There is one for each head, or one for each head and query."""
     if sinks.shape == lse.shape[1:2]:
         sinks = sinks[:, None]
@@ -216,4 +227,4 @@ def _with_sinks(out: Tensor, lse: Tensor, name: str, sinks: Tensor) -> Results:
             f"{NAME}: {name} has shape {tuple(sinks.shape)}, but must be (heads,) or (batch, heads, queries, 1)"
         )
     share = torch.sigmoid(lse - sinks).transpose(1, 2)[..., None]
-    return (out * share).to(out.dtype), torch.logaddexp(lse, sinks.float())
+    return (out * share).to(out.dtype)

@@ -7,7 +7,8 @@ other keywords on the way. Only the call itself shows them all.
 
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,32 +26,38 @@ from turnout.ops._transformers_documents import (
     real_tokens,
     refuse_if,
 )
-from turnout.ops._transformers_keywords import refuse_attention_weights
 from turnout.ops._transformers_spans import reading_of
 
 CACHE_KEYWORDS = ("past_key_values", "cache")
 
 
-class Call:
+class Call(NamedTuple):
     """A call of a model that has not returned yet."""
 
-    def __init__(self, model: Any, documents: Documents | None, passes_keywords: bool) -> None:
-        self.can_go_without_a_mask = models.can_go_without_a_mask(type(model))
-        self.documents = documents
-        self.passes_keywords = passes_keywords  # so that the documents reach attention even with no mask
+    model: Any
+    documents: Documents | None
+    passes_keywords: bool  # so that the documents reach attention even with no mask
+    wants_weights: bool  # by `output_attentions`
+
+
+class _Innermost:
+    def __init__(self) -> None:
+        self.call: Call | None = None
 
 
 class _ThisThread(threading.local):
+    """It holds a plain object, because `torch.compile` loses a write to a thread's own attribute at a graph break."""
+
     def __init__(self) -> None:
-        self.call: Call | None = None  # the innermost
+        self.innermost = _Innermost()
 
 
 _this_thread = _ThisThread()
 
 
 def current_call() -> Call | None:
-    """None if a model's `forward` or a layer was called directly, as gradient checkpointing does to recompute."""
-    return _this_thread.call
+    """None if a layer was called by itself, as gradient checkpointing does to recompute."""
+    return _this_thread.innermost.call
 
 
 @functools.cache
@@ -62,20 +69,49 @@ def watch_models() -> None:
     def choose_attention(model: Any, requested_attention: str | None, *args: Any, **keywords: Any) -> Any:
         if requested_attention == IMPLEMENTATION:
             models.keep_own_attention_classes(type(model))
+            for module in model.modules():
+                if isinstance(module, PreTrainedModel):
+                    _watch_forward(module.__class__)
         return choose(model, requested_attention, *args, **keywords)
 
+    def call(model: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not _is_unwatched(model):
+            return super(PreTrainedModel, model).__call__(*args, **keywords)
+        return _watched(super(PreTrainedModel, model).__call__, model, args, keywords)
+
     PreTrainedModel.get_correct_attn_implementation = choose_attention
-    PreTrainedModel.__call__ = _call
+    PreTrainedModel.__call__ = call
 
 
-def _call(model: Any, /, *args: Any, **keywords: Any) -> Any:
-    """`PreTrainedModel.__call__`."""
-    if model.config._attn_implementation != IMPLEMENTATION:
-        return super(PreTrainedModel, model).__call__(*args, **keywords)
+@functools.cache
+def _watch_forward(kind: Any) -> None:
+    """Wraps a class's `forward` too, since wrappers such as PEFT's call that directly.
+
+    It cannot replace `__call__`, which alone sees a model whose implementation was written into its config.
+    """
+    forward = kind.forward
+
+    @functools.wraps(forward)
+    def watched_forward(model: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not _is_unwatched(model):
+            return forward(model, *args, **keywords)
+        return _watched(functools.partial(forward, model), model, args, keywords)
+
+    kind.forward = watched_forward
+
+
+def _is_unwatched(model: Any) -> bool:
+    """Whether the model's attention is ours, and this call of it is not being watched already."""
+    if getattr(model.config, "_attn_implementation", None) != IMPLEMENTATION:
+        return False
+    call = current_call()
+    return call is None or call.model is not model
+
+
+def _watched(run: Callable[..., Any], model: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Calls `run`, the model or its `forward`, with the documents that these arguments pack made known."""
     parameters = models.parameters_of(type(model))
     given = dict(zip(parameters, args)) | keywords
-    if given.get("output_attentions") and models.uses_the_interface(type(model)):
-        refuse_attention_weights()
     outer = current_call()
     documents = _documents_of(model, given, outer)
     _check_cache_is_not_packed(given)
@@ -89,11 +125,11 @@ def _call(model: Any, /, *args: Any, **keywords: Any) -> Any:
         keywords[KEYWORD] = documents
         if documents is not None and (torch.compiler.is_compiling() or getattr(model, "gradient_checkpointing", False)):
             documents.are_kept_apart = True  # A compiled layer cannot report it from inside a checkpoint.
-    _this_thread.call = Call(model, documents, passes_keywords)
+    _this_thread.innermost.call = Call(model, documents, passes_keywords, bool(given.get("output_attentions")))
     try:
-        result = super(PreTrainedModel, model).__call__(*args, **keywords)
+        result = run(*args, **keywords)
     finally:
-        _this_thread.call = outer
+        _this_thread.innermost.call = outer
     if documents is not None:
         _finish_packed_call(model, documents, result)
     return result
@@ -142,7 +178,8 @@ def _stated_starts(given: dict[str, Any], batch: int, tokens: int) -> Tensor | N
     """Where documents start, by this call's own arguments."""
     if tokens < 2:
         return None
-    mask, real = given.get("attention_mask"), None
+    mask: Any = given.get("attention_mask")
+    real = None
     if isinstance(mask, dict):  # One for each type of layer, as `generate` makes them for a static cache.
         mask = next((each for each in mask.values() if isinstance(each, Tensor) and each.dim() == 4), None)
     if isinstance(mask, Tensor) and mask.dim() == 2:
@@ -153,7 +190,9 @@ def _stated_starts(given: dict[str, Any], batch: int, tokens: int) -> Tensor | N
     elif mask is not None:
         # The caller's own mask says what each query sees. Beside it, positions also repeat for a tree of drafts.
         given = given | {"position_ids": None}
-    return find_starts(given, batch, tokens, real)
+    cache = _cache_in(given)
+    cached = 0 if cache is None or given.get("cu_seq_lens_k") is None else cache.get_seq_length()
+    return find_starts(given, batch, tokens, real, cached)
 
 
 def _refuse_packing(model: Any, starts: Tensor, reason: str) -> None:

@@ -1,7 +1,7 @@
 """Finds the documents that are packed into the rows of a batch, in each of the ways that a caller can state them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -57,22 +57,24 @@ def can_read(tensor: Tensor) -> bool:
 def refuse_if(fault: Tensor, message: str, kind: type[Exception] = ArgumentError) -> None:
     """Raises if any of `fault` is true. In a graph the check is one of torch's assertions, which needs no wait."""
     if not can_read(fault):
-        torch._assert_async(~fault.any(), message)
+        torch._assert_async(~fault.any(), message.replace('"', "'"))  # Inductor pastes it into C++ unescaped.
     elif fault.any():
         raise kind(message)
 
 
-def find_starts(stated: Mapping[str, Any], batch: int, tokens: int, real: Tensor | None) -> Tensor | None:
+def find_starts(
+    stated: Mapping[str, Any], batch: int, tokens: int, real: Tensor | None, cached: int | Tensor
+) -> Tensor | None:
     """(batch, tokens): true at the first token of each document but a row's first. None if no row is packed.
 
     `stated` has the arguments of a model or of its attention function, by name. Where several of them state the
-    packing, a document starts wherever any one says so. `real` is false at padding, which starts no document. Where
-    values cannot be read, the result may be all false.
+    packing, a document starts wherever any one says so. `real` is false at padding, which starts no document.
+    `cached` is how many keys a row has before these tokens. Where values cannot be read, the result may be all false.
     """
     if tokens < 2 or not batch:
         return None
     found = [
-        _from_offsets(stated.get("cu_seq_lens_q"), stated.get("cu_seq_lens_k"), batch, tokens),
+        _from_offsets(stated.get("cu_seq_lens_q"), stated.get("cu_seq_lens_k"), batch, tokens, cached),
         _from_numbers("seq_idx", stated.get("seq_idx"), batch, tokens, real),
         _from_positions(stated.get("position_ids"), batch, tokens, real),
     ]
@@ -85,7 +87,7 @@ def find_starts(stated: Mapping[str, Any], batch: int, tokens: int, real: Tensor
     return None if starts is None or (can_read(starts) and not starts.any()) else starts
 
 
-def holds_numbers(mask: Any) -> bool:
+def holds_numbers(mask: Any) -> TypeGuard[Tensor]:
     """Whether this `attention_mask` has the rank and dtype to number documents, as in 1, 1, 2, 2, 2, 0."""
     return isinstance(mask, Tensor) and mask.dim() == 2 and mask.dtype is not torch.bool
 
@@ -96,7 +98,19 @@ def real_tokens(mask: Tensor) -> Tensor:
     return own if own.dtype is torch.bool else own > torch.finfo(own.dtype).min
 
 
-def _from_offsets(of_queries: Tensor | None, of_keys: Tensor | None, batch: int, tokens: int) -> Tensor | None:
+def _is_by_token(values: Tensor, batch: int, tokens: int) -> bool:
+    """Whether it has a value for each token, in every row or in one that serves them all.
+
+    The sizes are compared one by one: `torch.compile` finds no dynamic shape `in` a tuple of shapes.
+    """
+    if values.dim() not in (1, 2) or values.shape[-1] != tokens:
+        return False
+    return values.dim() == 1 or values.shape[0] == 1 or values.shape[0] == batch
+
+
+def _from_offsets(
+    of_queries: Tensor | None, of_keys: Tensor | None, batch: int, tokens: int, cached: int | Tensor
+) -> Tensor | None:
     """From `cu_seq_lens_q` and `cu_seq_lens_k`, which count through the rows of the batch laid end to end."""
     if of_queries is None and of_keys is None:
         return None
@@ -111,19 +125,19 @@ def _from_offsets(of_queries: Tensor | None, of_keys: Tensor | None, batch: int,
         f"{NAME}: cu_seq_lens_q must rise from 0 through the rows of the batch laid end to end, padding included, "
         "with an entry at the start of each row and none past the last token",
     )
-    starts = functional.pad(marks[:, 1:], (1, 0))
     refuse_if(
-        starts.any() & (of_queries != of_keys).any(),
-        f"{NAME}: packed documents need a cu_seq_lens_k that equals cu_seq_lens_q; give each document a row of its own",
+        (of_keys != offsets) & (of_keys != offsets + offsets // tokens * cached),
+        f"{NAME}: a document's keys are its own tokens, and those in its row of the cache; "
+        "give a cu_seq_lens_k that equals cu_seq_lens_q",
     )
-    return starts
+    return functional.pad(marks[:, 1:], (1, 0))
 
 
 def _from_numbers(name: str, numbers: Tensor | None, batch: int, tokens: int, real: Tensor | None) -> Tensor | None:
     """From a number for each token, which changes with the document."""
     if numbers is None:
         return None
-    if numbers.shape not in ((batch, tokens), (1, tokens)):
+    if not _is_by_token(numbers, batch, tokens):
         if name == "attention_mask":  # It covers other tokens than these, in a way that the model knows.
             return None
         raise ArgumentError(f"{NAME}: {name} has shape {tuple(numbers.shape)}, but must be ({batch}, {tokens})")
@@ -139,11 +153,11 @@ def _from_numbers(name: str, numbers: Tensor | None, batch: int, tokens: int, re
 
 def _from_positions(positions: Any, batch: int, tokens: int, real: Tensor | None) -> Tensor | None:
     """From `position_ids` that fall, or that repeat the row's least, as they do after a document of one token."""
-    if not isinstance(positions, Tensor) or positions.shape[-1:] != (tokens,):
+    if not isinstance(positions, Tensor):
         return None
     has_axes = positions.dim() == 3  # One plane for each axis of multimodal rotary embedding.
     positions = positions.amax(0) if has_axes else positions
-    if positions.shape not in ((batch, tokens), (1, tokens), (tokens,)):
+    if not _is_by_token(positions, batch, tokens):
         return None
     positions = _without_padding(positions.expand(batch, tokens), real)
     starts = positions[:, 1:] == positions.amin(1, keepdim=True)

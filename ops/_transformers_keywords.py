@@ -1,12 +1,13 @@
 """Accounts for every keyword that a model passes to the attention function."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from turnout.dsl.errors import UnsupportedError
 from turnout.ops._transformers import NAME, USE_EAGER
+from turnout.ops._transformers_calls import current_call
 from turnout.ops._transformers_documents import KEYWORD
 from turnout.ops._transformers_models import eager_keywords
 
@@ -32,30 +33,24 @@ def check_keywords(layer: torch.nn.Module, given: Mapping[str, Any]) -> None:
 
     One that is in none of the lists above is passed over only if the model's own eager attention does not read it.
     """
+    call = current_call()
+    if given.get("output_attentions") or (call is not None and call.wants_weights):
+        raise UnsupportedError(
+            f"{NAME} never holds the attention weights, so output_attentions=True cannot return them; {USE_EAGER}"
+        )
+    if given.get("dropout") and getattr(layer, "training", True):  # Some models leave the mode for attention to read.
+        raise UnsupportedError(
+            f"{NAME} has no dropout, and the model asks for {given['dropout']}; set its attention dropout to 0, "
+            "or call model.eval()"
+        )
     read_by_eager = eager_keywords(type(layer))
     for name, value in given.items():
-        if value is None or name in HONOURED or name in UNRELATED:
+        if value is None or name in HONOURED or name in UNRELATED or name in ("output_attentions", "dropout"):
             continue
-        if name == "dropout":
-            if value and getattr(layer, "training", True):  # Some models leave it to attention to look at the mode.
-                raise UnsupportedError(
-                    f"{NAME} has no dropout, and the model asks for {value}; set its attention dropout to 0, "
-                    "or call model.eval()"
-                )
-        elif name == "output_attentions":
-            if value:
-                refuse_attention_weights()
-        elif name in UNSUPPORTED:
+        if name in UNSUPPORTED:
             raise UnsupportedError(f"{NAME} does not support {name}, {UNSUPPORTED[name]}; {USE_EAGER}")
-        elif read_by_eager is None or name in read_by_eager:
+        if read_by_eager is None or name in read_by_eager:
             raise UnsupportedError(
                 f"{NAME} does not know the keyword {name}, which {type(layer).__name__} passes to attention; "
                 f"{USE_EAGER}"
             )
-
-
-def refuse_attention_weights() -> NoReturn:
-    """For `output_attentions=True`, which would otherwise return no weights."""
-    raise UnsupportedError(
-        f"{NAME} never holds the attention weights, so output_attentions=True cannot return them; {USE_EAGER}"
-    )

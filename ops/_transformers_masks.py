@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 from turnout.ops._transformers_calls import current_call
 from turnout.ops._transformers_documents import Documents, can_read
+from turnout.ops._transformers_models import can_go_without_a_mask
 from turnout.ops._transformers_spans import mark_as_ours
 
 
@@ -20,7 +21,9 @@ def make_mask(q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: int =
     call = current_call()
     documents = None if call is None else call.documents
     sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
-    may_skip = call is not None and call.can_go_without_a_mask and (documents is None or call.passes_keywords)
+    may_skip = call is not None and can_go_without_a_mask(type(call.model))
+    if call is not None and documents is not None and not call.passes_keywords:
+        may_skip = False  # Only a mask can take the documents to the layers.
     if may_skip and _is_plain(**sizes, **given):
         return None
     if documents is not None and (documents.starts.shape != (given["batch_size"], q_length) or kv_length < q_length):

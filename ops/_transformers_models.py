@@ -20,7 +20,7 @@ ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 # Modules that carry values along the sequence, and take no mask.
 MIXERS = (torch.nn.Conv1d, torch.nn.RNNBase)
 # Model types that mix tokens in a way that neither their layer types nor their modules show.
-OTHER_MIXING: dict[str, str] = {}
+OTHER_MIXING = {"mobilebert": "it embeds each token together with its neighbours"}
 
 
 def _constant(question: Callable[[type], Answer]) -> Callable[[type], Answer]:

@@ -66,6 +66,27 @@ class _Group:
         self.reach = max(self.reach, run.reach)
 
 
+def spans_of(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
+    """(batch, queries, 2): the first key that each query sees, and the one after its last.
+
+    `mask` broadcasts to (batch, 1, queries, keys). A query has -1 if its keys have gaps, or if the mask weights them.
+    """
+    mask = mask[:, 0].expand(-1, -1, keys)
+    seen = mask if mask.dtype is torch.bool else mask == 0
+    marks = seen.to(torch.uint8)
+    first, count = marks.argmax(2), seen.sum(2)
+    has_span = (count == 0) | (first + count == keys - marks.flip(2).argmax(2))
+    if mask.dtype is not torch.bool:
+        has_span = has_span & (seen | is_hidden(mask)).all(2)
+    spans = torch.stack([first, first + count], dim=2)
+    return torch.where(has_span[..., None], spans, -1).expand(batch, queries, 2)
+
+
+def is_hidden(mask: Tensor) -> Tensor:
+    """transformers hides a key by the least float, and not by -inf."""
+    return mask <= torch.finfo(mask.dtype).min
+
+
 def find_passes(spans: NDArray[np.int64], keys: int, device: torch.device) -> list[Pass] | None:
     """The passes for `spans`, of (batch, queries, 2). A query with an empty span is in none.
 

@@ -7,7 +7,7 @@ sees no key gets zeros and -inf.
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,21 @@ from turnout.dsl.errors import UnsupportedError
 from turnout.ops import _attention_gradients
 from turnout.ops._attention import flash_attn_varlen_func, flash_attn_with_kvcache
 from turnout.ops._attention_call import results_for
-from turnout.ops._library import differentiate
+from turnout.ops._library import Operator, differentiate
 from turnout.ops._sdpa import as_bias, biased
 from turnout.ops._tensors import readable
 from turnout.ops._transformers import NAME, USE_EAGER
-from turnout.ops._transformers_runs import Pass, find_passes
+from turnout.ops._transformers_runs import Pass, find_passes, is_hidden
 
 Results = tuple[Tensor, Tensor]
+
+
+class Options(NamedTuple):
+    """What attention takes besides its mask, under the names that `flash_attn_func` has for it."""
+
+    softmax_scale: float | None
+    softcap: float
+    deterministic: bool
 
 
 class Reading:
@@ -54,27 +62,6 @@ def trains(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
-def spans_of(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
-    """(batch, queries, 2): the first key that each query sees, and the one after its last.
-
-    `mask` broadcasts to (batch, 1, queries, keys). A query has -1 if its keys have gaps, or if the mask weights them.
-    """
-    mask = mask[:, 0].expand(-1, -1, keys)
-    seen = mask if mask.dtype is torch.bool else mask == 0
-    marks = seen.to(torch.uint8)
-    first, count = marks.argmax(2), seen.sum(2)
-    has_span = (count == 0) | (first + count == keys - marks.flip(2).argmax(2))
-    if mask.dtype is not torch.bool:
-        has_span = has_span & (seen | _is_hidden(mask)).all(2)
-    spans = torch.stack([first, first + count], dim=2)
-    return torch.where(has_span[..., None], spans, -1).expand(batch, queries, 2)
-
-
-def _is_hidden(mask: Tensor) -> Tensor:
-    """transformers hides a key by the least float, and not by -inf."""
-    return mask <= torch.finfo(mask.dtype).min
-
-
 def passes_of(spans: Tensor, k: Tensor) -> list[Pass] | None:
     """The passes for these spans over the keys `k`. This waits for the card, unless the spans are on the host."""
     return _passes_of_bytes(spans.cpu().numpy().tobytes(), tuple(spans.shape), k.shape[1], k.device)
@@ -88,38 +75,50 @@ def _passes_of_bytes(spans: bytes, shape: tuple[int, ...], keys: int, device: to
 
 
 def under_a_bias(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, scale: float | None, cap: float
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, options: Options
 ) -> Results:
     """Reads the mask and the bias an element at a time. There is no backward pass."""
+    terms = [_as_term(term, q.dtype) for term in (mask, bias) if term is not None]
+    total = sum(terms[1:], start=terms[0])
+    if trains(q, k, v, total):  # This operator's backward pass says what a user of transformers can do about it.
+        no_spans = torch.full((1, 1, 2), -1, device="cpu")
+        return over_spans(q, k, v, no_spans, total, *options)  # type: ignore[no-any-return]
+    return _with_added(q, k, v, total, options)
+
+
+def _as_term(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores, with -inf for a hidden key."""
+    return as_bias(mask, dtype) if mask.dtype is torch.bool else mask.masked_fill(is_hidden(mask), -math.inf)
+
+
+def _with_added(q: Tensor, k: Tensor, v: Tensor, term: Tensor, options: Options) -> Results:
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
-    if mask is not None and mask.dtype is not torch.bool:
-        mask = mask.masked_fill(_is_hidden(mask), -math.inf)
-    terms = [as_bias(term, q.dtype) for term in (mask, bias) if term is not None]
-    total = sum(terms[1:], start=terms[0]).expand(batch, heads, queries, keys)
-    return biased(q, k, v, total, scale, cap)  # type: ignore[no-any-return]
+    term = term.expand(batch, heads, queries, keys)
+    return biased(q, k, v, term, options.softmax_scale, options.softcap)  # type: ignore[no-any-return]
 
 
-def in_passes(q: Tensor, k: Tensor, v: Tensor, passes: list[Pass], scale: float | None, cap: float) -> Results:
+def in_passes(q: Tensor, k: Tensor, v: Tensor, passes: list[Pass], options: Options) -> Results:
     """Runs each pass, and takes each query's results from the one that covers it."""
     out = q.new_zeros(()).expand(q.shape)
     lse = q.new_full((), -math.inf, dtype=torch.float32).expand(q.shape[0], q.shape[2], q.shape[1])
     for each in passes:
-        part, part_lse = _one_pass(q, k, v, each, scale, cap)
+        part, part_lse = _one_pass(q, k, v, each, options)
         out = torch.where(each.covered[..., None, None], part, out)
         lse = torch.where(each.covered[:, None], part_lse, lse)
     return out.contiguous(), lse.contiguous()
 
 
-def _one_pass(q: Tensor, k: Tensor, v: Tensor, runs: Pass, scale: float | None, cap: float) -> Results:
-    options: dict[str, Any] = {"softmax_scale": scale, "softcap": cap}
-    options |= {"causal": runs.causal, "window_size": (runs.left, -1)}
+def _one_pass(q: Tensor, k: Tensor, v: Tensor, runs: Pass, options: Options) -> Results:
+    keywords: dict[str, Any] = {"softmax_scale": options.softmax_scale, "softcap": options.softcap}
+    keywords |= {"causal": runs.causal, "window_size": (runs.left, -1)}
     if runs.by_rows and not trains(q, k, v) and q.shape[-1] % 8 == 0:  # The cache is read where it lies.
         first = runs.cu_k[:-1] % k.shape[1]
-        options |= {"cache_leftpad": first, "cache_seqlens": first + runs.used_k, "return_softmax_lse": True}
-        out, lse, *_ = flash_attn_with_kvcache(q, readable(k), readable(v), **options)
+        keywords |= {"cache_leftpad": first, "cache_seqlens": first + runs.used_k, "return_softmax_lse": True}
+        out, lse, *_ = flash_attn_with_kvcache(q, readable(k), readable(v), **keywords)
         return out, lse
-    options |= {"seqused_q": runs.used_q, "seqused_k": runs.used_k, "return_attn_probs": True}
-    out, lse = flash_attn_varlen_func(_flat(q), _flat(k), _flat(v), runs.cu_q, runs.cu_k, None, None, **options)
+    keywords |= {"seqused_q": runs.used_q, "seqused_k": runs.used_k}
+    keywords |= {"deterministic": options.deterministic, "return_attn_probs": True}
+    out, lse = flash_attn_varlen_func(_flat(q), _flat(k), _flat(v), runs.cu_q, runs.cu_k, None, None, **keywords)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
 
@@ -132,35 +131,35 @@ def _flat(x: Tensor) -> Tensor:
 # find them when the graph runs, from spans that are on the host. A CUDA graph must therefore leave them out.
 
 
-@torch.library.custom_op("turnout::attention_over_spans", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def over_spans(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, mask: Tensor | None, scale: float | None, cap: float
-) -> tuple[Tensor, Tensor]:
+def _run_over_spans(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, mask: Tensor | None,
+    scale: float | None, cap: float, deterministic: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`mask` is what the spans were read from. It serves as a bias if they give no passes."""
-    passes = passes_of(spans, k)
+    passes, options = passes_of(spans, k), Options(scale, cap, deterministic)
     if passes is None:
-        return under_a_bias(q, k, v, mask, None, scale, cap)
-    return in_passes(q, k, v, passes, scale, cap)
+        assert mask is not None, "documents share no key, so they take one pass"
+        return _with_added(q, k, v, _as_term(mask, q.dtype), options)
+    return in_passes(q, k, v, passes, options)
 
 
-@torch.library.custom_op("turnout::attention_over_spans_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _over_spans_backward(
+def _run_backward(
     dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
-    spans: Tensor, scale: float | None, cap: float,
+    spans: Tensor, scale: float | None, cap: float, deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The sum of each pass's gradients. A pass gives zeros for the tokens that it does not cover."""
     passes = passes_of(spans, k)
     if passes is None:
         raise UnsupportedError(
-            f"{NAME}: this attention_mask has no backward pass, since it has gaps or weights between the keys that a "
-            f"query sees; pad only at the ends of a row, or {USE_EAGER}"
+            f"{NAME} has no backward pass under a position bias, or a mask with weights, gaps or many overlapping "
+            f"blocks; pad only at the ends of a row, or {USE_EAGER}"
         )
     given = _flat(dout), dlse.transpose(0, 1).flatten(1)
     saved = _flat(q), _flat(k), _flat(v), _flat(out), lse.transpose(0, 1).flatten(1)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     for each in passes:
         lengths = each.cu_q, each.cu_k, each.used_q, each.used_k
-        right, chunk, deterministic = 0 if each.causal else -1, 0, False
+        right, chunk = 0 if each.causal else -1, 0
         options = scale, each.left, right, chunk, cap, deterministic
         parts = _attention_gradients.gradients((True,) * 3, given, *saved, *lengths, *options)
         for total, part in zip((dq, dk, dv), parts):
@@ -169,10 +168,15 @@ def _over_spans_backward(
 
 
 def _kept(inputs: Sequence[Any], output: Sequence[Tensor]) -> list[Any]:
-    q, k, v, spans, _mask, scale, cap = inputs
-    return [q, k, v, *output, spans, scale, cap]
+    q, k, v, spans, _mask, *options = inputs
+    return [q, k, v, *output, spans, *options]
 
 
-over_spans.register_fake(results_for)
-_over_spans_backward.register_fake(lambda dout, dlse, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-differentiate(over_spans, lambda needed, given, *kept: _over_spans_backward(*given, *kept), _kept)
+def _gradients_for(dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v))
+
+
+_READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+over_spans = Operator("attention_over_spans", _run_over_spans, results_for, tags=_READS_THE_HOST)
+_backward = Operator("attention_over_spans_backward", _run_backward, _gradients_for, tags=_READS_THE_HOST)
+differentiate(over_spans.op, lambda needed, given, *kept: _backward(*given, *kept), _kept)

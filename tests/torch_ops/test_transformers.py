@@ -35,6 +35,11 @@ def test_padded_batches_windows_chunks_caps_and_sinks(kind, padding):
     compare(kind, mask.bool(), trains=padding != "holes", attention_mask=mask.long())
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_padding_that_sees_no_key_gets_what_eager_attention_gives(kind):
+    compare(kind, ~PADDINGS["left"], trains=False, attention_mask=PADDINGS["left"].long())
+
+
 @pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
 def test_padding_on_the_right_sees_the_tokens_before_it(kind):
     """A loss may cover it, and `generate` reads its logits."""
@@ -42,7 +47,7 @@ def test_padding_on_the_right_sees_the_tokens_before_it(kind):
 
 
 def test_a_mask_with_holes_is_refused_in_the_backward_pass():
-    with pytest.raises(tn.Error, match="no backward pass"):
+    with pytest.raises(tn.Error, match=r"no backward pass.*pad only at the ends of a row"):
         compare("llama", attention_mask=PADDINGS["holes"].long())
 
 
@@ -68,6 +73,8 @@ def test_a_mask_that_is_written_between_layers_is_read_again(mode):
 
 def test_a_position_bias_and_cross_attention():
     compare("t5", trains=False, attention_mask=PADDINGS["right"].long(), decoder_input_ids=TOKENS[:, :6])
+    with pytest.raises(tn.Error, match=r'no backward pass under a position bias.*"eager"'):
+        compare("t5", decoder_input_ids=TOKENS[:, :6])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

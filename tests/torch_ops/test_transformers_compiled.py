@@ -3,9 +3,13 @@
 import pytest
 import torch
 import transformers
+from gradient_problems import randn
 from model_pairs import PADDINGS, TOKENS, assert_close, pair, with_gradient
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import turnout as tn
+from turnout import ops
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
@@ -37,15 +41,44 @@ def test_one_graph_trains_under_every_mask():
         holes = PADDINGS["holes"].long()
         got = step(TOKENS, attention_mask=holes, use_cache=False).logits
     assert_close([got], [eager(TOKENS, attention_mask=holes).logits])
-    with pytest.raises(tn.Error, match=r"has gaps.*pad only at the ends of a row"):
+    with pytest.raises(tn.Error, match=r"gaps.*pad only at the ends of a row"):
         got.sum().backward()
 
 
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_packed_rows_train(use_cache):
+def test_packed_rows_train_with_a_cache():
+    """transformers itself then does not look for the packing, and makes no mask."""
     ours, eager = (model.train() for model in pair("llama", num_hidden_layers=1))
-    got = compiled(ours)(TOKENS, position_ids=POSITIONS, use_cache=use_cache).logits
+    got = compiled(ours)(TOKENS, position_ids=POSITIONS, use_cache=True).logits
     assert_close(with_gradient(ours, got), with_gradient(eager, eager(TOKENS, attention_mask=SEPARATE).logits))
+
+
+class OnlyAttention(transformers.PreTrainedModel):
+    """A user's model that is quick to compile. It passes the positions neither to its mask nor to attention."""
+
+    def forward(self, input_ids, position_ids=None, breaks=False):
+        if breaks:
+            torch._dynamo.graph_break()
+        x = torch.nn.functional.one_hot(input_ids % 16, 16).half()
+        mask = create_causal_mask(self.config, x, None, None)
+        attend = ALL_ATTENTION_FUNCTIONS["turnout"]
+        return attend(self, x[:, None], x[:, None], x[:, None], mask)[0][:, :, 0]
+
+
+@pytest.mark.parametrize(("dynamic", "breaks"), [(True, False), (False, True)], ids=["dynamic shapes", "graph break"])
+def test_the_documents_outlast(dynamic, breaks):
+    ops.register_with_transformers()
+    model = OnlyAttention(transformers.PreTrainedConfig(attn_implementation="turnout"))
+    got = torch.compile(model, backend="eager", dynamic=dynamic)(TOKENS, POSITIONS, breaks)
+    x = torch.nn.functional.one_hot(TOKENS % 16, 16).float()
+    assert_close([got], [torch.nn.functional.scaled_dot_product_attention(x, x, x, SEPARATE[:, 0])])
+
+
+def test_the_operator_of_compiled_masks_keeps_torch_s_contracts():
+    from turnout.ops._transformers_spans import over_spans  # Importing it registers it, which other tests would see.
+
+    q, k, v = (x.requires_grad_() for x in randn(*[(1, 4, 1, 16)] * 3, dtype=torch.float16))
+    spans = torch.tensor([[[0, 1], [0, 2], [0, 2], [3, 4]]])
+    torch.library.opcheck(over_spans.op, (q, k, v, spans, None, None, 0.0, True))
 
 
 def test_a_graph_refuses_packing_only_when_it_is_there():

@@ -84,17 +84,23 @@ def test_positions_that_skip_or_pause_for_padding_are_one_document():
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_gradient_checkpointing_recomputes_with_the_documents(kind, reentrant):
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0} if kind == "gpt2" else {}
-    ours, eager = pair(kind, **no_dropout)
+    ours, eager = pair(kind, num_hidden_layers=1, **no_dropout)
     ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     ours(TOKENS, position_ids=POSITIONS, attention_mask=NUMBERS).logits.float().square().sum().backward()
     alone(eager).square().sum().backward()
     assert_close(*([model.get_input_embeddings().weight.grad] for model in (ours, eager)))
 
 
-@pytest.mark.parametrize("statement", ["position_ids", "cu_seq_lens", "seq_idx"])
-def test_a_direct_call_of_forward(statement):
+def test_a_direct_call_of_forward():
     ours, eager = (model.model for model in pair("llama", num_hidden_layers=1))
-    assert_close([ours.forward(TOKENS, **STATEMENTS[statement])[0]], [alone(eager)])
+    assert_close([ours.forward(TOKENS, NUMBERS)[0]], [alone(eager)])
+
+
+def test_an_implementation_that_is_written_into_the_config():
+    model = pair("qwen2", num_hidden_layers=1)[1]
+    want = alone(model)
+    model.config._attn_implementation = "turnout"
+    assert_close([model.half()(TOKENS, NUMBERS).logits], [want])
 
 
 def test_a_caller_s_own_mask_is_cut_by_stated_offsets():

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from turnout.ops._transformers_runs import find_passes
-from turnout.ops._transformers_spans import spans_of
+from turnout.ops._transformers_runs import find_passes, spans_of
 
 PLACES = torch.arange(12)
 BEHIND = PLACES[:, None] - PLACES
