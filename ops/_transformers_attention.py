@@ -66,7 +66,9 @@ def attend(
     if is_additive and q.shape[1] > 1 and k.shape[1] > 0:
         out = _with_blind_queries(out, lse, v)
     name = "sinks" if given.get("s_aux") is None else "s_aux"  # Models call them by either.
-    return out if given.get(name) is None else _with_sinks(out, lse, name, given[name]), None
+    if given.get(name) is not None:
+        out = _with_sinks(out, lse, name, given[name])
+    return out.contiguous(), None  # Some models take a view of it.
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

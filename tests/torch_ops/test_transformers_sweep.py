@@ -21,6 +21,7 @@ OFFENDERS = {
     "nllb-moe": model_sweep.MATCHES,
     "recurrent_gemma": model_sweep.MATCHES,  # Its recurrence carries the padding's outputs on to real tokens.
     "diffusion_gemma": model_sweep.MATCHES,  # It names a window that it does not mean.
+    "afmoe": model_sweep.MATCHES,  # It needs a contiguous output.
     "mobilebert": model_sweep.MATCHES,  # Its embedding mixes neighbouring documents.
 }
 LANGUAGE_MODELS = sorted(
