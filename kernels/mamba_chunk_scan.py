@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import turnout as tn
 from turnout.kernels.attention_sequences import Sequences
 from turnout.kernels.check_inputs import for_chunk_scan
-from turnout.kernels.mamba_ranges import Narrowed, narrowed, scaling
+from turnout.kernels.mamba_ranges import read_state, scaling_for_pairs, scaling_for_writes
 from turnout.kernels.mamba_segments import Segment, Segments
 from turnout.kernels.mamba_steps import ANY, BIAS, DTYPES, SKIP, gate, step_length
 from turnout.kernels.sequence_gaps import fill_gaps
@@ -145,22 +145,21 @@ def _scan_by_chunks(
     coming = tn.var(tn.load(dts[0]))
     for c in tn.loop(xs.shape[0]):
         tile, writes, reads = tn.load(xs[c, part]), tn.load(bs[c, 0]), tn.load(cs[c, 0])
-        y = tn.var(narrowed(state, dtype).read_by(reads, name="state"))
+        y = tn.var(read_state(reads, state))
         pairs = reads @ writes.T
         step = steps.length(coming)  # This runs under both products.
         step = tn.where(tn.indices(size)[0] < segment.length - c * size, step, 0.0)
         coming.set(tn.load(dts[c + 1]))
         restarts = None if segment.labels is None else segment.restarts(c * size + tn.indices(size)[0])
         within, inward, outward, kept = _decays(step, steps.rate, restarts)
-        scale = unit = None
-        if dtype is tn.f16:  # With no factor above 1, what x writes to the state fits f16 as x itself does.
-            scale, unit = scaling(abs(outward).max(axis=0)[0], 0)
-        outward = tn.shared(outward if scale is None else outward * scale, name="decays")
-        mixed = narrowed(within(pairs), dtype)
+        for_writes = scaling_for_writes(outward, dtype)
+        outward = tn.shared(for_writes.applied(outward), name="decays")
+        for_pairs = scaling_for_pairs(pairs, step, steps.rate, restarts, dtype)
+        mixed = for_pairs.applied(within(pairs)).to(dtype)
         if restarts is not None:  # Reading another sequence's state may overflow, even though that state is finite.
             y.set(tn.where(inward[:, None] == 0, 0.0, y))
-        mixed.add_product(y, inward[:, None], tile)
-        Narrowed((tile.T * outward).to(dtype), scale, unit).add_product(state, kept, writes)
+        for_pairs.add_product(y, inward[:, None], mixed, tile)
+        for_writes.add_product(state, kept, (tile.T * outward).to(dtype), writes)
         y += tile * skip
         gate(y, zs[c, part])
         tn.store(outs[c, part], y.to(dtype))

@@ -130,6 +130,17 @@ def test_a_sequence_s_infinity_reaches_neither_neighbour(backend, tables):
         assert math.isfinite(junk) or not out[0, 8].isfinite().any()
 
 
+@pytest.mark.parametrize(("name", "junk"), [("dt", 1e30), ("dt", math.inf), ("B", 6e4), ("x", 6e4)])
+def test_a_sequence_s_size_does_not_set_its_neighbour_s_scaling_in_f16(reference, name, junk):
+    inputs = Maker(F16).chunk_scan(1, 18, 1, 8, 1, 16) | {"seq_idx": make.packed([9, 9])["seq_idx"]}
+    inputs["dt"] = inputs["dt"].float()
+    want, final, _ = exact_chunk_scan(**inputs)
+    inputs[name][0, 8, 0, ...] = junk
+    out, state = scan(inputs, return_final_states=True)
+    assert_near(out[:, 9:], want[:, 9:], F16, 8e-4)
+    assert_near(state, final, torch.float32, 8e-4)
+
+
 def test_a_vast_state_is_not_read_by_the_next_sequence(reference):
     inputs = make.chunk_scan(1, 9, 1, 8, 1, 16) | {"seq_idx": make.packed([4, 5])["seq_idx"]}
     inputs |= {"initial_states": torch.full((1, 1, 8, 16), 1e38), "C": inputs["C"].abs()}
