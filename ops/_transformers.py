@@ -22,8 +22,9 @@ USE_EAGER = 'load the model with attn_implementation="eager"'
 def register_with_transformers() -> None:
     """After this, a model of transformers takes `attn_implementation="turnout"`.
 
-    Besides registering an attention function and a mask function, it wraps the methods that call a model and choose its
-    attention. They behave as before for a model with any other implementation. A second call changes nothing.
+    Besides registering an attention function and a mask function, it wraps the methods that call a model, generate with
+    it and choose its attention. They behave as before for a model with any other implementation. A second call changes
+    nothing.
     """
     # transformers is optional, and slow to import, so it and the files that need it wait until now.
     from transformers import AttentionInterface, AttentionMaskInterface

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 
 from turnout.dsl.errors import UnsupportedError
 from turnout.ops import _transformers_models as models
@@ -62,8 +62,8 @@ def current_call() -> Call | None:
 
 @functools.cache
 def watch_models() -> None:
-    """Wraps the methods of `PreTrainedModel` that call a model and that choose its attention, once."""
-    choose = PreTrainedModel.get_correct_attn_implementation
+    """Wraps the methods that call a model, generate with it and choose its attention, once."""
+    choose, generate = PreTrainedModel.get_correct_attn_implementation, GenerationMixin.generate
 
     @functools.wraps(choose)
     def choose_attention(model: Any, requested_attention: str | None, *args: Any, **keywords: Any) -> Any:
@@ -79,6 +79,13 @@ def watch_models() -> None:
             return super(PreTrainedModel, model).__call__(*args, **keywords)
         return _watched(super(PreTrainedModel, model).__call__, model, args, keywords)
 
+    @functools.wraps(generate)
+    def checked_generate(model: Any, /, *args: Any, **keywords: Any) -> Any:
+        if _is_unwatched(model):
+            _check_prompts_are_not_numbered(model, keywords.get("attention_mask"))
+        return generate(model, *args, **keywords)
+
+    GenerationMixin.generate = checked_generate
     PreTrainedModel.get_correct_attn_implementation = choose_attention
     PreTrainedModel.__call__ = call
 
@@ -202,6 +209,14 @@ def _refuse_packing(model: Any, starts: Tensor, reason: str) -> None:
         "Give each document a row of its own, with padding"
     )
     refuse_if(starts, message, UnsupportedError)
+
+
+def _check_prompts_are_not_numbered(model: Any, mask: Any) -> None:
+    """For a static cache, `generate` builds the masks before it calls the model, which then never sees the numbers."""
+    if holds_numbers(mask):
+        starts = _stated_starts({"attention_mask": mask}, mask.shape[0], mask.shape[1])
+        if starts is not None:
+            _refuse_packing(model, starts, "each generated token would see the whole row")
 
 
 def _finish_packed_call(model: Any, documents: Documents, result: Any) -> None:

@@ -68,7 +68,10 @@ class OnlyAttention(transformers.PreTrainedModel):
 def test_the_documents_outlast(dynamic, breaks):
     ops.register_with_transformers()
     model = OnlyAttention(transformers.PreTrainedConfig(attn_implementation="turnout"))
-    got = torch.compile(model, backend="eager", dynamic=dynamic)(TOKENS, POSITIONS, breaks)
+    tokens = TOKENS.clone()
+    if dynamic:  # As after a recompilation, the sizes of one input are symbols, and those of another are numbers.
+        torch._dynamo.maybe_mark_dynamic(tokens, (0, 1))
+    got = torch.compile(model, backend="eager")(tokens, POSITIONS, breaks)
     x = torch.nn.functional.one_hot(TOKENS % 16, 16).float()
     assert_close([got], [torch.nn.functional.scaled_dot_product_attention(x, x, x, SEPARATE[:, 0])])
 

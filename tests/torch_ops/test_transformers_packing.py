@@ -126,6 +126,11 @@ def test_generating_from_a_packed_prompt_is_refused(cache):
         )
 
 
+def test_generating_from_numbered_documents_is_refused():
+    with pytest.raises(tn.Error, match="each generated token would see the whole row"):
+        pair("llama")[0].generate(TOKENS, attention_mask=NUMBERS, max_new_tokens=2, cache_implementation="static")
+
+
 def test_packing_after_cached_tokens_is_refused():
     ours = pair("llama")[0]
     with pytest.raises(tn.Error, match="its cache already holds tokens"):
