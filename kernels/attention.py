@@ -49,35 +49,22 @@ def attention(
 ) -> None:  # fmt: skip
     """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
     (bm, bn), fp8, levels = plan.tile, q.dtype is tn.e4m3, lse.permute(0, 2, 1)
-    (rows, seq_q, heads, d), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
-    tn.require(d <= head_dim, f"the head size must be at most head_dim, {head_dim}")
-    tn.require((kv_heads > 0) & (heads % kv_heads == 0), "q's heads must be a multiple of k's and v's")
-    tn.require(varlen or bool(paged_kv) or rows == k_rows, "q, k and v must agree in batch")
-    tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
-    tn.require(not paged_kv or (seq_k > 0) & tn.given(pages), "paged_kv needs pages that hold a token, and their table")
-    tn.require(paged_kv != "boxes" or (seq_k % bn == 0) & ~tn.given(leftpad), "boxes need whole tiles, and no leftpad")
-    tn.require(not append_kv or tn.given(used_k) & (tn.given(rotated_q) == tn.given(q)), "give used_k and rotated_q")
-    tn.require(not split or tn.given(parts) & tn.given(part_lse), "split needs parts and part_lse")
+    (rows, seq_q, heads, _), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
+    arguments.check_heads(q, k, head_dim)
     arguments.check_mask(mask, left, right, chunk)
     arguments.check_cap(softcap, cap)
-    lengths = {"used_q": used_q, "used_k": used_k, "cache_rows": cache_rows, "leftpad": leftpad}
-    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    arguments.refuse_unless(varlen, "it needs varlen=True", cu_q=cu_q, cu_k=cu_k, **lengths)
-    arguments.refuse_unless(bool(paged_kv), "it needs paged_kv", pages=pages)
-    arguments.refuse_unless(append_kv, "it needs append_kv=True", new_k=new_k, new_v=new_v, cos=cos, sin=sin)
-    arguments.refuse_unless(append_kv, "it needs append_kv=True", cu_new=cu_new, rotary_at=rotary_at)
-    arguments.refuse_unless(fp8, "it is for FP8, so multiply a 16-bit tensor by it yourself", **descales)
+    tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
+    tn.require(not split or tn.given(parts) & tn.given(part_lse), "split needs parts and part_lse")
 
     queries = Sequences(rows, seq_q, *[cu_q, used_q] * varlen)
     keys = Sequences(k_rows, seq_k * pages.shape[1] if paged_kv else seq_k, *[cu_k, used_k] * varlen)
     fresh = Sequences(new_k.shape[0], new_k.shape[1], cu_new) if append_kv else None
     cache = Cache(keys, fresh, cache_rows, leftpad, pages, paged_kv)
-    arguments.check_entries(queries.number, **lengths, **descales, rotary_at=rotary_at)
-    arguments.check_starts(queries.number, cu_q=queries, cu_k=keys)
-    arguments.check_cache(cache, queries.number)
+    arguments.check_lengths(queries, keys, cu_q, cu_k, used_q, used_k)
+    arguments.check_cache(cache, queries.number, seq_k, bn)
+    arguments.check_descales(fp8, queries.number, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    arguments.check_new(fresh, queries.number, rotary_at, new_k=new_k, new_v=new_v, cu_new=cu_new, cos=cos, sin=sin)
     if fresh:
-        arguments.check_starts(queries.number, cu_new=fresh)
-        tn.require(~tn.given(new_k) | (fresh.number == queries.number), "q and new_k must agree in batch")
         rotary = Rotary(cos, sin, rotary_at, interleaved, mask == "causal" or (left >= 0) | (right >= 0) | (chunk > 0))
         append(fresh, cache, queries, rotary, head_dim, q=(q, rotated_q), k=(new_k, k), v=(new_v, v))
 
@@ -98,11 +85,9 @@ def attention(
 
             # What the host cannot check is checked here. A peak that starts as NaN stays so, and spoils its row.
             is_right = cache.holds(b) & cache.has_pages(k_span, *seen.reach(bm, start * bn, stop * bn), seq_k)
-            is_right = is_right & follows_its_tile(span, seen, bm, bn)
-            if fp8:  # A row's maximum is taken before the scaling, and a negative unit would make it the minimum.
-                is_right = is_right & (unit >= 0) & (unit < F32_MAX / 2)
-            peak = tn.var(tn.full((bm, 1), tn.where(is_right, lowest, nan)))
-            mass, acc = tn.var(tn.zeros((bm, 1))), tn.var(tn.zeros((bm, head_dim)))
+            is_right = is_right & follows_its_tile(span, seen, bm, bn) & (not fp8 or _keeps_order(unit))
+            first_peak = tn.full((bm, 1), tn.where(is_right, lowest, nan))
+            peak, mass, acc = map(tn.var, (first_peak, tn.zeros((bm, 1)), tn.zeros((bm, head_dim))))
             with tn.when(not plan.skips_empty or start < stop):
                 query = tn.load(q_span.tile(rotated_q if append_kv else q, *mine, head_dim), name="q")
                 for j in tn.loop(start, tn.maximum(stop, start + 1), reverse=True):
@@ -138,10 +123,12 @@ def attention(
             tn.store(q_span.tile(target, *mine, head_dim), (acc * norm).to(target.dtype))
     if split:
         combine(queries, parts, part_lse, out, levels)
-    if varlen:  # Decoding with only the cache's lengths covers every row, and is spared this launch.
-        has_tables = tn.given(cu_q) | tn.given(used_q) | tn.given(cu_k) | tn.given(cu_new)
-        results = [(queries, out), (queries, levels)]
-        fill_gaps(results, also_check=[keys, fresh] if fresh else [keys], is_needed=has_tables)
+    fill_gaps([(queries, out), (queries, levels)], also_check=[keys, fresh] if fresh else [keys])
+
+
+def _keeps_order(unit: tn.Tile) -> Any:
+    """Whether a row's greatest score is still its greatest once it is scaled. The maximum is taken beforehand."""
+    return (unit >= 0) & (unit < F32_MAX / 2)
 
 
 def _offset(peak: Any, rate: Any, fp8: bool) -> Any:

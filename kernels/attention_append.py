@@ -38,7 +38,8 @@ class Rotary(NamedTuple):
 
 def append(fresh: Sequences, cache: Cache, queries: Sequences, rotary: Rotary, width: int, **moves: Any) -> None:
     """`moves` gives the source and the target of q, k and v. A work item takes one new token and one query."""
-    (new_k, k), (new_v, _) = moves["k"], moves["v"]
+    (q, rotated_q), (new_k, k), (new_v, _) = moves["q"], moves["k"], moves["v"]
+    tn.require(tn.given(cache.keys.used) & (tn.given(rotated_q) == tn.given(q)), "give used_k and rotated_q")
     tn.require(tn.given(new_k) == tn.given(new_v), "new_k and new_v go together")
     rotary.check(k.shape[3])
     counts = [tn.maximum(each.slots(), 1) for each in (fresh, queries)]

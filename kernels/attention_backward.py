@@ -63,9 +63,8 @@ def attention_backward(
     `sums`, `dq_sum` and `is_large` are working memory. Without `dq_sum` the pass is deterministic, and slower.
     Without `is_large`, which marks each sequence's heads that have large scores, all take the careful loop.
     """
-    (rows, seq_q, heads, d), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
-    tn.require(d <= head_dim, f"the head size must be at most head_dim, {head_dim}")
-    tn.require((kv_heads > 0) & (heads % kv_heads == 0), "q's heads must be a multiple of k's and v's")
+    (rows, seq_q, heads, _), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
+    arguments.check_heads(q, k, head_dim)
     tn.require(varlen or rows == k_rows, "q, k and v must agree in batch")
     tn.require(deterministic or tn.given(dq_sum), "dq_sum is needed unless deterministic=True")
     tn.require(PAD % plan.tile[1] == PAD % plan.for_dq.tile[0] == 0, f"a tile of queries must divide {PAD}")
@@ -75,9 +74,8 @@ def attention_backward(
     tn.require(abs(scale) < F32_MAX / 2, "scale must be finite")
     arguments.check_mask(mask, left, right, chunk)
     arguments.check_cap(softcap, cap)
-    arguments.refuse_unless(varlen, "it needs varlen=True", cu_q=cu_q, cu_k=cu_k, used_q=used_q, used_k=used_k)
-    arguments.check_entries(queries.number, used_q=used_q, used_k=used_k, is_large=is_large)
-    arguments.check_starts(queries.number, cu_q=queries, cu_k=keys)
+    arguments.check_lengths(queries, keys, cu_q, cu_k, used_q, used_k)
+    arguments.check_entries(queries.number, is_large=is_large)
     tn.require(queries.number == keys.number, "q and k must have as many sequences as each other")
     group, worth, inward = heads // kv_heads, cap if softcap else scale, scale / cap if softcap else None
     rate = worth * log2(e)
@@ -171,9 +169,7 @@ def attention_backward(
                     acc += ds @ key
                 tn.store(q_span.tile(dq, i, h, 1, bm, head_dim), (acc * scale).to(dq.dtype))
 
-    if varlen:
-        has_tables = tn.given(cu_q) | tn.given(cu_k) | tn.given(used_q) | tn.given(used_k)
-        fill_gaps([(queries, dq), (keys, dk), (keys, dv)], is_needed=has_tables)
+    fill_gaps([(queries, dq), (keys, dk), (keys, dv)])
 
 
 def _has_a_large_entry(levels: tn.View) -> Any:

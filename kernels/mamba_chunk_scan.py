@@ -132,7 +132,7 @@ def mamba_chunk_scan(
 
     if packed:
         states = [(Sequences(*each.shape[:2]), each) for each in (final, ends)]
-        fill_gaps([(segments.table, out), *states], is_needed=segments.is_cut)
+        fill_gaps([(segments.table, out), *states])
 
 
 def _scan_by_chunks(

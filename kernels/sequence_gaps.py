@@ -4,6 +4,8 @@ A row that no sequence covers becomes zero. The host cannot read the tables with
 checked here too, and a length that cannot be true gives NaN.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from math import nan
 from typing import Any
@@ -21,15 +23,18 @@ SOME_ROWS_LEFT = 1
 STARTS_ARE_WRONG = 2  # Then no row can be told from its neighbour's, and all are NaN.
 
 
-def fill_gaps(
-    results: Sequence[tuple[Sequences, tn.View]], also_check: Sequence[Sequences] = (), *, is_needed: Any
-) -> None:
+def fill_gaps(results: Sequence[tuple[Sequences, tn.View]], also_check: Sequence[Sequences] = ()) -> None:
     """Finishes results of (rows, tokens, heads) or (rows, tokens, heads, d), each cut into the sequences beside it.
 
     Entry b of every table speaks of the same sequence. `also_check` has more tables whose starts must be in order.
-    Unless `is_needed` holds on the host, nothing is launched.
+    A call with none of these tables launches nothing. So decoding with only a cache's lengths is spared.
     """
     sides = list({id(side): side for side, _ in results}.values())
+    tables = [side.starts for side in (*sides, *also_check)] + [side.used for side in sides]
+    given = [tn.given(table) for table in tables if table is not None]
+    if not given:
+        return
+    is_needed = functools.reduce(operator.or_, given)
     most_tiles: Any = 0
     for side in sides:
         most_tiles = tn.maximum(most_tiles, side.rows * tn.cdiv(side.room, TOKENS))
