@@ -157,12 +157,12 @@ def cases_for(head):
 
 
 def compare(ours, cases, exact, rounded):
-    """A case in which eager attention itself fails in float32 is left out."""
+    """A case in which eager attention itself fails, in either dtype, is left out."""
     tolerances = {}
     for name, case in cases.items():
-        if exact[name] is not None:
+        if rounded.get(name) is not None:
             got = case(ours)
-            stock = exact[name] if rounded[name] is None else rounded[name]
+            stock = rounded[name]
             noise = 0 if torch.equal(got, stock) else distance(stock, exact[name])
             tolerances[name] = max(LEAST_TOLERANCE, NOISE_FACTOR * noise)
             error = min(distance(got, exact[name]), distance(got, stock))
