@@ -20,6 +20,7 @@ from turnout.dsl.signature import Hooks, read_signature, source_of
 from turnout.dsl.surroundings import Surroundings
 from turnout.dsl.switches import AxisValue, Switch, spell_all
 from turnout.dsl.tracing.builder import Builder
+from turnout.dsl.tracing.doubts import Doubts, refuse_what_matters
 from turnout.dsl.tracing.stated import with_stated_layouts
 from turnout.dsl.tracing.tiles import Tile, operand
 from turnout.dsl.tracing.views import View
@@ -76,17 +77,26 @@ class Definition:
         """One variant's program. Raises `RuledOut` if the kernel or its schedule says that there is none."""
         with self.surroundings.traced() as outside:
             plan = changed(self.plan(arch, choice), changes or {})
-            trace = Builder(outside)
-            with trace.active() as body:
-                arguments = _Arguments(trace, self.signature.parameters, choice)
-                result: object = self.function(**self._keywords({**choice, **arguments.traced}, plan))
-        if result is not None:
-            raise mistake(source_of(self.function), f"{self.name} returns a value; a kernel writes with tn.store")
+            with Doubts() as doubts:
+                trace = Builder(outside, doubts)
+                body, arguments = self._recorded(trace, choice, plan)
+            if doubts.refusals:
+                refuse_what_matters(
+                    doubts, body, lambda trial: self._recorded(Builder(outside, trial), choice, plan)[0]
+                )
         if not each(Tiles, body):
             raise mistake(source_of(self.function), f"{self.name} launches nothing: it has no tn.tiles loop")
         body = with_stated_layouts(body, plan, trace.names)
         verify(body, "tracing")
         return Program(self.name, arch, plan, tuple(arguments.tensors), body, dict(changes or {}))
+
+    def _recorded(self, trace: Builder, choice: Choice, plan: Schedule) -> tuple[Block, "_Arguments"]:
+        with trace.active() as body:
+            arguments = _Arguments(trace, self.signature.parameters, choice)
+            result: object = self.function(**self._keywords({**choice, **arguments.traced}, plan))
+        if result is not None:
+            raise mistake(source_of(self.function), f"{self.name} returns a value; a kernel writes with tn.store")
+        return body, arguments
 
     def _keywords(self, known: dict[str, Any], plan: Schedule) -> dict[str, Any]:
         signature = self.signature
@@ -99,7 +109,7 @@ class Definition:
         assert switch.pick is not None
         parameters = self.signature.parameters
         unknown = {s.name: s.values[0] for p in parameters if isinstance(p, TensorType) for s in p.switches}
-        with self.surroundings.traced() as outside, (trace := Builder(outside)).active() as body:
+        with self.surroundings.traced() as outside, (trace := Builder(outside, Doubts())).active() as body:
             known = {**_Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False).traced, **axes}
             answer = switch.pick(**{name: known[name] for name in _wanted(switch.pick, list(known))})
             if isinstance(answer, str | DType):

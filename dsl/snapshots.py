@@ -4,14 +4,27 @@ From a function, a snapshot follows its closure and the globals that it names. F
 and from a module, a class or an object, the attributes that any code on the way names.
 """
 
+import array
 import collections
 import dis
 import functools
+import gc
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MappingView
 from functools import partial
-from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +32,7 @@ import numpy as np
 MISSING = object()
 PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _LIBRARIES = sys.stdlib_module_names | {"turnout", "numpy", "ml_dtypes", "torch"}
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "astuple", "asdict"}
 _CALLED_UNNAMED = {"__call__", "__getitem__", "__getattr__", "__iter__", "__enter__", "__exit__", "__wrapped__"}
 
 
@@ -28,7 +42,7 @@ class Place(NamedTuple):
     path: str  # how code would spell it
     read: Callable[[], object]
     value: object
-    is_size: bool = False  # Its value says whether a container still has as many items.
+    holder: object = None  # the dict, list, set or cell that it is a part of
 
 
 def same(old: object, new: object) -> bool:
@@ -44,7 +58,7 @@ def same(old: object, new: object) -> bool:
 class Snapshot:
     def __init__(self, roots: Mapping[str, object], within: "Snapshot | None" = None) -> None:
         """One that is taken `within` another leaves out what that has reached, and every global."""
-        self.within = within
+        self.roots, self.within = roots, within
         self.names: set[str] = within.names if within else set(_CALLED_UNNAMED)
         self.places: list[Place] = []
         self.reached: dict[int, object] = {}
@@ -62,14 +76,19 @@ class Snapshot:
             if not same(place.value, now := place.read()):
                 yield place, now
 
-    def _watch(self, path: str, read: Callable[[], object]) -> None:
-        self.places.append(Place(path, read, value := read()))
+    def restorers(self) -> dict[int, Callable[[], None]]:
+        """By the `id` of each holder that can be, a function that puts it back as it is now."""
+        holders = {id(place.holder): place.holder for place in self.places}
+        return {key: restore for key, holder in holders.items() if (restore := _restorer(holder))}
+
+    def _watch(self, path: str, read: Callable[[], object], holder: object = None) -> None:
+        self.places.append(Place(path, read, value := read(), holder))
         self.pending.append((path, value))
 
-    def _watch_measure(self, path: str, measure: Callable[[], object], is_size: bool = False) -> None:
+    def _watch_measure(self, path: str, measure: Callable[[], object], holder: object = None) -> None:
         """For a number or a copy that is made anew at each reading."""
         first = measure()
-        self.places.append(Place(path, lambda: measure() == first, True, is_size))
+        self.places.append(Place(path, lambda: measure() == first, True, holder))
 
     def _visit(self, path: str, item: Any) -> None:
         if isinstance(item, PLAIN) or id(item) in self.reached or (self.within and id(item) in self.within.reached):
@@ -79,6 +98,8 @@ class Snapshot:
             return
         if isinstance(item, FunctionType):
             self._function(item)
+        elif isinstance(item, BuiltinMethodType):
+            self.pending.append((path, item.__self__))
         elif isinstance(item, MethodType):
             self.pending += [(path, item.__self__), (path, item.__func__)]
         elif isinstance(item, partial):
@@ -103,17 +124,17 @@ class Snapshot:
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if not (self.within and id(cell) in self.within.reached):
                 self.reached[id(cell)] = cell
-                self._watch(name, partial(_contents_of, cell))
+                self._watch(name, partial(_contents_of, cell), cell)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self.pending += [(f"a default of {code.co_name}", default) for default in defaults]
         if self.within or _is_library(function.__globals__.get("__name__", "")):
             return
         attributes, global_names, imports = _names_in(code)
         self.names |= attributes
-        for name in global_names & function.__globals__.keys():
+        for name in (attributes if "globals" in global_names else global_names) & function.__globals__.keys():
             value = function.__globals__[name]
             if not (isinstance(value, ModuleType) and _is_library(value.__name__)):  # Every kernel names `tn`.
-                self._watch(name, partial(function.__globals__.get, name, MISSING))
+                self._watch(name, partial(function.__globals__.get, name, MISSING), function.__globals__)
         self.pending += [(name, sys.modules.get(name)) for name in imports]
         self._attributes(code.co_name, vars(function), vars(function).keys() & self.names)
 
@@ -121,35 +142,43 @@ class Snapshot:
         if isinstance(item, tuple):
             self.pending += [(f"{path}[{n}]", part) for n, part in enumerate(item)]
         elif isinstance(item, list | collections.deque):
-            self._watch_measure(path, partial(len, item), is_size=True)
+            self._watch_measure(path, partial(len, item), item)
             for n in range(len(item)):
-                self._watch(f"{path}[{n}]", partial(_item_of, item, n))
+                self._watch(f"{path}[{n}]", partial(_item_of, item, n), item)
         elif isinstance(item, dict):
-            self._watch_measure(path, partial(len, item), is_size=True)
+            self._watch_measure(path, partial(list, item), item)
             for key in list(item):
-                self._watch(f"{path}[{key!r}]", partial(dict.get, item, key, MISSING))
-        elif isinstance(item, set):
-            self._watch_measure(path, item.copy, is_size=True)
-        elif isinstance(item, np.ndarray):
+                self._watch(f"{path}[{key!r}]", partial(dict.get, item, key, MISSING), item)
+        elif isinstance(item, set | bytearray):
+            self._watch_measure(path, item.copy, item)
+        elif isinstance(item, np.ndarray | array.array):
             self._watch_measure(path, item.tobytes)
+        elif isinstance(item, MappingProxyType | MappingView):
+            self.pending += [(path, viewed) for viewed in gc.get_referents(item)]
         elif isinstance(item, GeneratorType):
             self._watch_measure(path, partial(_progress_of, item))
         elif isinstance(item, Iterator):
-            self._watch_measure(path, partial(operator.length_hint, item))
+            self._watch_measure(path, partial(repr if type(item) is itertools.count else operator.length_hint, item))
+            # Such as `zip` and `enumerate` advance the iterators that they hold.
+            self.pending += [(path, inner) for inner in gc.get_referents(item) if isinstance(inner, Iterator | tuple)]
         elif (torch := sys.modules.get("torch")) and isinstance(item, torch.Tensor) and not item.is_inference():
-            self._watch_measure(path, lambda: (item._version, item.data_ptr()))
+            self._watch_measure(path, partial(_values_of, item))
 
     def _object(self, path: str, item: object) -> None:
         kind = type(item)
         self._class(path, kind, self.names)
-        own = getattr(item, "__dict__", {})
-        for name in self.names:
+        own, names = getattr(item, "__dict__", {}), self.names
+        if isinstance(item, Collection) or not names.isdisjoint(_REFLECTION):  # Code may read what it does not name.
+            names = names | own.keys() | set(getattr(kind, "__slots__", ()))
+        for name in names:
             inherited = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
             # A plain attribute of the class counts too, since the object may come to hide it.
             if name in own or (inherited is not MISSING and not hasattr(inherited, "__get__")):
                 self._attributes(path, own, [name])
             elif isinstance(inherited, MemberDescriptorType):
                 self._watch(f"{path}.{name}", partial(getattr, item, name, MISSING))
+        if hasattr(item, "__dict__"):
+            self._watch_measure(path, partial(operator.and_, own.keys(), names), own)  # It may gain an attribute.
         if hasattr(kind, "__getattr__"):  # As in torch.nn.Module, more attributes may lie in its dicts.
             for held in [value for value in own.values() if isinstance(value, dict)]:
                 self._attributes(path, held, held.keys() & self.names)
@@ -161,7 +190,7 @@ class Snapshot:
 
     def _attributes(self, path: str, held: Mapping[str, Any], names: Collection[str]) -> None:
         for name in names:
-            self._watch(f"{path}.{name}", partial(held.get, name, MISSING))
+            self._watch(f"{path}.{name}", partial(held.get, name, MISSING), held)
 
 
 def _is_library(module: str) -> bool:
@@ -180,6 +209,29 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
             for found, more in zip((attributes, global_names, imports), _names_in(inner)):
                 found |= more
     return attributes, global_names, imports
+
+
+def _restorer(holder: Any) -> Callable[[], None] | None:
+    if isinstance(holder, CellType):
+        return partial(setattr, holder, "cell_contents", _contents_of(holder))
+    if isinstance(holder, list):
+        return partial(holder.__setitem__, slice(None), holder.copy())
+    if isinstance(holder, dict | set):
+        return partial(_refill, holder, holder.copy())
+    return None
+
+
+def _refill(holder: Any, saved: Any) -> None:
+    """Never empties it, as it may be a module's globals."""
+    for key in [key for key in holder if key not in saved]:
+        holder.remove(key) if isinstance(holder, set) else holder.pop(key)
+    holder.update(saved)
+
+
+def _values_of(tensor: Any) -> object:
+    """The version misses a write through `.data`, so a small tensor's values count too, if they are at hand."""
+    is_at_hand = tensor.is_cpu and tensor.numel() <= 64
+    return tensor._version, tensor.data_ptr(), is_at_hand and repr(tensor.tolist())
 
 
 def _contents_of(cell: CellType) -> object:

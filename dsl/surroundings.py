@@ -11,6 +11,7 @@ class Surroundings:
     def __init__(self, roots: Mapping[str, object]) -> None:
         """The roots are the functions that a trace runs: the kernel's own, its schedule, its hooks and its picks."""
         self.roots = roots
+        self.last_changed = ""  # as code would spell it
         self.forget()
 
     def forget(self) -> None:
@@ -24,7 +25,8 @@ class Surroundings:
             return True
         if not self.readers or all(map(operator.is_, map(operator.call, self.readers), self.values)):
             return False
-        self.is_stale = any(True for _ in self.snapshot.changes())
+        for place, _ in self.snapshot.changes():
+            self.is_stale, self.last_changed = True, place.path
         self._keep(Snapshot(self.roots))  # An equal value may have taken the old one's place.
         return self.is_stale
 

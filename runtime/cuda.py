@@ -46,6 +46,7 @@ class Card:
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)  # the one that torch uses
         self._context_number = int(self._context)
         self._workspaces: dict[tuple[int, int], tuple[int, Any]] = {}  # by stream and size
+        self._functions: dict[tuple[bytes | None, str, int], Any] = {}
         self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._ask("MULTIPROCESSOR_COUNT")
         self.shared_limit = self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")  # bytes, for one block
@@ -115,7 +116,11 @@ class Card:
             raise DeviceError(
                 f"{code.symbol} needs {code.shared_bytes:,} bytes of shared memory; this card has {self.shared_limit:,}"
             )
-        function = self._entry_point(code)
+        # A CUDA graph may hold a module, so none is ever unloaded. A kernel that is traced again reuses its own.
+        key = (code.cubin, code.ptx, code.shared_bytes)
+        if key not in self._functions:
+            self._functions[key] = self._entry_point(code)
+        function = self._functions[key]
         dynamic = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call(driver.cuFuncSetAttribute, function, dynamic, code.shared_bytes)
         if code.cluster > PORTABLE_CLUSTER:

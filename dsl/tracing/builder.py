@@ -13,6 +13,7 @@ from turnout.dsl.errors import KernelError, LayoutError
 from turnout.dsl.ir.expressions import Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Require, Stmt, Tiles, When
 from turnout.dsl.snapshots import Snapshot
+from turnout.dsl.tracing.doubts import Doubts
 
 MAX_STATEMENTS = 50_000
 # The emitted code is Python too, which nests 20 loops and 100 blocks. Lowering adds some of each.
@@ -70,7 +71,8 @@ class Traced:
 
 
 class Builder:
-    def __init__(self, outside: Snapshot) -> None:
+    def __init__(self, outside: Snapshot, doubts: Doubts) -> None:
+        self.doubts = doubts
         self.outside = outside  # the globals and closures that the kernel can reach
         self.scopes = [Scope(None)]
         self.stage: str | None = None
@@ -98,6 +100,11 @@ class Builder:
     @property
     def retracing(self) -> bool:
         return any(scope.retraces is not None for scope in self.scopes)
+
+    @property
+    def watches_python(self) -> bool:
+        """A loop's second recording repeats the first one's blocks, so it is watched only to undo their changes."""
+        return not self.retracing or bool(self.doubts.skipped)
 
     def emit(self, stmt: Stmt) -> None:
         """Appends a statement at the user's current line."""

@@ -7,6 +7,7 @@ read again, and how a `with` block was left. Bytecode serves where source would 
 import bisect
 import dis
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from dis import Instruction
@@ -33,9 +34,12 @@ class Position:
     def index(self) -> int:
         return self.flow.index_of(self.offset)
 
-    def reads_later(self, name: str) -> bool:
-        """Whether some path from here reads the variable before it is assigned again."""
-        pending, seen = self.flow.successors(self.index), set()
+    def reads_later(self, name: str, after_assignment: bool = False) -> bool:
+        """Whether some path from here, or from the assignment that comes next, reads the variable's value."""
+        here = self.index + after_assignment
+        if after_assignment and ("LOAD", name) in self.flow.uses[here]:
+            return True
+        pending, seen = self.flow.successors(here), set()
         while pending:
             index = pending.pop()
             if index in seen:
@@ -59,6 +63,22 @@ class Position:
             names |= {name for verb, name in self.flow.uses[index] if verb == "STORE"}
             index += 1
         return names
+
+    def name_updated(self) -> str | None:
+        """The variable on the left of the running `+=`, if it is one."""
+        return next((name for verb, name in self.flow.uses[self.index + 1] if verb == "STORE"), None)
+
+    def is_parameter(self, name: str) -> bool:
+        return name in inspect.getargs(self.code).args
+
+    def is_unpacked(self, name: str) -> bool:
+        """Whether the variable is given an item of something, by a `for` or as in `a, b = pair`."""
+        opnames = [each.opname for each in self.flow.instructions]
+        for index in (n for n, uses in enumerate(self.flow.uses) if ("STORE", name) in uses):
+            source = next(n for n in reversed(range(index)) if not opnames[n].startswith(("STORE_", "EXTENDED_ARG")))
+            if opnames[source].startswith(("FOR_ITER", "UNPACK_")) and opnames[source - 1] != "BUILD_TUPLE":
+                return True
+        return False
 
     def mentioned_names(self) -> list[str]:
         """The variables that the running call reads, in order."""

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from turnout.dsl.dtypes import boolean, i32
-from turnout.dsl.errors import RuledOut
+from turnout.dsl.errors import KernelError, RuledOut
 from turnout.dsl.ir.expressions import TRUE, Value, mistake
 from turnout.dsl.ir.printer import show_block
 from turnout.dsl.ir.statements import Block, Loop, Region, Require, Tiles, When, walk, writes
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.tracing.builder import builder, error, here
-from turnout.dsl.tracing.python_state import OutsideState, PythonState
+from turnout.dsl.tracing.python_state import PythonState
 from turnout.dsl.tracing.tiles import Index, Tile, scalar, truth
 
 _ANYWAY = "Python would change it whatever the condition"
@@ -50,20 +50,22 @@ def _traced_twice(region: Region, item: object) -> Iterator[Any]:
     trace = builder()
     located = trace.located(region)
     assert isinstance(located, Region)
-    before = None if trace.retracing else PythonState()
-    first = trace.open(located)
+    number = trace.doubts.number_block()
+    before = PythonState() if trace.watches_python and not _always_runs(located) else None
+    first = last = trace.open(located)
     yield item
     trace.close(first)
-    if before:
-        # It is raised only after the second pass, whose errors can name the line that reads the value too.
-        lasting = None if _always_runs(located) else before.change_that_lasts(first, _MAY_NOT_RUN)
+    if not trace.retracing:
         between = PythonState()
-        second = trace.open(located, retraces=writes(first.block))
+        trace.doubts.next_number = number  # The same blocks come again.
+        last = trace.open(located, retraces=writes(first.block))
         yield item
-        trace.close(second)
-        _check_same(first.block, second.block, located)
-        if fault := between.change_between_trips(second, _RECORDED_ONCE) or lasting:
-            raise fault
+        trace.close(last)
+        if _canonical(first.block) != _canonical(last.block):
+            raise next((error for n, error in trace.doubts.refusals.items() if n > number), _differs(located))
+        between.refuse_counting(last, _RECORDED_ONCE)
+    if before:
+        before.doubt_changes(last, number, _MAY_NOT_RUN)
     trace.emit(located.but(body=first.block))
 
 
@@ -73,13 +75,12 @@ def _always_runs(region: Region) -> bool:
     return isinstance(region, Tiles) and all((extent > 0) == TRUE for extent in region.extents)
 
 
-def _check_same(first: Block, second: Block, region: Region) -> None:
-    if _canonical(first) != _canonical(second):
-        raise mistake(
-            region.source,
-            "this loop's body changes a Python value that its next trip reads, but a run-time loop is recorded once. "
-            "Make that value a tn.var before the loop, or unroll with Python's `range`",
-        )
+def _differs(region: Region) -> KernelError:
+    return mistake(
+        region.source,
+        "this loop's body changes a Python value that its next trip reads, but a run-time loop is recorded once. "
+        "Make that value a tn.var before the loop, or unroll with Python's `range`",
+    )
 
 
 def _canonical(block: Block) -> tuple[str, list[Value]]:
@@ -96,18 +97,19 @@ def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
     interval between them.
     """
     trace = builder()
+    if type(condition) is int:
+        truth(condition, "tn.when")
     region = trace.located(When(scalar(condition, boolean, "the condition of tn.when"), bool(split)))
     assert isinstance(region, When)
-    # A branch that is statically taken is plain Python, and one in a loop's second recording has been checked.
-    is_checked = not trace.retracing and (region.condition != TRUE)
-    states = (PythonState(), OutsideState()) if is_checked else None
+    number = trace.doubts.number_block()
+    # A branch that is statically taken is plain Python.
+    before = PythonState(with_globals=True) if trace.watches_python and region.condition != TRUE else None
     scope = trace.open(region)
     yield
     trace.close(scope)
-    if states:
-        before, outside = states
-        if fault := before.jump_out() or before.change_that_lasts(scope, _ANYWAY) or outside.change(scope, _ANYWAY):
-            raise fault
+    if before:
+        before.refuse_jump()
+        before.doubt_changes(scope, number, _ANYWAY)
     trace.emit(region.but(body=scope.block))
 
 

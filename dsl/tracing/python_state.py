@@ -1,10 +1,13 @@
-"""Refuses Python that would depend on a run-time condition.
+"""Finds Python that would depend on a run-time condition.
 
 The body of a branch or a loop runs while it is recorded, whatever its condition or its count of trips will be. So a
 Python variable that it rebinds, a list that it changes and a `continue` would all take effect every time.
 """
 
+import ctypes
+import sys
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType
 from typing import NamedTuple
 
@@ -13,6 +16,7 @@ from turnout.dsl.ir.expressions import Source, mistake
 from turnout.dsl.snapshots import MISSING, PLAIN, Snapshot, same
 from turnout.dsl.tracing.builder import Scope, Traced, builder, users_frames
 from turnout.dsl.tracing.bytecode import Position
+from turnout.dsl.tracing.doubts import Undo
 
 _WAY_OUT = "Make it a tn.var before the block and change it with .set(), or choose with tn.where"
 
@@ -21,32 +25,44 @@ class _Change(NamedTuple):
     path: str
     old: object
     new: object
-    line: Source | None  # if it is known
+    undo: Undo | None  # None if it cannot be taken back, as an iterator's step cannot
+    line: Source | None = None
+
+
+class _Contents:
+    """A snapshot that can put back what has changed."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.undos = snapshot, snapshot.restorers()
+
+    def changes(self) -> list[_Change]:
+        found = self.snapshot.changes()
+        return [_Change(place.path, place.value, new, self.undos.get(id(place.holder))) for place, new in found]
 
 
 class _FrameState:
-    def __init__(self, frame: FrameType, outside: Snapshot) -> None:
+    def __init__(self, frame: FrameType) -> None:
         self.frame, self.position = frame, Position(frame)
         # A free variable belongs to an outer function, and is watched there.
         self.variables = {name: held for name, held in frame.f_locals.items() if name not in frame.f_code.co_freevars}
         self.contents = {
-            name: Snapshot({name: held}, within=outside)
+            name: _Contents(Snapshot({name: held}, within=builder().outside))
             for name, held in self.variables.items()
             if not isinstance(held, (*PLAIN, Traced))
         }
 
     def rebound(self) -> Iterator[_Change]:
-        now = self.frame.f_locals
+        now = dict(self.frame.f_locals)
         for name, old in self.variables.items():
             if not _same_value(old, new := now.get(name, MISSING)):
                 line = self.position.line_that_assigns(name)
-                yield _Change(name, old, new, Source(self.frame.f_code.co_filename, line) if line else None)
+                source = Source(self.frame.f_code.co_filename, line) if line else None
+                yield _Change(name, old, new, partial(_assign, self.frame, name, old), source)
 
     def mutated(self) -> Iterator[_Change]:
-        """Within what the function reads later."""
+        """Within what the function may read later."""
         for name, contents in self.contents.items():
-            changes = [_Change(place.path, place.value, new, None) for place, new in contents.changes()]
-            if changes and self.reads_later(name):
+            if (changes := contents.changes()) and self.reads_later(name):
                 yield from changes
 
     def reads_later(self, name: str) -> bool:
@@ -56,58 +72,56 @@ class _FrameState:
 class PythonState:
     """The kernel's Python variables, and what they hold, at one point of its trace."""
 
-    def __init__(self) -> None:
-        self.frames = [_FrameState(frame, builder().outside) for frame in users_frames()]
+    def __init__(self, with_globals: bool = False) -> None:
+        self.frames = [_FrameState(frame) for frame in users_frames()]
+        self.outside = _Contents(Snapshot(builder().outside.roots if with_globals else {}))
 
-    def jump_out(self) -> KernelError | None:
-        """A `break`, `continue` or `return` that is leaving the `with` block that started here."""
+    def refuse_jump(self) -> None:
+        """Refuses a `break`, `continue` or `return` that is leaving the `with` block that started here."""
         for state in self._still_running():
             now = Position(state.frame)
             if now.offset != state.position.offset and (line := now.line_that_jumped(state.position)):
-                return mistake(
+                raise mistake(
                     Source(now.code.co_filename, line),
                     "`continue`, `break` and `return` cannot leave a tn.when: Python would take them whatever the "
                     "condition. Put the statements that this skips under `with tn.when(~condition)`, or choose a "
                     "value with tn.where",
                 )
-        return None
 
-    def change_that_lasts(self, scope: Scope, reason: str) -> KernelError | None:
-        """Something that has changed within this scope, and that the kernel reads after it."""
+    def doubt_changes(self, scope: Scope, number: int, reason: str) -> None:
+        """Reports what has changed within this block, and may be read after it."""
+        own: list[_Change] = []
         for state in self._still_running():
-            rebound = [change for change in state.rebound() if state.reads_later(change.path)]
-            for change in (*rebound, *state.mutated()):
-                if not _is_caught_by_scope(change, scope):
-                    return _refusal(change, scope, reason)
-        return None
+            own += [change for change in state.rebound() if state.reads_later(change.path)]
+            own += state.mutated()
+        outside = self.outside.changes()
+        changes = [change for change in own if not _is_caught_by_scope(change, scope)] + outside
+        for change in changes:
+            if change.undo is None:
+                raise _refusal(change, scope, reason)
+        if changes:
+            undos, lasting = ([each.undo for each in some if each.undo] for some in (changes, outside))
+            builder().doubts.add(number, _refusal(changes[0], scope, reason), undos, lasting)
 
-    def change_between_trips(self, scope: Scope, reason: str) -> KernelError | None:
-        """Like a counter, something that a loop's second recording has left otherwise than its first."""
+    def refuse_counting(self, scope: Scope, reason: str) -> None:
+        """Refuses a number that a loop's second recording has left otherwise than its first.
+
+        Each recording makes its own views, lists and functions, so only numbers can be compared.
+        """
         for state in self._still_running():
-            # Each recording makes its own views, lists and functions. Only its numbers can be compared.
-            numbers = [change for change in state.rebound() if isinstance(change.new, PLAIN) and change.path != "_"]
-            for change in (*numbers, *state.mutated()):
+            for change in (*state.rebound(), *state.mutated()):
                 if isinstance(change.new, PLAIN):
-                    return _refusal(change, scope, reason)
-        return None
+                    raise _refusal(change, scope, reason)
 
     def _still_running(self) -> list[_FrameState]:
         running = users_frames()
         return [state for state in self.frames if state.frame in running]
 
 
-class OutsideState:
-    """The globals and closures that the kernel can reach, at the start of a branch."""
-
-    def __init__(self) -> None:
-        # A container that only grows is taken for a log or a cache.
-        self.places = [(place, place.read()) for place in builder().outside.places if not place.is_size]
-
-    def change(self, scope: Scope, reason: str) -> KernelError | None:
-        for place, old in self.places:
-            if not same(old, new := place.read()):
-                return _refusal(_Change(place.path, old, new, None), scope, reason)
-        return None
+def _assign(frame: FrameType, name: str, value: object) -> None:
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # There `f_locals` is a copy, which debuggers write back like this.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def _same_value(old: object, new: object) -> bool:

@@ -1,15 +1,27 @@
-"""Refuses to change a tn.var while a second name for it waits to be read.
+"""Guards values that have two names. A tn.var may not change while a second name for it waits to be read.
 
 After `old = peak`, both name one variable, and `peak.set(...)` would change `old`. Most readers take `old` for a copy.
-A variable's own names are those that its `tn.var` was assigned to, and the parameters that it is passed in. Any other
-name may be used to change it, as in `for acc in accumulators: acc += ...`.
+A variable's own names are those that its `tn.var` was assigned to, and the parameters that it is passed in; failing
+those, the names that it is unpacked to. Any other name may be used to change it, as in
+`for acc in accumulators: acc += ...`.
 """
 
-import inspect
 from types import FrameType
 
 from turnout.dsl.tracing.builder import error, users_frames
 from turnout.dsl.tracing.bytecode import Position
+
+
+def refuse_lost_update(symbol: str) -> None:
+    """Refuses `a += b` on a tile that came from elsewhere, if nothing reads `a` again. It was meant to change that."""
+    position = Position(users_frames()[-1])
+    name = position.name_updated()
+    is_from_elsewhere = name and (position.is_parameter(name) or position.is_unpacked(name))
+    if name and is_from_elsewhere and not position.reads_later(name, after_assignment=True):
+        raise error(
+            f"`{name} {symbol}= ...` only rebinds `{name}`, which is not read again. A tile does not change in place; "
+            "make it a tn.var where it is first made"
+        )
 
 
 class Names:
@@ -46,8 +58,9 @@ class Names:
 
     def _second_names(self, frame: FrameType, names: set[str], used: set[str]) -> set[str]:
         """Of a frame's names for the variable, those that are neither its own nor how this change reached it."""
+        position = Position(frame)
         first = names & self.made_at[frame].assigned_names() if frame in self.made_at else set()
-        given = names & {*inspect.getargs(frame.f_code).args, *frame.f_code.co_freevars}
+        given = {name for name in names if position.is_parameter(name) or name in frame.f_code.co_freevars}
         # A variable that comes in twice has one own name: the one that changes it.
-        own = first | (given & used or given)
+        own = first | (given & used or given) or set(filter(position.is_unpacked, names))
         return names - own if own & used else names - own - used

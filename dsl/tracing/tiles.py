@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -14,11 +16,15 @@ from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 from turnout.dsl.tracing.builder import Traced, builder, error
-from turnout.dsl.tracing.second_names import Names
+from turnout.dsl.tracing.second_names import Names, refuse_lost_update
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Tile, Any], Tile]:
     return lambda self, other: pointwise(op, other, self) if swap else pointwise(op, self, other)
+
+
+def _in_place(operation: Callable[[Any, Any], Tile], symbol: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: self._take(operation(self, other), symbol)
 
 
 class Tile(Traced):
@@ -57,7 +63,21 @@ class Tile(Traced):
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
-    def __hash__(self) -> NoReturn:
+    __iadd__, __isub__, __imul__ = _in_place(__add__, "+"), _in_place(__sub__, "-"), _in_place(__mul__, "*")
+    __itruediv__, __ifloordiv__ = _in_place(__truediv__, "/"), _in_place(__floordiv__, "//")
+    __imod__, __ipow__ = _in_place(__mod__, "%"), _in_place(operator.pow, "**")
+    __ilshift__, __irshift__ = _in_place(__lshift__, "<<"), _in_place(__rshift__, ">>")
+    __iand__, __ior__, __ixor__ = _in_place(__and__, "&"), _in_place(__or__, "|"), _in_place(__xor__, "^")
+    __imatmul__ = _in_place(operator.matmul, "@")
+
+    def _take(self, result: Tile, symbol: str) -> Tile:
+        """What `+=` and its like do with their result. A tile is a value, as a Python number is."""
+        refuse_lost_update(symbol)
+        return result
+
+    def __hash__(self) -> int:
+        if math.prod(self.shape) > 1:  # It could equal no number, so only it will be found.
+            return id(self)
         raise error(
             f"Python cannot look up {self!r} in a set or a dict, as it is known only at run time. Write "
             "`(n == 4) | (n == 8)` for `n in {4, 8}`, or use a tn.Switch to make a value static"
@@ -193,41 +213,8 @@ class Var(Tile):
         builder().emit(Assign(self.value, fitted(value, self.dtype, self.shape, "the variable")))
         return self
 
-    def _update(self, op: str, other: Any) -> Self:
-        return self.set(pointwise(op, self, other))
-
-    def __iadd__(self, other: Any) -> Self:
-        return self._update("add", other)
-
-    def __isub__(self, other: Any) -> Self:
-        return self._update("sub", other)
-
-    def __imul__(self, other: Any) -> Self:
-        return self._update("mul", other)
-
-    def __itruediv__(self, other: Any) -> Self:
-        return self._update("div", other)
-
-    def __ifloordiv__(self, other: Any) -> Self:
-        return self._update("floordiv", other)
-
-    def __imod__(self, other: Any) -> Self:
-        return self._update("mod", other)
-
-    def __ilshift__(self, other: Any) -> Self:
-        return self._update("shl", other)
-
-    def __irshift__(self, other: Any) -> Self:
-        return self._update("shr", other)
-
-    def __iand__(self, other: Any) -> Self:
-        return self._update("and", other)
-
-    def __ior__(self, other: Any) -> Self:
-        return self._update("or", other)
-
-    def __ixor__(self, other: Any) -> Self:
-        return self._update("xor", other)
+    def _take(self, result: Tile, symbol: str) -> Self:
+        return self.set(result)
 
 
 def describe(value: Expr) -> str:

@@ -1,15 +1,18 @@
 """Where CPU tensors run: the simulator, or the reference interpreter."""
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import cache
 
+from turnout.dsl.errors import ArgumentError
 from turnout.dsl.interpreter import interpret
 from turnout.dsl.ir.host import HostProgram
 from turnout.dsl.ir.statements import Program, Tiles, each, stored_tensors, walk
 from turnout.runtime.arguments import Call
 from turnout.runtime.dispatch import Run
 from turnout.runtime.formulas import evaluate
+from turnout.runtime.limits import MAX_EXTENT
 from turnout.runtime.places import Host
 from turnout.runtime.strides import check_writable
 from turnout.runtime.tensors import as_array
@@ -33,11 +36,18 @@ def _say_once() -> None:
 
 
 def requirements(program: Program) -> Callable[[Call], object]:
-    """Refuses what a compiled variant would: a failed requirement, or host arithmetic that overflows."""
+    """Refuses what a compiled variant would: a failed requirement, an overflow, or too many work items."""
     host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
     read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
-    steps = HostProgram(host, read).steps
-    return lambda call: evaluate(steps, (), call.inputs)
+    formulas = HostProgram(host, read)
+
+    def check(call: Call) -> None:
+        for launch in each(Tiles, program.body):
+            extents = evaluate(formulas.steps, map(formulas.formula, launch.extents), call.inputs)
+            if math.prod(max(extent, 0) for extent in extents) > MAX_EXTENT:
+                raise ArgumentError(f"a launch has at most {MAX_EXTENT:,} work items")
+
+    return check
 
 
 def interpreted(program: Program, call: Call) -> tuple[Run, set[str]]:

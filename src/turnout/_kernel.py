@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
@@ -23,6 +24,7 @@ from turnout.runtime.dispatch import Dispatcher
 from turnout.runtime.manifest import Interface
 
 MOST_TRACED = 64  # combinations of axes
+MANY_FRESH_STARTS = 8  # after changes to globals
 
 
 class Kernel:
@@ -32,6 +34,7 @@ class Kernel:
         self.__name__ = self.__qualname__ = name
         self._provider = provider
         self._surroundings = provider.definition.surroundings if isinstance(provider, FromSource) else Surroundings({})
+        self._fresh_starts = 0
         self._bound_from: tuple[Kernel, dict[str, Any]] | None = None
 
     @functools.cached_property
@@ -47,6 +50,13 @@ class Kernel:
         """Drops all that was traced, since it holds the earlier value of a global or a closure."""
         assert isinstance(self._provider, FromSource)
         self._surroundings.forget()
+        self._fresh_starts += 1
+        if self._fresh_starts == MANY_FRESH_STARTS:
+            warnings.warn(
+                f"{self.__name__} can reach `{self._surroundings.last_changed}`, which keeps changing, and each change "
+                "costs as much as a first call. Pass it as a scalar argument, or keep it out of the kernel's reach",
+                stacklevel=3,
+            )
         self._provider = FromSource(self._provider.definition)
         vars(self).pop("_dispatcher", None)
 

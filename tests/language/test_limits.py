@@ -42,6 +42,16 @@ def test_deeper_nesting_is_refused(loops, branches, message):
         nested(loops, branches)(np.zeros((2, 64), np.float32))
 
 
+def test_too_many_work_items_are_refused(backend):
+    @tn.kernel
+    def square(out: Out, side: tn.i32):
+        for i, j in tn.tiles(side, side):
+            tn.store(out[i, j], 1.0)
+
+    with pytest.raises(tn.Error, match="at most 2,146,435,072 work items"):
+        square(np.zeros((4, 4), np.float32), 65536)
+
+
 def test_a_name_is_not_read_as_an_encoding():
     @tn.kernel
     def rope_decoding(out: Annotated[tn.Out, tn.f32, 4]):

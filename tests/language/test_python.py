@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
+import math
 import re
 from typing import Annotated
 
@@ -16,6 +18,7 @@ import turnout as tn
 
 X, Out = Annotated[tn.In, tn.f32, "n"], Annotated[tn.Out, tn.f32, 1]
 SIGN = 1.0
+OPTIONS, LOGARITHMS = {}, {}
 
 
 def run(body, values=(1, 2, 3, 4)):
@@ -229,6 +232,58 @@ def a_variable_is_passed_twice(x):
 
 
 @refused
+def two_flips_may_not_cancel(x):
+    sign = 1.0
+    for k in range(2):
+        with tn.when(x.shape[0] > 4 * k):
+            sign = -sign  # ! `sign` is changed
+    return sign
+
+
+@refused
+def either_branch_sets_a_flag(x):
+    found = 0.0
+    for _ in tn.loop(3):
+        for k in range(2):
+            with tn.when(x.shape[0] > 9 + k):
+                found = 1.0  # ! `found` is changed
+    return found
+
+
+@refused
+def a_global_dict_grows(x):
+    with tn.when(never(x)):  # ! `OPTIONS` is changed
+        OPTIONS["scale"] = 2.0
+    return OPTIONS.get("scale", 1.0)
+
+
+@refused
+def an_attribute_is_added(x):
+    sums = Sums()
+    with tn.when(never(x)):  # ! `sums` is changed
+        sums.scale = 2.0
+    return getattr(sums, "scale", 1.0)
+
+
+@refused
+def a_count_advances(x):
+    slots = zip(itertools.count(), "ab")
+    with tn.when(never(x)):  # ! `slots.*` is changed
+        next(slots)
+    return next(slots)[0] * 1.0
+
+
+@refused
+def a_tile_is_updated_in_vain(x):
+    def add(total, amount):
+        total += amount  # ! `total \+= ...` only rebinds .* make it a tn.var
+
+    total = tn.zeros(())
+    add(total, 1.0)
+    return total
+
+
+@refused
 def a_size_is_looked_up(x):
     return 1.0 if x.shape[0] in {4, 8} else 0.0  # ! cannot look up a scalar of i32 .*\(n == 4\) \| \(n == 8\)
 
@@ -345,6 +400,49 @@ def a_variable_is_changed_by_any_name(x):
         each += 1
     bump_first()
     return first + sums.total
+
+
+@gives(2 * (1 + 2) + 2 * 10)
+def temporaries_are_set_under_static_conditions(x):
+    total, extra, is_biased = tn.var(0.0), None, True
+    for k in range(2):
+        for j in tn.loop(x.shape[0] // 2):
+            if is_biased:
+                weight = k + 1.0
+                extra = tn.load(x[j + 2 * k])
+            total += weight + (2 * extra if is_biased else 0)
+    return total
+
+
+@gives(10 + 2 * 3)
+def scratch_fields_and_caches_change_nothing(x):
+    sums, total = Sums(), tn.var(0.0)
+    for j in tn.loop(x.shape[0]):
+        sums.total = tn.load(x[j])
+        total += sums.total * sums.sign
+    for k in range(2):
+        with tn.when(x.shape[0] > k):
+            total += LOGARITHMS.setdefault(8, math.log2(8))
+    return total * sums.sign
+
+
+@gives(9 + 16)
+def variables_are_unpacked_and_squared(x):
+    both = [tn.var(3.0), tn.var(4.0)]
+    low, high = both
+    for each in both:
+        each **= 2
+    return low + high
+
+
+@gives(2 + 1)
+def a_tile_is_a_value_and_a_key(x):
+    def doubled(tile):
+        tile *= 2
+        return tile
+
+    ones = tn.full(4, 1.0)
+    return {ones: doubled(ones).max(axis=0)[0]}[ones] + ones.max(axis=0)[0]
 
 
 @pytest.mark.parametrize(("body", "result"), WORKING, ids=lambda item: getattr(item, "__name__", ""))

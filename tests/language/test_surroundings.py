@@ -1,5 +1,6 @@
 """A kernel follows the globals, closures and objects that it reads, as a Python function would."""
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -100,6 +101,11 @@ HOLDERS = {
     "module": (in_a_module, lambda held: held.scale, set_scale),
     "helper's global": (in_a_module, lambda held: held.read(), set_scale),
     "submodule": (in_a_network, lambda held: held.inner.scale, lambda held: set_scale(held.inner)),
+    "new attribute": (types.SimpleNamespace, lambda held: getattr(held, "scale", 2), set_scale),
+    "field": (Slotted, lambda held: dataclasses.astuple(held)[0], lambda held: setattr(held, "SCALE".lower(), 3)),
+    "UserDict": (lambda: collections.UserDict(a=2), lambda held: held["a"], lambda held: held.update(a=3)),
+    "method": (lambda: {"a": 2}.get, lambda held: held("a"), lambda held: held.__self__.update(a=3)),
+    "tensor's data": (lambda: torch.tensor(2.0), float, lambda held: held.data.add_(1)),
     "array": (lambda: np.array([2.0]), lambda held: held[0], lambda held: held.fill(3)),
     "tensor": (lambda: torch.tensor(2.0), lambda held: held.item(), lambda held: held.add_(1)),
 }
@@ -133,6 +139,14 @@ def test_a_closure_a_schedule_and_an_import(reference, monkeypatch):
     assert result(closed) == 225
     set_scale(sys.modules["settings"])
     assert result(closed) == 325
+
+
+def test_a_value_that_keeps_changing_is_named(reference):
+    settings = {"step": 0}
+    kernel = hooked.bind(value=lambda: settings["step"])
+    with pytest.warns(UserWarning, match=r"can reach `settings\['step'\]`, which keeps changing"):
+        for settings["step"] in range(10):
+            assert result(kernel) == settings["step"]
 
 
 def test_a_pick(reference):
