@@ -49,7 +49,7 @@ class Position:
             if use == "LOAD":
                 return True
             if use is None:
-                pending += self.flow.successors(index)
+                pending += self.flow.successors(index) + self.flow.catchers(index)
         return False
 
     def assigned_names(self) -> set[str]:
@@ -146,14 +146,26 @@ class _Flow:
         falls_through = not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS))
         return jumps + [index + 1] * falls_through
 
+    def handler(self, index: int) -> tuple[int, bool] | None:
+        """Where an exception from this instruction leads, and whether that is the exit of a `with` block."""
+        for entry in self.handlers:
+            if entry.start <= self.offsets[index] < entry.end:
+                start = self.index_of(entry.target)
+                return start, self.instructions[start + 1].opname == "WITH_EXCEPT_START"
+        return None
+
+    def catchers(self, index: int) -> list[int]:
+        """The `except` or `finally` clause around this instruction, if there is one."""
+        handler = self.handler(index)
+        return [handler[0]] if handler and not handler[1] else []
+
     def after_with(self, index: int) -> int | None:
         """Where the handler of the `with` block that starts at this instruction goes on, if that is one."""
         following = (n for n in itertools.count(index + 1) if self.instructions[n].opname != "CALL")
-        offset = self.offsets[next(following)]
-        target = next((entry.target for entry in self.handlers if entry.start <= offset < entry.end), None)
-        if target is None or self.instructions[self.index_of(target) + 1].opname != "WITH_EXCEPT_START":
+        handler = self.handler(next(following))
+        if handler is None or not handler[1]:
             return None
-        test = next(each for each in self.instructions[self.index_of(target) :] if each.opcode in dis.hasjrel)
+        test = next(each for each in self.instructions[handler[0] :] if each.opcode in dis.hasjrel)
         return self.index_of(test.argval)
 
     def go_on_alike(self, first: int, second: int) -> bool:

@@ -60,10 +60,9 @@ class _FrameState:
                 yield _Change(name, old, new, partial(_assign, self.frame, name, old), source)
 
     def mutated(self) -> Iterator[_Change]:
-        """Within what the function may read later."""
+        """An object may be read again by no name. So a change that a second trace can judge always counts."""
         for name, contents in self.contents.items():
-            if (changes := contents.changes()) and self.reads_later(name):
-                yield from changes
+            yield from (change for change in contents.changes() if change.undo or self.reads_later(name))
 
     def reads_later(self, name: str) -> bool:
         return Position(self.frame).reads_later(name)
@@ -109,7 +108,8 @@ class PythonState:
         Each recording makes its own views, lists and functions, so only numbers can be compared.
         """
         for state in self._still_running():
-            for change in (*state.rebound(), *state.mutated()):
+            read = [each for name, held in state.contents.items() if state.reads_later(name) for each in held.changes()]
+            for change in (*state.rebound(), *read):
                 if isinstance(change.new, PLAIN):
                     raise _refusal(change, scope, reason)
 

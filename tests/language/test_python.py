@@ -251,6 +251,17 @@ def either_branch_sets_a_flag(x):
 
 
 @refused
+def only_a_handler_reads_it(x):
+    sign = 1.0
+    with tn.when(never(x)):
+        sign = -1.0  # ! `sign` is changed
+    try:
+        return OPTIONS["missing"]
+    except KeyError:
+        return sign
+
+
+@refused
 def a_global_dict_grows(x):
     with tn.when(never(x)):  # ! `OPTIONS` is changed
         OPTIONS["scale"] = 2.0
