@@ -7,6 +7,7 @@ from gradient_problems import randn
 
 import turnout as tn
 from turnout import ops
+from turnout.ops._transformers_spans import over_spans
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 Matrix, Result = Annotated[tn.In, DTYPE, "m", "n"], Annotated[tn.Out, DTYPE, "m", "n"]
@@ -72,6 +73,13 @@ def serving(x, w):
     walked = ops.selective_scan_fn(u, u.abs(), -rows[:, :8].abs(), rows[:, :8], rows[:, 8:16], return_last_state=True)
     stepped = ops.selective_state_update(state, x[:, 0], x[:, 1], -w[:, :8].abs(), x[:, 0, :8], x[:, 1, :8])
     return out, lse, cache, *merged, *into, masked, *scanned, *walked, stepped, state
+
+
+def padded_attention(x):
+    """What a compiled transformers model calls under a mask. Here it hides the first key."""
+    q = x.unflatten(2, (2, 16))
+    spans = torch.tensor([1, x.shape[1]]).repeat(*x.shape[:2], 1)
+    return over_spans.op(q, q, q, spans, None, None, 0.0, False)[0]
 
 
 def problem(batch, time):

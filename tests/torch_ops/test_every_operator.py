@@ -9,7 +9,7 @@ import pkgutil
 
 import pytest
 import torch
-from operator_problems import POWER, TALLY, problem, serving, small, trainable
+from operator_problems import POWER, TALLY, padded_attention, problem, serving, small, trainable
 from torch import func
 from torch._library.custom_ops import OPDEFS
 from torch.autograd import forward_ad
@@ -23,8 +23,8 @@ for module in pkgutil.iter_modules(ops.__path__):  # Some are imported only when
     importlib.import_module(f"turnout.ops.{module.name}")
 SHIPPED = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("turnout::"))
 SHIPPED.remove("turnout::no_backward")  # It only raises, as the tests of missing gradients see.
-SHIPPED = [name for name in SHIPPED if "over_spans" not in name]  # These two are not yet made by `Operator`.
-DIFFERENTIABLE = {"turnout::flash_attn", "turnout::matmul", "turnout::norm", "turnout::softmax", POWER._qualname}
+DIFFERENTIABLE = {f"turnout::{name}" for name in ("attention_over_spans", "flash_attn", "matmul", "norm", "softmax")}
+DIFFERENTIABLE.add(POWER._qualname)
 pytestmark = [
     pytest.mark.usefixtures("reference"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
@@ -49,6 +49,7 @@ def calls():
 
     with Watch():
         trainable(*(x.requires_grad_() for x in problem(1, 3))).sum().backward()
+        padded_attention(problem(1, 3)[0].requires_grad_()).sum().backward()
         serving(*problem(1, 3))
         TALLY(small(8, 16, dtype=torch.float32), torch.ones(16), torch.zeros(4), "f32")
     return seen
