@@ -4,7 +4,6 @@ With no card it runs on the simulator, which sums as Hopper does. Exits with 1 i
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
@@ -19,6 +18,8 @@ import torch
 
 import turnout as tn
 from turnout import ops
+from turnout.lowering import pipeline
+from turnout.lowering.passes.promote_sums import promote_sums
 
 LENGTH, TARGET = 131072, 0.01
 FP8 = torch.float8_e4m3fn
@@ -58,15 +59,15 @@ def _of_attention(d: int) -> float:
 
 
 def _without_promotion(measure: Callable[[], float]) -> float:
-    entries = [
-        {"kernel": kernel, "arch": "sm90", "axes": {}, "changes": {"promote_every": 0}}
-        for kernel in ("product", "attention")
-    ]
+    """A tuning file may not turn the additions off, so this takes their pass out of the compiler.
+
+    Its effect is that of `promote_every=0`. An empty tuning file makes each kernel compile again.
+    """
+    passes = tuple(step for step in pipeline.PASSES if step is not promote_sums)
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "tuning.json")).write_text(
-            json.dumps({"kind": "turnout tuning", "format": 1, "entries": entries})
-        )
-        with mock.patch.dict(os.environ, TURNOUT_TUNING=str(file)):
+        (file := Path(folder, "tuning.json")).write_text('{"kind": "turnout tuning", "format": 1, "entries": []}')
+        settings = {"TURNOUT_TUNING": str(file), "TURNOUT_BUNDLE": ""}
+        with mock.patch.dict(os.environ, settings), mock.patch.object(pipeline, "PASSES", passes):
             return measure()
 
 
