@@ -53,6 +53,8 @@ def _levels(steps: list[Step]) -> list[list[Step]]:
             level = max(level, last_store + 1)
         elif step.kind in (Kind.STORE, Kind.ORDERED):
             level = max(level, last_load + 1, last_store + (step.kind is Kind.ORDERED or storing != step.family))
+        if step.statement.opcode.startswith("wgmma.fence"):  # It names no register, but follows every earlier write.
+            level = max(level, max((earlier for earlier, _ in batches), default=0) + 1)
         if step.kind is not Kind.LANEWISE:
             level = -(-level // _PHASE) * _PHASE
         if step.kind is Kind.LOAD:

@@ -5,6 +5,7 @@ import pytest
 from simulator.harness import Boxes, aligned, results, run
 
 from turnout.dsl.errors import DeviceError
+from turnout.sim import Simulator
 
 POISON = 0x7FFF7FFF
 LANES = list(range(32))
@@ -190,3 +191,13 @@ def test_arithmetic_on_an_accumulator_in_flight_gives_nan(before, use):
 def test_wgmma_faults(body, message):
     with pytest.raises(DeviceError, match=message):
         accumulated(body)
+
+
+def test_a_fence_follows_arithmetic_that_waits_for_a_shuffle():
+    operand = "".join(f"add.s32 r{12 + i}, r8, {i};" for i in range(4))
+    written = f"mov.b32 r8, 0; {'shfl.sync.bfly.b32 r8, r8, 1, 31, -1;' * 8} {operand}"
+    fence, product = "wgmma.fence.sync.aligned;", wgmma(4, a=coordinates(f"r{12 + i}" for i in range(4)))
+    start = f"{SETUP} fence.proxy.async; bar.sync 0;"
+    results(start + written + fence + product + COMMIT + wait(0), threads=128, device=Simulator(seed=0))
+    with pytest.raises(DeviceError, match=r"no `wgmma\.fence`"):
+        results(start + written + product + COMMIT + wait(0), threads=128, device=Simulator(seed=0))
