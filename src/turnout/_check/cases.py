@@ -15,7 +15,7 @@ from turnout.dsl.dtypes import boolean, i32
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import mistake, values_in
-from turnout.dsl.ir.statements import Load, Loop, Program, Store, each, walk
+from turnout.dsl.ir.statements import Load, Loop, Matmul, Program, Store, Tiles, each, walk
 from turnout.dsl.signature import source_of
 from turnout.runtime.arguments import Call, check_call, python_number
 from turnout.runtime.manifest import Interface
@@ -47,14 +47,24 @@ class Cases:
                     self.steps[name] = max(self.steps.get(name, 1), step)
         self.tiles = dict(self.steps)  # the most of it that one access covers
         self.walked: set[str] = set()  # the sizes that a loop goes through, tile by tile
-        defined, indices = definitions(program.body), {loop.target for loop in each(Loop, program.body)}
-        for box in (stmt.access for stmt in walk(program.body) if isinstance(stmt, Load | Store)):
+        # Where a kernel multiplies matrices, those launches set the sizes. Another's tiles may be far longer.
+        launches = each(Tiles, program.body)
+        main = [launch for launch in launches if each(Matmul, launch.body)]
+        self.measure(launches, skipped=self.measure(main, skipped=set()))
+
+    def measure(self, launches: list[Tiles], skipped: set[str]) -> set[str]:
+        """Learns the tiles in which these launches access named sizes, and gives the names."""
+        defined, indices = definitions(list(launches)), {loop.target for loop in each(Loop, launches)}
+        met = set()
+        for box in (stmt.access for stmt in walk(launches) if isinstance(stmt, Load | Store)):
             for n, name in enumerate(self.tensors[box.tensor.name].dimensions):
-                if isinstance(name, str):
+                if isinstance(name, str) and name not in skipped:
+                    met.add(name)
                     covered = max([box.size(n), *box.origin[n].shape])
                     self.tiles[name] = max(self.tiles[name], covered)
                     if covered > 1 and not indices.isdisjoint(depends_on(values_in(box.origin[n]), defined)):
                         self.walked.add(name)
+        return met
 
     def draw(self, seed: int) -> Iterator[Case]:
         """One of each kind, if there is one."""
