@@ -4,22 +4,19 @@ With no card it runs on the simulator, which sums as Hopper does. Exits with 1 i
 """
 
 import argparse
-import os
+import dataclasses
+import inspect
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Annotated
-from unittest import mock
+from typing import Annotated, Any
 
 import torch
 
 import turnout as tn
-from turnout import ops
-from turnout.lowering import pipeline
-from turnout.lowering.passes.promote_sums import promote_sums
+from turnout._kernel import definition_of
+from turnout.kernels.attention import attention
 
 LENGTH, TARGET = 131072, 0.01
 FP8 = torch.float8_e4m3fn
@@ -45,42 +42,45 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> float:
     return float((got.double() - want).norm() / want.norm())
 
 
-def _of_product() -> float:
+def _of_product(kernel: tn.Kernel) -> float:
     a, b = ((2 * torch.rand(rows, LENGTH, device=DEVICE)).to(FP8) for rows in (64, 32))
-    product(a, b, c := torch.empty(64, 32, device=DEVICE))
+    kernel(a, b, c := torch.empty(64, 32, device=DEVICE))
     return _error(c, a.double() @ b.double().T)
 
 
-def _of_attention(d: int) -> float:
+def _of_attention(d: int, kernel: tn.Kernel) -> float:
     q, k, v = (torch.randn(length, d, device=DEVICE) for length in (16, LENGTH, LENGTH))
     q, k, v = q.to(FP8), k.to(FP8), (v + 1).to(FP8)
-    out = ops.flash_attn_func(q[None, :, None], k[None, :, None], v[None, :, None])
+    out, lse = torch.empty(1, 16, 1, d, dtype=torch.bfloat16, device=DEVICE), torch.empty(1, 1, 16, device=DEVICE)
+    kernel(q[None, :, None], k[None, :, None], v[None, :, None], out, lse, d**-0.5)
     return _error(out[0, :, 0], (q.double() @ k.double().T * d**-0.5).softmax(-1) @ v.double())
 
 
-def _without_promotion(measure: Callable[[], float]) -> float:
-    """A tuning file may not turn the additions off, so this takes their pass out of the compiler.
+def _without_promotion(kernel: tn.Kernel) -> tn.Kernel:
+    """The same function under its own schedule, but with `promote_every=0`. A tuning file may not set that."""
+    definition = definition_of(kernel)
+    assert definition is not None
 
-    Its effect is that of `promote_every=0`. An empty tuning file makes each kernel compile again.
-    """
-    passes = tuple(step for step in pipeline.PASSES if step is not promote_sums)
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "tuning.json")).write_text('{"kind": "turnout tuning", "format": 1, "entries": []}')
-        settings = {"TURNOUT_TUNING": str(file), "TURNOUT_BUNDLE": ""}
-        with mock.patch.dict(os.environ, settings), mock.patch.object(pipeline, "PASSES", passes):
-            return measure()
+    def schedule(arch: tn.Arch, **choice: Any) -> tn.Schedule:
+        return dataclasses.replace(definition.plan(arch, choice), promote_every=0)
+
+    # A schedule is given the axes that its signature names.
+    names = ("arch", *definition.signature.axes)
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    schedule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return tn.kernel(schedule=schedule)(definition.function)
 
 
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
     warnings.filterwarnings("ignore", "Turnout runs CPU tensors")
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No card: the simulator")
-    measures: dict[str, Callable[[], float]] = {"acc += a @ b": _of_product}
-    measures |= {f"attention {d}": partial(_of_attention, d) for d in (64, 96, 128, 192, 256)}
+    measures: dict[str, tuple[Callable[[tn.Kernel], float], tn.Kernel]] = {"acc += a @ b": (_of_product, product)}
+    measures |= {f"attention {d}": (partial(_of_attention, d), attention) for d in (64, 96, 128, 192, 256)}
     missed = False
-    for name, measure in measures.items():
+    for name, (measure, kernel) in measures.items():
         torch.manual_seed(0)
-        error, unpromoted = measure(), _without_promotion(measure)
+        error, unpromoted = measure(kernel), measure(_without_promotion(kernel))
         print(f"{name:<14} {error:.2%}, and {unpromoted:.1%} with promote_every=0", flush=True)
         missed |= not error < TARGET
     return int(missed)
