@@ -12,7 +12,7 @@ from turnout.kernels.attention_axes import DTYPE, RESULT, V_ORDER
 from turnout.kernels.attention_combine import ANY, F32_MAX, combine
 from turnout.kernels.attention_hooks import follows_its_tile, narrowed, scored
 from turnout.kernels.attention_masks import Mask
-from turnout.kernels.attention_schedules import Plan, check_slack, schedule
+from turnout.kernels.attention_schedules import Plan, schedule
 from turnout.kernels.attention_sequences import Cache, Sequences
 from turnout.kernels.sequence_gaps import fill_gaps
 
@@ -49,12 +49,11 @@ def attention(
 ) -> None:  # fmt: skip
     """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
     (bm, bn), fp8, levels = plan.tile, q.dtype is tn.e4m3, lse.permute(0, 2, 1)
-    check_slack(plan.slack, q.dtype)
     (rows, seq_q, heads, _), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
     arguments.check_heads(q, k, head_dim)
     arguments.check_mask(mask, left, right, chunk)
     arguments.check_cap(softcap, cap)
-    tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
+    arguments.check_softmax(scale, plan.slack, q.dtype)
     tn.require(not split or tn.given(parts) & tn.given(part_lse), "split needs parts and part_lse")
 
     queries = Sequences(rows, seq_q, *[cu_q, used_q] * varlen)

@@ -36,6 +36,17 @@ def check_mask(mask: str, left: tn.Tile, right: tn.Tile, chunk: tn.Tile) -> None
         )
 
 
+def check_softmax(scale: tn.Tile, slack: float, dtype: Any) -> None:
+    """Refuses a scale or a slack whose weights would overflow. They reach 2 ** slack, in the inputs' dtype.
+
+    f16 ends at 2 ** 16, and the rounding of a huge score takes two more powers. In bf16 the limit is the f32 sum of
+    weighted values. FP8's weights are 256 times as large already.
+    """
+    tn.require((scale >= 0) & (scale < F32_MAX / 2), "scale must be finite and not negative")
+    most = 0 if dtype is tn.e4m3 else 13 if dtype is tn.f16 else 32
+    tn.require(0 <= slack <= most, f"the schedule's slack must be from 0 to {most} for {dtype}, not {slack}")
+
+
 def check_cap(softcap: bool, cap: tn.Tile) -> None:
     if softcap:
         tn.require((cap > 0) & (cap < F32_MAX / 2), "softcap needs a cap that is finite and positive")

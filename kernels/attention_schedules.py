@@ -13,16 +13,6 @@ class Plan(tn.Schedule):
     skips_empty: bool = False  # A tile that sees no key branches past the loop. The join would wait for wgmma early.
 
 
-def check_slack(slack: float, dtype: Any) -> None:
-    """Rules out a slack whose weights would overflow. They reach 2 ** slack, and are narrowed to the inputs' dtype.
-
-    f16 ends at 2 ** 16, and the rounding of a huge score takes two more powers. In bf16 the limit is the f32 sum of
-    weighted values. FP8's weights are 256 times as large already.
-    """
-    most = 0 if dtype is tn.e4m3 else 13 if dtype is tn.f16 else 32
-    tn.require(0 <= slack <= most, f"the schedule's slack must be from 0 to {most} for {dtype}, not {slack}")
-
-
 def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any,
     append_kv: bool, pack_gqa: bool, split: bool, short: bool, cluster: bool, v_colmajor: bool) -> Plan:  # fmt: skip
     fp8, hopper, decoding = dtype is tn.e4m3, arch == tn.sm90, split and pack_gqa
