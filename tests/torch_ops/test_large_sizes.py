@@ -29,7 +29,8 @@ def ends(request, monkeypatch):
     monkeypatch.setattr(Prepared, "_check_counters", lambda *_: None)
     monkeypatch.setattr(_host, "simulated", cache(lambda capability: Host(Simulator(capability, 2**29, ends=4))))
     for kernel in (gemm, attention, attention_backward, softmax, norms.rms_norm):
-        monkeypatch.setattr(kernel, "_dispatcher", type(kernel)._dispatcher.func(kernel))
+        # `setattr` would read the cached property first, and so leave later tests one that has this simulator.
+        monkeypatch.setitem(vars(kernel), "_dispatcher", type(kernel)._dispatcher.func(kernel))
 
 
 def sparse(*shape, dtype=BF16):
