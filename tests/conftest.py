@@ -15,6 +15,12 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_collection_modifyitems(config, items):
+    """The long tests run only when they are asked for."""
+    if "long" not in config.getoption("markexpr"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()

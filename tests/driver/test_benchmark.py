@@ -154,6 +154,7 @@ class Untouched(scale.Scale):
 
 
 @pytest.mark.parametrize("table", ["attention", "gemm", "skinny", "custom", "axes", "decoding", "rows"])
+@pytest.mark.long
 def test_the_bundle_has_the_very_variants_that_an_h100_picks_at_full_size(table, reference):
     """In these tables sizes pick variants, so a rehearsal's small ones show nothing. A fallback would be slower."""
     kernels = {kernel.__name__: kernel for kernel in measured.MEASURED}

@@ -109,6 +109,7 @@ def test_a_fault_a_crash_or_a_hang_loses_only_its_own_case(kit, tmp_path):
     assert "HUNG: gpu/test_unruly.py::test_unruly_endless[sm90]" in page
 
 
+@pytest.mark.long
 def test_an_unfinished_stage_goes_on_where_it_stopped(kit, tmp_path):
     step = Step("some", "tests", {"keywords": "unruly_wrong or unruly_last"})
     results = run(kit, tmp_path, step)

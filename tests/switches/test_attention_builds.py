@@ -84,6 +84,7 @@ def test_with_every_feature_disabled_the_plain_variants_remain():
     assert len(built(disable=[*FEATURES, "fp8"])) == 3 * 2 * 5 * 3
 
 
+@pytest.mark.long
 def test_a_build_says_what_it_leaves_out():
     status, out, _ = command("compile attention --arch sm80 --only dtype=bf16,fp8 --only head_dim=64 --dry-run")
     assert status == 0

@@ -9,9 +9,14 @@ from attention_variants import covering, existing, name_of
 import turnout as tn
 
 COVERING = [(arch, choice) for arch in tn.Arch for choice in covering(arch)]
+# sm86 is lowered as sm80 is, under other limits.
+CASES = [
+    pytest.param(arch, choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.long] * (arch is tn.sm86))
+    for arch, choice in COVERING
+]
 
 
-@pytest.mark.parametrize(("target", "choice"), COVERING, ids=[f"{arch}-{name_of(choice)}" for arch, choice in COVERING])
+@pytest.mark.parametrize(("target", "choice"), CASES)
 def test_compiled(monkeypatch, target, choice):
     monkeypatch.setenv("TURNOUT_ARCH", str(target.value))
     Problem(choice, seed=COVERING.index((target, choice))).check()
