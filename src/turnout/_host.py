@@ -38,13 +38,14 @@ def _say_once() -> None:
 def requirements(program: Program) -> Callable[[Call], object]:
     """Refuses what a compiled variant would: a failed requirement, an overflow, or too many work items."""
     host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
-    read = [value for stmt in walk([*each(Tiles, program.body)]) for value in stmt.reads]
-    formulas = HostProgram(host, read)
+    launches = each(Tiles, program.body)
+    formulas = HostProgram(host, [value for stmt in walk(launches) for value in stmt.reads])
+    extents = [formulas.formula(extent) for launch in launches for extent in launch.extents]
 
     def check(call: Call) -> None:
-        for launch in each(Tiles, program.body):
-            extents = evaluate(formulas.steps, map(formulas.formula, launch.extents), call.inputs)
-            if math.prod(max(extent, 0) for extent in extents) > MAX_EXTENT:
+        found = iter(evaluate(formulas.steps, extents, call.inputs))
+        for launch in launches:
+            if math.prod(max(next(found), 0) for _ in launch.extents) > MAX_EXTENT:
                 raise ArgumentError(f"a launch has at most {MAX_EXTENT:,} work items")
 
     return check
