@@ -25,7 +25,7 @@ from turnout.dsl.ir.statements import walk
 from turnout.dsl.selection import Selection
 from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
-from turnout.lowering.build import lower_variant
+from turnout.lowering.driver.build import lower_variant
 from turnout.runtime.manifest import label
 
 LOWERING_TARGET_S, SIMULATION_TARGET_S = 1.0, 10.0

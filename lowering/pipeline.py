@@ -4,44 +4,44 @@ from collections.abc import Callable
 
 from turnout.dsl.ir.statements import Program, Tiles, writes
 from turnout.dsl.ir.verifier import verify
-from turnout.lowering.launch import BUILT_IN, Launch
-from turnout.lowering.passes.address_accesses import address_accesses
-from turnout.lowering.passes.allocate_shared import allocate_shared
-from turnout.lowering.passes.bound_indices import bound_indices
-from turnout.lowering.passes.check_registers import check_registers
-from turnout.lowering.passes.check_schedule import check_schedule
-from turnout.lowering.passes.choose_divisions import choose_divisions
-from turnout.lowering.passes.distribute_indices import distribute_indices
-from turnout.lowering.passes.distribute_work import distribute_work
-from turnout.lowering.passes.expand_matmuls import expand_matmuls
-from turnout.lowering.passes.expand_scans import expand_scans
-from turnout.lowering.passes.finish_reductions import finish_reductions
-from turnout.lowering.passes.fuse import fuse
-from turnout.lowering.passes.guard_integers import guard_integers
-from turnout.lowering.passes.hoist_broadcasts import hoist_broadcasts
-from turnout.lowering.passes.infer_layouts import infer_layouts
-from turnout.lowering.passes.lift_loads import lift_loads
-from turnout.lowering.passes.pad_clusters import pad_clusters
-from turnout.lowering.passes.place_barriers import place_barriers
-from turnout.lowering.passes.place_waits import place_waits
-from turnout.lowering.passes.prefetch_fragments import prefetch_fragments
-from turnout.lowering.passes.promote_sums import promote_sums
-from turnout.lowering.passes.read_shared import read_shared
-from turnout.lowering.passes.rebuild_indices import rebuild_indices
-from turnout.lowering.passes.relieve_registers import relieve_registers
-from turnout.lowering.passes.reuse_scalars import reuse_scalars
-from turnout.lowering.passes.rotate_shares import rotate_shares
-from turnout.lowering.passes.rotate_stages import rotate_stages
-from turnout.lowering.passes.route_stores import route_stores
-from turnout.lowering.passes.run_ahead import run_ahead
-from turnout.lowering.passes.simplify import simplify
-from turnout.lowering.passes.skip_if_one import skip_if_one
-from turnout.lowering.passes.specialise_warps import specialise_warps
-from turnout.lowering.passes.split_loops import check_splits, split_loops
-from turnout.lowering.passes.stage_additions import stage_additions
-from turnout.lowering.passes.take_turns import take_turns
-from turnout.lowering.passes.weave_operands import weave_operands
-from turnout.lowering.targets import TARGETS
+from turnout.lowering.ir.launch import BUILT_IN, Launch
+from turnout.lowering.passes.cleanup.common_subexpressions import common_subexpressions
+from turnout.lowering.passes.cleanup.hoist_broadcasts import hoist_broadcasts
+from turnout.lowering.passes.cleanup.simplify import simplify
+from turnout.lowering.passes.layout.bound_indices import bound_indices
+from turnout.lowering.passes.layout.check_schedule import check_schedule
+from turnout.lowering.passes.layout.distribute_indices import distribute_indices
+from turnout.lowering.passes.layout.expand_scans import expand_scans
+from turnout.lowering.passes.layout.finish_reductions import finish_reductions
+from turnout.lowering.passes.layout.fuse import fuse
+from turnout.lowering.passes.layout.infer_layouts import infer_layouts
+from turnout.lowering.passes.layout.pad_clusters import pad_clusters
+from turnout.lowering.passes.layout.permute_k import permute_k
+from turnout.lowering.passes.layout.promote_to_shared import promote_to_shared
+from turnout.lowering.passes.layout.read_shared import read_shared
+from turnout.lowering.passes.layout.rebuild_indices import rebuild_indices
+from turnout.lowering.passes.layout.route_stores import route_stores
+from turnout.lowering.passes.overlap.check_registers import check_registers
+from turnout.lowering.passes.overlap.expand_matmuls import expand_matmuls
+from turnout.lowering.passes.overlap.pipeline_cp_async import pipeline_cp_async
+from turnout.lowering.passes.overlap.prefetch_fragments import prefetch_fragments
+from turnout.lowering.passes.overlap.promote_sums import promote_sums
+from turnout.lowering.passes.overlap.skip_if_one import skip_if_one
+from turnout.lowering.passes.overlap.software_pipeline import software_pipeline
+from turnout.lowering.passes.overlap.specialise_warps import specialise_warps
+from turnout.lowering.passes.overlap.split_loops import check_splits, split_loops
+from turnout.lowering.passes.sync.allocate_shared import allocate_shared
+from turnout.lowering.passes.sync.multi_buffer import multi_buffer
+from turnout.lowering.passes.sync.ping_pong import ping_pong
+from turnout.lowering.passes.sync.place_barriers import place_barriers
+from turnout.lowering.passes.sync.place_waits import place_waits
+from turnout.lowering.passes.sync.stage_additions import stage_additions
+from turnout.lowering.passes.thread.address_accesses import address_accesses
+from turnout.lowering.passes.thread.choose_divisions import choose_divisions
+from turnout.lowering.passes.thread.distribute_work import distribute_work
+from turnout.lowering.passes.thread.guard_integers import guard_integers
+from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
+from turnout.lowering.targets.archs import TARGETS
 
 VERIFIES_EACH_PASS = False  # It names the pass at fault, and takes a quarter of the time.
 
@@ -53,19 +53,19 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     simplify,
     check_splits,
     fuse,
-    lift_loads,
+    promote_to_shared,
     read_shared,
     infer_layouts,
-    weave_operands,
+    permute_k,
     finish_reductions,
     expand_scans,
     route_stores,
     distribute_indices,
     skip_if_one,
     # Time: what overlaps with what.
-    rotate_stages,
+    software_pipeline,
     simplify,
-    run_ahead,
+    pipeline_cp_async,
     expand_matmuls,
     prefetch_fragments,
     split_loops,
@@ -74,21 +74,21 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     check_registers,
     promote_sums,
     # Order: the memory, barriers and waits that make the overlap safe.
-    rotate_shares,
+    multi_buffer,
     stage_additions,
     allocate_shared,
     place_barriers,
     place_waits,
-    take_turns,
+    ping_pong,
     # Threads: addresses, masks and work items.
     address_accesses,
     guard_integers,
     choose_divisions,
-    relieve_registers,
+    rematerialise_addresses,
     simplify,
     distribute_work,
     hoist_broadcasts,
-    reuse_scalars,
+    common_subexpressions,
 )
 
 

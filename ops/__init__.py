@@ -7,20 +7,20 @@ except ModuleNotFoundError as _missing:
         "turnout.ops needs torch; install Turnout with its [torch] extra", name="torch"
     ) from _missing
 
-from turnout.ops._attention import (
+from turnout.ops.attention.combine import flash_attn_combine
+from turnout.ops.attention.functions import (
     flash_attn_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
     get_scheduler_metadata,
 )
-from turnout.ops._attention_combine import flash_attn_combine
-from turnout.ops._custom import custom_op
-from turnout.ops._mamba import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
-from turnout.ops._matmul import matmul
-from turnout.ops._rows import layer_norm, rms_norm, softmax
-from turnout.ops._sdpa import scaled_dot_product_attention
-from turnout.ops._transformers import register_with_transformers
+from turnout.ops.attention.sdpa import scaled_dot_product_attention
+from turnout.ops.gemm import matmul
+from turnout.ops.library.custom import custom_op
+from turnout.ops.mamba.functions import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
+from turnout.ops.rows.functions import layer_norm, rms_norm, softmax
+from turnout.ops.transformers.registration import register_with_transformers
 
 __all__ = [
     "custom_op",

@@ -8,7 +8,7 @@ from turnout.dsl.dtypes import DType, bf16, boolean, e4m3, f16, f32, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, nodes
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 from turnout.lowering.emit.writer import Names
-from turnout.lowering.passes.choose_divisions import is_power_of_two
+from turnout.lowering.passes.thread.choose_divisions import is_power_of_two
 
 TYPES = {f16: "Float16", bf16: "BFloat16", f32: "Float32", i32: "Int32", i64: "Int64", boolean: "Boolean"}
 TYPES[e4m3] = "Uint8"  # CuTe has no arithmetic on single ones, so they are held as their bits.

@@ -5,11 +5,10 @@ from turnout.dsl.dtypes import DType, e4m3
 from turnout.dsl.ir.expressions import Expr, apply
 from turnout.dsl.ir.statements import Matmul
 from turnout.dsl.schedule import FP8_STEP
-from turnout.lowering import matmuls, shared_layouts
 from turnout.lowering.emit.expressions import TYPES, layout_code
 from turnout.lowering.emit.tiles import TileEmitter, counts_of
-from turnout.lowering.launch import Launch
-from turnout.lowering.machine import (
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.machine import (
     GROUP,
     SHARED_BASE,
     THREAD,
@@ -24,7 +23,8 @@ from turnout.lowering.machine import (
     TransposeMatrices,
     Unweave,
 )
-from turnout.lowering.targets import WARPGROUP
+from turnout.lowering.layouts import matmuls, shared_layouts
+from turnout.lowering.targets.archs import WARPGROUP
 
 FIRST_STORE_BARRIER = 2  # 0 joins the block, and 1 the compute warps.
 

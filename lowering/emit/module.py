@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from turnout.dsl.dtypes import CARRIERS, e4m3
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Assign, each, walk
+from turnout.lowering.analysis.register_budget import register_split
 from turnout.lowering.emit.expressions import TYPES
 from turnout.lowering.emit.prelude import prelude
 from turnout.lowering.emit.roles import emit_role
 from turnout.lowering.emit.writer import Names, comment, identifier, wrap
-from turnout.lowering.launch import BUILT_IN, Launch
-from turnout.lowering.machine import (
+from turnout.lowering.ir.launch import BUILT_IN, Launch
+from turnout.lowering.ir.machine import (
     BLOCK,
     GROUP,
     SHARED_BASE,
@@ -23,8 +24,7 @@ from turnout.lowering.machine import (
     TmaLoad,
     TmaStore,
 )
-from turnout.lowering.register_budget import register_split
-from turnout.lowering.targets import WARP, WARPGROUP
+from turnout.lowering.targets.archs import WARP, WARPGROUP
 
 
 @dataclass(frozen=True)

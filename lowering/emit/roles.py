@@ -4,13 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 
 from turnout.dsl.ir.expressions import Expr, Value, apply
 from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Matmul, Print, Reduce, Stmt, When, each, walk
-from turnout.lowering import machine as m
 from turnout.lowering.emit.matrices import FIRST_STORE_BARRIER, MatrixEmitter
 from turnout.lowering.emit.scans import emit_scan
 from turnout.lowering.emit.tiles import TileEmitter
 from turnout.lowering.emit.writer import Names, Writer
-from turnout.lowering.launch import Launch
-from turnout.lowering.targets import WARPGROUP
+from turnout.lowering.ir import machine as m
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.targets.archs import WARPGROUP
 
 COMPUTE_BARRIER = 1
 

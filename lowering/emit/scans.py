@@ -2,7 +2,7 @@
 
 from turnout.dsl.ir.expressions import Apply, Expr, Value, rewrite
 from turnout.lowering.emit.tiles import TileEmitter, counts_of
-from turnout.lowering.machine import CarryIn, ScanRuns, ScanStep
+from turnout.lowering.ir.machine import CarryIn, ScanRuns, ScanStep
 
 
 def emit_scan(tiles: TileEmitter, stmt: ScanStep) -> None:

@@ -8,8 +8,8 @@ from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value, const
 from turnout.dsl.ir.statements import Assign, Print, Reduce
 from turnout.lowering.emit.expressions import TYPES, Expressions, combiner
 from turnout.lowering.emit.writer import Writer, text_code
-from turnout.lowering.launch import Launch
-from turnout.lowering.machine import (
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.machine import (
     Addresses,
     CopyVectors,
     LoadVectors,

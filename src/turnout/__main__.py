@@ -1,5 +1,5 @@
 """`python -m turnout` is the `turnout` command."""
 
-from turnout.cli import main
+from turnout.tools.cli import main
 
 main()

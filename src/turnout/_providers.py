@@ -62,8 +62,8 @@ class FromSource:
             except VariantError as miss:
                 misses.append(str(miss))
         program = self.traced(arch, choice)
-        from turnout.lowering.build import lower_variant  # With a bundle, none of the compiler is imported.
-        from turnout.lowering.toolchain import require_compiler
+        from turnout.lowering.driver.build import lower_variant  # With a bundle, none of the compiler is imported.
+        from turnout.lowering.driver.toolchain import require_compiler
 
         lowered = lower_variant(program, choice)
         if bundle_folders() and not lowered.is_cached():

@@ -59,7 +59,7 @@ def change_of_meaning(definition: Definition, choice: Choice, own: Program, othe
     pair = fingerprint(own), fingerprint(other)
     if pair in _alike:
         return None
-    from turnout._check.variant import Checker  # It loads the compiler's passes and the simulator.
+    from turnout.tools.check.variant import Checker  # It loads the compiler's passes and the simulator.
 
     interface, compared = describe_interface(definition), False
     for first, second in ((own, other), (other, own)):  # Sizes are drawn around the edges of the first one's tiles.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from driver.rehearsal import rehearsal
-from gpu.inputs import REHEARSED
+from on_card.inputs import REHEARSED
 
 from turnout.runtime import cuda
 from turnout.runtime.places import runnable_branches

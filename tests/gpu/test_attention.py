@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from gpu.inputs import attention_inputs, randn, spread
+from on_card.inputs import attention_inputs, randn, spread
 from oracles import assert_attention
 
 from turnout import ops

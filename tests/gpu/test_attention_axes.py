@@ -1,9 +1,9 @@
 import pytest
 import torch
-from attention_problems import Problem, bits
 from attention_variants import covering, name_of, sample
-from gpu.inputs import DEVICE, ints, randn
+from on_card.inputs import DEVICE, ints, randn
 from oracles import assert_attention, exact_attention, relative_error
+from problems.attention import Problem, bits
 
 import turnout as tn
 from turnout import ops

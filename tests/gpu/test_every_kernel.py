@@ -1,6 +1,6 @@
 import pytest
-from every_kernel import CASES
-from gpu.inputs import DEVICE
+from on_card.inputs import DEVICE
+from problems.every_kernel import CASES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.first]
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from fp8_product import fp8_product
-from gpu.inputs import DEVICE, randn
+from on_card.inputs import DEVICE, randn
 from oracles import exact_attention, exact_matmul, relative_error
+from problems.fp8_product import fp8_product
 
 from turnout import ops
 from turnout.sim.dtypes import DTYPES

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from gpu.inputs import DEVICE
-from llama import Llama
+from models.llama import Llama
+from on_card.inputs import DEVICE
 from oracles import exact_attention, relative_error
 
 from turnout import ops

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from gpu.inputs import DEVICE
-from gradient_problems import check_attention, check_packed, check_rows
+from on_card.inputs import DEVICE
+from problems.gradients import check_attention, check_packed, check_rows
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from gpu.inputs import DEVICE
-from mamba_problems import Maker, check_chunk_scan, check_selective_scan, check_update
+from on_card.inputs import DEVICE
+from problems.mamba import Maker, check_chunk_scan, check_selective_scan, check_update
 
 from turnout import ops
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from gpu.inputs import randn, spread
+from on_card.inputs import randn, spread
 from oracles import TOLERANCE, exact_matmul, relative_error
 
 from turnout import ops

@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gpu.inputs import DEVICE, attention_inputs, randn
+from on_card.inputs import DEVICE, attention_inputs, randn
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
 
 import turnout as tn
 from turnout import ops
 from turnout._kernel import definition_of
-from turnout.kernels.gemm import gemm, schedule
+from turnout.kernels.gemm import gemm
+from turnout.kernels.gemm.schedules import schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.quick]
 DELAY = 100_000_000  # cycles: long enough for the host to queue all that follows

@@ -1,6 +1,6 @@
 import pytest
-from gpu.inputs import DEVICE
-from row_problems import DTYPES, ON_CARDS, check_all
+from on_card.inputs import DEVICE
+from problems.rows import DTYPES, ON_CARDS, check_all
 
 pytestmark = pytest.mark.gpu
 

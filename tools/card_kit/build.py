@@ -15,11 +15,11 @@ from pathlib import Path
 from driver import library
 from packaging.requirements import Requirement
 
-from card_kit.bundles import build_bundles
 from turnout._origin import compiler_digest, installed_compiler
 from turnout.dsl.errors import ArgumentError, Error
+from turnout.tools.card_kit.bundles import build_bundles
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).resolve().parents[2]
 MOST_BYTES = 40 << 20
 PURE_PYTHON = ("pytest", "filelock")  # They travel with the kit, and so does whatever they need.
 PARTS = ("run", "README.md", "LICENSE", "bundles.zip", "python", "tests", "kit.json")
@@ -70,7 +70,6 @@ def build(folder: Path, quick: bool) -> int:
 def copy_sources(kit: Path, quick: bool) -> None:
     """All of a kit but its compiled code."""
     shutil.copytree(CHECKOUT / "src/turnout", kit / "python/turnout", ignore=shutil.ignore_patterns(*_NOT_SOURCE))
-    shutil.copytree(Path(__file__).parent, kit / "python/card_kit", ignore=shutil.ignore_patterns(*_NOT_SOURCE))
     for name in PURE_PYTHON:
         _copy_distribution(name, kit / "python")
     _copy_tests(kit / "tests")
@@ -99,12 +98,9 @@ def _copy_distribution(name: str, target: Path) -> None:
 def _copy_tests(target: Path) -> None:
     """The GPU tests, the modules that they share with other tests, and the stand-in for the driver."""
     tests = CHECKOUT / "tests"
-    shutil.copytree(tests / "gpu", target / "gpu", ignore=shutil.ignore_patterns(*_NOT_SOURCE))
-    (target / "driver").mkdir()
-    for file in [*tests.glob("*.py"), *tests.glob("driver/*.py")]:
-        if not file.name.startswith(("test_", "conftest")):
-            shutil.copy(file, target / file.relative_to(tests))
-    library.build(target / "driver")
+    for folder in ("gpu", "support"):
+        shutil.copytree(tests / folder, target / folder, ignore=shutil.ignore_patterns("data", *_NOT_SOURCE))
+    library.build(target / "support/driver")
     # Warnings are no errors here, since a kit meets versions of torch that we never saw.
     markers = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]["markers"]
     options = "--import-mode=importlib --strict-markers --quiet --tb=short -p no:cacheprovider"

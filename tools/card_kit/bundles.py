@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu import variants as tested
+from on_card import variants as tested
 
 import turnout as tn
-from turnout._bench.hooked import with_alibi
-from turnout.cli import measured
-from turnout.cli.measured import MEASURED, Sets
-from turnout.cli.tune import build as build_schedules
 from turnout.kernels.attention import attention
-from turnout.kernels.attention_backward import attention_backward
+from turnout.kernels.attention.backward import attention_backward
+from turnout.tools.bench.hooked import with_alibi
+from turnout.tools.cli import measured
+from turnout.tools.cli.measured import MEASURED, Sets
+from turnout.tools.cli.tune import build as build_schedules
 
 _PLAIN = ["softcap,varlen,paged_kv,append_kv,pack_gqa,split,short"]
 _LEFT_OUT = {"attention": _PLAIN, "attention_backward": ["softcap,varlen,deterministic"], "gemm": []}

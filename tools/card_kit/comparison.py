@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from turnout._check.arrays import Array, tolerance
 from turnout.dsl.errors import DeviceError
 from turnout.dsl.switches import spell
 from turnout.runtime import dispatch
@@ -20,6 +19,7 @@ from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.places import Host
 from turnout.runtime.tensors import Geometry, as_array
 from turnout.sim import Simulator
+from turnout.tools.check.arrays import Array, tolerance
 
 MOST_ELEMENTS = 1 << 20  # of a call's tensors together, with their gaps. More would keep the simulator for minutes.
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from card_kit.protocol import CRASHED, FAILED, FAULTS, HUNG, MARK, Job, Outcome
+from turnout.tools.card_kit.protocol import CRASHED, FAILED, FAULTS, HUNG, MARK, Job, Outcome
 
 STARTING = "starting a worker"  # what a failure is listed as, if no case can be blamed for it
 START_SECONDS, EXIT_SECONDS, POLL_SECONDS = 300, 10, 0.1
@@ -97,7 +97,7 @@ class _Worker:
         self.pool, self.scratch = pool, Path(scratch)
         job = json.dumps(dataclasses.asdict(dataclasses.replace(pool.job, scratch=scratch)))
         self.process = subprocess.Popen(
-            [*pool.wrapper, sys.executable, "-P", "-m", "card_kit.worker", job],
+            [*pool.wrapper, sys.executable, "-P", "-m", "turnout.tools.card_kit.worker", job],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -4,14 +4,14 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from card_kit.protocol import FAULTS, NOT_RUN, SKIPPED
-from card_kit.results import INPUTS, JSON, REPORT, TUNING, Outcomes, Results, StageResults
-from card_kit.stages import STAGES
-from turnout._bench.goals import GOALS
-from turnout._bench.report import Report, Result, Row
-from turnout._tune.candidates import LEAST_GAIN
 from turnout.runtime.tuning import Tuning
 from turnout.runtime.writing import write_atomically
+from turnout.tools.bench.goals import GOALS
+from turnout.tools.bench.report import Report, Result, Row
+from turnout.tools.card_kit.protocol import FAULTS, NOT_RUN, SKIPPED
+from turnout.tools.card_kit.results import INPUTS, JSON, REPORT, TUNING, Outcomes, Results, StageResults
+from turnout.tools.card_kit.stages import STAGES
+from turnout.tools.tune.candidates import LEAST_GAIN
 
 
 def write(results: Results) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from card_kit.protocol import FAULTS, NOT_RUN, Outcome
 from turnout.dsl.errors import ArgumentError
+from turnout.tools.card_kit.protocol import FAULTS, NOT_RUN, Outcome
 
 KIND = "turnout card kit results"
 JSON, REPORT, INPUTS, TUNING = "results.json", "report.txt", "inputs.zip", "tuning.json"

@@ -8,7 +8,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from card_kit.stages import STAGES
+from turnout.tools.card_kit.stages import STAGES
 
 # What the kit leaves to the machine, and the least version of each.
 NEEDED = {"torch": "2.11", "numpy": "2.0", "ml_dtypes": "0.5", "cuda-bindings": "12.9"}
@@ -56,10 +56,10 @@ def main(kit_folder: str) -> int:
         print(f"error: {sys.executable} lacks {', '.join(lacking)}", file=sys.stderr)
         return 2
     # These need the packages above.
-    from card_kit import report
-    from card_kit.results import REPORT
-    from card_kit.runner import Runner
     from turnout.dsl.errors import Error
+    from turnout.tools.card_kit import report
+    from turnout.tools.card_kit.results import REPORT
+    from turnout.tools.card_kit.runner import Runner
 
     rehearsed = CAPABILITIES[arguments.capability or "9.0"] if arguments.rehearse else 0
     output = Path(arguments.output or kit / ("rehearsal" if rehearsed else "results")).expanduser().absolute()

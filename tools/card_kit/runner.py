@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from card_kit import report
-from card_kit.pool import STARTING, Pool
-from card_kit.protocol import FAULTS, NOT_RUN, PASSED, Job, Outcome
-from card_kit.results import Results, StageResults
-from card_kit.stages import Stage, Step
 from turnout.dsl.errors import DeviceError
+from turnout.tools.card_kit import report
+from turnout.tools.card_kit.pool import STARTING, Pool
+from turnout.tools.card_kit.protocol import FAULTS, NOT_RUN, PASSED, Job, Outcome
+from turnout.tools.card_kit.results import Results, StageResults
+from turnout.tools.card_kit.stages import Stage, Step
 
 MOST_WORKERS = 8
 WORKER_BYTES = 6 << 30  # of the card's memory: a context, and the float64 answers of any test that is not `large`
@@ -107,7 +107,7 @@ def workers_for(free_bytes: int, cores: int) -> int:
 def _environment(kit: Path, unpacked: Path, rehearsed: int) -> dict[str, str]:
     """The user's own settings for Turnout and pytest would change what is tested."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TURNOUT_", "PYTEST_"))}
-    paths = [str(kit / "python"), str(kit / "tests"), os.environ.get("PYTHONPATH", "")]
+    paths = [str(kit / "python"), str(kit / "tests/support"), os.environ.get("PYTHONPATH", "")]
     environment |= {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONFAULTHANDLER": "1",

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from card_kit.protocol import FAILED, MARK, SKIPPED, Job, Outcome
+from turnout.tools.card_kit.protocol import FAILED, MARK, SKIPPED, Job, Outcome
 
 
 class Line:
@@ -72,7 +72,7 @@ def _card_is_usable() -> bool:
 @contextlib.contextmanager
 def on_card(job: Job) -> Iterator[Any]:
     """Gives the benchmark's sizes for the job's card, and stands that card in if this is a rehearsal."""
-    from turnout._bench.scale import FULL, SMALL
+    from turnout.tools.bench.scale import FULL, SMALL
 
     if not job.rehearsed:
         yield FULL
@@ -86,7 +86,7 @@ def on_card(job: Job) -> Iterator[Any]:
 def main() -> None:
     job = Job(**json.loads(sys.argv[1]))
     line = Line(job)
-    importlib.import_module(f"card_kit.suites.{job.suite}").serve(job, line)
+    importlib.import_module(f"turnout.tools.card_kit.suites.{job.suite}").serve(job, line)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 import turnout as tn
-from card_kit.protocol import FAILED, PASSED, Job, Outcome
-from card_kit.worker import Line, on_card
-from turnout._bench.problems import Entry
-from turnout._bench.scale import Scale
-from turnout._bench.speed import HOPPER_ONLY, TABLES, measure, measure_ceilings
+from turnout.tools.bench.problems import Entry
+from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.speed import HOPPER_ONLY, TABLES, measure, measure_ceilings
+from turnout.tools.card_kit.protocol import FAILED, PASSED, Job, Outcome
+from turnout.tools.card_kit.worker import Line, on_card
 
 
 def serve(job: Job, line: Line) -> None:

@@ -2,11 +2,11 @@
 
 import torch
 
-from card_kit.protocol import FAILED, PASSED, Job, Outcome
-from card_kit.worker import Line, on_card
-from turnout._bench.scale import Scale
-from turnout._bench.speed import card_branches, describe_machine
 from turnout.dsl.errors import Error
+from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.speed import card_branches, describe_machine
+from turnout.tools.card_kit.protocol import FAILED, PASSED, Job, Outcome
+from turnout.tools.card_kit.worker import Line, on_card
 
 
 def serve(job: Job, line: Line) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from card_kit.comparison import beside_the_simulator
-from card_kit.protocol import DIFFERS, FAILED, PASSED, SKIPPED, Job, Outcome
-from card_kit.worker import Line
+from turnout.tools.card_kit.comparison import beside_the_simulator
+from turnout.tools.card_kit.protocol import DIFFERS, FAILED, PASSED, SKIPPED, Job, Outcome
+from turnout.tools.card_kit.worker import Line
 
 
 def serve(job: Job, line: Line) -> None:

@@ -5,17 +5,17 @@ from functools import partial
 from pathlib import Path
 
 import turnout as tn
-from card_kit.protocol import FAILED, PASSED, Job, Outcome
-from card_kit.worker import Line, on_card
-from turnout._bench.problems import Attention, Gemm, Problem
-from turnout._bench.scale import Scale
-from turnout._bench.training import Backward
-from turnout._tune.candidates import described
-from turnout._tune.trials import watching
 from turnout.dsl.switches import spell
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.manifest import Variant
 from turnout.runtime.tuning import key_of
+from turnout.tools.bench.problems import Attention, Gemm, Problem
+from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.training import Backward
+from turnout.tools.card_kit.protocol import FAILED, PASSED, Job, Outcome
+from turnout.tools.card_kit.worker import Line, on_card
+from turnout.tools.tune.candidates import described
+from turnout.tools.tune.trials import watching
 
 
 def serve(job: Job, line: Line) -> None:

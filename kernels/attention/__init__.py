@@ -1,0 +1,5 @@
+"""Flash attention. Start with `forward.py`."""
+
+from turnout.kernels.attention.forward import attention
+
+__all__ = ["attention"]

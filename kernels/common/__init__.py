@@ -1,0 +1,1 @@
+"""Plain DSL that several families of kernels share."""

@@ -1,0 +1,5 @@
+"""Matrix multiplication."""
+
+from turnout.kernels.gemm.kernel import gemm
+
+__all__ = ["gemm"]

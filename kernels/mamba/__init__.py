@@ -1,0 +1,1 @@
+"""Mamba's scans, and its step for decoding."""

@@ -1,0 +1,1 @@
+"""Softmax and the norms, which work on one row at a time."""

@@ -1,0 +1,56 @@
+"""Which values can be worked out again: by another warp, or for another trip."""
+
+from collections.abc import Iterable
+
+from turnout.dsl.ir.expressions import Value
+from turnout.dsl.ir.statements import Assign, Block, Load, Region, Stmt, Tensor, each, stored_tensors, writes
+from turnout.lowering.ir.machine import TmaStore
+
+
+def written_tensors(block: Block) -> set[Tensor]:
+    return stored_tensors(block) | {store.tensor_map.tensor for store in each(TmaStore, block)}
+
+
+def is_pure(stmt: Stmt, written: set[Tensor]) -> bool:
+    """Whether any warp gets the same result from the statement, at any time, given what it reads."""
+    return isinstance(stmt, Assign) or (isinstance(stmt, Load) and stmt.access.tensor not in written)
+
+
+def recomputable_part(body: Block, written: set[Tensor]) -> Block:
+    """The scalars in a loop's body that follow from its index and from values that it leaves alone."""
+    local = writes(body)
+    part: Block = []
+    for stmt in body:
+        free = local.isdisjoint(stmt.reads)
+        if free and is_pure(stmt, written) and not any(value.shape or value.mutable for value in stmt.writes):
+            part.append(stmt)
+            local.difference_update(stmt.writes)
+    return part
+
+
+class Sources:
+    """Follows values back. A variable comes from whatever sets it, and from the loops and branches around that."""
+
+    def __init__(self, body: Block) -> None:
+        self.writers: dict[Value, list[Stmt]] = {}
+        self.around: dict[Stmt, tuple[Region, ...]] = {}
+        self._visit(body, ())
+
+    def _visit(self, block: Block, around: tuple[Region, ...]) -> None:
+        for stmt in block:
+            self.around[stmt] = around
+            for value in stmt.writes:
+                self.writers.setdefault(value, []).append(stmt)
+            if isinstance(stmt, Region):
+                self._visit(stmt.body, (*around, stmt))
+
+    def __call__(self, values: Iterable[Value]) -> dict[Value, list[Stmt]]:
+        """The values and all that they need, nearest first, each with the statements that write it."""
+        found: dict[Value, list[Stmt]] = {}
+        queue = list(values)
+        for value in queue:
+            if value not in found:
+                found[value] = self.writers.get(value, [])
+                for writer in found[value]:
+                    queue += [v for stmt in (writer, *self.around[writer] * value.mutable) for v in stmt.reads]
+        return found

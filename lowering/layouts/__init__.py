@@ -1,0 +1,1 @@
+"""Where each element of a tile lies, in registers, shared memory and tensors, and the addresses that follow."""

@@ -1,0 +1,109 @@
+"""What the hardware can do with a box of a tensor: how wide its accesses are, and whether TMA can move it."""
+
+import math
+
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, as_expr, cast, wide
+from turnout.dsl.ir.statements import Box, Require, Tensor, Window
+from turnout.lowering.analysis.ranges import Facts
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.machine import TensorMap
+from turnout.lowering.targets.archs import VECTOR_BYTES
+from turnout.runtime.limits import END_ROWS, MAX_EXTENT
+
+TMA_RANK = 5
+TMA_BOX = 256
+
+
+def unit_axis(access: Box) -> int | None:
+    """The tile's axis along which memory is contiguous."""
+    if access.tensor.unit is not None and access.tensor.unit in access.dimensions:
+        return access.dimensions.index(access.tensor.unit)
+    return None
+
+
+def access_width(access: Box, facts: Facts) -> int:
+    """The most elements that are always aligned, and wholly inside or wholly past each edge."""
+    axis = unit_axis(access)
+    tensor, dimension = access.tensor, access.tensor.unit
+    if axis is None or dimension is None:
+        return 1
+    edges = [access.origin[dimension], tensor.extents[dimension]]
+    edges += [edge for w in access.windows if w.dimension == dimension for edge in (w.start, w.stop)]
+    return math.gcd(tensor.align // tensor.dtype.bytes, access.shape[axis], *map(facts.divisor, edges))
+
+
+def is_bulk(access: Box, facts: Facts) -> bool:
+    """Whether it is a matrix that moves 16 bytes at a time."""
+    return len(access.shape) == 2 and access_width(access, facts) * access.tensor.dtype.bytes == VECTOR_BYTES
+
+
+def last_coordinate(box: Box, dimension: int) -> Expr:
+    return box.origin[dimension] + (box.size(dimension) - 1)
+
+
+def for_tma(box: Box, facts: Facts) -> Box | None:
+    """The box with no window but the one that its map must clip at, or None if TMA cannot move it.
+
+    TMA clips at the tensor's edges. With more dimensions, it can also stop short along one that is not contiguous.
+    """
+    if not (box.is_dense and box.inside == TRUE and is_bulk(box, facts)):
+        return None
+    if not all(facts.holds(w.start <= 0) or facts.holds(w.start <= box.origin[w.dimension]) for w in box.windows):
+        return None
+    cuts = [
+        w
+        for w in box.windows
+        if not facts.holds(w.stop >= box.tensor.extents[w.dimension])
+        and not facts.holds(w.stop > last_coordinate(box, w.dimension))
+    ]
+    if len(box.origin) + bool(cuts) > TMA_RANK:
+        return None
+    if not cuts:
+        return box.but(windows=())
+    dimension = cuts[0].dimension
+    if dimension == box.tensor.unit or any(w.dimension != dimension for w in cuts):
+        return None
+    stop = box.tensor.extents[dimension]
+    for window in cuts:
+        stop = apply("min", stop, window.stop)
+    return box.but(windows=(Window(dimension, ZERO, stop),)) if facts.holds(box.origin[dimension] >= 0) else None
+
+
+def tensor_map(box: Box, rows: int, span: int = 0) -> TensorMap:
+    """The descriptor that moves `rows` rows of a box that `for_tma` gave: one panel of `span` bytes, or whole."""
+    tensor = box.tensor
+    walked = sorted((n for n in box.dimensions if n is not None), key=lambda n: n != tensor.unit)
+    others = [n for n in reversed(range(len(box.origin))) if n not in walked]
+    end = next((window.dimension for window in box.windows), None)
+    folded = [n for n in others if n != end][-1] if end is not None and len(box.origin) + 2 > TMA_RANK else None
+    order = (*walked, *(n for n in others if n != folded))
+    sizes = (span // tensor.dtype.bytes or box.size(walked[0]), rows) + (1,) * (len(order) - 2)
+    return TensorMap(tensor, order, sizes, span if span > VECTOR_BYTES else 0, end, folded)
+
+
+def tma_coordinates(launch: Launch, box: Box, described: TensorMap) -> tuple[Expr, ...]:
+    """Where the box starts in its map. `turnout.runtime.tensor_maps` explains one that has an end."""
+    origin, tensor = list(box.origin), box.tensor
+    if not box.windows:
+        return tuple(origin[n] for n in described.dimensions)
+    ((end, stop),), folded = [(window.dimension, window.stop) for window in box.windows], described.folded
+    count = apply("min", apply("max", stop, origin[end]) - origin[end], box.size(end))
+    after = origin[end] + count
+    if folded is not None:
+        count = apply("where", (origin[folded] >= 0) & (origin[folded] < tensor.extents[folded]), count, 0)
+        steps = _in_common_steps(launch, tensor, (end, folded))
+        after = after * steps[0] + origin[folded] * steps[1]
+    origin[end] = END_ROWS - count
+    return (*(origin[n] for n in described.dimensions), apply("where", count > 0, after, 0), as_expr(END_ROWS))
+
+
+def _in_common_steps(launch: Launch, tensor: Tensor, dimensions: tuple[int, int]) -> list[Expr]:
+    """Two strides, as multiples of their greatest common divisor."""
+    strides = [wide(tensor.strides[n]) for n in dimensions]
+    steps = [stride // apply("max", apply("gcd", *strides), 1) for stride in strides]
+    reach = steps[0] * wide(tensor.extents[dimensions[0]]) + steps[1] * wide(tensor.extents[dimensions[1]])
+    fits = Require(reach <= MAX_EXTENT, f"the rows of {tensor.name} are too many, or too unevenly spaced, for TMA")
+    if not any(isinstance(stmt, Require) and stmt.condition == fits.condition for stmt in launch.host):
+        launch.host.append(fits)
+    return [launch.on_host(f"{tensor.name}_steps{n}", cast(step, i32)) for step, n in zip(steps, dimensions)]

@@ -1,0 +1,1 @@
+"""Passes that tidy a program and change none of its decisions."""

@@ -1,0 +1,1 @@
+"""Passes that decide where each tile lies, and in what layout."""

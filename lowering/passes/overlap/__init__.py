@@ -1,0 +1,1 @@
+"""Passes that decide what runs at the same time as what."""

@@ -1,0 +1,1 @@
+"""Passes that make the overlap safe, with memory, barriers, waits and fences."""

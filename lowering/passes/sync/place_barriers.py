@@ -1,0 +1,141 @@
+"""Orders the compute threads' accesses to shared memory, and to tensors that the launch writes.
+
+It follows what has been read and written since the last barrier, and which copies are in flight, and puts a wait or
+a barrier before the first access that needs one. Rings order their own slots, by meetings or by mbarriers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from turnout.dsl.ir.statements import Block, Load, Loop, Region, Share, Stmt, Store, Tensor, Tiles, walk
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.machine import AwaitCopies, Barrier, Buffer, Commit, Fill, Role, Shared, ShareInto
+
+
+class _Sum(NamedTuple):
+    """A tensor that is being added to. Additions need no order among themselves."""
+
+    tensor: Tensor
+
+
+Memory = Buffer | Tensor | _Sum
+
+
+@dataclass
+class _State:
+    read: set[Memory] = field(default_factory=set)
+    written: set[Memory] = field(default_factory=set)
+    in_flight: dict[Buffer, int] = field(default_factory=dict)  # commits since the copy started, at the least
+
+    def merged(self, other: _State) -> _State:
+        ages = {**self.in_flight, **other.in_flight}
+        ages = {buffer: min(age, self.in_flight.get(buffer, age)) for buffer, age in ages.items()}
+        return _State(self.read | other.read, self.written | other.written, ages)
+
+
+def place_barriers(launch: Launch) -> None:
+    *producer, compute = launch.body
+    assert isinstance(compute, Role)
+    launch.body = [*producer, compute.but(body=_Placer(launch).block(compute.body, _State())[0])]
+
+
+def _collide(a: Memory, b: Memory) -> bool:
+    if isinstance(a, _Sum) or isinstance(b, _Sum):
+        return a != b and getattr(a, "tensor", a) is getattr(b, "tensor", b)
+    return a.overlaps(b) if isinstance(a, Buffer) and isinstance(b, Buffer) else a is b
+
+
+def _buffers(memories: set[Memory]) -> set[Memory]:
+    return {memory for memory in memories if isinstance(memory, Buffer)}
+
+
+def _read_by(stmt: Stmt) -> list[Memory]:
+    if isinstance(stmt, Load | Fill):
+        return [stmt.access.tensor if isinstance(stmt, Load) else stmt.box.tensor]
+    return [value.buffer for value in stmt.reads if isinstance(value, Shared) and not value.buffer.asynchronous]
+
+
+def _written_by(stmt: Stmt) -> list[Memory]:
+    match stmt:
+        case Share(target=Shared(buffer=Buffer(asynchronous=False) as buffer)) | Fill(buffer=buffer):
+            return [buffer]
+        case Store(access=access, add=add):
+            return [_Sum(access.tensor) if add else access.tensor]
+    return []
+
+
+class _Placer:
+    def __init__(self, launch: Launch) -> None:
+        self.persistent, self.blocks = launch.schedule.persistent, launch.schedule.blocks
+
+    def block(self, block: Block, entry: _State) -> tuple[Block, _State]:
+        result: Block = []
+        state = entry.merged(entry)
+        for stmt in block:
+            if isinstance(stmt, Region):
+                if isinstance(stmt, Loop) and not any(isinstance(inner, Barrier) for inner in stmt.body):
+                    inside = list(walk(stmt.body))  # Settle once what every trip reads.
+                    self.prepare([memory for inner in inside for memory in _read_by(inner)], [], False, state, result)
+                stmt, state = self.region(stmt, state)
+                result.append(stmt)
+            else:
+                # A slot that is filled in turn was last read before the barrier that followed the last write.
+                steady = isinstance(stmt, Fill) and stmt.steady
+                steady |= isinstance(stmt, ShareInto) and state.written.isdisjoint(_written_by(stmt))
+                self.prepare(_read_by(stmt), _written_by(stmt), steady, state, result)
+                self.append(stmt, state, result)
+        return result, state
+
+    def region(self, region: Region, entry: _State) -> tuple[Region, _State]:
+        repeats = isinstance(region, Loop) or (isinstance(region, Tiles) and self.persistent)
+        while True:
+            body, state = self.block(region.body, entry)
+            if isinstance(region, Tiles):
+                if state.in_flight:
+                    self.append(AwaitCopies(0), state, body)
+                if self.blocks > 1 and _buffers(state.written):  # No block may leave while a peer writes to it.
+                    self.append(Barrier(), state, body)
+                # Work items have no order among themselves, so only shared memory matters between them.
+                state = _State(_buffers(state.read), _buffers(state.written))
+            merged = entry.merged(state)
+            if merged == entry or not repeats:
+                return region.but(body=body), merged
+            entry = merged
+
+    def prepare(self, read: list[Memory], written: list[Memory], steady: bool, state: _State, result: Block) -> None:
+        read = [memory for memory in read if not (isinstance(memory, Buffer) and memory.pipelined)]
+        ages = [
+            age
+            for buffer, age in state.in_flight.items()
+            if any(
+                _collide(buffer, memory) and not (memory is buffer and buffer.pipelined) for memory in read + written
+            )
+        ]
+        if ages:
+            self.append(AwaitCopies(min(ages) - 1), state, result)
+        after_write = any(_collide(memory, other) for memory in read for other in state.written)
+        overwrites = any(
+            _collide(memory, other) and not (steady and memory is other)
+            for memory in written
+            for other in state.read | state.written
+        )
+        if after_write or overwrites:
+            self.append(Barrier(), state, result)
+
+    @staticmethod
+    def append(stmt: Stmt, state: _State, result: Block) -> None:
+        result.append(stmt)
+        state.read.update(_read_by(stmt))
+        if isinstance(stmt, Fill):
+            state.in_flight[stmt.buffer] = 0
+        elif isinstance(stmt, Commit):
+            state.in_flight = {buffer: age + 1 for buffer, age in state.in_flight.items()}
+        elif isinstance(stmt, AwaitCopies):
+            state.written.update(buffer for buffer, age in state.in_flight.items() if age > stmt.pending)
+            state.in_flight = {buffer: age for buffer, age in state.in_flight.items() if age <= stmt.pending}
+        elif isinstance(stmt, Barrier):
+            state.read, state.written = set(), set()
+        else:
+            state.written.update(_written_by(stmt))

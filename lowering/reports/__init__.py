@@ -1,0 +1,1 @@
+"""What lowering and the assembler made of a kernel, for people to read."""

@@ -1,0 +1,1 @@
+"""What the hardware offers, as rows of tables: architectures, MMA atoms and copy atoms."""

@@ -1,0 +1,1 @@
+"""FlashAttention-3's functions, and torch's `scaled_dot_product_attention`."""

@@ -1,0 +1,134 @@
+"""`scaled_dot_product_attention`, with torch's signature and its causal rule."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from turnout.kernels.attention.biased import attention_biased
+from turnout.ops.attention.call import attend, results_for
+from turnout.ops.attention.options import read_options
+from turnout.ops.attention.tensors import Tensors, checked
+from turnout.ops.library.operators import Operator, autocast
+from turnout.ops.library.replay import replayed
+from turnout.ops.library.tensors import FLOATS, HALVES, check_alike, check_devices, check_tensor, cropped, readable
+
+NAME = "scaled_dot_product_attention"
+
+
+@replayed
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention over (..., heads, sequence, head size). Under `is_causal`, query i sees keys 0 to i.
+
+    `attn_mask` is true where a query sees a key, or is added to the scores. With one there is no backward pass,
+    unless it is torch's `causal_upper_left` or `causal_lower_right`.
+    """
+    query, key, value = autocast(query, key, value)
+    if getattr(query, "dtype", None) is torch.float32:
+        raise UnsupportedError(f"{NAME}: query is float32, and tensor cores need float16 or bfloat16; convert it")
+    if dropout_p:
+        raise UnsupportedError(f"{NAME}: dropout is not supported, and dropout_p is {dropout_p}")
+    if is_causal not in (True, False):
+        raise ArgumentTypeError(f"{NAME}: is_causal must be True or False, not {is_causal!r}")
+    if getattr(scale, "requires_grad", False):
+        raise ArgumentTypeError(f"{NAME}: scale has no gradient; multiply query by it, and pass scale=1.0")
+    if is_causal and attn_mask is not None:
+        raise ArgumentError(f"{NAME}: give is_causal or attn_mask, not both")
+    check_alike(NAME, HALVES, query=query, key=key, value=value)
+    batch, heads, kv_heads = _leading(query, key, value, enable_gqa)
+    q, k, v = (_by_tokens(x, batch, n) for x, n in ((query, heads), (key, kv_heads), (value, kv_heads)))
+    queries, keys = q.shape[1], k.shape[1]
+    window = (-1, -1)
+    if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias is a tensor whose elements mean nothing.
+        is_causal, attn_mask, window = _is_upper_left(attn_mask, queries, keys), None, (-1, 0)
+    if is_causal:
+        window = (-1, max(queries - keys, 0))
+        if keys > queries:  # The kernel's diagonal ends at the last key, so drop those that no query sees.
+            k, v = k[:, :queries], v[:, :queries]
+    options = read_options(NAME, scale, False, None, window, 0, 0.0, 1, None, 0)
+    tensors = Tensors(q, k, v, None, None, None)
+    if attn_mask is None:
+        out = attend(NAME, tensors, options)[0]
+    else:
+        checked(NAME, tensors)
+        out = biased(q, k, v, _bias(attn_mask, q, (*batch, heads, queries, keys)), options.scale, 0.0)[0]
+    rank = max(query.dim(), key.dim(), value.dim())
+    return out.transpose(1, 2).reshape((*batch, heads, queries, out.shape[-1])[-rank:])
+
+
+def _leading(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[tuple[int, ...], int, int]:
+    """The dimensions before the heads, the heads, and those of the keys and values, once all have broadcast."""
+    tensors = (query, key, value)
+    heads, k_heads, v_heads = (x.shape[-3] if x.dim() > 2 else 1 for x in tensors)
+    kv_heads = max(k_heads, v_heads)
+    heads = kv_heads if heads == 1 else heads
+    fault = None
+    if min(x.dim() for x in tensors) < 2:
+        fault = "each needs the dimensions (..., sequence, head size)"
+    elif key.shape[-2] != value.shape[-2]:
+        fault = "key and value must agree in sequence"
+    elif (k_heads != v_heads and min(k_heads, v_heads) != 1) or not (grouped or kv_heads == 1 or kv_heads == heads):
+        fault = "their heads must agree" + ", unless enable_gqa=True" * (not grouped)
+    else:
+        try:
+            return tuple(torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))), heads, kv_heads  # type: ignore[no-untyped-call]
+        except RuntimeError:
+            fault = "their leading dimensions must broadcast"
+    shapes = f"query is {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
+    raise ArgumentError(f"{NAME}: {fault}, but {shapes}")
+
+
+def _is_upper_left(bias: Any, queries: int, keys: int) -> bool:
+    """Whether a `CausalBias` starts its diagonal at the first key. Otherwise it ends it at the last."""
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ArgumentError(
+            f"{NAME}: attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {queries} and {keys}"
+        )
+    return bool(bias.variant.name == "UPPER_LEFT")
+
+
+def _by_tokens(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    shape = (heads, *x.shape[-2:])
+    return x.expand(*batch, *shape).reshape(math.prod(batch), *shape).transpose(1, 2)
+
+
+def _bias(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    check_tensor(NAME, "attn_mask", mask, (torch.bool, *FLOATS))
+    check_devices(NAME, query=q, attn_mask=mask)
+    if mask.dim() > len(shape) or any(n != 1 and n != want for n, want in zip(mask.shape[::-1], shape[::-1])):
+        raise ArgumentError(f"{NAME}: attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {shape}")
+    return as_bias(mask, q.dtype).expand(shape).reshape(q.shape[0], *shape[-3:])
+
+
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf) if mask.dtype is torch.bool else mask
+
+
+def _run_biased(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None, cap: float
+) -> tuple[Tensor, Tensor]:
+    d = q.shape[-1]
+    scale = d**-0.5 if scale is None else scale
+    out, lse = results_for(q := readable(q if scale >= 0 else -q))
+    if q.numel() and k.numel():
+        offset = k.shape[1] - q.shape[1]
+        attention_biased(q, readable(k), readable(v), out, lse, abs(scale), cap=cap, bias=bias, first_query=offset)
+    else:
+        out.zero_(), lse.fill_(-math.inf)
+    return cropped(out, d), lse
+
+
+biased = Operator("attention_with_attn_mask", _run_biased, results_for)

@@ -1,0 +1,1 @@
+"""`attn_implementation="turnout"` for Hugging Face transformers."""

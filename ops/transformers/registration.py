@@ -1,0 +1,38 @@
+"""`attn_implementation="turnout"` for Hugging Face transformers.
+
+A model's call passes through these files, in this order:
+
+| File | Job |
+|---|---|
+| `_transformers_calls` | sees the arguments of the call, and refuses packing that the model cannot keep apart |
+| `_transformers_documents` | reads the packed documents from those arguments |
+| `_transformers_masks` | the mask function |
+| `_transformers_attention` | the attention function |
+| `_transformers_keywords` | refuses the keywords that the attention function cannot honour |
+| `_transformers_spans`, `_transformers_runs` | run a mask as packed sequences |
+
+`_transformers_models` tells them what they need to know about a model's code.
+"""
+
+IMPLEMENTATION = "turnout"
+NAME = f'attn_implementation="{IMPLEMENTATION}"'
+USE_EAGER = 'load the model with attn_implementation="eager"'
+
+
+def register_with_transformers() -> None:
+    """After this, a model of transformers takes `attn_implementation="turnout"`.
+
+    Besides registering an attention function and a mask function, it wraps the methods that call a model, generate with
+    it and choose its attention. They behave as before for a model with any other implementation. A second call changes
+    nothing.
+    """
+    # transformers is optional, and slow to import, so it and the files that need it wait until now.
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from turnout.ops.transformers.attention import attend
+    from turnout.ops.transformers.calls import watch_models
+    from turnout.ops.transformers.masks import make_mask
+
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, make_mask)  # Without one, a model passes no mask at all.
+    watch_models()

@@ -1,0 +1,182 @@
+"""Attention under a mask, as packed sequences where the mask allows it, and otherwise as a bias.
+
+Tensors here are (batch, tokens, heads, head size). Each function returns the output and the log-sum-exp. A query that
+sees no key gets zeros and -inf.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from turnout.dsl.errors import UnsupportedError
+from turnout.ops.attention import gradients
+from turnout.ops.attention.call import results_for
+from turnout.ops.attention.functions import flash_attn_varlen_func, flash_attn_with_kvcache
+from turnout.ops.attention.sdpa import as_bias, biased
+from turnout.ops.library.operators import Operator, differentiate
+from turnout.ops.library.tensors import readable
+from turnout.ops.transformers.registration import NAME, USE_EAGER
+from turnout.ops.transformers.runs import Pass, find_passes, is_hidden
+
+Results = tuple[Tensor, Tensor]
+
+
+class Options(NamedTuple):
+    """What attention takes besides its mask, under the names that `flash_attn_func` has for it."""
+
+    softmax_scale: float | None
+    softcap: float
+    deterministic: bool
+
+
+class Reading:
+    """What the layers of one forward pass share about a mask of ours, so that only the first waits for the card."""
+
+    def __init__(self, version: int, has_documents: bool) -> None:
+        self.version = version
+        self.has_documents = has_documents  # whether it keeps the call's packed documents apart
+        self.passes: dict[tuple[int, int, int], list[Pass] | None] = {}  # by the batch, queries and keys
+
+
+def mark_as_ours(mask: Tensor, has_documents: bool) -> Tensor:
+    """For a mask that the mask function has just made."""
+    mask.turnout_reading = Reading(mask._version, has_documents)  # type: ignore[attr-defined]
+    return mask
+
+
+def reading_of(mask: Any) -> Reading | None:
+    """None unless the mask function made this mask, and nothing has written to it since."""
+    if torch.compiler.is_compiling():
+        return None
+    reading: Reading | None = getattr(mask, "turnout_reading", None)
+    return reading if reading is not None and reading.version == mask._version else None
+
+
+def trains(*tensors: Tensor) -> bool:
+    """Whether a gradient may be asked for. Unlike `needs_gradients`, this can be compiled."""
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+def passes_of(spans: Tensor, k: Tensor) -> list[Pass] | None:
+    """The passes for these spans over the keys `k`. This waits for the card, unless the spans are on the host."""
+    return _passes_of_bytes(spans.cpu().numpy().tobytes(), tuple(spans.shape), k.shape[1], k.device)
+
+
+@lru_cache(maxsize=4)
+def _passes_of_bytes(spans: bytes, shape: tuple[int, ...], keys: int, device: torch.device) -> list[Pass] | None:
+    """Every layer of a compiled model asks for the same few, forward and backward."""
+    with torch.inference_mode(False):  # A later call may save them for its backward pass.
+        return find_passes(np.frombuffer(spans, dtype=np.int64).reshape(shape), keys, device)
+
+
+def under_a_bias(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, options: Options
+) -> Results:
+    """Reads the mask and the bias an element at a time. There is no backward pass."""
+    terms = [_as_term(term, q.dtype) for term in (mask, bias) if term is not None]
+    total = sum(terms[1:], start=terms[0])
+    if trains(q, k, v, total):  # This operator's backward pass says what a user of transformers can do about it.
+        no_spans = torch.full((1, 1, 2), -1, device="cpu")
+        return over_spans(q, k, v, no_spans, total, *options)  # type: ignore[no-any-return]
+    return _with_added(q, k, v, total, options)
+
+
+def _as_term(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores, with -inf for a hidden key."""
+    return as_bias(mask, dtype) if mask.dtype is torch.bool else mask.masked_fill(is_hidden(mask), -math.inf)
+
+
+def _with_added(q: Tensor, k: Tensor, v: Tensor, term: Tensor, options: Options) -> Results:
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    term = term.expand(batch, heads, queries, keys)
+    return biased(q, k, v, term, options.softmax_scale, options.softcap)  # type: ignore[no-any-return]
+
+
+def in_passes(q: Tensor, k: Tensor, v: Tensor, passes: list[Pass], options: Options) -> Results:
+    """Runs each pass, and takes each query's results from the one that covers it."""
+    out = q.new_zeros(()).expand(q.shape)
+    lse = q.new_full((), -math.inf, dtype=torch.float32).expand(q.shape[0], q.shape[2], q.shape[1])
+    for each in passes:
+        part, part_lse = _one_pass(q, k, v, each, options)
+        out = torch.where(each.covered[..., None, None], part, out)
+        lse = torch.where(each.covered[:, None], part_lse, lse)
+    return out.contiguous(), lse.contiguous()
+
+
+def _one_pass(q: Tensor, k: Tensor, v: Tensor, runs: Pass, options: Options) -> Results:
+    keywords: dict[str, Any] = {"softmax_scale": options.softmax_scale, "softcap": options.softcap}
+    keywords |= {"causal": runs.causal, "window_size": (runs.left, -1)}
+    if runs.by_rows and not trains(q, k, v) and q.shape[-1] % 8 == 0:  # The cache is read where it lies.
+        first = runs.cu_k[:-1] % k.shape[1]
+        keywords |= {"cache_leftpad": first, "cache_seqlens": first + runs.used_k, "return_softmax_lse": True}
+        out, lse, *_ = flash_attn_with_kvcache(q, readable(k), readable(v), **keywords)
+        return out, lse
+    keywords |= {"seqused_q": runs.used_q, "seqused_k": runs.used_k}
+    keywords |= {"deterministic": options.deterministic, "return_attn_probs": True}
+    out, lse = flash_attn_varlen_func(_flat(q), _flat(k), _flat(v), runs.cu_q, runs.cu_k, None, None, **keywords)
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+
+
+def _flat(x: Tensor) -> Tensor:
+    """With the rows of the batch laid end to end."""
+    return x.flatten(0, 1)
+
+
+# A compiled graph cannot hold the passes, since their number and sizes depend on the mask's values. These two operators
+# find them when the graph runs, from spans that are on the host. A CUDA graph must therefore leave them out.
+
+
+def _run_over_spans(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, mask: Tensor | None,
+    scale: float | None, cap: float, deterministic: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`mask` is what the spans were read from. It serves as a bias if they give no passes."""
+    passes, options = passes_of(spans, k), Options(scale, cap, deterministic)
+    if passes is None:
+        assert mask is not None, "documents share no key, so they take one pass"
+        return _with_added(q, k, v, _as_term(mask, q.dtype), options)
+    return in_passes(q, k, v, passes, options)
+
+
+def _run_backward(
+    dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
+    spans: Tensor, scale: float | None, cap: float, deterministic: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The sum of each pass's gradients. A pass gives zeros for the tokens that it does not cover."""
+    passes = passes_of(spans, k)
+    if passes is None:
+        raise UnsupportedError(
+            f"{NAME} has no backward pass under a position bias, or a mask with weights, gaps or many overlapping "
+            f"blocks; pad only at the ends of a row, or {USE_EAGER}"
+        )
+    given = _flat(dout), dlse.transpose(0, 1).flatten(1)
+    saved = _flat(q), _flat(k), _flat(v), _flat(out), lse.transpose(0, 1).flatten(1)
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    for each in passes:
+        lengths = each.cu_q, each.cu_k, each.used_q, each.used_k
+        right, chunk = 0 if each.causal else -1, 0
+        options = scale, each.left, right, chunk, cap, deterministic
+        parts = gradients.gradients((True,) * 3, given, *saved, *lengths, *options)
+        for total, part in zip((dq, dk, dv), parts):
+            total += part.view(total.shape)
+    return dq, dk, dv
+
+
+def _kept(inputs: Sequence[Any], output: Sequence[Tensor]) -> list[Any]:
+    q, k, v, spans, _mask, *options = inputs
+    return [q, k, v, *output, spans, *options]
+
+
+def _gradients_for(dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v))
+
+
+_READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+over_spans = Operator("attention_over_spans", _run_over_spans, results_for, tags=_READS_THE_HOST)
+_backward = Operator("attention_over_spans_backward", _run_backward, _gradients_for, tags=_READS_THE_HOST)
+differentiate(over_spans.op, lambda needed, given, *kept: _backward(*given, *kept), _kept)

@@ -1,0 +1,82 @@
+"""Products of unlike heights, shared tiles with several slots, and sums that TMA adds to memory."""
+
+from typing import Annotated
+
+import numpy as np
+import pytest
+
+import turnout as tn
+from turnout._kernel import definition_of
+from turnout.dsl.ir.statements import Loop, each
+from turnout.lowering.ir import machine
+from turnout.lowering.pipeline import lower
+
+from .test_matmuls import product, small
+
+
+def two_sided(columns=64, transposed=False, reads_sum=False, **schedule):
+    """For each block of x: left = (x w^T * gain) w, and right += (x w^T * gain)^T x."""
+
+    @tn.kernel(schedule=tn.Schedule(warps=(8, 1), **schedule))
+    def kernel(
+        x: Annotated[tn.In, tn.f16, "m", columns],
+        w: Annotated[tn.In, tn.f16, "n", columns],
+        gain: Annotated[tn.In, tn.f32, 1, "padded"],
+        left: Annotated[tn.Out, tn.f32, "m", columns],
+        right: Annotated[tn.InOut, tn.f32, "n", columns],
+    ):
+        for (i,) in tn.tiles(tn.cdiv(x.shape[0], 128)):
+            rows, acc = tn.load(x.tiled(128)[i]), tn.var(tn.zeros((128, columns)))
+            for j in tn.loop(tn.cdiv(w.shape[0], 64)):
+                weights, factor = tn.load(w.tiled(64)[j]), tn.load(gain.tiled(1, 64)[0, j])
+                hidden = (rows @ weights.T * factor).to(tn.f16)
+                shared, place = tn.shared(hidden, "hidden"), right.tiled(64)[j]
+                acc += hidden @ weights
+                if transposed:
+                    tn.store(place.permute(1, 0), rows.T @ shared, add=True)
+                else:
+                    tn.store(place, shared.T @ rows, add=True)
+            tn.store(left.tiled(128)[i], acc + (0 * tn.load(right[0, 0]) if reads_sum else 0))
+
+    return kernel
+
+
+DEEP = {"depth": {"gain": 2, "hidden": 2, ...: 2}}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [DEEP, DEEP | {"persistent": True, "transposed": True}, {"columns": 96}, {"columns": 128, "transposed": True}],
+    ids=["deep", "persistent", "narrow panels", "unfolded"],
+)
+def test_the_results(arch, options):
+    columns = options.get("columns", 64)
+    x, w, gain = small(300, columns).clip(-1, 1), small(150, columns).clip(-1, 1), small(1, 152).astype(np.float32)
+    left, right = np.zeros((300, columns), np.float32), np.ones((150, columns), np.float32)
+    two_sided(**options)(x, w, gain, left, right)
+    hidden = product(x, w.T) * gain[:, :150]
+    np.testing.assert_array_equal(left, product(hidden, w))
+    np.testing.assert_array_equal(right, 1 + product(hidden.T, x))
+
+
+def lowered(**options):
+    (launch,) = lower(definition_of(two_sided(**options)).trace(tn.sm90, {}))
+    return launch, each(Loop, launch.body)[-1].body
+
+
+def test_a_second_slot_saves_a_barrier():
+    assert [len(each(machine.Barrier, lowered(**options)[1])) for options in ({}, DEEP)] == [2, 1]
+
+
+def test_a_small_tile_rides_in_the_ring_before_it_and_one_thread_releases_both():
+    _, ring = lowered(**DEEP)[0].rings
+    assert (ring.name, ring.engine, ring.readers) == ("w_gain", "tma", 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "staged"),
+    [({}, True), ({"reads_sum": True}, False), ({"columns": 128, "depth": 11}, False)],
+    ids=["alone", "the launch reads the sum", "no room"],
+)
+def test_when_tma_adds(options, staged):
+    assert bool(each(machine.TmaAdd, lowered(**options)[1])) == staged

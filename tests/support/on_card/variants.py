@@ -1,0 +1,88 @@
+"""The variants that the GPU tests run, for the card kit's bundle. An axis that a set leaves out is off."""
+
+from attention_variants import covering, sample
+from problems.fp8_product import fp8_product
+from problems.rows import ON_CARDS
+
+import turnout as tn
+from turnout.kernels.attention import attention
+from turnout.kernels.attention.backward import attention_backward
+from turnout.kernels.attention.biased import attention_biased
+from turnout.kernels.attention.combine import attention_combine
+from turnout.kernels.gemm import gemm
+from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
+from turnout.kernels.mamba.selective_scan import selective_scan
+from turnout.kernels.mamba.state_update import selective_state_update
+from turnout.kernels.rows.axes import SHAPES
+from turnout.kernels.rows.backward import norm_backward, softmax_backward
+from turnout.kernels.rows.norms import layer_norm, rms_norm
+from turnout.kernels.rows.softmax import softmax
+
+CAUSAL = {"dtype": "bf16", "head_dim": 128, "mask": "causal"}
+RAGGED = {"dtype": "bf16", "head_dim": 128, "varlen": True}
+MODEL = CAUSAL | {"head_dim": 64}
+ROW = {"dtype": "bf16", "align": 16, "width": 4096}
+NORM = ROW | {"weight_dtype": "bf16", "residual_dtype": "none"}
+MAMBA = dict.fromkeys(("dtype", "dt_dtype", "skip_dtype", "bias_dtype"), "bf16")
+SCAN = {"dtype": "bf16", "mixer_dtype": "bf16", "skip_dtype": "f32", "bias_dtype": "f32"}
+UPDATE = MAMBA | {"mixer_dtype": "bf16"}
+
+
+def quick():
+    """Those of the tests that are marked `first` or `quick`. Some calls take a fallback here."""
+    return {
+        gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
+        attention: [
+            CAUSAL,
+            MODEL,
+            MODEL | {"pack_gqa": True, "split": True},
+            MODEL | {"arch": "sm90", "short": True, "pack_gqa": True, "split": (False, True)},
+            {"arch": "sm90", "dtype": "e4m3", "head_dim": 128},
+            *({"arch": arch, **sample(arch)} for arch in tn.Arch),
+        ],
+        attention_backward: [CAUSAL],
+        attention_biased: [{"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16"}],
+        attention_combine: [{"dtype": "f32"}],
+        softmax: [ROW | {"warps": 4}],
+        rms_norm: [NORM | {"warps": 4}],
+        layer_norm: [NORM | {"warps": 4}],
+        softmax_backward: [ROW],
+        norm_backward: [NORM],
+        mamba_chunk_scan: [MAMBA | {"state_dim": 128}],
+        selective_scan: [SCAN],
+        selective_state_update: [UPDATE | {"state_dtype": "f32", "state_dim": 128}],
+        fp8_product: [{"arch": "sm90", "promoted": True}, {"arch": "sm90", "columns": 128}],
+    }
+
+
+def others():
+    """What the rest of the tests need as well."""
+    rows = [
+        {"arch": arch, "dtype": dtype, "align": 2 if odd else 16, "width": width, "warps": SHAPES[width][0]}
+        for arch, width, odd, dtype in ON_CARDS
+    ]
+    norms = [row | dict.fromkeys(("weight_dtype", "residual_dtype"), row["dtype"]) for row in rows]
+    with_residual = NORM | {"residual_dtype": "bf16"}
+    return {
+        gemm: [{}],
+        attention: [
+            {"dtype": ("f16", "bf16"), "mask": ("none", "causal")},
+            {"arch": "sm90", "dtype": "e4m3"},
+            RAGGED | {"mask": ("none", "causal")},
+            RAGGED | {"paged_kv": "boxes", "append_kv": True, "pack_gqa": True, "split": (False, True)},
+            MODEL | {"arch": "sm90", "short": True, "split": (False, True)},
+            *({"arch": arch, **choice} for arch in tn.Arch for choice in covering(arch)),
+        ],
+        attention_backward: [
+            {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},
+            RAGGED | {"mask": "causal"},
+            CAUSAL | {"deterministic": True},
+        ],
+        softmax: rows,
+        rms_norm: norms,
+        layer_norm: [*norms, with_residual | {"warps": 4}],
+        norm_backward: [with_residual | {"centred": True}],
+        mamba_chunk_scan: [MAMBA | {"state_dim": (64, 128, 256), "packed": (False, True)}],
+        selective_scan: [SCAN | {"strided": True}],
+        selective_state_update: [UPDATE | {"state_dtype": "bf16", "state_dim": 16}],
+    }

@@ -1,0 +1,1 @@
+from driver.fixtures import bundle, cards, rehearse  # noqa: F401

@@ -1,0 +1,119 @@
+"""What is measured: each problem's tensors, its float64 answer, and the calls that solve it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import torch
+
+import turnout as tn
+from turnout.ops.gemm import count_splits
+from turnout.ops.library.tensors import capacity
+from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
+from turnout.tools.bench.scale import Scale
+
+FEW_ROWS = (1, 16, 32, 64, 128)
+HEAD_SIZES = (64, 128, 256)
+PAST_CACHES = 256 << 20  # bytes
+
+
+class Problem(Protocol):
+    work: float  # operations, or thousandths of a byte, so that a rate is in TFLOP/s or GB/s
+    outputs: list[torch.Tensor]
+
+    def exact(self) -> list[torch.Tensor]: ...
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender: ...
+
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]: ...
+
+
+class Entry(NamedTuple):
+    """A line of a table. Its problem is made only when its turn comes, so that the card holds one at a time."""
+
+    title: str
+    make: Callable[[], Problem]
+
+
+class Gemm:
+    """c = a @ b.T, with k contiguous in both."""
+
+    def __init__(self, m: int, n: int, k: int, scale: Scale) -> None:
+        self.work = 2.0 * m * n * k
+        self.a, self.b, self.c = scale.randn(m, k), scale.randn(n, k), scale.randn(m, n)
+        self.outputs = [self.c]
+
+    def exact(self) -> list[torch.Tensor]:
+        return [self.a.double() @ self.b.double().T]
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        splits = count_splits(len(self.a), len(self.b), self.a.shape[1], capacity(self.c.device)[0])
+        parts = self.c.new_empty((splits, *self.c.shape), dtype=torch.float32) if splits > 1 else None
+        return on_branch(branch, partial(kernels["gemm"], self.a, self.b, self.c, parts))
+
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+        return [Contender("cuBLAS", partial(torch.mm, self.a, self.b.T, out=self.c))]
+
+
+class Skinny(Gemm):
+    """Memory bounds it, so its work is one pass over the three matrices."""
+
+    def __init__(self, m: int, n: int, k: int, scale: Scale) -> None:
+        super().__init__(m, n, k, scale)
+        self.work = 1000.0 * (self.a.nbytes + self.b.nbytes + self.c.nbytes)
+
+
+class Attention:
+    """The forward pass, on tensors of (batch, length, heads, d)."""
+
+    def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
+        batch, heads = max(scale.tokens // length, 1), scale.channels // d
+        self.d, self.causal, self.softmax_scale, self.mask = d, causal, d**-0.5, "causal" if causal else "none"
+        self.work = (2.0 if causal else 4.0) * batch * heads * length**2 * d
+        self.q, self.k, self.v, self.out = (scale.randn(batch, length, heads, d) for _ in range(4))
+        self.lse = torch.empty((batch, heads, length), dtype=torch.float32, device=scale.device)
+        self.outputs = [self.out, self.lse]
+
+    def exact(self) -> list[torch.Tensor]:
+        """A head at a time, since its scores alone take up to 2 GB."""
+        out, lse = self.out.double(), self.lse.double()
+        _, length, heads, _ = out.shape
+        hidden = torch.ones((length, length), dtype=torch.bool, device=out.device).triu(1) & self.causal
+        for head in range(heads):
+            q, k, v = (tensor[:, :, head].double() for tensor in (self.q, self.k, self.v))
+            scores = (q * self.softmax_scale @ k.mT).masked_fill_(hidden, -math.inf)
+            out[:, :, head], lse[:, head] = scores.softmax(-1) @ v, scores.logsumexp(-1)
+        return [out, lse]
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        arguments = (self.q, self.k, self.v, self.out, self.lse, self.softmax_scale)
+        return on_branch(branch, partial(kernels["attention"], *arguments, right=0 if self.causal else -1))
+
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+        return torch_backends(self.q, self.k, self.v, self.causal)
+
+
+def gemms(scale: Scale, quick: bool) -> Iterator[Entry]:
+    squares = [(side, side, side) for side in scale.squares]
+    projections = [(scale.projected_tokens, n, k) for n, k in scale.projections]
+    for m, n, k in squares[:1] if quick else squares + projections:
+        yield Entry(f"{m}x{n}x{k}", partial(Gemm, m, n, k, scale))
+
+
+def skinnies(scale: Scale, quick: bool) -> Iterator[Entry]:
+    projections, few_rows = (scale.projections[:1], FEW_ROWS[::3]) if quick else (scale.projections, FEW_ROWS)
+    for (n, k), m in itertools.product(projections, few_rows):
+        yield Entry(f"{m}x{n}x{k}", partial(Skinny, m, n, k, scale))
+
+
+def at_attention_sizes(
+    kind: Callable[[int, bool, int, Scale], Problem], head_sizes: tuple[int, ...], scale: Scale, quick: bool
+) -> Iterator[Entry]:
+    lengths = scale.lengths[1:2] if quick else scale.lengths
+    for d, causal, length in itertools.product(head_sizes, (False, True), lengths):
+        yield Entry(f"d={d} {'causal' if causal else 'none'} {length}", partial(kind, d, causal, length, scale))
+
+
+attentions = partial(at_attention_sizes, Attention, HEAD_SIZES)

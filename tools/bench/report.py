@@ -1,0 +1,184 @@
+"""Results as a table, a verdict and JSON."""
+
+import json
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from turnout.tools.bench.goals import Goal
+
+UNITS = dict.fromkeys(("skinny", "decoding", "rows", "scan", "others"), "GB/s")
+PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba")
+
+
+@dataclass
+class Result:
+    """One contender's, on one problem."""
+
+    rivals: Sequence[str]
+    fault: str | None = None  # why it was not timed
+    rounds: list[float] = field(default_factory=list)  # TFLOP/s, or GB/s
+    target: float = 0.97
+    absent: str = ""  # why it was not even tried
+
+    @property
+    def speed(self) -> float | None:
+        return statistics.median(self.rounds) if self.rounds else None
+
+
+class Ratio(NamedTuple):
+    branch: str
+    reference: str
+    value: float
+    target: float
+
+    @property
+    def reached(self) -> bool:
+        return self.value >= self.target
+
+
+@dataclass
+class Row:
+    kernel: str
+    title: str
+    results: dict[str, Result]
+    ceiling: float | None = None  # the card's best rate in this row's unit
+
+    @property
+    def unit(self) -> str:
+        return UNITS.get(self.kernel, "TFLOP/s")
+
+    @property
+    def ours(self) -> str:
+        """The card's own branch, or the first that was asked for."""
+        return next(iter(self.results))
+
+    @property
+    def fastest_peer(self) -> str | None:
+        speeds = {name: speed for name, result in self.results.items() if name in PEERS and (speed := result.speed)}
+        return max(speeds, key=speeds.__getitem__, default=None)
+
+    @property
+    def over_peer(self) -> float | None:
+        return self.ratio(self.ours, peer) if (peer := self.fastest_peer) else None
+
+    @property
+    def share(self) -> float | None:
+        speed = self.results[self.ours].speed
+        return speed / self.ceiling if speed and self.ceiling else None
+
+    def ratio(self, ours: str, other: str) -> float | None:
+        first, second = self.results[ours].speed, self.results[other].speed
+        return first / second if first and second else None
+
+    @property
+    def ratios(self) -> list[Ratio]:
+        pairs = [(branch, name) for name, result in self.results.items() for branch in result.rivals]
+        return [Ratio(*pair, value, self.results[pair[1]].target) for pair in pairs if (value := self.ratio(*pair))]
+
+    @property
+    def columns(self) -> list[str]:
+        """Our branches and the libraries. What a branch is held against is shown as a ratio."""
+        return [name for name, result in self.results.items() if not result.rivals]
+
+    def __str__(self) -> str:
+        speeds = (self.results[name].speed for name in self.columns)
+        line = f"{self.title:<26}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
+        line += f"  {self.share:4.0%} of the ceiling" if self.share else ""
+        line += f"  {self.over_peer:.2f} of {self.fastest_peer}" if self.over_peer else ""
+        for ratio in self.ratios:
+            line += f"  {ratio.branch}/{ratio.reference} {ratio.value:.3f}"
+            line += (" ok" if ratio.reached else f" UNDER {ratio.target}") * bool(ratio.target)
+        return line
+
+
+@dataclass
+class Report:
+    machine: Mapping[str, str]
+    branches: Sequence[str]
+    rows: list[Row] = field(default_factory=list)
+    goals: Sequence[Goal] = ()
+    ceilings: dict[str, float] = field(default_factory=dict)  # by unit
+    too_large: list[str] = field(default_factory=list)  # the problems that the card's memory does not hold
+
+    def add(self, row: Row) -> None:
+        row.ceiling = self.ceilings.get(row.unit)
+        self.rows.append(row)
+
+    def standings(self) -> Iterator[tuple[Goal, float, float, bool]]:
+        """Each goal that was measured, its mean and its least ratio, and whether those reach it."""
+        for goal in self.goals:
+            rows = [row for row in self.rows if row.kernel == goal.table and row.title.startswith(goal.titles)]
+            rows = [row for row in rows if {goal.branch, goal.peer} <= row.results.keys()]
+            if ratios := [ratio for row in rows if (ratio := row.ratio(goal.branch, goal.peer))]:
+                mean = statistics.geometric_mean(ratios)
+                yield goal, mean, min(ratios), mean >= goal.mean and min(ratios) >= goal.least
+
+    @property
+    def passed(self) -> bool:
+        """Whether every branch was right, and reached each target whose yardstick was timed."""
+        faults = [row.results[branch].fault for row in self.rows for branch in self.branches if branch in row.results]
+        reached = [ratio.reached for row in self.rows for ratio in row.ratios]
+        return not any(faults) and all(reached) and all(holds for *_, holds in self.standings())
+
+    def json(self) -> str:
+        return json.dumps(self.summary(), indent=1) + "\n"
+
+    def summary(self) -> dict[str, object]:
+        rows = [
+            {
+                "kernel": row.kernel,
+                "problem": row.title,
+                "unit": row.unit,
+                "share_of_ceiling": row.share,
+                "fastest_peer": row.fastest_peer,
+                "over_fastest_peer": row.over_peer,
+                "speed": {name: result.speed for name, result in row.results.items()},
+                "rounds": {name: result.rounds for name, result in row.results.items()},
+                "faults": {name: result.fault for name, result in row.results.items() if result.fault},
+                "ratios": [ratio._asdict() | {"reached": ratio.reached} for ratio in row.ratios],
+            }
+            for row in self.rows
+        ]
+        goals = [
+            {"goal": goal._asdict(), "mean": mean, "least": least, "reached": holds}
+            for goal, mean, least, holds in self.standings()
+        ]
+        return {"machine": self.machine, "ceilings": self.ceilings, "goals": goals, "rows": rows}
+
+    def __str__(self) -> str:
+        lines = [", ".join(f"{name} {value}" for name, value in self.machine.items())]
+        lines += [f"The ceiling measured is {rate:,.0f} {unit}." for unit, rate in self.ceilings.items()]
+        for kernel in dict.fromkeys(row.kernel for row in self.rows):
+            rows = [row for row in self.rows if row.kernel == kernel]
+            header = f"{kernel + ' ' + rows[0].unit:<26}" + "".join(f"{name:>7}" for name in rows[0].columns)
+            lines += ["", header, *map(str, rows), *self._means(rows)]
+        return "\n".join([*lines, "", *self._verdict()])
+
+    def _means(self, rows: Sequence[Row]) -> Iterator[str]:
+        for library in (name for name in rows[0].columns if name not in self.branches):
+            line = f"{'mean / ' + library:<26}"
+            for branch in self.branches:
+                ratios = [
+                    ratio
+                    for row in rows
+                    if {branch, library} <= row.results.keys() and (ratio := row.ratio(branch, library))
+                ]
+                line += f"{statistics.geometric_mean(ratios):7.2f}" if ratios else f"{'-':>7}"
+            yield line
+
+    def _verdict(self) -> Iterator[str]:
+        results = [(row, name, result) for row in self.rows for name, result in row.results.items()]
+        yield from (f"{name} at {row.title} {result.fault}" for row, name, result in results if result.fault)
+        absences = (f"{name} was not run: {result.absent}." for _, name, result in results if result.absent)
+        yield from dict.fromkeys(absences)
+        yield from (f"{problem} was not run: it needs more memory than is free." for problem in self.too_large)
+        for goal, mean, least, holds in self.standings():
+            wanted = f"{goal.mean}" + f", and at least {goal.least}" * bool(goal.least)
+            found = f"{goal.table}, {goal.branch} over {goal.peer}: mean {mean:.2f}, least {least:.2f}"
+            yield f"{found}. The goal is {wanted}: {'ok' if holds else 'UNDER'}"
+        if spreads := [max(result.rounds) / min(result.rounds) - 1 for _, _, result in results if result.rounds]:
+            yield f"Rounds differ by {statistics.median(spreads):.1%} at the median, and {max(spreads):.1%} at most."
+        if ratios := [ratio for row in self.rows for ratio in row.ratios if ratio.target]:
+            yield f"{sum(ratio.reached for ratio in ratios)} of {len(ratios)} ratios reach their target."

@@ -1,0 +1,145 @@
+"""Runs the tables, and keeps the report."""
+
+import importlib.metadata
+import os
+import platform
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from unittest import mock
+
+import torch
+from cuda.bindings import driver
+
+import turnout as tn
+from turnout.dsl.errors import ArgumentError
+from turnout.runtime import cuda
+from turnout.runtime.places import runnable_branches
+from turnout.tools.bench.contenders import copy_of_memory
+from turnout.tools.bench.custom import customs
+from turnout.tools.bench.features import decodings, features
+from turnout.tools.bench.goals import GOALS
+from turnout.tools.bench.problems import Entry, Gemm, attentions, gemms, skinnies
+from turnout.tools.bench.race import race
+from turnout.tools.bench.references import References
+from turnout.tools.bench.report import Report, Row
+from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.streaming import others, rows, scans
+from turnout.tools.bench.timing import in_turns
+from turnout.tools.bench.training import backwards
+
+# Each table's problems, and a kernel that they need in the bundle.
+TABLES: dict[str, tuple[Callable[[Scale, bool], Iterator[Entry]], str]] = {
+    "attention": (attentions, "attention"),
+    "backward": (backwards, "attention_backward"),
+    "gemm": (gemms, "gemm"),
+    "skinny": (skinnies, "gemm"),
+    "custom": (customs, "attention_alibi"),
+    "axes": (features, "attention"),
+    "decoding": (decodings, "attention"),
+    "rows": (rows, "softmax"),
+    "scan": (scans, "mamba_chunk_scan"),
+    "others": (others, "softmax_backward"),
+}
+HOPPER_ONLY = ("custom", "axes", "decoding", "rows", "scan", "others")
+
+
+def describe_machine() -> dict[str, str]:
+    card = torch.cuda.get_device_properties(0)
+    version = driver.cuDriverGetVersion()[1]
+    return {
+        "card": f"{card.name} (capability {card.major}.{card.minor}, {card.multi_processor_count} multiprocessors)",
+        "driver for CUDA": f"{version // 1000}.{version % 1000 // 10}",
+        "torch": str(torch.__version__),
+        "cuDNN": str(torch.backends.cudnn.version()),  # type: ignore[no-untyped-call]
+        "cuda-bindings": importlib.metadata.version("cuda-bindings"),
+        "Python": platform.python_version(),
+    }
+
+
+def card_branches(scale: Scale) -> list[str]:
+    """Those that the first card can run, starting with its own."""
+    if scale.device == "cuda" and not torch.cuda.is_available():
+        raise ArgumentError(f"this needs an NVIDIA GPU, and torch {torch.__version__} sees none")
+    card = cuda.card(0)
+    return [str(arch) for arch in runnable_branches(card.capability, card.shared_limit)]
+
+
+def _branches(asked: Sequence[str], quick: bool, scale: Scale) -> list[str]:
+    possible = card_branches(scale)
+    if not possible or not set(asked) <= set(possible):
+        name = torch.cuda.get_device_properties(0).name
+        raise ArgumentError(f"the branches that {name} can run are: {', '.join(possible) or 'none'}")
+    return [branch for branch in possible if branch in (asked or possible[: 1 if quick else None])]
+
+
+def _tables(asked: Sequence[str], branches: Sequence[str]) -> list[str]:
+    for name in asked:
+        if name not in TABLES:
+            raise ArgumentError(f"there is no table {name!r}; there are {', '.join(TABLES)}")
+        if name in HOPPER_ONLY and "sm90" not in branches:
+            raise ArgumentError(f"--table {name} measures the sm90 branch")
+    return [name for name in TABLES if name in (asked or TABLES) and (name not in HOPPER_ONLY or "sm90" in branches)]
+
+
+def measure_ceilings(scale: Scale) -> dict[str, float]:
+    """The rates of a large product in cuBLAS, and of a large copy."""
+    product, copy = Gemm(scale.ceiling, scale.ceiling, scale.ceiling, scale), copy_of_memory(scale, 0)
+    times = in_turns([(each.run, each.setting) for each in (*product.peers({}), copy)], scale.method)
+    rates = [(work or 0) / statistics.median(rounds) / 1e9 for work, rounds in zip((product.work, copy.work), times)]
+    return dict(zip(("TFLOP/s", "GB/s"), rates))
+
+
+def measure(
+    table: str,
+    entry: Entry,
+    branches: Sequence[str],
+    kernels: Mapping[str, tn.Kernel],
+    scale: Scale,
+    references: References | None = None,
+) -> Row:
+    """One line of a table."""
+    problem = entry.make()
+    contenders = [problem.ours(kernels, branch) for branch in branches] + problem.peers(kernels)
+    contenders += references.contenders(problem) if references else []
+    return Row(table, entry.title, race(problem, contenders, scale.method))
+
+
+class Bench:
+    """Everything that can be refused is, before anything runs."""
+
+    def __init__(
+        self,
+        bundle: str,
+        tables: Sequence[str],
+        archs: Sequence[str],
+        quick: bool,
+        reference: Path | None,
+        scale: Scale,
+    ) -> None:
+        self.bundle, self.quick, self.scale, self.branches = bundle, quick, scale, _branches(archs, quick, scale)
+        self.tables = _tables(tables, self.branches)
+        if not bundle:
+            raise ArgumentError("name a bundle with --bundle or TURNOUT_BUNDLE; `turnout bench --build DIR` makes one")
+        if reference and not any(reference.glob("build/*.cubin")):
+            raise ArgumentError(f"{reference} has no build/*.cubin; run its build.py first")
+        self.kernels = tn.open_bundle(bundle)
+        if missing := sorted({TABLES[name][1] for name in self.tables} - self.kernels.keys()):
+            raise ArgumentError(f"{bundle} has no {missing[0]}; build it with `turnout bench --build`, or pass --table")
+        self.references = References(reference, self.branches) if reference else None
+        on_hopper = torch.cuda.get_device_properties(0).major == 9
+        self.report = Report(describe_machine(), self.branches, goals=GOALS if on_hopper else ())
+
+    def run(self) -> Iterator[Row]:
+        self.report.ceilings = measure_ceilings(self.scale)
+        with mock.patch.dict(os.environ, TURNOUT_BUNDLE=self.bundle):  # for turnout.ops
+            for table in self.tables:
+                branches = ["sm90"] if table in HOPPER_ONLY else self.branches
+                for entry in TABLES[table][0](self.scale, self.quick):
+                    try:
+                        row = measure(table, entry, branches, self.kernels, self.scale, self.references)
+                    except torch.OutOfMemoryError:
+                        self.report.too_large.append(f"{table} {entry.title}")
+                        continue
+                    self.report.add(row)
+                    yield row

@@ -1,0 +1,58 @@
+"""Attention's backward pass, at the forward pass's sizes, beside torch's fused backends."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+import turnout as tn
+from turnout.kernels.attention.backward import room_for_sums
+from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
+from turnout.tools.bench.problems import Attention, at_attention_sizes
+from turnout.tools.bench.scale import Scale
+
+
+class Backward:
+    """Its work is five matrix products, however many a contender takes."""
+
+    tolerance = 6e-3
+
+    def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
+        self.forward = forward = Attention(d, causal, length, scale)
+        self.work, self.dout = 2.5 * forward.work, scale.randn(*forward.q.shape)
+        self.inputs = forward.q, forward.k, forward.v
+        self.outputs = [scale.randn(*x.shape) for x in self.inputs]
+        for result, exact in zip(forward.outputs, forward.exact()):
+            result.copy_(exact)
+
+    def exact(self) -> list[torch.Tensor]:
+        """A head at a time, by autograd."""
+        results, (_, length, heads, _) = [x.double() for x in self.outputs], self.dout.shape
+        hidden = torch.ones((length, length), dtype=torch.bool, device=self.dout.device).triu(1) & self.forward.causal
+        for head in range(heads):
+            q, k, v = (x[:, :, head].double().requires_grad_() for x in self.inputs)
+            out = (q * self.forward.softmax_scale @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v
+            for result, gradient in zip(results, torch.autograd.grad(out, (q, k, v), self.dout[:, :, head].double())):
+                result[:, :, head] = gradient
+        return results
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        forward, lse = self.forward, self.forward.lse
+        sums = lse.new_empty((2, *lse.shape[:2], room_for_sums(lse.shape[2], 0)))
+        arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.softmax_scale)
+        keywords = {"dq_sum": lse.new_empty(forward.q.shape), "mask": forward.mask}
+        return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
+
+    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+        q, k, v = (x.detach().requires_grad_() for x in self.inputs)
+
+        def backward(peer: Contender) -> Contender:
+            out = cache(peer.run)  # The forward pass runs once, in the check.
+            return replace(peer, run=lambda: torch.autograd.grad(out(), (q, k, v), self.dout, retain_graph=True)[0])  # type: ignore[arg-type]
+
+        return [backward(peer) for peer in torch_backends(q, k, v, self.forward.causal)]
+
+
+backwards = partial(at_attention_sizes, Backward, (64, 128))

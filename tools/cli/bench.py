@@ -1,0 +1,80 @@
+"""`turnout bench`: time the shipped kernels beside their peers, or build the bundle for that."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from turnout._outdated import other_compiler, other_shipped_source
+from turnout.dsl.arch import parse_arch
+from turnout.dsl.errors import ArgumentError, BundleError
+from turnout.dsl.switches import SEPARATORS
+from turnout.runtime.bundle import Bundle, bundle_folder
+
+
+def require_packages(what: str, *names: str) -> None:
+    for name in names:
+        if not importlib.util.find_spec(name):
+            raise ArgumentError(f"{what} needs the package {name}, which Turnout's `bench` extra installs")
+
+
+def _words(given: list[str] | None) -> list[str]:
+    return [word.lower() for text in given or () for word in SEPARATORS.split(text) if word]
+
+
+def _refuse_if_outdated(bundle: Bundle) -> None:
+    """The report would give another release's speeds as this one's."""
+    for name, built in bundle.kernels.items():
+        if reason := other_compiler(built) or other_shipped_source(built):
+            raise BundleError(
+                f"{name} in the bundle {bundle.folder} {reason}; build a new bundle with `turnout bench --build DIR`"
+            )
+
+
+def bench(
+    build: Annotated[str, typer.Option(metavar="DIR", help="Only build the bundle, which needs no GPU.")] = "",
+    bundle: Annotated[str, typer.Option(metavar="DIR", envvar="TURNOUT_BUNDLE", help="The bundle to run.")] = "",
+    quick: Annotated[
+        bool, typer.Option("--quick", help="A few sizes of each table, on the card's own branch.")
+    ] = False,
+    table: Annotated[list[str] | None, typer.Option(metavar="T[,T]", help="Only these tables.")] = None,
+    arch: Annotated[list[str] | None, typer.Option(metavar="A[,A]", help="Only these branches.")] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Every round, rewritten after each problem.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="The ratios, as an .svg, .png or .pdf.")] = None,
+    reference: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Time the shipped kernels beside cuBLAS, cuDNN and their other peers, on a card.
+
+    Each is first checked against float64. It runs from a bundle, and needs no compiler.
+    """
+    if build:
+        from turnout.tools.cli import measured
+
+        measured.build(bundle_folder(build), measured.MEASURED)
+        return
+    require_packages("turnout bench", "torch", *["matplotlib"] * bool(plot))
+    if plot and plot.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ArgumentError(f"--plot takes a file that ends in .svg, .png or .pdf, not {plot}")
+    for path in filter(None, (json, plot)):
+        if not path.parent.is_dir():
+            raise ArgumentError(f"there is no folder {path.parent} to write {path.name} in")
+    if bundle:
+        _refuse_if_outdated(Bundle(bundle))
+    from turnout.tools.bench.scale import FULL
+    from turnout.tools.bench.speed import Bench
+
+    running = Bench(bundle, _words(table), [str(parse_arch(word)) for word in _words(arch)], quick, reference, FULL)
+    try:
+        for row in running.run():
+            typer.echo(row, err=True)
+            if json:
+                json.write_text(running.report.json())
+    finally:
+        if running.report.rows:  # A kernel's fault ends the run, but what was measured stands.
+            typer.echo(running.report)
+            if plot:
+                importlib.import_module("turnout.tools.bench.plot").draw(running.report, plot)
+    raise typer.Exit(int(not running.report.passed))

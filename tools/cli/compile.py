@@ -1,0 +1,92 @@
+"""`turnout compile`: build a kernel's selected variants into a bundle."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from turnout.dsl.arch import Arch
+from turnout.dsl.definition import Definition
+from turnout.dsl.errors import ArgumentError
+from turnout.dsl.selection import Selection, Value, size
+from turnout.dsl.switches import Switch, spell, spell_all
+from turnout.runtime.bundle import MANIFEST, bundle_folder
+from turnout.runtime.manifest import label
+from turnout.tools.cli.destination import Destination, Replace
+from turnout.tools.cli.jobs import Jobs, compile_all, job_count
+from turnout.tools.cli.targets import locate
+from turnout.tools.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
+
+
+def compile_bundle(
+    target: Target,
+    output: Annotated[str, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = "",
+    arch: Archs = None,
+    only: Only = None,
+    disable: Disable = None,
+    enable: Enable = None,
+    jobs: Jobs = None,
+    tuning: Annotated[
+        str | None, typer.Option("--tuning", metavar="FILE", help="Schedules from `turnout tune`.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the variants, and build nothing.")] = False,
+    replace: Replace = False,
+) -> None:
+    """Build a kernel's variants into a bundle.
+
+    Each gets a cubin, with its PTX and its CuTe source. No GPU is needed.
+    """
+    if not (output or dry_run):
+        raise ArgumentError("say where the bundle goes, with -o DIR")
+    start, found = time.monotonic(), locate(target)
+    definition = found.definition
+    selection = Selection(arch or (), only or (), disable or (), enable or ())
+    variants = Variants(definition, selection, tuning)
+    interface = traced_interface(definition)
+    if tuning:
+        variants.tuning.refuse_misspellings(definition.name, definition.signature.axes)
+        variants.tuning.refuse_if_meant_for(definition.name)
+    traced, labels, tuned = [], [], 0
+    for program, choice in variants.with_progress():
+        labels.append(label(program.arch, choice))
+        tuned += bool(program.changes)
+        if not dry_run:  # Tens of thousands of programs would take gigabytes.
+            traced.append((program, choice))
+    _announce(definition, selection, len(labels), variants.ruled_out)
+    if variants.tuning.entries:
+        typer.echo(f"  tuned: {tuned} of them")
+    if dry_run:
+        typer.echo("\n".join(labels))
+        return
+
+    folder = bundle_folder(output)
+    destination = Destination(folder, found, interface, replace)
+    compiled, cached = compile_all(traced, job_count(jobs))
+    destination.add(compiled, selection.options(), variants.ruled_out)
+    done = f"{len(compiled) - cached} compiled, {cached} cached"
+    typer.echo(f"Wrote {folder / MANIFEST}: {done}, in {time.monotonic() - start:.0f} s")
+
+
+def _announce(definition: Definition, selection: Selection, count: int, ruled_out: dict[str, list[str]]) -> None:
+    axes = definition.signature.axes
+    typer.echo(f"{definition.name}: {counted(count)}")
+    products = selection.products(axes, definition.default_sets)
+    built = {
+        name: [value for value in values if any(value in product[name] for product in products)]
+        for name, values in selection.values(axes).items()
+    }
+    for name, values in built.items():
+        left_out = [value for value in (axes[name].values if name in axes else Arch) if value not in values]
+        typer.echo(f"  {name}: {spell_all(values)}" + f" (left out: {spell_all(left_out)})" * bool(left_out))
+    if others := size(built) - count - sum(map(len, ruled_out.values())):
+        typer.echo("  in these sets, where an axis that is not shown is off, or else takes the values above:")
+        for product in products:
+            shown = [name for name, values in product.items() if values != _unsaid(axes.get(name), built[name])]
+            typer.echo("    " + (" ".join(f"{n}={','.join(map(spell, product[n]))}" for n in shown) or "all off"))
+        typer.echo(f"  left out: {others:,} other combinations; --enable AXIS or --only AXIS=V adds to every set")
+    for reason, labels in ruled_out.items():
+        typer.echo(f"  {len(labels)} ruled out: {reason}")
+
+
+def _unsaid(axis: Switch | None, built: list[Value]) -> list[Value]:
+    return [axis.off] if axis and axis.off is not None and axis.off in built else built

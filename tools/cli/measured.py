@@ -1,0 +1,81 @@
+"""The variants that `turnout bench` runs, and a bundle of just those."""
+
+from pathlib import Path
+from typing import Any
+
+import turnout as tn
+from turnout._interface import describe_interface
+from turnout._kernel import definition_of
+from turnout.dsl.selection import Selection, read_sets
+from turnout.kernels.attention import attention
+from turnout.kernels.attention.backward import attention_backward
+from turnout.kernels.attention.combine import attention_combine
+from turnout.kernels.gemm import gemm
+from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
+from turnout.kernels.mamba.selective_scan import selective_scan
+from turnout.kernels.mamba.state_update import selective_state_update
+from turnout.kernels.rows.axes import PICKED
+from turnout.kernels.rows.backward import norm_backward, softmax_backward
+from turnout.kernels.rows.norms import layer_norm, rms_norm
+from turnout.kernels.rows.softmax import softmax
+from turnout.tools.bench import hooked
+from turnout.tools.cli.destination import Destination
+from turnout.tools.cli.jobs import compile_all, job_count
+from turnout.tools.cli.targets import where_defined
+
+Sets = list[dict[str, Any]]
+
+_HOPPER: dict[str, Any] = {"arch": "sm90", "dtype": "bf16", "head_dim": 128}
+_FEATURES: Sets = [
+    {"mask": "local"},
+    {"paged_kv": ("boxes", "rows")},
+    {"varlen": True, "append_kv": (False, True)},
+    *({axis: True} for axis in ("softcap", "split", "pack_gqa", "cluster")),
+    {"dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)},
+    {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
+]
+_ROWS: Sets = [shape | {"arch": "sm90", "dtype": "bf16", "align": 16} for shape in PICKED]
+_NORMS: Sets = [shape | {"weight_dtype": "bf16", "residual_dtype": "none"} for shape in _ROWS]
+_MAMBA = dict.fromkeys(("dtype", "skip_dtype", "bias_dtype"), "bf16")
+_WIDE = {"arch": "sm90", "dtype": "bf16", "align": 16, "width": 4096}
+_BARE = {"arch": "sm90", "dtype": "bf16", "mixer_dtype": "bf16", "skip_dtype": "none", "bias_dtype": "none"}
+MEASURED: dict[tn.Kernel, Sets] = {
+    gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
+    attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
+    + [_HOPPER | {"head_dim": 64, "mask": "causal", "short": True}]
+    + [_HOPPER | feature for feature in _FEATURES],
+    attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}],
+    hooked.with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
+    hooked.with_prefix: [_HOPPER | {"head_dim": (64, 128)}],
+    attention_combine: [{"arch": "sm90", "dtype": "f32"}],
+    softmax_backward: [_WIDE],
+    norm_backward: [_WIDE | {"weight_dtype": "none", "residual_dtype": "none"}],
+    selective_scan: [_BARE],
+    selective_state_update: [_BARE | {"dt_dtype": "bf16", "state_dtype": "bf16", "state_dim": 128}],
+    softmax: _ROWS,
+    rms_norm: _NORMS,
+    layer_norm: _NORMS,
+    mamba_chunk_scan: [_MAMBA | {"arch": "sm90", "dt_dtype": "bf16", "state_dim": 128}],
+}
+
+
+def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:
+    """Just these, where `turnout compile` would build every combination of their values."""
+    definition = definition_of(kernel)
+    assert definition is not None
+    axes = definition.signature.axes
+    found = []
+    for product in read_sets(sets, axes):
+        only = [f"{name}={','.join(map(str, values))}" for name, values in product.items()]
+        found += [variant for variant in Selection(only=only).variants(axes) if variant not in found]
+    return [(definition.trace(arch, choice), choice) for arch, choice in found]
+
+
+def build(folder: Path, wanted: dict[tn.Kernel, Sets]) -> None:
+    """Adds those variants of each kernel to the bundle in a folder."""
+    for kernel, sets in wanted.items():
+        definition = definition_of(kernel)
+        assert definition is not None
+        destination = Destination(folder, where_defined(definition), describe_interface(definition))
+        compiled, _ = compile_all(variants(kernel, sets), job_count(None))
+        destination.add(compiled, [], {})

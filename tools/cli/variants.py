@@ -1,0 +1,96 @@
+"""What `compile`, `emit` and `explain` share: the options that select variants, and tracing and lowering those."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from turnout._interface import describe_interface
+from turnout._tuned import trace_tuned
+from turnout.dsl.arch import Arch
+from turnout.dsl.declarations import Choice
+from turnout.dsl.definition import Definition
+from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantError
+from turnout.dsl.ir.statements import Program
+from turnout.dsl.selection import Selection
+from turnout.dsl.signature import source_of
+from turnout.runtime.manifest import Interface, label
+from turnout.runtime.tuning import Tuning
+from turnout.tools.cli.progress import tracked
+from turnout.tools.cli.targets import find_target
+from turnout.tools.cli.users_code import users_code
+
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention, ...), file.py:name or module:name.")
+]
+Archs = Annotated[
+    list[str] | None, typer.Option("--arch", metavar="A[,A]", help="Architectures; by default sm80,sm86,sm90.")
+]
+Only = Annotated[list[str] | None, typer.Option("--only", metavar="AXIS=V[,V]", help="Keep these values of an axis.")]
+Disable = Annotated[
+    list[str] | None, typer.Option("--disable", metavar="AXIS", help="Pin an axis to its off value, or drop one value.")
+]
+Enable = Annotated[list[str] | None, typer.Option("--enable", metavar="AXIS", help="Build an opt-in axis.")]
+
+
+def counted(count: int) -> str:
+    return f"{count} variant{'s' * (count != 1)}"
+
+
+@contextmanager
+def naming(arch: Arch, choice: Choice) -> Iterator[None]:
+    """Says which variant a fault is in."""
+    try:
+        yield
+    except RuledOut:
+        raise
+    except (KernelError, CompilerError) as error:
+        raise type(error)(f"{label(arch, choice)}: {error}") from None
+
+
+def traced_interface(definition: Definition) -> Interface:
+    """Its picks are the user's code, so a mistake in one is shown at its line."""
+    with users_code(source_of(definition.function)):
+        return describe_interface(definition)
+
+
+class Variants:
+    """Traces the selected variants, and sets aside those that the kernel rules out."""
+
+    def __init__(self, definition: Definition, selection: Selection, tuning: str | None = None) -> None:
+        """`tuning` names a tuning file, in place of TURNOUT_TUNING's. An empty name means none."""
+        self.definition, self.tuning = definition, Tuning(tuning)
+        self.selected = selection.variants(definition.signature.axes, definition.default_sets)
+        self.ruled_out: dict[str, list[str]] = {}  # labels, by reason
+
+    def __iter__(self) -> Iterator[tuple[Program, Choice]]:
+        return self._traced(self.selected)
+
+    def with_progress(self) -> Iterator[tuple[Program, Choice]]:
+        """The same variants. If they are many, standard error shows how many have been traced."""
+        return self._traced(tracked(self.selected, "Tracing"))
+
+    def _traced(self, selected: Iterable[tuple[Arch, Choice]]) -> Iterator[tuple[Program, Choice]]:
+        for arch, choice in selected:
+            # Outside `users_code`, which would blame a fault of the file's on a line of the kernel.
+            self.tuning.changes(self.definition.name, self.definition.signature.axes, arch, choice)
+            try:
+                with naming(arch, choice), users_code(source_of(self.definition.function)):
+                    program = trace_tuned(self.definition, arch, choice, self.tuning)
+            except RuledOut as reason:
+                self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))
+            else:
+                yield program, choice
+        if sum(map(len, self.ruled_out.values())) == len(self.selected):
+            raise VariantError(f"{self.definition.name} rules out every selected variant: {'; '.join(self.ruled_out)}")
+
+
+def one_variant(target: str, selection: Selection) -> tuple[Program, Choice]:
+    """The first selected variant of the latest architecture. If there was a choice, standard error says so."""
+    variants = Variants(find_target(target), selection)
+    variants.selected.sort(key=lambda variant: -variant[0].value)
+    program, choice = next(iter(variants))
+    if len(variants.selected) > 1:
+        typer.echo(f"Showing {label(program.arch, choice)}; choose another variant with --arch and --only", err=True)
+    return program, choice

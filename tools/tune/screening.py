@@ -1,0 +1,41 @@
+"""Drops the candidates that are not worth a card's time."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from turnout._tuned import change_of_meaning
+from turnout.dsl.declarations import Choice
+from turnout.dsl.definition import Definition
+from turnout.dsl.errors import KernelError
+from turnout.dsl.ir.statements import Program
+from turnout.lowering.driver.build import lower_variant
+from turnout.runtime.manifest import Interface, Variant
+from turnout.tools.check.variant import Checker
+from turnout.tools.tune.candidates import Changes
+
+
+def screened(
+    definition: Definition, interface: Interface, own: Program, choice: Choice, candidates: Sequence[Changes]
+) -> Iterator[tuple[Changes, Program | str]]:
+    """Each one's program, or why it has none. A kernel may assume things of its tiles, so the meanings are compared."""
+    checker = Checker(definition, interface, own, choice, 0)
+    for changes in candidates:
+        try:
+            program = definition.trace(own.arch, choice, changes)
+            lower_variant(program, choice)
+        except KernelError as refusal:
+            yield changes, re.sub(r"^.+?:\d+: (on sm\d+, )?", "", str(refusal).splitlines()[0])
+            continue
+        if fault := checker.disagreement(program):  # This also drops one that refuses a call which the own takes.
+            yield changes, f"it changes what the kernel does: {fault}"
+        else:
+            yield changes, change_of_meaning(definition, choice, own, program) or program
+
+
+def handicap(variant: Variant, own: Variant) -> str | None:
+    """What the assembler did to it, and not to the kernel's own schedule."""
+    spilled, allowed = (sum(launch.spilled_bytes for launch in each.launches) for each in (variant, own))
+    notices, known = ({notice for launch in each.launches for notice in launch.notices} for each in (variant, own))
+    if spilled > allowed:
+        return f"it spills {spilled} bytes"
+    return f"ptxas gives notice {min(notices - known)}" if notices - known else None
