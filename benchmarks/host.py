@@ -20,6 +20,7 @@ import torch
 import turnout as tn
 from turnout import ops
 from turnout._kernel import definition_of, interface_of
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.errors import RuledOut
 from turnout.dsl.ir.statements import walk
 from turnout.dsl.selection import Selection
@@ -52,7 +53,7 @@ def lowering(kernel: tn.Kernel) -> Figure:
     return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
 
 
-def simulation(arch: tn.Arch) -> Figure:
+def simulation(arch: Branch) -> Figure:
     """A first call, which lowers the variant, finds it in the cache, reads its PTX and runs it."""
     definition = definition_of(attention)
     assert definition is not None
@@ -65,7 +66,7 @@ def simulation(arch: tn.Arch) -> Figure:
     return f"simulate attention on {SHAPE}, {arch}", time.perf_counter() - start, SIMULATION_TARGET_S
 
 
-def _lowered(kernel: tn.Kernel, arch: tn.Arch, choice: Any) -> tuple[int, float]:
+def _lowered(kernel: tn.Kernel, arch: Branch, choice: Any) -> tuple[int, float]:
     """Its operations, and the CPU time to trace and lower it."""
     definition, start = definition_of(kernel), time.process_time()
     assert definition is not None
@@ -75,10 +76,10 @@ def _lowered(kernel: tn.Kernel, arch: tn.Arch, choice: Any) -> tuple[int, float]
 
 def scaling(name: str) -> Figure:
     """A kernel of ten times attention's operations may take twice as long, for each, as one of attention's size."""
-    size, _ = _lowered(attention, tn.sm80, _plain_attention())
-    one, two = (_lowered(growth.repeated(growth.STEPS[name], count), tn.sm80, {})[0] for count in (1, 2))
+    size, _ = _lowered(attention, Branch.sm80, _plain_attention())
+    one, two = (_lowered(growth.repeated(growth.STEPS[name], count), Branch.sm80, {})[0] for count in (1, 2))
     small, large = (
-        _lowered(growth.repeated(growth.STEPS[name], n * size // (two - one)), tn.sm80, {}) for n in (1, 10)
+        _lowered(growth.repeated(growth.STEPS[name], n * size // (two - one)), Branch.sm80, {}) for n in (1, 10)
     )
     return (
         f"trace and lower {large[0]:,} operations of {name}; {small[0]} took {small[1]:.2f} s",
@@ -95,7 +96,7 @@ def _plain_attention() -> Any:
 def figures() -> Iterator[Figure]:
     yield from map(lowering, (gemm, attention))
     yield from map(scaling, growth.STEPS)
-    yield from map(simulation, tn.Arch)
+    yield from map(simulation, DEFAULT_BRANCHES)
 
 
 def main() -> int:

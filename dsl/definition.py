@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.core import Layout
 from turnout.dsl.declarations import Choice, Parameter, ScalarType, TensorType, chosen
 from turnout.dsl.dtypes import DType, i32, i64
@@ -59,21 +59,20 @@ class Definition:
             self.function, self.schedule, self.default_variants, {**self.bound, **hooks}, self.check_inputs
         )
 
-    def plan(self, arch: Arch, choice: Choice) -> Schedule:
+    def plan(self, arch: Branch, choice: Choice) -> Schedule:
         plan = self.schedule
         if callable(plan):
-            known = {"arch": arch, **choice}
-            plan = plan(**{name: known[name] for name in _wanted(plan, list(known))})
+            plan = _call_by_name(plan, {"arch": arch, **choice})
         if not isinstance(plan, Schedule):
             raise mistake(source_of(self.function), f"the schedule for {arch} must be a tn.Schedule, not {plan!r}")
         return plan
 
     def supplied(self, known: Mapping[str, Any]) -> Mapping[str, Any]:
         """What `check_inputs` gives, when it may take any of these by name."""
-        function = self.check_inputs
-        return function(**{name: known[name] for name in _wanted(function, list(known))}) if function else {}
+        supplied: Mapping[str, Any] = _call_by_name(self.check_inputs, known) if self.check_inputs else {}
+        return supplied
 
-    def trace(self, arch: Arch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
+    def trace(self, arch: Branch, choice: Choice, changes: Mapping[str, Any] | None = None) -> Program:
         """One variant's program. Raises `RuledOut` if the kernel or its schedule says that there is none."""
         with self.surroundings.traced() as outside:
             plan = changed(self.plan(arch, choice), changes or {})
@@ -111,7 +110,7 @@ class Definition:
         unknown = {s.name: s.values[0] for p in parameters if isinstance(p, TensorType) for s in p.switches}
         with self.surroundings.traced() as outside, (trace := Builder(outside, Doubts())).active() as body:
             known = {**_Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False).traced, **axes}
-            answer = switch.pick(**{name: known[name] for name in _wanted(switch.pick, list(known))})
+            answer = _call_by_name(switch.pick, known)
             if isinstance(answer, str | DType):
                 answer = {answer: True}
             if isinstance(answer, Mapping):
@@ -122,6 +121,16 @@ class Definition:
 def _hook_name(parameter: str, hook: Callable[..., Any]) -> str:
     name = getattr(hook, "__name__", "")
     return name if name.isidentifier() else parameter
+
+
+def _call_by_name(function: Callable[..., Any], known: Mapping[str, Any]) -> Any:
+    """Calls a schedule, a pick or `check_inputs` with what it asks for. It sees the branch as a `tn.Arch`."""
+    arguments = {name: known[name] for name in _wanted(function, list(known))}
+    branch = arguments.get("arch")
+    if not isinstance(branch, Branch):
+        return function(**arguments)
+    with branch.as_arch() as arch:
+        return function(**arguments | {"arch": arch})
 
 
 def _wanted(function: Callable[..., Any], known: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnout.dsl.dtypes import E4M3_MAX, DType, e4m3
+from turnout.dsl.dtypes import DType
 
 NUMBERS = ("float", "int")
 BITS = ("int", "bool")
@@ -83,8 +83,8 @@ OPERATIONS = COMPARISONS | {
 
 
 def integer_range(dtype: DType) -> range:
-    half = 2 ** (8 * dtype.bytes - 1)
-    return range(-half, half)
+    count = 1 << dtype.bits
+    return range(-count // 2, count // 2) if dtype.signed else range(count)
 
 
 def wrapped(value: int, dtype: DType) -> int:
@@ -98,7 +98,7 @@ def exact_integer(op: str, dtype: DType, operands: Sequence[Any]) -> int:
     last = operands[-1]
     if op in ("floordiv", "mod", "udiv", "umod") and last == 0:
         return 0
-    if op in ("shl", "shr") and not 0 <= last < 8 * dtype.bytes:
+    if op in ("shl", "shr") and not 0 <= last < dtype.bits:
         return -int(op == "shr" and operands[0] < 0)
     if op == "cast" and isinstance(last, np.floating):  # As on the card, it saturates, and NaN gives 0.
         held = integer_range(dtype)
@@ -108,7 +108,8 @@ def exact_integer(op: str, dtype: DType, operands: Sequence[Any]) -> int:
 
 def saturated(value: Any, dtype: DType) -> Any:
     """What a conversion to `dtype` rounds."""
-    return np.clip(np.float32(value), -E4M3_MAX, E4M3_MAX) if dtype is e4m3 else value
+    limit = dtype.saturates_at
+    return np.clip(np.float32(value), -limit, limit) if limit else value
 
 
 def as_scalar(value: Any, dtype: DType) -> Any:

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.dsl.arch import Arch, parse_arch
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch, parse_arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import VariantError
 from turnout.dsl.switches import SEPARATORS, AxisValue, Switch, spell, spell_all
 
 MAX_VARIANTS = 100_000
-AMPERE = (Arch.sm80, Arch.sm86)
+AMPERE = (Branch.sm80, Branch.sm86)
 
-Value = AxisValue | Arch
+Value = AxisValue | Branch
 Pair = tuple[str, str]
 """An axis, and one of its values as it is spelled."""
 Product = dict[str, list[Value]]
@@ -83,7 +83,7 @@ class Selection:
                 distinct.append(product)
         return sorted(distinct, key=products.index)
 
-    def variants(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[tuple[Arch, Choice]]:
+    def variants(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[tuple[Branch, Choice]]:
         products = self.products(axes, default_sets)
         if (count := sum(map(size, products))) > MAX_VARIANTS:
             raise VariantError(f"that is {count:,} variants, and the limit is {MAX_VARIANTS:,}; narrow it with --only")
@@ -124,7 +124,9 @@ class _Space:
 
     def __init__(self, axes: Mapping[str, Switch]) -> None:
         self.axes = axes
-        self.values: dict[str, Sequence[Value]] = {"arch": list(Arch)} | {n: axis.values for n, axis in axes.items()}
+        self.values: dict[str, Sequence[Value]] = {"arch": list(DEFAULT_BRANCHES)} | {
+            n: axis.values for n, axis in axes.items()
+        }
 
     def __str__(self) -> str:
         return "The axes are " + "; ".join(f"{name} ({spell_all(values)})" for name, values in self.values.items())

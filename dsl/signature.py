@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias, get_args, get_origin
 
 from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, absent, options
-from turnout.dsl.dtypes import I32_RANGE, DType, boolean, f32, i32
+from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32
 from turnout.dsl.errors import KernelError, VariantError
 from turnout.dsl.ir.expressions import Source, mistake
 from turnout.dsl.schedule import Schedule
@@ -123,10 +123,9 @@ def _scalar_type(name: str, dtype: DType, default: Any) -> ScalarType:
 
 
 def _tensor_type(name: str, role: str, details: list[Any], default: Any) -> TensorType:
-    if not details or not all(isinstance(dtype, DType) and dtype is not boolean for dtype in options(details[0])):
-        raise KernelError(
-            f"{name} needs a dtype after tn.{role}: tn.f16, tn.bf16, tn.e4m3, tn.f32, tn.i32, or a switch of them"
-        )
+    if not details or not all(dtype in TENSOR_DTYPES for dtype in options(details[0])):
+        known = ", ".join(f"tn.{dtype}" for dtype in TENSOR_DTYPES)
+        raise KernelError(f"{name} needs a dtype after tn.{role}: {known}, or a switch of them")
     dtype, *dimensions = details
     strides = dimensions.pop() if dimensions and isinstance(dimensions[-1], Strides) else Strides()
     for dimension in dimensions:

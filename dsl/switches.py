@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from turnout.dsl.dtypes import DType
+from turnout.dsl.dtypes import TENSOR_DTYPES, DType
 from turnout.dsl.errors import KernelError, VariantError
 
 AxisValue = bool | int | str | DType
 
 _ALIASES = {
-    "f16": ("fp16", "float16", "half"),
-    "bf16": ("bfloat16",),
-    "e4m3": ("fp8", "f8", "float8", "float8_e4m3fn", "e4m3fn"),
-    "f32": ("fp32", "float32", "float"),
-    "i32": ("int32",),
+    **{dtype.name: (dtype.long_name, *dtype.aliases) for dtype in TENSOR_DTYPES},
     "true": ("1", "on", "yes"),
     "false": ("0", "off", "no"),
 }
 SEPARATORS = re.compile(r"[,;\s]+")
 """What stands between values on the command line."""
+
+
+def one_of(choices: Iterable[str]) -> str:
+    """Choices as a sentence lists them: "a, b or c"."""
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def spell(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, axis_of, chosen, options
 from turnout.dsl.dtypes import I32_RANGE, f32, i32
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, BundleError, VariantError
@@ -50,7 +50,7 @@ def python_number(name: str, value: Any) -> bool | int | float:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def check_call(interface: Interface, arch: Arch, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
+def check_call(interface: Interface, arch: Branch, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
     """`values` has a `Geometry` for each tensor given, and a Python number for each scalar."""
     every = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
     declared = [tensor for tensor in every if tensor.name in values]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
 from turnout.dsl.switches import Switch, spell, spell_all
@@ -102,7 +102,7 @@ class Bundle:
         return Compiled(variant, [{k: self.read(launch, k) for k in ("cubin", "ptx")} for launch in variant.launches])
 
     def find(
-        self, name: str, axes: Mapping[str, Switch], arch: Arch, choice: Choice, pinned: Collection[str]
+        self, name: str, axes: Mapping[str, Switch], arch: Branch, choice: Choice, pinned: Collection[str]
     ) -> Variant:
         """Narrows the built variants axis by axis, so that a refusal names the first that has no match.
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from turnout.dsl.dtypes import DTYPES
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Span, TensorMap
 
 PORTABLE_CLUSTER = 8
 KEPT_WORKSPACES = 1024  # They are never freed, and a program may make streams without end.
-_DATA_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "e4m3": "UINT8", "f32": "FLOAT32", "i32": "INT32"}
+
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
@@ -149,7 +150,7 @@ class Card:
         rank = len(tensor_map.extents)
         encoded = self.call(
             driver.cuTensorMapEncodeTiled,
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor_map.dtype]}"),
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DTYPES[tensor_map.dtype].tma}"),
             rank,
             tensor_map.address,
             [driver.cuuint64_t(extent) for extent in tensor_map.extents],

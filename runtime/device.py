@@ -10,7 +10,7 @@ TENSOR_MAP_BYTES = 128
 class TensorMap(NamedTuple):
     """The arguments of `cuTensorMapEncodeTiled`, innermost dimension first. What lies outside loads as zero."""
 
-    dtype: str  # "f16", "bf16", "e4m3", "f32" or "i32"
+    dtype: str  # the name of one of `turnout.dsl.dtypes.TENSOR_DTYPES`
     address: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, for every dimension but the innermost

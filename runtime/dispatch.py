@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, absent
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.switches import spell_all
@@ -46,10 +46,10 @@ observers: list[Callable[[Planned, dict[str, Any]], None]] = []
 class Provider(Protocol):
     """Where a kernel's variants come from."""
 
-    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
+    def compiled(self, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled:
         """That variant, or one that it falls back to on the axes that are not pinned."""
 
-    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]: ...
+    def interpreted(self, arch: Branch, call: Call) -> tuple[Run, set[str]]: ...
 
 
 class Dispatcher:
@@ -153,7 +153,7 @@ class Dispatcher:
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
 
-    def interpreted(self, arch: Arch, call: Call) -> Planned:
+    def interpreted(self, arch: Branch, call: Call) -> Planned:
         """The reference interpreter refuses the overlaps that a launch does."""
         interpret, written = self.provider.interpreted(arch, call)
         check_overlap = OverlapCheck(call, written)
@@ -170,7 +170,7 @@ class Destination(NamedTuple):
 
     card: Place | None  # None for the CPU
     capability: int
-    arch: Arch
+    arch: Branch
     cubin_fits: bool
 
 

@@ -5,10 +5,12 @@ import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any, NamedTuple
 
+from turnout.dsl.dtypes import DTYPES
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # the host, a card, pinned memory and managed memory
-_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool", 10: "float8_e4m3fn"}
+_DTYPES = {(dtype.dlpack, dtype.bits): dtype.long_name for dtype in DTYPES.values()}
+_OTHER_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}"}  # so that a refusal can name them
 _READ_ONLY, _COPIED = 1, 2
 _IMMUTABLE = {"jax", "jaxlib", "pyarrow", "tensorflow"}  # libraries whose arrays never change, and export no flag
 _DEFAULT_STREAM = 1  # DLPack's name for stream 0
@@ -64,7 +66,8 @@ def export(name: str, tensor: Any) -> Exported:
         found, flags = _Tensor.from_address(address), _READ_ONLY * _says_read_only(tensor)
     shape = tuple(found.shape[: found.rank])
     strides = found.strides[: found.rank] if found.strides else [math.prod(shape[n + 1 :]) for n in range(found.rank)]
-    kind = _KINDS.get(found.code, f"DLPack's code {found.code}").format(found.bits)
+    other = _OTHER_KINDS.get(found.code, f"DLPack's code {found.code}").format(found.bits)
+    kind = _DTYPES.get((found.code, found.bits), other)
     kind += f"x{found.lanes}" * (found.lanes > 1)
     # What is written to a copy would be lost.
     writable = not (flags & (_READ_ONLY | _COPIED) or _is_immutable(tensor))

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice, Parameter, ScalarType, Strides, TensorType
-from turnout.dsl.dtypes import CARRIERS, DTYPES, DType
+from turnout.dsl.dtypes import DTYPES, DType
 from turnout.dsl.switches import AxisValue, Mapped, Switch, spell
 from turnout.runtime.device import TENSOR_MAP_BYTES
 from turnout.runtime.formulas import Formula, Step
@@ -70,7 +70,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Variant:
-    arch: Arch
+    arch: Branch
     choice: Choice
     fingerprint: str  # of the traced program and its schedule
     steps: list[Step]
@@ -120,14 +120,14 @@ class Built:
         return ", and ".join(f"with {' '.join(options) or 'no options'}" for options in self.builds)
 
 
-def label(arch: Arch, choice: Choice) -> str:
+def label(arch: Branch, choice: Choice) -> str:
     return " ".join([str(arch), *(f"{axis}={spell(value)}" for axis, value in choice.items())])
 
 
 def carrier_of(parameter: Json) -> np.dtype[Any]:
     """The type that a scalar parameter travels as."""
     dtype = DTYPES[parameter["dtype"]]
-    return CARRIERS.get(dtype, dtype).numpy
+    return dtype.carrier.numpy
 
 
 def parameter_sizes(parameters: Sequence[Json]) -> list[int]:
@@ -239,7 +239,7 @@ def read_kernel(name: str, data: Json) -> Built:
     )
     variants = [
         Variant(
-            Arch[variant["arch"]],
+            Branch[variant["arch"]],
             {axis: switch.parse(variant["axes"][axis]) for axis, switch in axes.items()},
             variant["fingerprint"],
             variant["steps"],

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from turnout.dsl.arch import Arch, runnable_arch
+from turnout.dsl.arch import Branch, runnable_arch
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import Device
 
-_PORTABLE = {Arch.sm80: 166_912, Arch.sm86: 101_376}  # with the bytes of shared memory that a block may use
+_PORTABLE = {Branch.sm80: 166_912, Branch.sm86: 101_376}  # with the bytes of shared memory that a block may use
 
 
 class Place(Protocol):
@@ -42,12 +42,12 @@ HostFactory = Callable[[int], Place]
 """Makes the place for CPU tensors, given its capability."""
 
 
-def branch_for(seen: int, actual: int) -> tuple[Arch, bool]:
+def branch_for(seen: int, actual: int) -> tuple[Branch, bool]:
     """The branch for the capability that dispatch sees, and whether its cubin fits the actual card."""
     if min(seen, actual) < 80:
         raise DeviceError(f"Turnout needs compute capability 8.0 or later, and this is {min(seen, actual) / 10}")
     arch = runnable_arch(seen)
-    if arch.value > actual or (arch is Arch.sm90 and actual != 90):
+    if arch.value > actual or (arch is Branch.sm90 and actual != 90):
         raise DeviceError(
             f"TURNOUT_ARCH selects the {arch} branch, which a card of capability {actual / 10} cannot run"
         )
@@ -56,7 +56,7 @@ def branch_for(seen: int, actual: int) -> tuple[Arch, bool]:
     return arch, arch.value // 10 == actual // 10
 
 
-def runnable_branches(capability: int, shared_limit: int) -> list[Arch]:
+def runnable_branches(capability: int, shared_limit: int) -> list[Branch]:
     """The branch that dispatch takes on a card, then the others that it can run."""
     if capability < 80:
         return []

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnout.dsl.dtypes import DTYPES, DType
+from turnout.dsl.dtypes import DTYPES, TENSOR_DTYPES, DType
 from turnout.dsl.errors import ArgumentTypeError
 from turnout.runtime.dlpack import export
 
-_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float32": "f32", "int32": "i32"}
+_DTYPES = {dtype.long_name: dtype.name for dtype in TENSOR_DTYPES}
 
 
 @cache

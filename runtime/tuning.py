@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from turnout.dsl.arch import Arch, parse_arch
+from turnout.dsl.arch import Branch, parse_arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, VariantError
 from turnout.dsl.switches import Switch, spell
@@ -18,7 +18,7 @@ KIND, FORMAT = "turnout tuning", 1
 _FIELDS = {"kernel": str, "arch": str, "axes": dict, "changes": dict}
 
 
-def key_of(kernel: str, arch: Arch, choice: Choice) -> Json:
+def key_of(kernel: str, arch: Branch, choice: Choice) -> Json:
     return {"kernel": kernel, "arch": str(arch), "axes": {axis: spell(value) for axis, value in choice.items()}}
 
 
@@ -37,7 +37,7 @@ class Tuning:
         self.entries: list[Json] = data["entries"]
         self.kernels: list[str] | None = data.get("kernels")
 
-    def changes(self, kernel: str, axes: Mapping[str, Switch], arch: Arch, choice: Choice) -> Json:
+    def changes(self, kernel: str, axes: Mapping[str, Switch], arch: Branch, choice: Choice) -> Json:
         """Those of the last entry that names this variant. An axis that an entry leaves out may have any value."""
         self.refuse_misspellings(kernel, axes)
         found = {}

@@ -6,13 +6,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from turnout.dsl.dtypes import TENSOR_DTYPES
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, TensorMap
 from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
 from turnout.sim.memory import Memory, swizzled
 
-ELEMENTS = {"f16": "f16", "bf16": "bf16", "e4m3": "u8", "f32": "f32", "i32": "s32"}  # → PTX's name
+# A tensor's dtype -> PTX's name for what TMA sees, which for every 8-bit type is a byte.
+ELEMENTS = {dtype.name: "u8" if dtype.tma == "UINT8" else dtype.ptx for dtype in TENSOR_DTYPES}
 MAX_RANK = 5
 _MAGIC = b"simulTMA"
 _FORMAT = struct.Struct(f"<8s4sBBQ{MAX_RANK}Q{MAX_RANK}Q{MAX_RANK}H")

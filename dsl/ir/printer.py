@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 from collections import Counter
 
-from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Input, Value
 from turnout.dsl.ir.statements import Assign, Block, Box, Matmul, Node, Program, Region, Stmt, Tensor, Tiles, each
 from turnout.dsl.operations import OPERATIONS
@@ -30,7 +29,7 @@ def fingerprint(program: Program) -> str:
     for tensor in program.tensors:  # The compiler takes these sizes to be equal wherever the tensor is given.
         lines += [f"{printer.item(extent)} is 0 or {printer.item(size)}" for extent, size in tensor.or_zero.items()]
     for launch in each(Tiles, program.body):  # The period counts only where there is something to promote.
-        if any(product.a.dtype is e4m3 for product in each(Matmul, launch.body)):
+        if any(product.a.dtype.is_fp8 for product in each(Matmul, launch.body)):
             lines.append(f"promote_every={(launch.schedule or program.schedule).promote_every}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 

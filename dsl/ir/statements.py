@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.core import Layout
 from turnout.dsl.dtypes import DType
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Shape, Source, Value, as_expr, substitute, values_in
@@ -289,7 +289,7 @@ class Program:
     """One variant of a kernel: host arithmetic, requirements and launches."""
 
     name: str
-    arch: Arch
+    arch: Branch
     schedule: Schedule
     tensors: tuple[Tensor, ...]
     body: Block

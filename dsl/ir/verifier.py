@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from weakref import WeakSet
 
-from turnout.dsl.dtypes import NARROW, boolean, f32, i32
+from turnout.dsl.dtypes import boolean, f32, i32
 from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nodes
 from turnout.dsl.ir.printer import show_block
@@ -60,7 +60,7 @@ def _type_fault(stmt: Stmt) -> str | None:
         case Load(target=value, access=access) | Store(value=value, access=access):
             fits = (value.dtype, value.shape) == (access.tensor.dtype, access.shape)
         case Matmul(target=target, a=a, b=b):
-            types = a.dtype is b.dtype and a.dtype in NARROW and target.dtype is f32
+            types = a.dtype is b.dtype and a.dtype.is_narrow and target.dtype is f32
             fits = types and a.shape[1] == b.shape[0] and target.shape == stmt.result_shape
         case Reduce(target=target, value=value, axis=axis):
             fits = target.shape == (*value.shape[:axis], 1, *value.shape[axis + 1 :]) and target.dtype is value.dtype
@@ -83,7 +83,7 @@ def _well_typed(node: Apply) -> bool:
     return (
         len(node.args) == operation.arity
         and dtype.kind in operation.kinds
-        and (dtype not in NARROW or node.op in ("cast", "where"))
+        and (not dtype.is_narrow or node.op in ("cast", "where"))
         and all(operand.dtype is dtype for operand in operands)
         and (node.op != "where" or node.args[0].dtype is boolean)
         and (node.op == "cast" or node.dtype is (boolean if node.op in COMPARISONS else dtype))

@@ -4,7 +4,6 @@ import operator
 from functools import reduce
 from typing import Any
 
-from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import Expr, Value
 from turnout.dsl.ir.statements import Load, Store
 from turnout.dsl.tracing.builder import builder, error
@@ -48,7 +47,7 @@ def store(view: View, tile: Tile | float, *, add: bool = False) -> None:
     With `add`, each element is added to what is there, atomically and in no fixed order.
     """
     access = _checked(view, "store", "In")._access("store")
-    if add and _checked(view, "store with add=True", "Out").dtype is e4m3:
-        raise error(f"tn.store cannot add to {access.tensor.name}, which holds e4m3; add into a wider tensor")
+    if add and _checked(view, "store with add=True", "Out").dtype.is_fp8:
+        raise error(f"tn.store cannot add to {access.tensor.name}, which holds {view.dtype}; add into a wider tensor")
     value: Expr = fitted(tile, view.dtype, access.shape, f"the view of {access.tensor.name}")
     builder().emit(Store(access, tile_of(value, access.shape).value, bool(add)))

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from turnout.dsl.dtypes import CARRIERS, DType, boolean, i32
+from turnout.dsl.dtypes import DType, boolean, i32
 from turnout.dsl.ir.expressions import TRUE, Apply, Expr, Value, mistake, substitute
 from turnout.dsl.ir.statements import Assign, Scan, When
 from turnout.dsl.tracing.builder import builder, error, here
@@ -35,8 +35,8 @@ def scan(combine: Callable[[Any, Any], Any], tiles: Tile | Sequence[Tile], axis:
     shape = common_shape(*values)
     if shape is None:
         raise error(f"shapes {' and '.join(str(value.shape) for value in values)} do not broadcast together")
-    seen = [boolean if value.dtype is boolean else CARRIERS.get(value.dtype, value.dtype) for value in values]
-    held = [tile_of(convert(value, CARRIERS.get(value.dtype, value.dtype))).value for value in values]
+    seen = [boolean if value.dtype is boolean else value.dtype.carrier for value in values]
+    held = [tile_of(convert(value, value.dtype.carrier)).value for value in values]
     inputs = [tile_of(ranked(value, len(shape)), shape) for value in held]
     axis = axis_of(inputs[0], axis)
     results = tuple(Value("", tile.dtype, shape) for tile in inputs)
@@ -49,7 +49,7 @@ def scan(combine: Callable[[Any, Any], Any], tiles: Tile | Sequence[Tile], axis:
 def _traced(combine: Callable[[Any, Any], Any], dtypes: list[DType]) -> tuple[Expr, ...]:
     """The function as one expression for each result. A boolean travels as an i32."""
     trace, count = builder(), len(dtypes)
-    held = [CARRIERS.get(dtype, dtype) for dtype in dtypes]
+    held = [dtype.carrier for dtype in dtypes]
     scope = trace.open(When(TRUE, source=here()))
     operands = [tile_of(Apply("operand", (), dtype, (), n)).to(dtypes[n % count]) for n, dtype in enumerate(held * 2)]
     answer = combine(tuple(operands[:count]), tuple(operands[count:]))

@@ -10,11 +10,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from turnout.dsl.dtypes import E4M3_MAX, I32_RANGE, NARROW, DType, boolean, e4m3, f32, i32, i64
+from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32, i64
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
+from turnout.dsl.switches import one_of
 from turnout.dsl.tracing.builder import Traced, builder, error
 from turnout.dsl.tracing.second_names import Names, refuse_lost_update
 
@@ -160,8 +161,9 @@ class Tile(Traced):
         a, b = self.read(), operand(other)
         if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
             raise error(f"@ needs tiles of shapes (m, k) and (k, n), not {describe(a)} and {describe(b)}")
-        if a.dtype is not b.dtype or a.dtype not in NARROW:
-            raise error(f"@ needs two f16, two bf16 or two e4m3 tiles, not {a.dtype} and {b.dtype}; convert with .to()")
+        if a.dtype is not b.dtype or not a.dtype.is_narrow:
+            pairs = one_of(f"two {dtype}" for dtype in TENSOR_DTYPES if dtype.is_narrow)
+            raise error(f"@ needs {pairs} tiles, not {a.dtype} and {b.dtype}; convert with .to()")
         product = Value("", f32, (a.shape[0], b.shape[1]))
         builder().emit(Matmul(product, a, b))
         return Tile(product)
@@ -236,7 +238,8 @@ def axis_of(tile: Tile, axis: object) -> int:
 
 def checked_dtype(dtype: object) -> DType:
     if not isinstance(dtype, DType):
-        raise error(f"{dtype!r} is not a dtype; use tn.f16, tn.bf16, tn.e4m3, tn.f32, tn.i32 or tn.boolean")
+        known = one_of(f"tn.{each}" for each in (*TENSOR_DTYPES, boolean))
+        raise error(f"{dtype!r} is not a dtype; use {known}")
     return dtype
 
 
@@ -309,7 +312,7 @@ def convert(value: Expr, dtype: DType) -> Expr:
     """A cast in steps that the hardware has: narrow floats go through f32, and a boolean is a comparison."""
     if value.dtype is dtype:
         return value
-    if f32 not in (value.dtype, dtype) and (value.dtype in NARROW or dtype in NARROW):
+    if f32 not in (value.dtype, dtype) and (value.dtype.is_narrow or dtype.is_narrow):
         value = convert(value, f32)
     if dtype is boolean:
         return ir.apply("ne", value, 0)
@@ -359,8 +362,9 @@ def _literal_in(value: Expr, dtype: DType) -> Expr:
     """Rounds a Python number as storing it would, so that an element that holds 0.1 equals 0.1."""
     if not isinstance(value, Const):
         return value
-    # e4m3 has no infinity. Saturated, 1000 would not be more than every element.
-    return value if dtype is e4m3 and abs(value.value) > E4M3_MAX else ir.const(value.value, dtype)
+    if dtype.saturates_at and abs(value.value) > dtype.saturates_at:
+        return value  # Saturated to e4m3's 448, a number such as 1000 would not be more than every element.
+    return ir.const(value.value, dtype)
 
 
 def pointwise(op: str, *items: object) -> Tile:
@@ -385,7 +389,7 @@ def pointwise(op: str, *items: object) -> Tile:
         raise error("division by zero")
     if isinstance(last, Const) and op in ("shl", "shr") and not 0 <= last.value < 32:
         raise error(f"an i32 cannot be shifted by {last.value}")
-    if op in COMPARISONS and dtype in NARROW:
+    if op in COMPARISONS and dtype.is_narrow:
         args = [_literal_in(arg, dtype) for arg in args]
-    result = ir.apply(op, *(convert(arg, f32 if dtype in NARROW else dtype) for arg in args))
+    result = ir.apply(op, *(convert(arg, f32 if dtype.is_narrow else dtype) for arg in args))
     return tile_of(result if op in COMPARISONS else convert(result, dtype), shape)

@@ -1,5 +1,5 @@
 """Matrix multiplication."""
 
-from turnout.kernels.gemm.kernel import gemm
+from turnout.kernels.gemm.matmul import gemm
 
 __all__ = ["gemm"]

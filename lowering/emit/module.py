@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from turnout.dsl.dtypes import CARRIERS, e4m3
+from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Assign, each, walk
 from turnout.lowering.analysis.register_budget import register_split
@@ -75,14 +75,14 @@ def _needs(launch: Launch, role: Role) -> dict[TensorMap | Value, None]:
 def _type(thing: TensorMap | Value) -> str:
     if isinstance(thing, TensorMap):
         return "cutlass.GridConstant[TensorMap]"
-    return TYPES[CARRIERS.get(thing.dtype, thing.dtype)]
+    return TYPES[thing.dtype.carrier]
 
 
 def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[Role, str], names: Names) -> str:
     thread, group, block, base = (names(value, "") for value in (THREAD, GROUP, BLOCK, SHARED_BASE))
     kept = [name + ".get_ptr()" * isinstance(thing, TensorMap) for name, thing in things.items()]
     lines = [(1, f"keep({', '.join(kept)})")]
-    carried = {name: x.dtype for name, x in things.items() if isinstance(x, Value) and x.dtype in CARRIERS}
+    carried = {name: x.dtype for name, x in things.items() if isinstance(x, Value) and x.dtype.carrier is not x.dtype}
     lines += [(1, f"{name} = {'to_e4m3' if kind is e4m3 else TYPES[kind]}({name})") for name, kind in carried.items()]
     lines += [
         (1, f"{base} = cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()"),

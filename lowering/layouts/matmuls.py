@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from turnout.dsl.core import Layout, coalesce, composition
-from turnout.dsl.dtypes import HALVES, e4m3
+from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import ZERO, Expr, Shape, rearranged
 from turnout.dsl.ir.statements import Matmul
 from turnout.lowering.ir.launch import Launch
@@ -117,7 +117,7 @@ def b_operand_spreads(threads: Threads, shape: Shape) -> tuple[Spread, ...]:
 
 def moves_as_matrices(tile: Expr, view: Expr) -> bool:
     """Whether ldmatrix and stmatrix can move a tile to or from shared memory, four 8 x 8 matrices at a time."""
-    if tile.dtype not in HALVES or len(tile.shape) != 2 or shared_layouts.contiguity(view)[1] < 8:
+    if tile.dtype.bits != 16 or len(tile.shape) != 2 or shared_layouts.contiguity(view)[1] < 8:
         return False
     rows, columns = spreads_of(tile)
     lanes = (rows.threads.stride[:LANE_DIGITS], columns.threads.stride[:LANE_DIGITS])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 
 WARP = 32
 WARPGROUP = 128
@@ -15,7 +15,7 @@ VECTOR_BYTES = 16  # the widest access of one thread
 
 @dataclass(frozen=True)
 class Target:
-    arch: Arch
+    arch: Branch
     gpu_arch: str  # as the CuTe compiler spells it
     shared_bytes: int  # the most that one block may use
     resident_threads: int  # on one multiprocessor
@@ -24,7 +24,7 @@ class Target:
 
 
 TARGETS = {
-    Arch.sm80: Target(Arch.sm80, "sm_80", 166_912, 2048, warpgroups=False, tensor_operations=2048),
-    Arch.sm86: Target(Arch.sm86, "sm_86", 101_376, 1536, warpgroups=False, tensor_operations=512),
-    Arch.sm90: Target(Arch.sm90, "sm_90a", 232_448, 2048, warpgroups=True, tensor_operations=4096),
+    Branch.sm80: Target(Branch.sm80, "sm_80", 166_912, 2048, warpgroups=False, tensor_operations=2048),
+    Branch.sm86: Target(Branch.sm86, "sm_86", 101_376, 1536, warpgroups=False, tensor_operations=512),
+    Branch.sm90: Target(Branch.sm90, "sm_90a", 232_448, 2048, warpgroups=True, tensor_operations=4096),
 }

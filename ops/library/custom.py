@@ -11,14 +11,14 @@ from torch import Tensor
 
 from turnout._kernel import Kernel, interface_of, written_by
 from turnout.dsl.declarations import ScalarType, TensorType, axis_of, chosen, options
-from turnout.dsl.dtypes import DType, bf16, boolean, e4m3, f16, f32, i32
+from turnout.dsl.dtypes import TENSOR_DTYPES, DType, boolean, f32, i32
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, KernelError
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.ops.library.compile_cache import describe_operator
 from turnout.ops.library.custom_axes import SharedAxes
 from turnout.ops.library.operators import Registered, differentiate
 
-_TORCH = {f16: torch.float16, bf16: torch.bfloat16, e4m3: torch.float8_e4m3fn, f32: torch.float32, i32: torch.int32}
+_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.long_name) for dtype in TENSOR_DTYPES}
 _SCALARS = {f32: "float", i32: "SymInt", boolean: "bool"}
 _libraries: dict[str, torch.library.Library] = {}  # by operator. A registration lasts as long as its library.
 

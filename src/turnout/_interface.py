@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import DEFAULT_BRANCHES
 from turnout.dsl.definition import Definition
 from turnout.dsl.ir.expressions import mistake
 from turnout.dsl.ir.host import HostProgram
@@ -17,7 +17,7 @@ from turnout.runtime.manifest import Interface, Pick
 
 def describe_interface(definition: Definition) -> Interface:
     signature = definition.signature
-    known: dict[str, Sequence[Any]] = {"arch": list(Arch)}
+    known: dict[str, Sequence[Any]] = {"arch": list(DEFAULT_BRANCHES)}
     known |= {name: switch.values for name, switch in signature.axes.items() if not switch.pick}
     picks = {}
     for name, switch in signature.axes.items():

@@ -12,7 +12,7 @@ from typing import Any, overload
 
 from turnout import _host
 from turnout._providers import FromBundle, FromSource
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import TensorType
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import KernelError, RuledOut
@@ -146,7 +146,7 @@ def written_by(target: Kernel) -> set[str]:
     elif math.prod(len(axis.values) for axis in axes.values()) > MOST_TRACED:
         unwritten.clear()
     else:
-        for arch, *values in itertools.product(Arch, *(axis.values for axis in axes.values())):
+        for arch, *values in itertools.product(Branch, *(axis.values for axis in axes.values())):
             with contextlib.suppress(RuledOut):
                 body = provider.definition.trace(arch, dict(zip(axes, values))).body if unwritten else []  # type: ignore[arg-type]
                 unwritten -= {tensor.name for tensor in stored_tensors(body)}

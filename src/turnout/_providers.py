@@ -8,7 +8,7 @@ from turnout import _host
 from turnout._interface import describe_interface
 from turnout._outdated import other_axes, other_compiler, other_program, rebuilding
 from turnout._tuned import check_fields, trace_tuned
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import BundleError, CompilerError, DeviceError, RuledOut, VariantError
@@ -26,10 +26,10 @@ class FromBundle:
     def __init__(self, bundle: Bundle, name: str) -> None:
         self.bundle, self.name, self.interface = bundle, name, bundle.kernels[name].interface
 
-    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
+    def compiled(self, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled:
         return self.bundle.load(self.bundle.find(self.name, self.interface.axes, arch, choice, pinned))
 
-    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
+    def interpreted(self, arch: Branch, call: Call) -> tuple[Run, set[str]]:
         raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
 
 
@@ -42,17 +42,17 @@ class FromSource:
     def interface(self) -> Interface:
         return describe_interface(self.definition)
 
-    def traced(self, arch: Arch, choice: Choice) -> Program:
+    def traced(self, arch: Branch, choice: Choice) -> Program:
         """With the tuning file's changes to its schedule."""
         try:
             return trace_tuned(self.definition, arch, choice, Tuning())
         except RuledOut as reason:
             raise VariantError(f"there is no variant {label(arch, choice)}: {reason}") from None
 
-    def interpreted(self, arch: Arch, call: Call) -> tuple[Run, set[str]]:
+    def interpreted(self, arch: Branch, call: Call) -> tuple[Run, set[str]]:
         return _host.interpreted(self.traced(arch, call.choice), call)
 
-    def compiled(self, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled:
+    def compiled(self, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled:
         """From the first bundle in TURNOUT_BUNDLE that can serve the call, or else from the cache or the compiler."""
         misses = []
         for folder in bundle_folders():
@@ -74,7 +74,7 @@ class FromSource:
                 raise VariantError(f"{missed}. It cannot be compiled here: {absent}") from None
         return lowered.compile()
 
-    def in_bundle(self, bundle: Bundle, arch: Arch, choice: Choice, pinned: Collection[str]) -> Compiled | None:
+    def in_bundle(self, bundle: Bundle, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled | None:
         """The bundle's code for a call, or None if it lacks the kernel. One that cannot serve raises `VariantError`.
 
         Only code is taken from the bundle. The signature, the picks and the fallbacks are those of the source.

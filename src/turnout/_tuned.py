@@ -9,7 +9,7 @@ import json
 
 from turnout import _host
 from turnout._interface import describe_interface
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, KernelError, RuledOut
@@ -24,7 +24,7 @@ _alike: set[tuple[str, str]] = set()
 """The fingerprints of pairs of programs that were found to agree."""
 
 
-def trace_tuned(definition: Definition, arch: Arch, choice: Choice, tuning: Tuning) -> Program:
+def trace_tuned(definition: Definition, arch: Branch, choice: Choice, tuning: Tuning) -> Program:
     """One variant's program, under the tuned schedule if there is one. No tuning file can rule a variant out."""
     own = definition.trace(arch, choice)
     changes = tuning.changes(definition.name, definition.signature.axes, arch, choice)
@@ -39,7 +39,7 @@ def trace_tuned(definition: Definition, arch: Arch, choice: Choice, tuning: Tuni
     return tuned
 
 
-def check_fields(definition: Definition, arch: Arch, choice: Choice, tuning: Tuning) -> None:
+def check_fields(definition: Definition, arch: Branch, choice: Choice, tuning: Tuning) -> None:
     """Refuses a misspelt field or a value out of range, even where a bundle serves and nothing is traced with it."""
     changes = tuning.changes(definition.name, definition.signature.axes, arch, choice)
     if not changes:

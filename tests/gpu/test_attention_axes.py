@@ -5,8 +5,8 @@ from on_card.inputs import DEVICE, ints, randn
 from oracles import assert_attention, exact_attention, relative_error
 from problems.attention import Problem, bits
 
-import turnout as tn
 from turnout import ops
+from turnout.dsl.arch import DEFAULT_BRANCHES
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ PAIRS = [
     pytest.param(
         str(arch), choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.quick] * (choice is sample(arch))
     )
-    for arch in tn.Arch
+    for arch in DEFAULT_BRANCHES
     for choice in covering(arch)
 ]
 

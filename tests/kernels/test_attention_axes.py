@@ -6,12 +6,12 @@ import pytest
 from attention_variants import covering, existing, name_of
 from problems.attention import Problem
 
-import turnout as tn
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 
-COVERING = [(arch, choice) for arch in tn.Arch for choice in covering(arch)]
+COVERING = [(arch, choice) for arch in DEFAULT_BRANCHES for choice in covering(arch)]
 # sm86 is lowered as sm80 is, under other limits.
 CASES = [
-    pytest.param(arch, choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.long] * (arch is tn.sm86))
+    pytest.param(arch, choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.long] * (arch is Branch.sm86))
     for arch, choice in COVERING
 ]
 
@@ -25,4 +25,4 @@ def test_compiled(monkeypatch, target, choice):
 @pytest.mark.parametrize("seed", range(20))
 def test_interpreted(monkeypatch, seed):
     monkeypatch.setenv("TURNOUT_BACKEND", "reference")
-    Problem(random.Random(seed).choice(existing(tn.sm90)), seed).check()
+    Problem(random.Random(seed).choice(existing(Branch.sm90)), seed).check()

@@ -15,6 +15,7 @@ from problems.attention import FP8, ints
 import turnout as tn
 from turnout import ops
 from turnout._kernel import definition_of
+from turnout.dsl.arch import DEFAULT_BRANCHES
 from turnout.dsl.selection import Selection
 from turnout.dsl.switches import spell
 from turnout.kernels.attention import attention
@@ -34,7 +35,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
     table = page[page.index("| This value | Cannot go with |") :].split("\n\n")[0].splitlines()[2:]
     rows = [[re.findall("`(.*?)`", cell) for cell in row.split("|")[1:3]] for row in table]
     listed = {frozenset((value, other)) for (value,), others in rows for other in others}
-    values = {"arch": list(tn.Arch)} | {name: axis.values for name, axis in AXES.items()}
+    values = {"arch": list(DEFAULT_BRANCHES)} | {name: axis.values for name, axis in AXES.items()}
     every = {
         frozenset((f"{a}={spell(x)}", f"{b}={spell(y)}"))
         for a, b in itertools.combinations(values, 2)
@@ -42,7 +43,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
     }
 
     def held(variants):
-        choices = ({"arch": arch, **choice} for arch in tn.Arch for choice in variants(arch))
+        choices = ({"arch": arch, **choice} for arch in DEFAULT_BRANCHES for choice in variants(arch))
         return {frozenset(map("=".join, pair)) for choice in choices for pair in pairs_of(choice)}
 
     assert every - held(existing) == listed

@@ -14,6 +14,7 @@ from attention_variants import PLAIN
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.dtypes import f32, i32
 from turnout.dsl.ir.expressions import Apply, Value, as_expr
 from turnout.dsl.ir.printer import show
@@ -48,7 +49,7 @@ def test_the_ir_prints():
                 row = tn.load(x[i])
                 tn.store(out[i], row.sum(axis=0)[0] * scale)
 
-    assert show(definition_of(row_sums).trace(tn.sm80, {})).splitlines() == [
+    assert show(definition_of(row_sums).trace(Branch.sm80, {})).splitlines() == [
         "kernel row_sums for sm80",
         "  tensor x: f16(m, 64):(x_stride0, 1) @16",
         "  tensor out: f32(m):(1) @16",
@@ -90,12 +91,15 @@ def test_static_sizes_and_strides_cost_no_parameter():
         for _ in tn.tiles(1):
             tn.store(y, tn.load(x[0]))
 
-    assert [value.name for value in lowered(copy, tn.sm80, {}).launches[0][1].parameters] == ["x_address", "y_address"]
+    assert [value.name for value in lowered(copy, Branch.sm80, {}).launches[0][1].parameters] == [
+        "x_address",
+        "y_address",
+    ]
 
 
 def test_softmax_overlaps_the_previous_block_s_output_on_sm90():
     steps = calls(
-        source(attention, tn.sm90, ATTENTION),
+        source(attention, Branch.sm90, ATTENTION),
         "compute",
         ["await_full", "start_wgmma", "wait_group", "release", "narrow"],
     )
@@ -114,14 +118,14 @@ def test_softmax_overlaps_the_previous_block_s_output_on_sm90():
 
 
 def test_the_producer_runs_keys_a_block_ahead_of_values():
-    rings = [ring for _, ring in calls(source(attention, tn.sm90, ATTENTION), "produce", ["expect_bytes"])]
+    rings = [ring for _, ring in calls(source(attention, Branch.sm90, ATTENTION), "produce", ["expect_bytes"])]
     assert [ring[0] for ring in rings] == list("kq" + "kv" * 2 + "v")
 
 
-@pytest.mark.parametrize("arch", list(tn.Arch))
+@pytest.mark.parametrize("arch", list(DEFAULT_BRANCHES))
 def test_emitted_source_cites_the_kernel_s_lines_and_names(arch):
     code = source(gemm, arch, GEMM)
-    assert re.search(r"# gemm\.py:\d+  acc \+= tn\.load", code)
+    assert re.search(r"# matmul\.py:\d+  acc \+= tn\.load", code)
     assert "acc.fill(0.0)" in code and "for step in cutlass.range(" in code
     assert inspect.getfile(definition_of(gemm).function) not in code
 
@@ -129,7 +133,7 @@ def test_emitted_source_cites_the_kernel_s_lines_and_names(arch):
 def test_emitted_source_is_the_same_in_another_process():
     command = [sys.executable, "-m", "turnout", "emit", "attention", "--arch", "80", "--only", "dtype=bf16"]
     command += ["--only", "head_dim=128", "--only", "mask=causal"]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == source(attention, tn.sm80, ATTENTION)
+    assert subprocess.run(command, capture_output=True, text=True).stdout == source(attention, Branch.sm80, ATTENTION)
 
 
 @pytest.mark.parametrize(("kernel", "limit"), [(gemm, 25), (attention, 100)])

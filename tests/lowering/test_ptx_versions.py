@@ -9,6 +9,7 @@ from attention_variants import PLAIN
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.gemm import gemm
@@ -39,11 +40,11 @@ def assert_lowest(ptx, folder):
 @pytest.mark.parametrize(
     ("kernel", "arch", "choice", "versions"),
     [
-        (gemm, tn.sm80, GEMM, ["7.8"]),
-        (attention, tn.sm86, PLAIN, ["7.8"]),
-        (attention_backward, tn.sm86, BACKWARD | {"deterministic": False}, ["7.8"] * 3),
-        (softmax, tn.sm90, {"dtype": tn.bf16, "align": 16, "width": 65536, "warps": 16}, ["8.0"]),
-        (gemm, tn.sm90, GEMM, ["8.6"]),
+        (gemm, Branch.sm80, GEMM, ["7.8"]),
+        (attention, Branch.sm86, PLAIN, ["7.8"]),
+        (attention_backward, Branch.sm86, BACKWARD | {"deterministic": False}, ["7.8"] * 3),
+        (softmax, Branch.sm90, {"dtype": tn.bf16, "align": 16, "width": 65536, "warps": 16}, ["8.0"]),
+        (gemm, Branch.sm90, GEMM, ["8.6"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -7,6 +7,7 @@ import pytest
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.dsl.ir.statements import Loop, each
 from turnout.lowering.ir import machine
 from turnout.lowering.pipeline import lower
@@ -60,7 +61,7 @@ def test_the_results(arch, options):
 
 
 def lowered(**options):
-    (launch,) = lower(definition_of(two_sided(**options)).trace(tn.sm90, {}))
+    (launch,) = lower(definition_of(two_sided(**options)).trace(Branch.sm90, {}))
     return launch, each(Loop, launch.body)[-1].body
 
 

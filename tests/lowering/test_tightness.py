@@ -7,6 +7,7 @@ from rescheduled import rescheduled
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.gemm import gemm
@@ -22,24 +23,24 @@ def hgmma(columns):
 
 # The hand-written loop's SASS instructions, its kernel's spilled bytes, and its matrix instructions.
 GEMMS = [
-    (tn.sm90, (128, 256, 64), (1, 1), 70, 0, {hgmma(256): 4}),
-    (tn.sm90, (128, 256, 64), (2, 1), 109, 0, {hgmma(256): 4}),
-    (tn.sm80, (128, 256, 64), (1, 1), 257, 0, {HMMA: 128}),
-    (tn.sm86, (128, 128, 64), (1, 1), 268, 0, {HMMA: 128}),
+    (Branch.sm90, (128, 256, 64), (1, 1), 70, 0, {hgmma(256): 4}),
+    (Branch.sm90, (128, 256, 64), (2, 1), 109, 0, {hgmma(256): 4}),
+    (Branch.sm80, (128, 256, 64), (1, 1), 257, 0, {HMMA: 128}),
+    (Branch.sm86, (128, 128, 64), (1, 1), 268, 0, {HMMA: 128}),
 ]
 ATTENTIONS = [
-    (tn.sm90, 64, "none", (192, 128), 430, 0, {hgmma(128): 4, hgmma(64): 8}),
-    (tn.sm90, 64, "causal", (192, 128), 421, 0, {hgmma(128): 4, hgmma(64): 8}),
-    (tn.sm90, 128, "none", (128, 128), 490, 0, {hgmma(128): 16}),
-    (tn.sm90, 128, "causal", (128, 128), 496, 0, {hgmma(128): 16}),
-    (tn.sm90, 256, "none", (128, 64), 442, 0, {hgmma(64): 16, hgmma(256): 4}),
-    (tn.sm90, 256, "causal", (128, 64), 457, 0, {hgmma(64): 16, hgmma(256): 4}),
-    (tn.sm80, 64, "none", (128, 128), 1146, 48, {HMMA: 256}),
-    (tn.sm80, 64, "causal", (128, 128), 1156, 40, {HMMA: 256}),
-    (tn.sm80, 128, "none", (128, 64), 993, 56, {HMMA: 256}),
-    (tn.sm80, 128, "causal", (128, 64), 982, 56, {HMMA: 256}),
-    (tn.sm86, 128, "none", (128, 128), 826, 0, {HMMA: 256}),
-    (tn.sm86, 128, "causal", (128, 128), 826, 0, {HMMA: 256}),
+    (Branch.sm90, 64, "none", (192, 128), 430, 0, {hgmma(128): 4, hgmma(64): 8}),
+    (Branch.sm90, 64, "causal", (192, 128), 421, 0, {hgmma(128): 4, hgmma(64): 8}),
+    (Branch.sm90, 128, "none", (128, 128), 490, 0, {hgmma(128): 16}),
+    (Branch.sm90, 128, "causal", (128, 128), 496, 0, {hgmma(128): 16}),
+    (Branch.sm90, 256, "none", (128, 64), 442, 0, {hgmma(64): 16, hgmma(256): 4}),
+    (Branch.sm90, 256, "causal", (128, 64), 457, 0, {hgmma(64): 16, hgmma(256): 4}),
+    (Branch.sm80, 64, "none", (128, 128), 1146, 48, {HMMA: 256}),
+    (Branch.sm80, 64, "causal", (128, 128), 1156, 40, {HMMA: 256}),
+    (Branch.sm80, 128, "none", (128, 64), 993, 56, {HMMA: 256}),
+    (Branch.sm80, 128, "causal", (128, 64), 982, 56, {HMMA: 256}),
+    (Branch.sm86, 128, "none", (128, 128), 826, 0, {HMMA: 256}),
+    (Branch.sm86, 128, "causal", (128, 128), 826, 0, {HMMA: 256}),
 ]
 # The same loops, compiled from a source that has no other axes. An axis that is off must cost nothing.
 WITH_NO_OTHER_AXES = [437, 435, 502, 501, 449, 448, 1176, 1176, 942, 944, 860, 860]
@@ -86,14 +87,14 @@ def test_attention(row):
 def test_an_axis_adds_only_its_own_arithmetic(axes, extra):
     """A thread holds 64 scores, and a cap is a product and a tanh for each."""
     matrix = {"QGMMA.64x128x32.F32.E4M3.E4M3": 8} if "dtype" in axes else {hgmma(128): 16}
-    assert_tight(attention, tn.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
+    assert_tight(attention, Branch.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
 
 
 @pytest.mark.parametrize(("head_dim", "unpromoted"), [(64, 419), (96, 442), (192, 432), (256, 473)])
 def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_dim, unpromoted):
     """Each addition takes the place of a rescale's product. Only at 256 does the output go in slices."""
     choice = PLAIN | {"dtype": tn.e4m3, "head_dim": head_dim}
-    compiled = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile()
+    compiled = lower_variant(definition_of(attention).trace(Branch.sm90, choice), choice).compile()
     (launch,), loop = compiled.variant.launches, min(main_loops(compiled.files[0]["cubin"]), key=len)
     print(f"attention in FP8, head size {head_dim}: {len(loop)} instructions")
     assert len(loop) <= unpromoted + 8
@@ -104,13 +105,13 @@ def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_di
 @pytest.mark.parametrize("mask", ["none", "causal"])
 def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask):
     choice = PLAIN | {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
-    (launch,) = lower_variant(definition_of(attention).trace(tn.sm90, choice), choice).compile().variant.launches
+    (launch,) = lower_variant(definition_of(attention).trace(Branch.sm90, choice), choice).compile().variant.launches
     assert (launch.spilled_bytes, launch.notices) == (0, [])
 
 
 def test_a_user_s_own_attention_is_as_tight():
     choice = {"head_dim": 128, "mask": "causal"}
-    assert_tight(plain_attention, tn.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
+    assert_tight(plain_attention, Branch.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
 
 
 @pytest.mark.parametrize(("mask", "instructions"), [("none", 416), ("causal", 423)])
@@ -118,4 +119,4 @@ def test_attention_s_backward_pass(mask, instructions):
     """The hand-written loop keeps dq in register order. Ours stages it a word at a time, at swizzled addresses."""
     choice = {"head_dim": 128, "mask": mask, "softcap": False, "varlen": False, "deterministic": False}
     matrix = {hgmma(64): 24, hgmma(128): 8}
-    assert_tight(attention_backward, tn.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)
+    assert_tight(attention_backward, Branch.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)

@@ -10,6 +10,7 @@ from oracles import TOLERANCE, exact_matmul, relative_error
 import turnout as tn
 from turnout import ops
 from turnout._kernel import interface_of
+from turnout.dsl.arch import Branch
 from turnout.kernels.gemm import gemm
 from turnout.kernels.gemm.schedules import schedule
 from turnout.ops.gemm import count_splits
@@ -81,7 +82,7 @@ def test_the_size_that_a_call_picks_on_an_h100(m, n, k, size):
         )
         for name, shape in shapes.items()
     }
-    assert check_call(interface_of(gemm), tn.sm90, tensors, {}).choice["size"] == size
+    assert check_call(interface_of(gemm), Branch.sm90, tensors, {}).choice["size"] == size
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from bundles.samples import affine
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import CompilerError
 from turnout.lowering.driver import cache, toolchain
 from turnout.lowering.driver.build import lower_variant
@@ -28,7 +29,7 @@ OPTIONS = toolchain.options_for("sm_90a")
 @pytest.fixture(scope="module")
 def source():
     choice = {"dtype": tn.f32, "negate": False}
-    return lower_variant(definition_of(affine).trace(tn.sm90, choice), choice).launches[0][1].source
+    return lower_variant(definition_of(affine).trace(Branch.sm90, choice), choice).launches[0][1].source
 
 
 @pytest.fixture(scope="module")

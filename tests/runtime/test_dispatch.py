@@ -15,6 +15,7 @@ from bundles.building import affine_of, check_product, edited
 from bundles.samples import affine, product
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import DeviceError
 from turnout.runtime import dispatch, launcher, places
 from turnout.sim import Simulator
@@ -50,7 +51,7 @@ def test_each_capability_runs_its_branch(capability, target, from_cubin, tmp_pat
 
 @pytest.mark.parametrize(("forced", "card", "from_cubin"), [(80, 90, False), (86, 90, False), (80, 89, True)])
 def test_an_earlier_branch_can_be_forced(forced, card, from_cubin):
-    assert places.branch_for(forced, card) == (tn.Arch(forced), from_cubin)
+    assert places.branch_for(forced, card) == (Branch(forced), from_cubin)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.interpreter import interpret
 from turnout.dsl.ir.host import HostProgram
@@ -48,7 +49,7 @@ def traced(kind, text, dtype):
         for _ in tn.tiles(1):
             tn.store(out[0], result)
 
-    return definition_of(kernel).trace(tn.sm90, {})
+    return definition_of(kernel).trace(Branch.sm90, {})
 
 
 @pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind in CASES for text in CASES[kind].split("; ")])

@@ -6,6 +6,7 @@ from functools import cache
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import RuledOut
 from turnout.dsl.switches import spell
 from turnout.kernels.attention import attention
@@ -17,7 +18,7 @@ FEATURES = ["softcap", "varlen", "paged_kv", "append_kv", "pack_gqa", "split", "
 
 
 def plan(arch, **changes):
-    return definition_of(attention).plan(tn.Arch(arch), PLAIN | changes)
+    return definition_of(attention).plan(Branch(arch), PLAIN | changes)
 
 
 def name_of(choice):

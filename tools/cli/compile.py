@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import DEFAULT_BRANCHES
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.selection import Selection, Value, size
@@ -76,7 +76,7 @@ def _announce(definition: Definition, selection: Selection, count: int, ruled_ou
         for name, values in selection.values(axes).items()
     }
     for name, values in built.items():
-        left_out = [value for value in (axes[name].values if name in axes else Arch) if value not in values]
+        left_out = [value for value in (axes[name].values if name in axes else DEFAULT_BRANCHES) if value not in values]
         typer.echo(f"  {name}: {spell_all(values)}" + f" (left out: {spell_all(left_out)})" * bool(left_out))
     if others := size(built) - count - sum(map(len, ruled_out.values())):
         typer.echo("  in these sets, where an axis that is not shown is off, or else takes the values above:")

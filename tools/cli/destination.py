@@ -16,7 +16,7 @@ import typer
 
 from turnout._origin import installed_compiler, is_shipped, release
 from turnout._outdated import choice_in, other_axes, other_compiler, other_program
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import ArgumentError, BundleError, RuledOut
 from turnout.dsl.switches import spell
 from turnout.lowering.driver.toolchain import TOOLCHAIN
@@ -124,11 +124,11 @@ class Destination:
     def _why_ruled_out(self, variant_label: str) -> str | None:
         arch, *values = variant_label.split(" ")
         choice = choice_in(self.definition, dict(value.split("=", 1) for value in values))
-        if choice is None or label(Arch[arch], choice) != variant_label:
+        if choice is None or label(Branch[arch], choice) != variant_label:
             return None
         try:
             with users_code():
-                self.definition.trace(Arch[arch], choice)
+                self.definition.trace(Branch[arch], choice)
         except RuledOut as reason:
             return str(reason)
         except Exception:  # A mistake in a variant that this build did not select is no fault of the build.

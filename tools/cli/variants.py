@@ -8,7 +8,7 @@ import typer
 
 from turnout._interface import describe_interface
 from turnout._tuned import trace_tuned
-from turnout.dsl.arch import Arch
+from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantError
@@ -39,7 +39,7 @@ def counted(count: int) -> str:
 
 
 @contextmanager
-def naming(arch: Arch, choice: Choice) -> Iterator[None]:
+def naming(arch: Branch, choice: Choice) -> Iterator[None]:
     """Says which variant a fault is in."""
     try:
         yield
@@ -71,7 +71,7 @@ class Variants:
         """The same variants. If they are many, standard error shows how many have been traced."""
         return self._traced(tracked(self.selected, "Tracing"))
 
-    def _traced(self, selected: Iterable[tuple[Arch, Choice]]) -> Iterator[tuple[Program, Choice]]:
+    def _traced(self, selected: Iterable[tuple[Branch, Choice]]) -> Iterator[tuple[Program, Choice]]:
         for arch, choice in selected:
             # Outside `users_code`, which would blame a fault of the file's on a line of the kernel.
             self.tuning.changes(self.definition.name, self.definition.signature.axes, arch, choice)

@@ -8,7 +8,6 @@ states. The other classes are laid out for coalesced access.
 import math
 from dataclasses import dataclass
 
-from turnout.dsl.dtypes import HALVES
 from turnout.dsl.errors import LayoutError
 from turnout.dsl.ir.expressions import Expr, Source, Value, rearranged, values_in
 from turnout.dsl.ir.statements import (
@@ -158,7 +157,7 @@ class _Inference:
         major = shared_layouts.major_axis(tile.buffer.layout, tile.dtype)
         across = axes == (major, 1 - major) and groups[1].run > 0
         free = len(set(groups)) == 2 and not any(other.spread for group in groups for other in self.neighbours(group))
-        if across and free and tile.dtype in HALVES and matmuls.has_fragments(self.launch, read.target.shape):
+        if across and free and tile.dtype.bits == 16 and matmuls.has_fragments(self.launch, read.target.shape):
             self.fix(read.target, matmuls.fragment_spreads(self.launch, read.target.shape), read)
         elif major in axes and not any(group.run for group in groups):
             self.contiguous(

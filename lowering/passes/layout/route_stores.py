@@ -5,7 +5,6 @@ A wgmma accumulator leaves by stmatrix and TMA. Any other such tile is shared, a
 
 from collections import Counter
 
-from turnout.dsl.dtypes import HALVES
 from turnout.dsl.ir.statements import Block, Box, Load, Loop, Share, Stmt, Store, each, transform, walk
 from turnout.lowering.analysis.ranges import Facts
 from turnout.lowering.ir.launch import Launch
@@ -49,7 +48,7 @@ def route_stores(launch: Launch) -> None:
 
 def _suits_tma(launch: Launch, box: Box, tile: Registers, facts: Facts) -> bool:
     return (
-        tile.dtype in HALVES
+        tile.dtype.bits == 16
         and matmuls.is_accumulator(launch, tile)
         and tile.counts[1] % 4 == 0  # stmatrix moves 16 columns.
         and all(facts.holds(start >= 0) for start in box.origin)

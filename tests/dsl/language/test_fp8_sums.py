@@ -8,6 +8,7 @@ import pytest
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.ir.statements import each
 from turnout.lowering.driver.build import lower_variant
@@ -42,7 +43,7 @@ def error_of(kernel, m, n, k, exact=lambda a, b: a @ b.T):
 
 
 def lowered(kernel):
-    return lower_variant(definition_of(kernel).trace(tn.sm90, {}), {})
+    return lower_variant(definition_of(kernel).trace(Branch.sm90, {}), {})
 
 
 def test_the_error_does_not_grow_with_the_length():
@@ -213,7 +214,7 @@ def test_the_period_is_in_the_fingerprint_of_fp8_kernels_alone():
 
     for function, count in [(halves, 1), (plain, 3)]:
         kernels = [scheduled(function, **SMALL, promote_every=period) for period in (0, 256, 512)]
-        assert len({fingerprint(definition_of(kernel).trace(tn.sm90, {})) for kernel in kernels}) == count
+        assert len({fingerprint(definition_of(kernel).trace(Branch.sm90, {})) for kernel in kernels}) == count
 
 
 @pytest.mark.parametrize("period", [-32, 100, 256.0, True])

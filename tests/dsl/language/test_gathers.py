@@ -7,6 +7,7 @@ import pytest
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.lowering.driver.build import lower_variant
 
 ANY = tn.Strides(unit=None)
@@ -107,7 +108,7 @@ def test_gathered_operands_are_loaded_ahead(backend, shape):
         rows, steps = (np.random.default_rng(k).integers(-2, 72, count).astype(np.int32) for count in (300, k))
         product(a, b.T if column_major else b, rows, steps, c)
         np.testing.assert_array_equal(c, taken(a, rows) @ taken(b, steps))
-    assert "publish_copies(" in emitted(product, tn.sm90) and "copy_async(" in emitted(product, tn.sm80)
+    assert "publish_copies(" in emitted(product, Branch.sm90) and "copy_async(" in emitted(product, Branch.sm80)
 
 
 @tn.kernel(schedule=tn.Schedule(depth=2))
@@ -142,7 +143,7 @@ def test_slices_that_end_at_run_time(backend):
 
 
 def test_tma_moves_those_slices():
-    source = emitted(ragged, tn.sm90)
+    source = emitted(ragged, Branch.sm90)
     assert "tma_load(" in source and "tma_store(" in source and "copy_async(" not in source
 
 
@@ -215,4 +216,4 @@ def test_a_run_time_end_in_four_dimensions(backend, order):
             rows = np.pad(part := a[row, first:last, h][:64], ((0, 64 - len(part)), (0, 0)))
             want[row, first : first + len(part), h, :64] = part @ rows.T
         np.testing.assert_array_equal(c, want)
-    assert "tma_load(" in emitted(square, tn.sm90) and "tma_store(" in emitted(square, tn.sm90)
+    assert "tma_load(" in emitted(square, Branch.sm90) and "tma_store(" in emitted(square, Branch.sm90)

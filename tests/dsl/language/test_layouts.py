@@ -7,6 +7,7 @@ import pytest
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.lowering.pipeline import lower
 from turnout.lowering.reports import explanation
 
@@ -59,7 +60,7 @@ def test_a_stated_register_layout_is_obeyed(backend, layout, shown, width):
     x, y = np.random.default_rng(0).integers(-9, 9, (2, 64, 16)).astype(np.float32)
     centre(x, y)
     np.testing.assert_array_equal(y, x.cumsum(axis=0) - x.max(axis=1, keepdims=True))
-    (launch,) = lower(definition_of(centre).trace(tn.sm80, {}))
+    (launch,) = lower(definition_of(centre).trace(Branch.sm80, {}))
     (notes,) = (notes for source, notes in explanation.notes(launch).items() if source.text == "held = tn.load(x)")
     assert notes[0].endswith(f"layout {shown}")
     assert notes[1] == f"move: global load of {width} bytes"

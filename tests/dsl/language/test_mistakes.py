@@ -8,12 +8,13 @@ import pytest
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
 from turnout.lowering.driver.build import lower_variant
 
 MISTAKES = []
 
 
-def mistake(message, arch=tn.sm80, **schedule):
+def mistake(message, arch=Branch.sm80, **schedule):
     """Registers a work item's body. The error must point at the line marked `# here`, if there is one."""
     return lambda body: MISTAKES.append(pytest.param(body, message, arch, schedule, id=body.__name__))
 
@@ -110,7 +111,7 @@ def matmul_depth(x, y):
     keep(y, tile(x, 64, 24) @ tile(x, 64, 24).T)  # here
 
 
-@mistake(r"wgmma cannot form .* warps=\(8, 1\): m must be a multiple of 128", tn.sm90, warps=(8, 1))
+@mistake(r"wgmma cannot form .* warps=\(8, 1\): m must be a multiple of 128", Branch.sm90, warps=(8, 1))
 def matmul_rows(x, y):
     keep(y, tile(x) @ tile(x))  # here
 
@@ -144,7 +145,7 @@ def too_many_values(x, y):
 
 @mistake(
     r"on sm86, .* needs 131,072 bytes of shared memory \(x 8 x 8,192, x 8 x 8,192\), and a block has 101,376",
-    tn.sm86,
+    Branch.sm86,
     depth=8,
 )
 def too_much_shared_memory(x, y):
@@ -194,7 +195,7 @@ def overlapping_layout(x, y):
     keep(y, tn.shared(tile(x)))  # here
 
 
-@mistake(r"wgmma cannot read 'x' in the layout .*\(_72,_1\)", tn.sm90, layouts={"x": tn.Layout((64, 64), (72, 1))})
+@mistake(r"wgmma cannot read 'x' in the layout .*\(_72,_1\)", Branch.sm90, layouts={"x": tn.Layout((64, 64), (72, 1))})
 def layout_unknown_to_wgmma(x, y):
     keep(y, tile(x) @ tile(x))  # here
 
@@ -235,18 +236,18 @@ def fill_by_position(x, y):
     tn.load(x[0, 0], -1.0)  # here
 
 
-@mistake("e4m3 needs sm90, and this is compiled for sm86", tn.sm86)
+@mistake("e4m3 needs sm90, and this is compiled for sm86", Branch.sm86)
 def fp8_on_ampere(x, y):
     keep(y, tile(x).to(tn.e4m3))  # here
 
 
-@mistake(r"@ on e4m3 needs wgmma, so warps\[0\] must be a multiple of 4", tn.sm90, warps=(2, 2))
+@mistake(r"@ on e4m3 needs wgmma, so warps\[0\] must be a multiple of 4", Branch.sm90, warps=(2, 2))
 def fp8_with_no_warpgroup(x, y):
     narrow = tn.shared(tile(x).to(tn.e4m3))
     keep(y, narrow @ narrow.T)  # here
 
 
-@mistake("@ reads an e4m3 operand only along k.*Load it once for each", tn.sm90)
+@mistake("@ reads an e4m3 operand only along k.*Load it once for each", Branch.sm90)
 def fp8_read_both_ways(x, y):
     narrow = tn.shared(tile(x).to(tn.e4m3))
     keep(y, narrow @ narrow)  # here
@@ -286,12 +287,14 @@ def too_many_registers(x, y):
     keep(y, tile(x, 256) @ tile(x, 256).T)  # here
 
 
-@mistake("a wgmma of 128 columns needs 90 registers .* start with 80", tn.sm90, warps=(8, 1), resident=2)
+@mistake("a wgmma of 128 columns needs 90 registers .* start with 80", Branch.sm90, warps=(8, 1), resident=2)
 def too_few_registers_for_a_wgmma(x, y):
     keep(y, tile(x, 128) @ tile(x, 128).T)  # here
 
 
-@mistake(r"a multiprocessor holds 1536 threads, and warps=\(8, 1\) and resident=8", tn.sm86, warps=(8, 1), resident=8)
+@mistake(
+    r"a multiprocessor holds 1536 threads, and warps=\(8, 1\) and resident=8", Branch.sm86, warps=(8, 1), resident=8
+)
 def too_many_resident_blocks(x, y):
     keep(y, tile(x))
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 
 Out = Annotated[tn.Out, tn.f32, 4]
 SCALE = 2.0
@@ -166,5 +167,5 @@ def test_a_pick(reference):
 def test_a_trace_for_another_purpose_does_not_hide_the_change(reference, monkeypatch):
     assert result(scaled) == 2
     monkeypatch.setitem(globals(), "SCALE", 3.0)
-    scaled._provider.definition.trace(tn.sm80, {})
+    scaled._provider.definition.trace(Branch.sm80, {})
     assert result(scaled) == 3

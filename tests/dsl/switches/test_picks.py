@@ -9,6 +9,7 @@ import torch
 from hollow import hollow, touch
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, KernelError, VariantError
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.f32)
@@ -201,7 +202,7 @@ class TestStrideAxes:
         ],
     )
     def test_the_first_value_that_fits_every_tensor_wins(self, selected, x, y, major, align):
-        assert selected(x, y) == {"arch": tn.sm90, "major": major, "align": align}
+        assert selected(x, y) == {"arch": Branch.sm90, "major": major, "align": align}
 
     @pytest.mark.parametrize(
         ("x", "keywords", "cause"),

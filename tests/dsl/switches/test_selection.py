@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import VariantError
 from turnout.dsl.selection import Selection
 from turnout.dsl.switches import spell_all
@@ -93,7 +94,7 @@ def test_refusals(command, message):
 
 def test_axes_that_differ_only_in_case_stay_apart():
     axes = {"n": tn.Switch("n", 1, 2), "N": tn.Switch("N", 1, 2)}
-    assert selection("--arch 90 --only N=2").values(axes) == {"arch": [tn.sm90], "n": [1, 2], "N": [2]}
+    assert selection("--arch 90 --only N=2").values(axes) == {"arch": [Branch.sm90], "n": [1, 2], "N": [2]}
 
 
 def test_too_many_variants_are_refused_before_any_is_listed():

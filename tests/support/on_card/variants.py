@@ -4,7 +4,7 @@ from attention_variants import covering, sample
 from problems.fp8_product import fp8_product
 from problems.rows import ON_CARDS
 
-import turnout as tn
+from turnout.dsl.arch import DEFAULT_BRANCHES
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased import attention_biased
@@ -38,7 +38,7 @@ def quick():
             MODEL | {"pack_gqa": True, "split": True},
             MODEL | {"arch": "sm90", "short": True, "pack_gqa": True, "split": (False, True)},
             {"arch": "sm90", "dtype": "e4m3", "head_dim": 128},
-            *({"arch": arch, **sample(arch)} for arch in tn.Arch),
+            *({"arch": arch, **sample(arch)} for arch in DEFAULT_BRANCHES),
         ],
         attention_backward: [CAUSAL],
         attention_biased: [{"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16"}],
@@ -71,7 +71,7 @@ def others():
             RAGGED | {"mask": ("none", "causal")},
             RAGGED | {"paged_kv": "boxes", "append_kv": True, "pack_gqa": True, "split": (False, True)},
             MODEL | {"arch": "sm90", "short": True, "split": (False, True)},
-            *({"arch": arch, **choice} for arch in tn.Arch for choice in covering(arch)),
+            *({"arch": arch, **choice} for arch in DEFAULT_BRANCHES for choice in covering(arch)),
         ],
         attention_backward: [
             {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},

@@ -8,6 +8,7 @@ from bundles.building import PLAIN, SAMPLES, affine_of, build, check_product, co
 
 import turnout as tn
 from turnout._interface import describe_interface
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import ArgumentError
 from turnout.lowering.driver.build import lower_variant
 from turnout.runtime.bundle import Bundle
@@ -137,7 +138,7 @@ class TestBuildsThatOverlap:
     def started(self, target, folder, choice):
         found = locate(target)
         destination = Destination(folder, found, describe_interface(found.definition))
-        compiled = lower_variant(found.definition.trace(tn.sm90, choice), choice).compile()
+        compiled = lower_variant(found.definition.trace(Branch.sm90, choice), choice).compile()
         return lambda: destination.add([compiled], [], {})
 
     def test_the_variants_of_both_are_kept(self, tmp_path):

@@ -17,6 +17,7 @@ from listening import variants_that_run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 from turnout.tools.bench import scale
 from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.features import features
@@ -163,6 +164,6 @@ def test_the_bundle_has_the_very_variants_that_an_h100_picks_at_full_size(table,
             entry.make().ours(kernels, "sm90").run()
     for name in dict(picked):
         variants = measured.variants(kernels[name], measured.MEASURED[kernels[name]])
-        built = [choice for program, choice in variants if program.arch is tn.sm90]
+        built = [choice for program, choice in variants if program.arch is Branch.sm90]
         assert [choice for kernel, choice in picked if kernel == name and choice not in built] == []
     assert picked

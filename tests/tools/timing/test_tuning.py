@@ -11,6 +11,7 @@ from bundles.building import command, rewrite, without_compiler
 from driver.stand_in import stand_in
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import BundleError
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.tuning import Tuning
@@ -153,9 +154,9 @@ def test_an_entry_is_read_as_people_type_it(tmp_path):
     def tuned(named):
         (tmp_path / "t.json").write_text(FORMAT_1.replace("sm90", "SM_90a").replace('"axes": {}', f'"axes": {named}'))
         tuning = Tuning(tmp_path / "t.json")
-        assert not tuning.changes("double", axes, tn.sm80, {"dtype": tn.bf16, "fast": True})
+        assert not tuning.changes("double", axes, Branch.sm80, {"dtype": tn.bf16, "fast": True})
         choices = [{"dtype": dtype, "fast": fast} for dtype in (tn.f16, tn.bf16) for fast in (False, True)]
-        return [bool(tuning.changes("Double", axes, tn.sm90, choice)) for choice in choices]
+        return [bool(tuning.changes("Double", axes, Branch.sm90, choice)) for choice in choices]
 
     assert tuned('{"dtype": "BFloat16", "fast": true}') == [False, False, False, True]
     assert tuned('{"fast": "off"}') == [True, False, True, False]
