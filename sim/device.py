@@ -18,13 +18,11 @@ from turnout.sim.program import Program
 from turnout.sim.races import Races
 from turnout.sim.registers import integer
 from turnout.sim.scheduler import Scheduler
+from turnout.sim.targets import Target, limits_of
 from turnout.sim.tensor_map import encode
 from turnout.sim.variables import Variables
 
-_SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448}
-_LEAST_SHARED_BYTES = 101_376  # of every other capability from 8.0 on
 _REGISTERS = 65_536
-_CLUSTER = 16  # on Hopper; the launcher opts in to more than 8
 _GRID = (2**31 - 1, 65_535, 65_535)
 
 
@@ -60,7 +58,7 @@ class Kernel:
         )
         if problem:
             raise DeviceError(f"Kernel `{self._name}` cannot be loaded: {problem}.")
-        self._program = program = Program(entry, variables.symbols, checked=device.seed is not None)
+        self._program = program = Program(entry, variables.symbols, device.capability, checked=device.seed is not None)
         self._statements, self._launches = entry.statements, itertools.count()
         self._resources = Resources(
             threads=code.threads,
@@ -86,10 +84,9 @@ class Kernel:
             Scheduler(self._name, self._program, launch, device.multiprocessors, chance, device.ends).run()
 
 
-def _target_problem(target: str, capability: int) -> str | None:
-    number = int(target.removeprefix("sm_").rstrip("abcdefghijklmnopqrstuvwxyz"))
-    if number > capability or (number < capability and not target[-1].isdigit()):
-        return f"its PTX is for {target}, which does not run on compute capability {capability / 10}"
+def _target_problem(target: Target, capability: int) -> str | None:
+    if not target.runs_on(capability):
+        return f"its PTX is for {target.name}, which does not run on compute capability {capability / 10}"
     return None
 
 
@@ -104,7 +101,7 @@ def _parameter_problem(code: Code, variables: Variables) -> str | None:
 
 
 def _block_problem(code: Code, tuning: dict[str, tuple[int, ...]], shared_bytes: int, capability: int) -> str | None:
-    limit = _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES)
+    limit = limits_of(capability).shared_bytes
     if not 1 <= code.threads <= 1024:
         return f"a block has 1 to 1024 threads, not {code.threads}"
     if "reqntid" in tuning and (*tuning["reqntid"], 1, 1)[:3] != (code.threads, 1, 1):
@@ -117,11 +114,12 @@ def _block_problem(code: Code, tuning: dict[str, tuple[int, ...]], shared_bytes:
 
 
 def _cluster_problem(cluster: int, tuning: dict[str, tuple[int, ...]], capability: int) -> str | None:
-    limit = min((_CLUSTER, *tuning.get("maxclusterrank", ())))
+    largest = limits_of(capability).cluster_blocks
+    if cluster > 1 and largest == 1:
+        return "clusters need compute capability 9.0"
+    limit = min((largest, *tuning.get("maxclusterrank", ())))
     if not 1 <= cluster <= limit:
         return f"a cluster has 1 to {limit} blocks, not {cluster}"
-    if cluster > 1 and capability < 90:
-        return "clusters need compute capability 9.0"
     if "reqnctapercluster" in tuning and (*tuning["reqnctapercluster"], 1, 1)[:3] != (cluster, 1, 1):
         return f"its PTX requires clusters of {tuning['reqnctapercluster']} blocks, not {cluster}"
     return None

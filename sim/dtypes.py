@@ -13,6 +13,7 @@ UNSIGNED = ("u16", "u32", "u64")
 INTEGERS = SIGNED + UNSIGNED
 BITS = ("b16", "b32", "b64")
 HALVES = ("f16", "bf16", "f16x2", "bf16x2")
+FP8 = ("e4m3", "e5m2")
 FLOATS = ("f32", "f64") + HALVES
 
 DTYPES: dict[str, DType] = {

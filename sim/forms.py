@@ -50,8 +50,9 @@ Shape = int | str
 
 
 class Spelling:
-    def __init__(self, name: str, modifiers: list[str], shapes: tuple[Shape, ...]) -> None:
+    def __init__(self, name: str, modifiers: list[str], shapes: tuple[Shape, ...], capability: int) -> None:
         self.name, self.shapes, self._modifiers = name, shapes, modifiers
+        self.capability = capability  # of the card, for the few instructions whose results depend on it
         self.literals: list[int] = []  # those that the form depends on
 
     def option(self, *names: str) -> str | None:

@@ -34,8 +34,8 @@ class Node:
 
 
 class Program:
-    def __init__(self, entry: Entry, symbols: dict[str, Symbol], checked: bool = False) -> None:
-        self._binder = Binder(symbols)
+    def __init__(self, entry: Entry, symbols: dict[str, Symbol], capability: int, checked: bool = False) -> None:
+        self._binder = Binder(symbols, entry.target, capability)
         self.layout = self._binder.layout
         self.nodes: list[Node] = []
         self._steps: dict[Node, list[Step]] = {}

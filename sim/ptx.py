@@ -8,6 +8,7 @@ from typing import NamedTuple
 from turnout.dsl.errors import DeviceError
 from turnout.sim.dtypes import DTYPES
 from turnout.sim.faults import abbreviate
+from turnout.sim.targets import Target
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.S)
 _ITEM = re.compile(
@@ -74,7 +75,7 @@ class Variable(NamedTuple):
 
 
 class Entry(NamedTuple):
-    target: str
+    target: Target
     tuning: dict[str, tuple[int, ...]]  # `.reqntid 384, 1, 1` and its kin
     variables: list[Variable]
     statements: list[Statement]
@@ -92,7 +93,7 @@ def parse(ptx: str, symbol: str) -> Entry:
         raise DeviceError(f"The PTX has no entry point `{abbreviate(symbol)}`; it has {names or 'none'}.")
     declarations = [part for part in (header[1] or "").split(",") if part.strip()]
     declarations += _MODULE_VARIABLE.findall(text, 0, header.start())
-    entry = Entry(target[1], _tuning(header[2]), [_variable(part) for part in declarations], [], set())
+    entry = Entry(Target(target[1]), _tuning(header[2]), [_variable(part) for part in declarations], [], set())
     _body(text, header.end(), entry)
     return entry
 

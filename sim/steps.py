@@ -14,6 +14,7 @@ from turnout.sim.lanes import ALL
 from turnout.sim.memory import RANK_SHIFT
 from turnout.sim.ptx import Scope, Statement
 from turnout.sim.registers import PREDICATE, SPECIALS, Register, RegisterLayout, file_of, integer, literal_bits
+from turnout.sim.targets import Target, require
 
 SLOTS = -1  # the view of an operand whose slots are passed, in place of its values
 _CARRY = "<carry>"
@@ -55,7 +56,8 @@ def _words(signature: str) -> list[tuple[str, DType, int]]:
 
 
 class Binder:
-    def __init__(self, symbols: dict[str, Symbol]) -> None:
+    def __init__(self, symbols: dict[str, Symbol], target: Target, capability: int) -> None:
+        self._target, self._capability = target, capability
         self.layout = RegisterLayout()
         self.every_lane = self.layout.constant(4, ALL).slot
         self._symbols = symbols
@@ -68,7 +70,8 @@ class Binder:
         """The statement's step, after any that compute its addresses and negate its predicates."""
         scope, self._steps = statement.scope, []
         shapes = tuple([self._shape(scope, text) for text in statement.operands])
-        form, literals = isa.decode(statement.opcode, shapes)
+        form, literals = isa.decode(statement.opcode, shapes, self._capability)
+        require(self._target, statement.opcode, len(shapes))
         words = _words(form.signature)
         if len(words) != len(shapes) + form.carries:
             raise Fault(f"it has {len(shapes)} operands, and the simulator expects {len(words) - form.carries}")
@@ -128,6 +131,7 @@ class Binder:
                 raise Fault(f"`{name}` is not a declared register")
             return self.layout.fresh(file)
         if name in SPECIALS:
+            require(self._target, name)
             return self.layout.special(file, SPECIALS[name])
         base, _, offset = name.partition("+")
         if base not in self._symbols:

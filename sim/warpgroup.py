@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim import fragments, short_sums
+from turnout.sim import fp8_sums, fragments
 from turnout.sim.dtypes import Array, DType
 from turnout.sim.faults import Fault
 from turnout.sim.groups import SharedRead
@@ -83,7 +83,7 @@ class Multiply:
             left = shared[0] if shared else np.concatenate([self.left[warp] for warp in range(WARPS)])
             left, accumulator = left * np.float32(self._sign), self._accumulator()
             if self.b.dtype.itemsize == 1:
-                total = short_sums.multiply_add(left, self.left_type, right, self.b.dtype, accumulator)
+                total = fp8_sums.HOPPER.multiply_add(left, self.left_type, right, self.b.dtype, accumulator)
             else:
                 total = left @ right.T + accumulator
             self._result = total.reshape(WARPS, ROWS // WARPS, -1)

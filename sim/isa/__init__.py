@@ -40,12 +40,12 @@ FAMILIES = (
 
 
 @lru_cache(8192)
-def decode(opcode: str, shapes: tuple[Shape, ...]) -> tuple[Form, tuple[int, ...]]:
+def decode(opcode: str, shapes: tuple[Shape, ...], capability: int) -> tuple[Form, tuple[int, ...]]:
     """An instruction's form, and the literal operands that went into it."""
     words = opcode.split(".")
     for count in range(len(words), 0, -1):
         if (name := ".".join(words[:count])) in DECODERS:
-            spelling = Spelling(name, words[count:], shapes)
+            spelling = Spelling(name, words[count:], shapes, capability)
             form = DECODERS[name](spelling)
             spelling.finish()
             return form, tuple(spelling.literals)

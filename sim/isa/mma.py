@@ -3,9 +3,10 @@
 import numpy as np
 
 from turnout.sim import fragments
-from turnout.sim.dtypes import DTYPES, Array
+from turnout.sim.dtypes import DTYPES, FP8, Array
 from turnout.sim.faults import Fault
 from turnout.sim.forms import Form, Kind, Spelling, instruction
+from turnout.sim.fp8_sums import MMA_ADDERS
 from turnout.sim.isa.access import load, space_of, store
 from turnout.sim.lanes import ALL, WARP
 from turnout.sim.machine import Warp
@@ -20,7 +21,32 @@ def require_whole(warp: Warp) -> None:
 @instruction("mma")
 def _mma(spelling: Spelling) -> Form:
     spelling.require("sync", "aligned", "row", "col")
-    depth = int(spelling.one_of("m16n8k16", "m16n8k8").partition("k")[2]) // 8  # in registers of B
+    shape = spelling.one_of("m16n8k8", "m16n8k16", "m16n8k32")
+    if shape == "m16n8k32":
+        return _mma_of_fp8(spelling)
+    return _mma_of_halves(spelling, depth=2 if shape == "m16n8k16" else 1)
+
+
+def _mma_of_fp8(spelling: Spelling) -> Form:
+    spelling.flag("kind::f8f6f4")  # For 8-bit operands it is another spelling of the same instruction.
+    spelling.require("f32", "f32")
+    a_type, b_type = DTYPES[spelling.one_of(*FP8)], DTYPES[spelling.one_of(*FP8)]
+    adder = MMA_ADDERS.get(spelling.capability)
+
+    def action(a: Array, b: Array, c: Array) -> Array:
+        left, right = fragments.operand(a, 2, a_type), fragments.operand(b, 1, b_type)
+        accumulator = fragments.accumulator_matrix(c)
+        if adder:
+            total = adder.multiply_add(left, a_type, right, b_type, accumulator)
+        else:
+            total = left @ right.swapaxes(1, 2) + accumulator
+        return fragments.accumulator_registers(total)
+
+    return Form(action, "=f32*4 b32*4 b32*2 f32*4", Kind.WARPWISE, aligned=True)
+
+
+def _mma_of_halves(spelling: Spelling, depth: int) -> Form:
+    """`depth` is the number of registers that B takes."""
     result, source = spelling.one_of("f32", "f16"), spelling.one_of("f16", "bf16")
     spelling.require(source, result)
     dtype = DTYPES[source]

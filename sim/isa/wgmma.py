@@ -6,7 +6,7 @@ import numpy as np
 
 from turnout.sim import fragments
 from turnout.sim.barriers import Wait
-from turnout.sim.dtypes import DTYPES, Array
+from turnout.sim.dtypes import DTYPES, FP8, Array
 from turnout.sim.faults import Fault
 from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
 from turnout.sim.isa.mma import require_whole
@@ -24,7 +24,7 @@ _SHAPES = {f"m64n{n}k{k}": (n, k) for k in (16, 32) for n in range(8, 257, 8)}
 def _multiply(spelling: Spelling) -> Form:
     spelling.require("sync", "aligned", "f32")
     n, k = _SHAPES[spelling.one_of(*_SHAPES)]
-    types = ("f16", "bf16") if k == 16 else ("e4m3", "e5m2")
+    types = ("f16", "bf16") if k == 16 else FP8
     a_type, b_type = DTYPES[spelling.one_of(*types)], DTYPES[spelling.one_of(*types)]
     in_registers = spelling.length(1) > 0
     sign = spelling.literal(4) * spelling.literal(5)

@@ -9,7 +9,7 @@ from problems.fp8_product import fp8_product
 
 from turnout import ops
 from turnout.sim.dtypes import DTYPES
-from turnout.sim.short_sums import multiply_add
+from turnout.sim.fp8_sums import HOPPER
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("branch", ["sm90"], indirect=True)]
 FP8 = torch.float8_e4m3fn
@@ -27,7 +27,7 @@ def test_the_tensor_cores_sum_as_the_simulator_does_bit_for_bit():
     a, b, c = (x.float().cpu().numpy() for x in product(1024, columns=128, promoted=False))
     want = np.zeros_like(c)
     for left, right in zip(np.split(a, 32, axis=1), np.split(b, 32, axis=1)):
-        want = multiply_add(left, DTYPES["e4m3"], right, DTYPES["e4m3"], want)
+        want = HOPPER.multiply_add(left, DTYPES["e4m3"], right, DTYPES["e4m3"], want)
     np.testing.assert_array_equal(c, want)
 
 

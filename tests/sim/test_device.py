@@ -52,6 +52,10 @@ def test_an_instruction_is_refused_at_load_even_if_it_would_never_run(body, caus
         (80, code(target="sm_86"), "its PTX is for sm_86, which does not run on compute capability 8.0"),
         (89, code(target="sm_90a"), "its PTX is for sm_90a"),
         (100, code(target="sm_90a"), "its PTX is for sm_90a"),
+        (120, code(target="sm_90a"), "its PTX is for sm_90a"),
+        (90, code(target="sm_120a"), "its PTX is for sm_120a"),
+        (120, code("wgmma.fence.sync.aligned;", target="sm_120a"), "`wgmma` needs sm_90a, and the PTX is for sm_120a"),
+        (90, code("cvt.rn.f16x2.e4m3x2 r0, h0;"), "an 8-bit float needs sm_89 or later, and the PTX is for sm_80"),
         (90, code(symbol="tes"), "no entry point `tes`; it has `test`"),
         (90, code(ptx="hello"), "does not declare a `.target`"),
         (90, code("{ ret;"), "cannot read PTX line"),
@@ -76,7 +80,9 @@ def test_load_is_refused(capability, given, message):
         Simulator(capability).load(given)
 
 
-@pytest.mark.parametrize(("capability", "limit"), [(80, 166_912), (86, 101_376), (89, 101_376), (90, 232_448)])
+@pytest.mark.parametrize(
+    ("capability", "limit"), [(80, 166_912), (86, 101_376), (89, 101_376), (90, 232_448), (120, 101_376)]
+)
 def test_shared_memory_limit(capability, limit):
     Simulator(capability).load(code(shared_bytes=limit))
     with pytest.raises(DeviceError, match=f"needs {limit + 1} bytes of shared memory, .* has {limit}"):
