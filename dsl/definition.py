@@ -21,8 +21,9 @@ from turnout.dsl.surroundings import Surroundings
 from turnout.dsl.switches import AxisValue, Switch, spell_all
 from turnout.dsl.tracing.builder import Builder
 from turnout.dsl.tracing.doubts import Doubts, refuse_what_matters
+from turnout.dsl.tracing.operands import operand
 from turnout.dsl.tracing.stated import with_stated_layouts
-from turnout.dsl.tracing.tiles import Tile, operand
+from turnout.dsl.tracing.tiles import Tile
 from turnout.dsl.tracing.views import View
 
 

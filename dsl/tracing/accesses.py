@@ -1,30 +1,41 @@
 """Loads and stores, which go through views."""
 
-import operator
-from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from turnout.dsl.ir.expressions import Expr, Value
 from turnout.dsl.ir.statements import Load, Store
 from turnout.dsl.tracing.builder import builder, error
-from turnout.dsl.tracing.tiles import Tile, captured, fitted, index_of, tile_of
+from turnout.dsl.tracing.extents import index_of
+from turnout.dsl.tracing.operands import NO_CAPTURE, fitted, is_array
+from turnout.dsl.tracing.tiles import Tile, tile_of
 from turnout.dsl.tracing.views import Tiling, View
 
 
 def _checked(view: object, verb: str, refused: str) -> View:
     if not isinstance(view, View):
-        hint = "; index it to take one tile" if isinstance(view, Tiling) else captured(view)
-        raise error(f"tn.{verb} takes a view of a tensor argument, not {type(view).__name__}{hint}")
+        message = f"tn.{verb} takes a view of a tensor argument, not {type(view).__name__}"
+        if isinstance(view, Tiling):
+            message += "; index it to take one tile"
+        elif is_array(view):
+            message += f"; {NO_CAPTURE}"
+        raise error(message)
     if view._role == refused:
         raise error(f"tn.{verb} cannot use {view._tensor.name}, which is declared tn.{refused}; declare it tn.InOut")
     return view
 
 
-def given(view: View) -> Any:
-    """Whether the tensor behind a view has any element. One that the caller left out has none."""
+def given(view: View) -> Tile:
+    """Whether the tensor behind a view has any element. One that the caller left out has none.
+
+    The answer is a scalar of boolean. For a tensor whose sizes are all static, and which so cannot be left out, it is
+    Python's True.
+    """
     if not isinstance(view, View):
         raise error(f"tn.given takes a tensor argument, or a view of one, not {view!r}")
-    return reduce(operator.and_, (index_of(extent) > 0 for extent in view._tensor.extents), True)
+    has_elements: Any = True
+    for extent in view._tensor.extents:
+        has_elements = has_elements & (index_of(extent) > 0)
+    return cast(Tile, has_elements)
 
 
 def load(view: View, name: str | None = None, *, fill: Tile | float | None = None) -> Tile:

@@ -69,6 +69,10 @@ class Traced:
 
     value: Value
 
+    def read(self) -> Value:
+        """The value as it is at this point of the trace."""
+        return self.value
+
 
 class Builder:
     def __init__(self, outside: Snapshot, doubts: Doubts) -> None:

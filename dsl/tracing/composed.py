@@ -14,8 +14,9 @@ from turnout.dsl.core.compose import as_tiler
 from turnout.dsl.core.integers import is_constant
 from turnout.dsl.core.tuples import leaves
 from turnout.dsl.errors import LayoutError
+from turnout.dsl.tracing.extents import widened
 from turnout.dsl.tracing.functions import maximum
-from turnout.dsl.tracing.tiles import Index, exact
+from turnout.dsl.tracing.tiles import Index
 
 if TYPE_CHECKING:
     from turnout.dsl.tracing.views import View
@@ -33,7 +34,7 @@ class Composed:
     @staticmethod
     def linear(parent: View, layout: Layout | SwizzledLayout) -> Composed:
         """The layout gives a column-major index."""
-        layout, shape = _exact(layout), parent._extents
+        layout, shape = _widened(layout), parent._extents
         if len(shape) == 1:
             return Composed(parent, (layout,), by_axis=True)
         if isinstance(layout, Layout) and layout.is_static and Layout(shape[:-1]).is_static:
@@ -48,7 +49,7 @@ class Composed:
         """A tuple works on each axis apart, so a tile that hangs over one edge does not run on into the next column."""
         if isinstance(tiler, SwizzledLayout) and operation is composition:
             return Composed.linear(parent, tiler)
-        tiler, shape = _exact(as_tiler(tiler)), _exact(parent._extents)
+        tiler, shape = _widened(as_tiler(tiler)), _widened(parent._extents)
         if isinstance(tiler, tuple):
             result = Composed(parent, tuple(operation(axis, tiler) for axis in _axes(shape)), by_axis=True)
         else:
@@ -98,7 +99,7 @@ class Composed:
         return inside
 
     def point(self, at: Sequence[Index]) -> list[Any]:
-        return [_exact(layout)(*_exact(tuple(at))) for layout in self.layouts]
+        return [_widened(layout)(*_widened(tuple(at))) for layout in self.layouts]
 
     def bounded_point(self, at: Sequence[Index], inside: Any) -> tuple[list[Index], Any]:
         """The parent's coordinates, and whether there is such an element."""
@@ -111,13 +112,13 @@ class Composed:
         return point, inside
 
 
-def _exact(item: Any) -> Any:
+def _widened(item: Any) -> Any:
     """A layout, a tiler or a coordinate whose run-time integers are exact."""
     if isinstance(item, SwizzledLayout):
-        return item.swizzle @ _exact(item.layout)
+        return item.swizzle @ _widened(item.layout)
     if isinstance(item, Layout):
-        return item if item.is_static else Layout(_exact(item.shape), _exact(item.stride))
-    return tuple(map(_exact, item)) if isinstance(item, tuple) else exact(item)
+        return item if item.is_static else Layout(_widened(item.shape), _widened(item.stride))
+    return tuple(map(_widened, item)) if isinstance(item, tuple) else widened(item)
 
 
 def _axes(shape: Sequence[Index]) -> list[Layout]:

@@ -11,15 +11,18 @@ from turnout.dsl.ir.printer import show_block
 from turnout.dsl.ir.statements import Block, Loop, Region, Require, Tiles, When, walk, writes
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.tracing.builder import builder, error, here
+from turnout.dsl.tracing.operands import scalar, static_condition
 from turnout.dsl.tracing.python_state import PythonState
-from turnout.dsl.tracing.tiles import Index, Tile, scalar, truth
+from turnout.dsl.tracing.tiles import Index, Tile
 
 _ANYWAY = "Python would change it whatever the condition"
 _MAY_NOT_RUN = "Python would change it even if the loop made no trip"
 _RECORDED_ONCE = "a run-time loop is recorded once, for all its trips"
 
 
-def tiles(*extents: Index, interleave: Index = 1, spare: Index = 0, schedule: Schedule | None = None) -> Iterator[Any]:
+def tiles(
+    *extents: Index, interleave: Index = 1, spare: Index = 0, schedule: Schedule | None = None
+) -> Iterator[tuple[Tile, ...]]:
     """One launch. Yields the coordinates of a block's work items, as a tuple; the first runs fastest.
 
     With `interleave=n`, n values of the later coordinates walk the first one together. A persistent launch leaves
@@ -98,7 +101,7 @@ def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
     """
     trace = builder()
     if type(condition) is int:
-        truth(condition, "tn.when")
+        static_condition(condition, "tn.when")
     region = trace.located(When(scalar(condition, boolean, "the condition of tn.when"), bool(split)))
     assert isinstance(region, When)
     number = trace.doubts.number_block()
@@ -127,7 +130,7 @@ def stage(name: str) -> Iterator[None]:
 def require(condition: Tile | bool, message: str) -> None:
     """A run-time condition is checked at launch, and informs the compiler. A false static one rules the variant out."""
     if not isinstance(condition, Tile):
-        if not truth(condition, "tn.require"):
+        if not static_condition(condition, "tn.require"):
             raise RuledOut(f"{message} ({here()})")
     elif builder().in_launch:
         raise error("tn.require is checked on the host, so it must stand outside the tn.tiles loop")

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from turnout.dsl.dtypes import f32
-from turnout.dsl.tracing.functions import Number, minimum, where
-from turnout.dsl.tracing.tiles import Tile, operand, pointwise, tile_of
+from turnout.dsl.tracing.functions import minimum, where
+from turnout.dsl.tracing.operands import operand
+from turnout.dsl.tracing.tiles import Number, Tile, pointwise, tile_of
 
 # Least-squares fits: erf(x) / x in x * x up to 1, and log2(1 - erf(x)) in x - 1 from there to 4.
 _ERF_NEAR = (1.12837917, -0.376126298, 0.112836345, -0.0268560629, 0.00519294254, -0.000805359227, 8.00626665e-05)
@@ -39,8 +40,7 @@ def _within_a_turn(x: Tile) -> Tile:
     turns = floor(pointwise("fma", x, 0.5 / math.pi, 0.5))
     rest = pointwise("fma", turns, -_TURN, x)  # Exact: the product is not rounded, and the difference is small.
     rest = pointwise("fma", turns, _TURN - 2 * math.pi, rest)
-    result: Tile = where(abs(x) <= _LARGEST_ANGLE, rest, math.nan)
-    return result
+    return where(abs(x) <= _LARGEST_ANGLE, rest, math.nan)
 
 
 def floor(x: Number) -> Tile:
@@ -86,8 +86,7 @@ def log1p(x: Tile) -> Tile:
     """log(1 + x). Near 0, where the hardware's logarithm has few good digits, it is the series of 2 atanh."""
     ratio = x / (x + 2)
     series = ratio * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
-    result: Tile = where(abs(ratio) < 0.18, series, log(x + 1))
-    return result
+    return where(abs(ratio) < 0.18, series, log(x + 1))
 
 
 @_in_f32
@@ -108,5 +107,4 @@ def sigmoid(x: Tile) -> Tile:
 @_in_f32
 def erf(x: Tile) -> Tile:
     far = 1 - exp2(_polynomial(minimum(abs(x), 4.0) - 1, _ERF_FAR))
-    result: Tile = where(abs(x) > 1, where(x < 0, -far, far), x * _polynomial(x * x, _ERF_NEAR))
-    return result
+    return where(abs(x) > 1, where(x < 0, -far, far), x * _polynomial(x * x, _ERF_NEAR))

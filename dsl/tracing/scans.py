@@ -2,69 +2,91 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from turnout.dsl.dtypes import DType, boolean, i32
 from turnout.dsl.ir.expressions import TRUE, Apply, Expr, Value, mistake, substitute
-from turnout.dsl.ir.statements import Assign, Scan, When
+from turnout.dsl.ir.statements import Assign, Block, Scan, When
 from turnout.dsl.tracing.builder import builder, error, here
-from turnout.dsl.tracing.tiles import Tile, axis_of, common_shape, convert, fitted, ranked, tile_of
+from turnout.dsl.tracing.operands import assigned, broadcast_shape, convert, fitted, with_rank
+from turnout.dsl.tracing.tiles import Tile, axis_of, tile_of
 
 MAX_TERMS = 2000  # of a scan's function, with each shared part counted at every use
 
+Record = TypeVar("Record", bound=tuple[Tile, ...])
+
 
 def cumsum(tile: Tile, axis: int, *, reverse: bool = False) -> Tile:
-    """The running sum along an axis, each element included, in f32 or i32."""
+    """The running sum along an axis, each element included, in f32 or i32. With `reverse` it starts from the end."""
     counted = tile.to(i32) if isinstance(tile, Tile) and tile.dtype is boolean else tile
-    result: Tile = scan(operator.add, counted, axis, reverse=reverse)
-    return result
+    return scan(operator.add, counted, axis, reverse=reverse)
 
 
-def scan(combine: Callable[[Any, Any], Any], tiles: Tile | Sequence[Tile], axis: int, *, reverse: bool = False) -> Any:
-    """Inclusive prefixes along an axis, by an associative `combine(earlier, later)` of scalars.
+@overload
+def scan(combine: Callable[[Tile, Tile], object], tiles: Tile, axis: int, *, reverse: bool = ...) -> Tile: ...
+@overload
+def scan(combine: Callable[[Record, Record], object], tiles: Record, axis: int, *, reverse: bool = ...) -> Record: ...
+@overload
+def scan(combine: Callable[..., object], tiles: list[Tile], axis: int, *, reverse: bool = ...) -> tuple[Tile, ...]: ...
+def scan(combine: Callable[..., object], tiles: Tile | Sequence[Tile], axis: int, *, reverse: bool = False) -> Any:
+    """Inclusive prefixes along an axis, by an associative function `combine(earlier, later)` of scalars.
 
-    Given a tuple of tiles, it takes and returns tuples, as the scan does. Narrow floats are scanned in f32.
+        tn.scan(tn.maximum, x, axis=0)       x: 3 1 4 1 5   ->   3 3 4 4 5
+
+    Several tiles are scanned together if they come as a tuple. `combine` then takes and returns tuples, as the scan
+    does. If it is a named tuple, so are they. Narrow floats are scanned in f32.
     """
     if not callable(combine):
         raise error(f"tn.scan takes a function first, then the tiles and the axis, but got {combine!r}")
-    several = isinstance(tiles, tuple | list)
-    given: list[Any] = list(tiles) if isinstance(tiles, tuple | list) else [tiles]
-    if not given or not all(isinstance(tile, Tile) for tile in given):
+    members = list(tiles) if isinstance(tiles, tuple | list) else [tiles]
+    if not members or not all(isinstance(tile, Tile) for tile in members):
         raise error(f"a scan takes a tile, or a tuple of them, not {tiles!r}")
-    values = [tile.read() for tile in given]
-    shape = common_shape(*values)
-    if shape is None:
-        raise error(f"shapes {' and '.join(str(value.shape) for value in values)} do not broadcast together")
-    seen = [boolean if value.dtype is boolean else value.dtype.carrier for value in values]
-    held = [tile_of(convert(value, value.dtype.carrier)).value for value in values]
-    inputs = [tile_of(ranked(value, len(shape)), shape) for value in held]
-    axis = axis_of(inputs[0], axis)
-    results = tuple(Value("", tile.dtype, shape) for tile in inputs)
-    function = _traced(combine if several else lambda earlier, later: (combine(*earlier, *later),), seen)
-    builder().emit(Scan(results, tuple(tile.value for tile in inputs), axis, function, bool(reverse)))
-    scanned = tuple(Tile(result).to(dtype) for result, dtype in zip(results, seen))
-    return scanned if several else scanned[0]
+    if not isinstance(tiles, tuple | list):
+        (result,) = _scan_together(lambda earlier, later: (combine(*earlier, *later),), members, axis, reverse)
+        return result
+    record = getattr(tiles, "_make", tuple)
+    return record(
+        _scan_together(lambda earlier, later: combine(record(earlier), record(later)), members, axis, reverse)
+    )
 
 
-def _traced(combine: Callable[[Any, Any], Any], dtypes: list[DType]) -> tuple[Expr, ...]:
-    """The function as one expression for each result. A boolean travels as an i32."""
+def _scan_together(combine: Callable[..., object], tiles: list[Any], axis: int, reverse: bool) -> list[Tile]:
+    """Records one scan of several tiles. Each travels between lanes as its dtype's carrier: an f32 or an i32."""
+    values = [tile.read() for tile in tiles]
+    shape = broadcast_shape(*values)
+    dtypes = [boolean if value.dtype is boolean else value.dtype.carrier for value in values]
+    carried = [assigned(convert(value, value.dtype.carrier)) for value in values]
+    inputs = tuple(assigned(with_rank(value, len(shape)), shape) for value in carried)
+    axis = axis_of(Tile(inputs[0]), axis)
+    results = tuple(Value("", value.dtype, shape) for value in inputs)
+    builder().emit(Scan(results, inputs, axis, _trace_combine(combine, dtypes), bool(reverse)))
+    return [Tile(result).to(dtype) for result, dtype in zip(results, dtypes)]
+
+
+def _trace_combine(combine: Callable[..., object], dtypes: list[DType]) -> tuple[Expr, ...]:
+    """The function as one expression for each result. Its operands are numbered: the earlier ones, then the later."""
     trace, count = builder(), len(dtypes)
-    held = [dtype.carrier for dtype in dtypes]
-    scope = trace.open(When(TRUE, source=here()))
-    operands = [tile_of(Apply("operand", (), dtype, (), n)).to(dtypes[n % count]) for n, dtype in enumerate(held * 2)]
+    scope = trace.open(When(TRUE, source=here()))  # It collects the statements, and is never emitted.
+    operands = [tile_of(Apply("operand", (), dtype.carrier, (), n)).to(dtype) for n, dtype in enumerate(dtypes * 2)]
     answer = combine(tuple(operands[:count]), tuple(operands[count:]))
     if not isinstance(answer, tuple | list) or len(answer) != count:
         raise error(f"a scan of {count} tiles needs a function that returns a tuple of {count}, not {answer!r}")
-    fits = [fitted(item, dtype, (), "each element of the scan") for item, dtype in zip(answer, dtypes)]
-    results = [tile_of(convert(value, dtype)).value for value, dtype in zip(fits, held)]
+    checked = [fitted(item, dtype, (), "each element of the scan") for item, dtype in zip(answer, dtypes)]
+    results = [assigned(convert(value, dtype.carrier)) for value, dtype in zip(checked, dtypes)]
     trace.close(scope)
-    spelled: dict[Value, Expr] = {}
+    definitions = _inlined(scope.block)
+    return tuple(substitute(result, definitions) for result in results)
+
+
+def _inlined(block: Block) -> dict[Value, Expr]:
+    """For each value that a scan's function computes, one expression that reads none of the others."""
+    definitions: dict[Value, Expr] = {}
     terms: dict[Value, int] = {}
-    for stmt in scope.block:
+    for stmt in block:
         if not isinstance(stmt, Assign) or stmt.target.mutable or stmt.target.shape:
             raise mistake(stmt.source, "a scan's function can only do arithmetic on scalars; scan other tiles with it")
         terms[stmt.target] = 1 + sum(terms.get(value, 0) for value in stmt.reads)
         if terms[stmt.target] > MAX_TERMS:
             raise mistake(stmt.source, f"a scan's function may have {MAX_TERMS:,} operations, and this one has more")
-        spelled[stmt.target] = substitute(stmt.value, spelled)
-    return tuple(substitute(result, spelled) for result in results)
+        definitions[stmt.target] = substitute(stmt.value, definitions)
+    return definitions

@@ -25,20 +25,10 @@ from turnout.dsl.ir.expressions import Expr, Shape, rearrange
 from turnout.dsl.ir.statements import Box, Tensor, Window
 from turnout.dsl.tracing.builder import error
 from turnout.dsl.tracing.composed import Composed
-from turnout.dsl.tracing.functions import cdiv, full, indices, maximum, minimum, static_shape, where
-from turnout.dsl.tracing.tiles import (
-    Index,
-    Tile,
-    common_shape,
-    exact,
-    fitted,
-    index_of,
-    narrowed,
-    operand,
-    ranked,
-    scalar,
-    tile_of,
-)
+from turnout.dsl.tracing.extents import index_of, narrowed, static_shape, widened
+from turnout.dsl.tracing.functions import cdiv, full, indices, maximum, minimum, where
+from turnout.dsl.tracing.operands import common_shape, fitted, operand, scalar, with_rank
+from turnout.dsl.tracing.tiles import Index, Tile, tile_of
 
 
 class Axis(NamedTuple):
@@ -65,7 +55,7 @@ class View:
         return View(tensor, role, (0,) * len(axes), axes)
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Index, ...]:
         return tuple(map(narrowed, self._extents))
 
     @property
@@ -95,7 +85,7 @@ class View:
     def __iter__(self) -> Any:
         raise error(f"Python cannot iterate over {self!r}; index it in a tn.loop")
 
-    def __getitem__(self, key: Any) -> View:
+    def __getitem__(self, key: object) -> View:
         """Indexes and slices by scalars. Tiles of indices broadcast together, and their axes replace the first's.
 
         A tuple indexes a nested mode of a layout, with None for a part that stays an axis.
@@ -111,7 +101,7 @@ class View:
         view = self
         for n, item in reversed(list(enumerate(items))):
             if n in gathered:
-                view = view._moved(n, tile_of(ranked(gathered[n], len(shape))), None)
+                view = view._moved(n, tile_of(with_rank(gathered[n], len(shape))), None)
                 if n == min(gathered):
                     new = (Axis(None, size, False, axis) for axis, size in enumerate(shape))
                     view = replace(view, _axes=(*view._axes[:n], *new, *view._axes[n:]))
@@ -123,7 +113,7 @@ class View:
                 extent = self._axes[n].extent
                 start = 0 if item.start is None else _position(item.start)
                 stop = extent if item.stop is None else minimum(_position(item.stop), extent)
-                view = view._moved(n, start, exact(maximum(stop, start)) - exact(start))
+                view = view._moved(n, start, widened(maximum(stop, start)) - widened(start))
         return view
 
     @property
@@ -143,7 +133,7 @@ class View:
             )
         return shape
 
-    def tiled(self, *sizes: int) -> Tiling:
+    def tiled(self, *sizes: Index) -> Tiling:
         """Divides the leading axes into tiles. The last tile of each may hang over the edge."""
         if not 0 < len(sizes) <= len(self._axes):
             raise error(f"{self!r} has {len(self._axes)} axes, but got {len(sizes)} tile sizes")
@@ -201,8 +191,8 @@ class View:
         if axis.whole:
             origin[axis.dimension] = offset
         else:
-            origin[axis.dimension] = exact(start) + exact(offset)
-            windows += ((axis.dimension, start, exact(start) + exact(axis.extent)),)
+            origin[axis.dimension] = widened(start) + widened(offset)
+            windows += ((axis.dimension, start, widened(start) + widened(axis.extent)),)
         kept = () if extent is None else (Axis(axis.dimension, extent, whole=False),)
         axes = (*self._axes[:n], *kept, *self._axes[n + 1 :])
         return replace(self, _origin=tuple(origin), _axes=axes, _windows=windows)
@@ -213,11 +203,12 @@ class View:
                 f"tn.{verb} needs a view whose sizes are static and positive, not {self!r}; "
                 "take one tile of it with .tiled(...)[...]"
             )
+        shape: Shape = self._extents
         if self._composed:
-            return self._in_parent(self._composed, verb) or self._gather(indices(self.shape), True, self.shape)
+            return self._in_parent(self._composed, verb) or self._gather(indices(shape), True, shape)
         windows = tuple(Window(n, operand(start), operand(stop)) for n, start, stop in self._windows)
         dimensions = tuple(axis.dimension for axis in self._axes)
-        return Box(self._tensor, tuple(map(operand, self._corner())), dimensions, self.shape, windows)
+        return Box(self._tensor, tuple(map(operand, self._corner())), dimensions, shape, windows)
 
     def _in_parent(self, composed: Composed, verb: str) -> Box | None:
         """The access as one to the parent, if some of its axes stay boxes there."""
@@ -227,19 +218,19 @@ class View:
         others = [p for p in range(len(composed.parent._axes)) if p not in straight.values()]
         if self._is_gathered or not straight or (crooked and not others):
             return None
-        at = [0 if mode in straight else exact(start) for mode, start in enumerate(self._origin)]
+        at = [0 if mode in straight else widened(start) for mode, start in enumerate(self._origin)]
         for n, index in zip(crooked, indices([self.shape[n] for n in crooked])):
-            at[modes[n]] += exact(index)
+            at[modes[n]] += widened(index)
         inside = composed.has(at) & _within(at, [window for window in self._windows if window[0] not in straight])
         view, point = composed.parent, composed.point(at)
         for mode, p in straight.items():
             view, start = view._moved(p, point[p], composed.sizes[mode]), 0
             for first, last in (ends for number, *ends in self._windows if number == mode):
-                first = exact(first)
-                view, start = view._moved(p, first - start, exact(last) - first), first  # type: ignore[assignment]
-            view = view._moved(p, exact(self._origin[mode]) - start, self.shape[modes.index(mode)])
+                first = widened(first)
+                view, start = view._moved(p, first - start, widened(last) - first), first  # type: ignore[assignment]
+            view = view._moved(p, widened(self._origin[mode]) - start, self.shape[modes.index(mode)])
         if crooked:
-            gathered = full([self.shape[n] for n in crooked], exact(point[others[0]]), i64)
+            gathered = full([self.shape[n] for n in crooked], widened(point[others[0]]), i64)
             point[others[0]], inside = where(inside, gathered, -1), True
         view = view[tuple(point[p] if p in others else slice(None) for p in range(len(point)))]
         places = [(straight.get(mode, others and others[0]), n) for n, mode in enumerate(modes)]
@@ -256,7 +247,7 @@ class View:
         at = self._corner()
         for axis, coordinate in zip(self._axes, point):
             if axis.dimension is not None:
-                at[axis.dimension] = exact(at[axis.dimension]) + exact(coordinate)
+                at[axis.dimension] = widened(at[axis.dimension]) + widened(coordinate)
         inside = inside & _within(at, self._windows)
         if composed := self._composed:
             return composed.parent._gather(*composed.bounded_point(at, inside), shape)
@@ -285,7 +276,7 @@ class Tiling:
 
     def __init__(self, view: View, sizes: Shape) -> None:
         self._view, self._sizes = view, sizes
-        self.shape: tuple[Any, ...] = tuple(cdiv(extent, size) for extent, size in zip(view._extents, sizes))
+        self.shape: tuple[Index, ...] = tuple(cdiv(extent, size) for extent, size in zip(view._extents, sizes))
 
     def __iter__(self) -> Any:
         raise error("Python cannot iterate over tiles; index them in a tn.tiles or tn.loop")
@@ -296,7 +287,7 @@ class Tiling:
             raise error(f"tiles of size {self._sizes} take {len(self._sizes)} indices, not {len(items)}")
         view = self._view
         for n, (item, size) in enumerate(zip(items, self._sizes)):
-            view = view._moved(n, exact(_position(item)) * size, size)
+            view = view._moved(n, widened(_position(item)) * size, size)
         return view
 
 

@@ -12,7 +12,7 @@ def _paged(k: tn.In, pages: tn.In, leftpad: tn.In, head_dim: int) -> dict[Any, A
 
 def _saves_tiles(q: tn.In, k: tn.In, cu_q: tn.In) -> Any:  # a tenth of them, at the mean length
     group, length = q.shape[2] // tn.maximum(k.shape[2], 1), tn.cdiv(q.shape[1], tn.maximum(cu_q.shape[0] - 1, 1))
-    return tn.floor((length.to(tn.f32) * group + 127) / 128) < 0.9 * group * tn.cdiv(length, 128)
+    return tn.floor((tn.full((), length, tn.i32).to(tn.f32) * group + 127) / 128) < 0.9 * group * tn.cdiv(length, 128)
 
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.e4m3)

@@ -76,7 +76,7 @@ def attention_backward(
     arguments.check_lengths(queries, keys, cu_q, cu_k, used_q, used_k)
     arguments.check_entries(queries.number, is_large=is_large)
     tn.require(queries.number == keys.number, "q and k must have as many sequences as each other")
-    group, worth, inward = heads // kv_heads, cap if softcap else scale, scale / cap if softcap else None
+    group, worth, inward = heads // kv_heads, cap if softcap else scale, scale / cap if softcap else scale
     rate = worth * log2(e)
 
     def per_query(b: tn.Index, span: Span, i: tn.Index, h: tn.Index, size: int) -> list[tn.View]:

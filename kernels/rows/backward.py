@@ -99,8 +99,8 @@ def norm_backward(
             mean, scale = (tn.load(moments[at].tiled(STRIP[0])[i])[:, None] for at in range(2))
             for held, term in zip(sums, (pulled * (values - mean) * scale, pulled)):
                 held += term.partial_sum(axis=0)
-        for at, held in enumerate(sums):
-            tn.store(parts[at, part].tiled(STRIP[1])[j], held.total()[0])
+        for which, held in enumerate(sums):
+            tn.store(parts[which, part].tiled(STRIP[1])[j], held.total()[0])
 
     for j, at in tn.tiles(strips, dvectors.shape[0], schedule=by_columns):
         column = tn.var(tn.zeros((1, STRIP[1])))

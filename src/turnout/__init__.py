@@ -29,6 +29,7 @@ from turnout.dsl.core import (
     zipped_product,
 )
 from turnout.dsl.declarations import Strides, absent
+from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import Error
 from turnout.dsl.schedule import Schedule, lag
 from turnout.dsl.signature import Hook
@@ -68,8 +69,8 @@ from turnout.dsl.tracing.maths import (
     tanh,
 )
 from turnout.dsl.tracing.scans import cumsum, scan
-from turnout.dsl.tracing.tiles import Index, Tile
-from turnout.dsl.tracing.views import In, InOut, Out, View
+from turnout.dsl.tracing.tiles import Index, Tile, Var
+from turnout.dsl.tracing.views import In, InOut, Out, Tiling, View
 
 # Typed as Any, so that a type checker accepts them as annotations too: `scale: tn.f32`.
 f16: Any = _dtypes.f16
@@ -87,7 +88,8 @@ __all__ = [  # noqa: RUF022
     "kernel", "Kernel", "open_bundle", "Error", "In", "Out", "InOut", "Strides", "absent", "f16", "bf16", "e4m3",
     "f32", "i32", "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag", "Hook",
     # The language
-    "View", "Tile", "Index", "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
+    "View", "Tiling", "Tile", "Var", "Index", "DType",
+    "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
     "zeros", "indices", "where", "minimum", "maximum", "fmin", "fmax", "clamp", "cdiv", "given", "cumsum", "scan",
     "print",
     "floor", "ceil", "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "erf",

@@ -86,14 +86,24 @@ def gemms():
 @pytest.mark.parametrize(
     ("arch", "old", "new", "fault"),
     [
-        ("sm80", r"st\.global[^;]*;", "", r"never writes c\[\d+, \d+\], which the reference sets .* at .*matmul.py:\d+"),
+        (
+            "sm80",
+            r"st\.global[^;]*;",
+            "",
+            r"never writes c\[\d+, \d+\], which the reference sets .* at .*matmul.py:\d+",
+        ),
         (
             "sm80",
             r"mma\.sync[^;]*f32\.bf16\.bf16",
             "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16",
             "the reference has",
         ),
-        ("sm90", r"wgmma\.wait_group\S*\s+0;", "", r"matmul.py:\d+, PTX line .* that matmul.py:\d+, .* still owns|races"),
+        (
+            "sm90",
+            r"wgmma\.wait_group\S*\s+0;",
+            "",
+            r"matmul.py:\d+, PTX line .* that matmul.py:\d+, .* still owns|races",
+        ),
         ("sm90", r"49152;(?=\s+mbarrier.arrive.expect)", "32768;", r"matmul.py:\d+, .* -16384 bytes"),
         ("sm90", r"49152;(?=\s+mbarrier.arrive.expect)", "49168;", r"deadlock.* at matmul.py:\d+, .* 16 bytes"),
     ],

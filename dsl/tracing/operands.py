@@ -1,0 +1,130 @@
+"""Turns what a kernel passes to the language, a tile or a Python number, into an expression of the IR.
+
+Each function checks what it is given, and raises an error at the user's line. None of them knows the class `Tile`,
+which is built on top of them.
+"""
+
+import numbers
+
+import numpy as np
+
+from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32
+from turnout.dsl.ir import expressions as ir
+from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
+from turnout.dsl.ir.statements import Assign
+from turnout.dsl.switches import one_of
+from turnout.dsl.tracing.builder import Traced, builder, error
+
+
+def operand(item: object) -> Expr:
+    """A tile's value as it is now, or a Python number as a constant of boolean, i32 or f32."""
+    if isinstance(item, Traced):
+        return item.read()
+    if isinstance(item, bool | np.bool_):
+        return ir.const(item, boolean)
+    if isinstance(item, numbers.Integral):
+        if int(item) not in I32_RANGE:
+            raise error(f"{item} does not fit an i32")
+        return ir.const(item, i32)
+    if isinstance(item, numbers.Real):
+        return ir.const(item, f32)
+    if is_array(item):
+        raise error(f"expected a tile or a number, not {type(item).__name__}; {NO_CAPTURE}")
+    if hasattr(item, "tiled"):  # It is a view, whose class is built on top of this module too.
+        raise error(f"expected a tile or a number, not {item!r}; read it with tn.load")
+    raise error(f"expected a tile or a number, not {item!r}")
+
+
+NO_CAPTURE = "a kernel cannot capture one, so make it a parameter, annotated with tn.In"
+
+
+def is_array(item: object) -> bool:
+    """Whether this is a tensor or an array from outside the kernel."""
+    return hasattr(item, "__dlpack__")
+
+
+def scalar(item: object, dtype: DType, what: str) -> Expr:
+    """An operand that must be a scalar of one dtype. `what` names it in the error."""
+    expr = operand(item)
+    if expr.shape or expr.dtype is not dtype:
+        raise error(f"{what} must be a scalar of {dtype}, not {describe(expr)}")
+    return expr
+
+
+def fitted(item: object, dtype: DType, shape: Shape, what: str) -> Expr:
+    """An operand that must hold `dtype` and broadcast to `shape`. Only a Python number changes its dtype to fit."""
+    value = operand(item)
+    if isinstance(value, Const) and (value.dtype.kind != "float" or dtype.kind == "float"):
+        value = ir.const(value.value, dtype)
+    if value.dtype is not dtype:
+        raise error(f"{what} holds {dtype}, but this is {describe(value)}; convert it with .to(tn.{dtype})")
+    if common_shape(value, Value("", dtype, shape)) != shape:
+        raise error(f"{what} has shape {shape}, but this is {describe(value)}")
+    return with_rank(value, len(shape))
+
+
+def static_condition(condition: object, what: str) -> bool:
+    """A condition that Python knows. Python's `~True` is -2 and `~False` is -1, and both of those are true."""
+    if type(condition) is int and condition in (-1, -2):
+        raise error(f"the condition of {what} is {condition}, which is `~` of a Python bool; write `not` for that")
+    return bool(condition)
+
+
+def checked_dtype(dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        known = one_of(f"tn.{each}" for each in (*TENSOR_DTYPES, boolean))
+        raise error(f"{dtype!r} is not a dtype; use {known}")
+    return dtype
+
+
+def describe(value: Expr) -> str:
+    """A value's type, as messages give it."""
+    return f"a {value.shape} tile of {value.dtype}" if value.shape else f"a scalar of {value.dtype}"
+
+
+def assigned(expr: Expr, shape: Shape | None = None) -> Value:
+    """Gives an expression a statement of its own, which broadcasts it to `shape`. A value of that shape needs none."""
+    shape = expr.shape if shape is None else shape
+    if isinstance(expr, Value) and expr.shape == shape:
+        return expr
+    result = Value("", expr.dtype, shape)
+    builder().emit(Assign(result, expr))
+    return result
+
+
+def convert(value: Expr, dtype: DType) -> Expr:
+    """A cast in steps that the hardware has: narrow floats go through f32, and a boolean is a comparison."""
+    if value.dtype is dtype:
+        return value
+    if f32 not in (value.dtype, dtype) and (value.dtype.is_narrow or dtype.is_narrow):
+        value = convert(value, f32)
+    if dtype is boolean:
+        return ir.apply("ne", value, 0)
+    if value.dtype is boolean:
+        return ir.apply("where", value, ir.const(1, dtype), ir.const(0, dtype))
+    return ir.cast(value, dtype)
+
+
+def with_rank(value: Expr, rank: int) -> Expr:
+    """Adds leading axes of size 1 until there are `rank` axes, as NumPy's broadcasting does. A scalar stays one."""
+    missing = rank - len(value.shape)
+    if not (value.shape and missing):
+        return value
+    new_axes = (None,) * missing
+    return assigned(ir.rearrange(value, (*new_axes, *range(len(value.shape)))))
+
+
+def common_shape(*values: Expr) -> Shape | None:
+    """The shape that these broadcast to, if there is one."""
+    try:
+        return np.broadcast_shapes(*(value.shape for value in values))
+    except ValueError:
+        return None
+
+
+def broadcast_shape(*values: Expr) -> Shape:
+    """The shape that these broadcast to. There must be one."""
+    shape = common_shape(*values)
+    if shape is None:
+        raise error(f"shapes {' and '.join(str(value.shape) for value in values)} do not broadcast together")
+    return shape
