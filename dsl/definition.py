@@ -47,9 +47,11 @@ class Definition:
         self.bound, self.check_inputs = dict(bound or {}), check_inputs
         self.name = "_".join([function.__name__, *itertools.starmap(_hook_name, self.bound.items())])
         self.signature = read_signature(function, self.bound)
-        self._takes = list(inspect.signature(function).parameters)
         picks = {name: switch.pick for name, switch in self.signature.axes.items()}
-        self.surroundings = Surroundings({**picks, **self.signature.hooks, "schedule": schedule, self.name: function})
+        # A group's methods run in the trace too, though the function's code never names the class.
+        groups = {f"{kind.__module__}.{kind.__qualname__}": kind for kind in self.signature.group_classes()}
+        roots = {**picks, **self.signature.hooks, **groups, "schedule": schedule, self.name: function}
+        self.surroundings = Surroundings(roots)
         try:
             self.default_sets = read_sets(default_variants, self.signature.axes)
         except VariantError as fault:
@@ -99,10 +101,14 @@ class Definition:
         return body, arguments
 
     def _keywords(self, known: dict[str, Any], plan: Schedule) -> dict[str, Any]:
+        """What the function is called with, from the flat arguments and axes that are `known`."""
         signature = self.signature
+        flat = dict(known)
         for name, hook in signature.hooks.items():
-            known[name] = hook and functools.partial(hook, **{own: known[own] for own in signature.hook_takes[name]})
-        return {name: plan if name == signature.plan else known[name] for name in self._takes}
+            flat[name] = hook and functools.partial(hook, **signature.hook_takes[name].gather(known))
+        if signature.plan:
+            flat[signature.plan] = plan
+        return signature.takes.gather(flat)
 
     def pick(self, switch: Switch, axes: Mapping[str, Any]) -> Pick:
         """Traces an axis's `pick`, given the axes that it can see. Every size is a run-time value there."""

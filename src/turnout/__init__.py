@@ -31,6 +31,7 @@ from turnout.dsl.core import (
 from turnout.dsl.declarations import Strides, absent
 from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import Error
+from turnout.dsl.groups import ArgumentGroup
 from turnout.dsl.schedule import Schedule, lag
 from turnout.dsl.signature import Hook
 from turnout.dsl.switches import Flag, Switch
@@ -87,6 +88,7 @@ __all__ = [  # noqa: RUF022
     # Kernels, their signatures, axes and schedules
     "kernel", "Kernel", "open_bundle", "Error", "In", "Out", "InOut", "Strides", "absent", "f16", "bf16", "e4m3",
     "f32", "i32", "boolean", "Switch", "Flag", "Arch", "sm80", "sm86", "sm90", "Schedule", "lag", "Hook",
+    "ArgumentGroup",
     # The language
     "View", "Tiling", "Tile", "Var", "Index", "DType",
     "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
