@@ -36,6 +36,8 @@ def check_sum(card, dtype, width, blocks):
     case("atom.global.add.noftz.f16x2", capability=80, dtype="f16", width=2),
     case("atom.global.add.noftz.bf16", dtype="bf16", width=1),
     case("atom.global.add.noftz.v2.bf16", dtype="bf16", width=2),
+    case("atom.global.add.v4.f32", capability=120, dtype="f32", width=4),
+    case("atom.global.add.noftz.v2.bf16", capability=120, dtype="bf16", width=2),
 )
 def test_blocks_add_to_one_total(card, dtype, width):
     check_sum(card, dtype, width, blocks=3)

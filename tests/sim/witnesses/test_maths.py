@@ -21,21 +21,27 @@ def convert(source, target, size: tl.constexpr):
     tl.store(target + index, tl.load(source + index).to(target.dtype.element_ty))
 
 
-@witness(case("cvt.rn.f16x2.e4m3x2"))
+@witness(*[case("cvt.rn.f16x2.e4m3x2", capability=capability) for capability in (89, 90, 120)])
 def test_from_e4m3(card):
     source, target = every_e4m3(), zeros(256, "f32")
     card.run(convert, source, target, size=256)
     assert_equal(target, exact(source))
 
 
-@witness(case("cvt.rn.satfinite.e4m3x2.f32"))
-def test_to_e4m3_rounds_to_even_and_saturates(card):
+@witness(
+    case(
+        "cvt.rn.satfinite.e4m3x2.f16x2", capability=89, dtype="float16"
+    ),  # There Triton takes even an f32 through f16.
+    case("cvt.rn.satfinite.e4m3x2.f32", capability=90, dtype="float32"),
+    case("cvt.rn.satfinite.e4m3x2.f32", capability=120, dtype="float32"),
+)
+def test_to_e4m3_rounds_to_even_and_saturates(card, dtype):
     """torch is the judge of rounding, since the simulator's e4m3 comes from ml_dtypes."""
-    values = np.sort(every_e4m3().float().numpy())[:-2]  # Two of them are NaN.
+    values = np.sort(every_e4m3().float().numpy().astype(dtype))[:-2]  # Two of them are NaN.
     ties = (values[:-1] + values[1:]) / 2
-    near_ties = [np.nextafter(ties, np.float32(limit)) for limit in (-np.inf, np.inf)]
-    extremes = [465, -1e9, np.inf, -np.inf, np.nan]
-    inputs = np.concatenate([values, ties, *near_ties, extremes], dtype=np.float32)
+    near_ties = [np.nextafter(ties, limit, dtype=dtype) for limit in (-np.inf, np.inf)]
+    extremes = [465, -6e4, np.inf, -np.inf, np.nan]
+    inputs = np.concatenate([values, ties, *near_ties, extremes], dtype=dtype)
 
     source, target = torch.from_numpy(np.resize(inputs, 1024)), zeros(1024, "e4m3")
     card.run(convert, source, target, size=1024)

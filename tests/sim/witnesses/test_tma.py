@@ -32,7 +32,6 @@ BOXES = [
 ]
 ADDABLE_BOXES = [(dtype, box, swizzle) for dtype, box, swizzle in BOXES if dtype != "e4m3"]
 LOADING = [
-    "TMA load, into shared::cluster",
     "mbarrier.init.shared.b64",
     "mbarrier.arrive.expect_tx.shared.b64",
     "mbarrier.try_wait.parity.shared.b64",
@@ -44,6 +43,7 @@ def box_cases(kind, boxes, *claims):
     for dtype, box, swizzle in boxes:
         modes = (f"{len(box)}d", dtype, f"swizzle {swizzle}")
         yield case(*(f"{kind}, {mode}" for mode in modes), *claims, dtype=dtype, box=box)
+    yield case(f"{kind}, 2d", *claims, capability=120, dtype="bf16", box=(16, 64))
 
 
 def around(box):

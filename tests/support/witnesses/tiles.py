@@ -9,6 +9,7 @@ DTYPES = {
     "f16": torch.float16,
     "bf16": torch.bfloat16,
     "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
     "f32": torch.float32,
     "i32": torch.int32,
 }
