@@ -125,8 +125,19 @@ class Branch(Enum):
     def arch(self) -> Arch:
         return self.cards.arch
 
+    @property
+    def default(self) -> "Branch":
+        """The branch of the default build that this one is to a schedule, a pick or a tuning entry."""
+        return Branch(self.arch.value)
+
     def has(self, feature: str) -> bool:
         return feature in self.cards.features
+
+    def runs_on(self, capability: int) -> bool:
+        """Whether a card can load this branch's code, as a cubin or as PTX."""
+        if self.cards.gpu_arch.endswith("a"):
+            return capability == self.value
+        return capability >= self.value
 
     @contextlib.contextmanager
     def as_arch(self) -> Iterator[Arch]:
@@ -159,9 +170,14 @@ def select_arch(capability: int) -> Branch:
     return Branch.sm80 if capability < 90 else Branch.sm90
 
 
-def runnable_arch(capability: int) -> Branch:
+def default_branch(capability: int) -> Branch:
     """The default branch that a card runs. Past 9.0 `ARCH_SWITCH` selects sm90, whose code no later card can load."""
     return Branch.sm86 if capability > 90 else select_arch(capability)
+
+
+def own_branch(capability: int) -> Branch | None:
+    """The branch that is named after cards of this capability, if there is one."""
+    return next((branch for branch in Branch if branch.value == capability), None)
 
 
 def parse_capability(text: str) -> int:
@@ -174,9 +190,9 @@ def parse_capability(text: str) -> int:
 
 def parse_arch(text: str) -> Branch:
     capability = parse_capability(text)
-    if capability in [branch.value for branch in Branch]:
-        return Branch(capability)
+    if branch := own_branch(capability):
+        return branch
     message = f"axis arch has no value {text.strip()!r}: its values are {', '.join(CARDS)}"
     if capability > 80:
-        message += f"; such a card runs the {runnable_arch(capability)} branch"
+        message += f"; such a card runs the {default_branch(capability)} branch"
     raise VariantError(message)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.dsl.arch import DEFAULT_BRANCHES, Branch, parse_arch
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch, own_branch, parse_arch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import VariantError
 from turnout.dsl.switches import SEPARATORS, AxisValue, Switch, spell, spell_all
@@ -48,17 +48,23 @@ class Selection:
     def options(self) -> list[str]:
         return [f"--{flag} {text.strip()}" for flag, texts in vars(self).items() for text in texts]
 
-    def values(self, axes: Mapping[str, Switch]) -> Product:
-        """The values that the options allow on each axis."""
+    def values(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> Product:
+        """The values that the options allow on each axis.
+
+        A branch outside the default build is allowed only if an option or one of the kernel's sets names it.
+        """
         space = _Space(axes)
         kept, dropped, enabled = self._read(space)
         result, asked_for = space.narrowed(kept), enabled | {name for name, _ in kept}
         for name, wanted in result.items():
+            if name == "arch" and not any(axis == "arch" for axis, _ in kept):
+                in_sets = {branch for each in default_sets for branch in each["arch"]}
+                wanted = [branch for branch in Branch if branch in DEFAULT_BRANCHES or branch in in_sets]
             if name in axes and axes[name].opt_in and name not in asked_for:
                 wanted = [value for value in wanted if value is axes[name].off]
             result[name] = [value for value in wanted if (name, spell(value)) not in dropped]
             if not result[name]:
-                every = spell_all(space.values[name])
+                every = spell_all(space.values[name] if name in axes else wanted)
                 raise VariantError(f"{' '.join(self.options())} leaves axis {name} with none of {every}")
             if name in enabled and name in axes and all(value is axes[name].off for value in result[name]):
                 raise VariantError(f"{' '.join(self.options())} both enables axis {name} and leaves it off")
@@ -66,7 +72,7 @@ class Selection:
 
     def products(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[Product]:
         """The options decide an axis that they keep or enable. A set that loses all of an axis's values gets others."""
-        allowed = self.values(axes)
+        allowed = self.values(axes, default_sets)
         kept, _, enabled = self._read(_Space(axes))
         named = {name for name, _ in kept} | enabled
 
@@ -119,24 +125,30 @@ def _loosely(name: str) -> str:
     return re.sub("[-_]", "", name.lower())
 
 
+def _branch_numbered(word: str) -> Branch | None:
+    """The branch that a bare capability such as `86`, `9.0` or `90a` names."""
+    number = re.fullmatch(r"([0-9]{1,2})\.?([0-9])a?", _loosely(word))
+    return own_branch(int(number[1] + number[2])) if number else None
+
+
 class _Space:
     """A kernel's axes and the architecture, looked up by what people type."""
 
     def __init__(self, axes: Mapping[str, Switch]) -> None:
         self.axes = axes
-        self.values: dict[str, Sequence[Value]] = {"arch": list(DEFAULT_BRANCHES)} | {
-            n: axis.values for n, axis in axes.items()
-        }
+        self.values: dict[str, Sequence[Value]] = {"arch": list(Branch)}
+        self.values |= {name: axis.values for name, axis in axes.items()}
 
     def __str__(self) -> str:
         return "The axes are " + "; ".join(f"{name} ({spell_all(values)})" for name, values in self.values.items())
 
     def narrowed(self, kept: set[Pair]) -> Product:
-        """An axis with no value among these keeps all of its own."""
-        return {
-            name: [value for value in every if (name, spell(value)) in kept] or list(every)
-            for name, every in self.values.items()
-        }
+        """An axis with no value among these keeps all of its own, and the architecture those of the default build."""
+        product: Product = {}
+        for name, every in self.values.items():
+            named = [value for value in every if (name, spell(value)) in kept]
+            product[name] = named or list(DEFAULT_BRANCHES if name == "arch" else every)
+        return product
 
     def find(self, word: str) -> str | None:
         if word in self.values:
@@ -181,7 +193,10 @@ class _Space:
             meant = [name for name, axis in self.axes.items() if re.match(short, name) and axis.find(number)]
             if len(meant) == 1 and joined[1] != "sm":
                 return self.pairs(meant[0], number)
-        if re.fullmatch(r"sm[0-9].*|8\.?x|8\.?[06]|9\.?0a?", _loosely(word)):
+        # A number such as 120 is an axis's value, if it can be, before it is a branch that a build makes only if asked.
+        numbered = _branch_numbered(word)
+        is_branch = numbered in DEFAULT_BRANCHES or (numbered is not None and not owners)
+        if is_branch or re.fullmatch(r"sm[0-9].*|8\.?x", _loosely(word)):
             owners.append("arch")
         if len(owners) > 1:
             raise VariantError(f"{word!r} is a value of {spell_all(owners)}; write --disable {owners[0]}={word}")

@@ -50,7 +50,9 @@ def python_number(name: str, value: Any) -> bool | int | float:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def check_call(interface: Interface, arch: Branch, values: Mapping[str, Any], overrides: Mapping[str, object]) -> Call:
+def check_call(
+    interface: Interface, branch: Branch, values: Mapping[str, Any], overrides: Mapping[str, object]
+) -> Call:
     """`values` has a `Geometry` for each tensor given, and a Python number for each scalar."""
     every = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
     declared = [tensor for tensor in every if tensor.name in values]
@@ -68,7 +70,7 @@ def check_call(interface: Interface, arch: Branch, values: Mapping[str, Any], ov
             found[name] = switch.parse(overrides[name])
         elif name in interface.picks:
             try:
-                found[name] = _pick(switch, interface.picks[name], {"arch": arch, **found}, inputs)
+                found[name] = _pick(switch, interface.picks[name], branch, found, inputs)
             except (ArgumentError, VariantError) as error:
                 raise type(error)(f"{error}; got {listed(values)}") from None
         elif users := [tensor for tensor in declared if any(axis.name == name for axis in tensor.switches)]:
@@ -143,14 +145,22 @@ def _inputs(tensors: Tensors, scalars: Mapping[str, Any]) -> Inputs:
     return inputs
 
 
-def _pick(switch: Switch, cases: list[Pick], known: Mapping[str, object], inputs: Inputs) -> AxisValue:
-    pick = next((case for case in cases if all(spell(known[axis]) == v for axis, v in case.when.items())), None)
+def _pick(switch: Switch, cases: list[Pick], branch: Branch, known: Choice, inputs: Inputs) -> AxisValue:
+    """A pick has cases of its own for a branch only where they differ from those for the default branch."""
+    pick = _case_for(cases, {"arch": branch, **known}) or _case_for(cases, {"arch": branch.default, **known})
     if pick is None:
         raise BundleError(f"the manifest was edited: it has no pick of axis {switch.name} for this call")
     if pick.conditions is None:
         return switch.select(*evaluate(pick.steps, [pick.answer], inputs))
     conditions = dict(pick.conditions)
     return switch.select(dict(zip(conditions, evaluate(pick.steps, conditions.values(), inputs))))
+
+
+def _case_for(cases: list[Pick], known: Mapping[str, object]) -> Pick | None:
+    for case in cases:
+        if all(spell(known[axis]) == value for axis, value in case.when.items()):
+            return case
+    return None
 
 
 def _select_by_type(switch: Switch, users: list[TensorType], tensors: Tensors, choice: Choice) -> AxisValue:

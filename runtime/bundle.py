@@ -13,6 +13,7 @@ from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime import kernel_names
+from turnout.runtime.branches import Request
 from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
 from turnout.runtime.tuning import Tuning
 from turnout.runtime.validation import FAULTS, check_kernel, check_variant
@@ -102,34 +103,81 @@ class Bundle:
         return Compiled(variant, [{k: self.read(launch, k) for k in ("cubin", "ptx")} for launch in variant.launches])
 
     def find(
-        self, name: str, axes: Mapping[str, Switch], arch: Branch, choice: Choice, pinned: Collection[str]
+        self, name: str, axes: Mapping[str, Switch], requests: Sequence[Request], pinned: Collection[str]
     ) -> Variant:
-        """Narrows the built variants axis by axis, so that a refusal names the first that has no match.
+        """The variant that serves a call best, among those of the branches that its card may take.
 
-        An axis that the caller has not pinned may fall back, and earlier axes do so first. The fallbacks are those of
-        `axes`, which come from the kernel's source if there is one. Of several schedules for one variant it takes the
-        tuned one, or else the first.
+        An axis that the caller has not pinned may fall back. The fallbacks are those of `axes`, which come from the
+        kernel's source if there is one. The branch is given up first, then earlier axes before later ones. Of several
+        schedules for one variant it takes the tuned one, or else the first.
         """
-        built, wanted = self.kernels[name], label(arch, choice)
+        built = self.kernels[name]
+        found: list[tuple[list[int], Variant]] = []
+        misses: dict[Branch, str] = {}
+        for request in requests:
+            serving = _serving_values(axes, request.choice, pinned)
+            try:
+                variants = self._matching(built, axes, request, serving)
+            except VariantError as miss:
+                misses[request.branch] = str(miss)
+            else:
+                found += [(_distance(variant, serving), variant) for variant in variants]
+        if not found:
+            raise VariantError(_joined_misses(built, requests, misses))
+
+        _, best = min(found, key=lambda pair: pair[0])
+        tuned = Tuning().changes(name, axes, best.arch, best.choice)
+        for _, variant in found:
+            if tuned and (variant.arch, variant.choice, variant.changes) == (best.arch, best.choice, tuned):
+                return variant
+        return best
+
+    def _matching(
+        self, built: Built, axes: Mapping[str, Switch], request: Request, serving: Mapping[str, list[str]]
+    ) -> list[Variant]:
+        """Narrows the built variants axis by axis, so that a refusal names the first axis that has no match."""
+        wanted = label(request.branch, request.choice)
         for reason, labels in built.ruled_out.items():
             if wanted in labels:
                 raise VariantError(f"there is no variant {wanted}: {reason}")
-        serving = {"arch": [spell(arch)]} | {
-            axis: list(map(spell, [value] if axis in pinned else axes[axis].stand_ins(value)))
-            for axis, value in choice.items()
-        }
         left = built.variants
-        for axis, value in {"arch": arch, **choice}.items():
+        for axis, allowed in {"arch": [spell(request.branch)], **serving}.items():
             values = [spell(variant.arch if axis == "arch" else variant.choice[axis]) for variant in left]
-            left = [variant for variant, other in zip(left, values) if other in serving[axis]]
-            if not left:
-                message = f"this call needs {axis}={spell(value)} ({wanted}), but the bundle {self.folder} has only "
-                message += f"{axis}={spell_all(dict.fromkeys(values))} for it"
-                message += f". It was built {built.built_with}" * bool(built.built_with)
-                switch = axes.get(axis)
-                if switch and switch.opt_in and set(values) == {spell(switch.off)}:
-                    message += f". The axis is opt-in: build with --enable {axis}"
-                raise VariantError(message)
-        best = min(left, key=lambda v: [serving[axis].index(spell(v.choice[axis])) for axis in reversed(list(choice))])
-        tuned = Tuning().changes(name, axes, arch, best.choice)
-        return next((each for each in left if (each.choice, each.changes) == (best.choice, tuned) and tuned), best)
+            left = [variant for variant, value in zip(left, values) if value in allowed]
+            if left:
+                continue
+            message = (
+                f"this call needs {axis}={allowed[0]} ({wanted}), but the bundle {self.folder} has only "
+                f"{axis}={spell_all(dict.fromkeys(values))} for it"
+            )
+            if built.built_with:
+                message += f". It was built {built.built_with}"
+            switch = axes.get(axis)
+            if switch and switch.opt_in and set(values) == {spell(switch.off)}:
+                message += f". The axis is opt-in: build with --enable {axis}"
+            raise VariantError(message)
+        return left
+
+
+def _serving_values(axes: Mapping[str, Switch], choice: Choice, pinned: Collection[str]) -> dict[str, list[str]]:
+    """For each axis, the value that a call wants and then those that it may fall back to, as they are spelled."""
+    serving = {}
+    for axis, value in choice.items():
+        values = [value] if axis in pinned else axes[axis].stand_ins(value)
+        serving[axis] = [spell(each) for each in values]
+    return serving
+
+
+def _distance(variant: Variant, serving: Mapping[str, list[str]]) -> list[int]:
+    """How many fallbacks a variant is from a call on each axis. The last axis comes first, as it counts most."""
+    return [serving[axis].index(spell(variant.choice[axis])) for axis in reversed(list(serving))]
+
+
+def _joined_misses(built: Built, requests: Sequence[Request], misses: Mapping[Branch, str]) -> str:
+    """Says what is lacking in the branches that the bundle holds, and what to build if the card's own is not one."""
+    held = {variant.arch for variant in built.variants}
+    own, last = requests[0], requests[-1]
+    message = ". And ".join(miss for branch, miss in misses.items() if branch in held) or misses[last.branch]
+    if own is not last and own.branch not in held:
+        message += f". This card can also run {label(own.branch, own.choice)}: build that with --arch {own.branch}"
+    return message

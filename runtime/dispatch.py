@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, Protocol
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, absent
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
-from turnout.dsl.switches import spell_all
+from turnout.dsl.switches import spell, spell_all
 from turnout.runtime import autograd, settings
 from turnout.runtime.arguments import Call, check_call, listed, python_number
+from turnout.runtime.branches import Request, branches_for, cubin_fits, warn_of_older_branch
 from turnout.runtime.bundle import Compiled
 from turnout.runtime.launcher import Loaded, Prepared
-from turnout.runtime.manifest import Interface, label
+from turnout.runtime.manifest import Interface
 from turnout.runtime.overlap import OverlapCheck
-from turnout.runtime.places import HostFactory, Place, branch_for
+from turnout.runtime.places import HostFactory, Place
 from turnout.runtime.recall import REMEMBERED_CALLS, Picker, Recall, picker
 from turnout.runtime.tensors import Geometry, describe
 
@@ -46,10 +47,10 @@ observers: list[Callable[[Planned, dict[str, Any]], None]] = []
 class Provider(Protocol):
     """Where a kernel's variants come from."""
 
-    def compiled(self, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled:
-        """That variant, or one that it falls back to on the axes that are not pinned."""
+    def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
+        """One of these variants, which are best first, or one that it falls back to on the axes that are not pinned."""
 
-    def interpreted(self, arch: Branch, call: Call) -> tuple[Run, set[str]]: ...
+    def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]: ...
 
 
 class Dispatcher:
@@ -61,7 +62,7 @@ class Dispatcher:
         self.scalars = {p.name for p in interface.parameters if isinstance(p, ScalarType)}
         self.written = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.role != "In"}
         self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
-        self.loaded: dict[tuple[Place, str, frozenset[str], tuple[str, ...]], Loaded] = {}
+        self.loaded: dict[tuple[object, ...], Loaded] = {}
         self.runs: dict[Hashable, Planned] = {}
         self.recall: Recall[tuple[Run, Picker, autograd.Recorder]] = Recall()  # The picker gives the written tensors.
         self.ever_written: set[str] = set()  # by the variants that have been called
@@ -136,26 +137,58 @@ class Dispatcher:
                 fault = "is given twice" if name in self.names else "is neither an argument nor an axis"
                 raise ArgumentTypeError(f"{name} {fault}; it takes {spell_all([*self.names, *self.interface.axes])}")
         reference = settings.wants_reference()
-        card, actual, arch, cubin_fits = destination(values)
-        call = check_call(self.interface, arch, values, overrides)
+        where = destination(values)
+        calls = self.checked_on(where.branches, values, overrides)
         try:
-            if reference and not card:
-                return self.interpreted(arch, call)
-            place = card or self.host(actual)
+            if reference and not where.card:
+                return self.interpreted(calls)
+            place = where.card or self.host(where.capability)
             pinned = frozenset(name for name, value in overrides.items() if value is not None)
-            key = (place, label(arch, call.choice), pinned, (*settings.bundle_folders(), settings.tuning_file()))
-            if key not in self.loaded:
-                self.loaded[key] = Loaded(self.provider.compiled(arch, call.choice, pinned), place.device, cubin_fits)
-            loaded = self.loaded[key]
+            loaded = self.load(place, calls, pinned)
+            warn_of_older_branch(loaded.variant.arch, where.seen)
             written = self.written.difference(loaded.variant.only_read)
-            prepared = Prepared(loaded, place, call, written)
+            prepared = Prepared(loaded, place, calls[loaded.variant.arch], written)
             return Planned(self.interface.name, prepared.run, written, loaded.variant.choice, prepared)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
 
-    def interpreted(self, arch: Branch, call: Call) -> Planned:
+    def checked_on(
+        self, branches: Sequence[Branch], values: dict[str, Any], overrides: Mapping[str, Any]
+    ) -> dict[Branch, Call]:
+        """The call as each branch would take it. Only a pick that asks `arch.has` can make them differ."""
+        own = branches[0]
+        calls = dict.fromkeys(branches, check_call(self.interface, own, values, overrides))
+        if len(branches) > 1 and self.interface.picks_differ_on(own):
+            for branch in branches[1:]:
+                try:
+                    calls[branch] = check_call(self.interface, branch, values, overrides)
+                except (ArgumentError, ArgumentTypeError, VariantError):  # Only the card's own branch takes the call.
+                    del calls[branch]
+        return calls
+
+    def load(self, place: Place, calls: Mapping[Branch, Call], pinned: frozenset[str]) -> Loaded:
+        """The variant that serves these calls, which is found and loaded only once."""
+        wanted = tuple((branch, *map(spell, call.choice.values())) for branch, call in calls.items())
+        key = (place, wanted, pinned, settings.bundle_folders(), settings.tuning_file())
+        if key not in self.loaded:
+            compiled = self.provider.compiled([Request(branch, call.choice) for branch, call in calls.items()], pinned)
+            fits = cubin_fits(compiled.variant.arch, place.device.capability)
+            self.loaded[key] = Loaded(compiled, place.device, fits)
+        return self.loaded[key]
+
+    def interpreted(self, calls: Mapping[Branch, Call]) -> Planned:
+        """On the first branch that does not rule the variant out."""
+        refusals = []
+        for branch, call in calls.items():
+            try:
+                return self.interpreted_on(branch, call)
+            except VariantError as ruled_out:
+                refusals.append(ruled_out)
+        raise refusals[0]
+
+    def interpreted_on(self, branch: Branch, call: Call) -> Planned:
         """The reference interpreter refuses the overlaps that a launch does."""
-        interpret, written = self.provider.interpreted(arch, call)
+        interpret, written = self.provider.interpreted(branch, call)
         check_overlap = OverlapCheck(call, written)
 
         def run(addresses: tuple[int, ...]) -> None:
@@ -166,12 +199,12 @@ class Dispatcher:
 
 
 class Destination(NamedTuple):
-    """Where a call runs, and which branch it takes there."""
+    """Where a call runs, and which branches it may take there."""
 
     card: Place | None  # None for the CPU
-    capability: int
-    arch: Branch
-    cubin_fits: bool
+    capability: int  # of the card, or of the one that is simulated
+    seen: int  # the capability that dispatch goes by, which TURNOUT_ARCH may set
+    branches: list[Branch]  # best first
 
 
 def destination(values: Mapping[str, Any]) -> Destination:
@@ -179,7 +212,8 @@ def destination(values: Mapping[str, Any]) -> Destination:
     forced = settings.forced_capability()
     card = _card_of({name: value for name, value in values.items() if isinstance(value, Geometry)})
     actual = card.device.capability if card else forced or SIMULATED_CAPABILITY
-    return Destination(card, actual, *branch_for(forced or actual, actual))
+    seen = forced or actual
+    return Destination(card, actual, seen, branches_for(seen, actual))
 
 
 def _card_of(tensors: Mapping[str, Geometry]) -> Place | None:

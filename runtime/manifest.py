@@ -50,6 +50,10 @@ class Interface:
         role = "Out" if any(tensor.role == "Out" for tensor in tensors) else "InOut"
         return [tensor.name for tensor in tensors if tensor.role == role]
 
+    def picks_differ_on(self, branch: Branch) -> bool:
+        """Whether some pick has a case for this very branch."""
+        return any(case.when.get("arch") == branch.name for cases in self.picks.values() for case in cases)
+
     def same_as(self, other: "Interface") -> bool:
         return json.dumps(_write_interface(self)) == json.dumps(_write_interface(other))
 

@@ -37,19 +37,22 @@ class Tuning:
         self.entries: list[Json] = data["entries"]
         self.kernels: list[str] | None = data.get("kernels")
 
-    def changes(self, kernel: str, axes: Mapping[str, Switch], arch: Branch, choice: Choice) -> Json:
-        """Those of the last entry that names this variant. An axis that an entry leaves out may have any value."""
+    def changes(self, kernel: str, axes: Mapping[str, Switch], branch: Branch, choice: Choice) -> Json:
+        """Those of the last entry that names this variant. An axis that an entry leaves out may have any value.
+
+        With no entry for the branch itself, one for its default branch applies, as that branch's schedule does.
+        """
         self.refuse_misspellings(kernel, axes)
-        found = {}
+        found: dict[Branch, Json] = {}
         for number, entry in enumerate(self.entries, 1):
             if _kernel_of(entry) == kernel.lower():
                 try:
                     named = _named(entry, axes)
                 except VariantError as error:
                     raise BundleError(f"entry {number} of {self.path}, for {kernel}: {error}") from None
-                if parse_arch(entry["arch"]) == arch and all(choice[axis] == named[axis] for axis in named):
-                    found = entry["changes"]
-        return found
+                if all(choice[axis] == named[axis] for axis in named):
+                    found[parse_arch(entry["arch"])] = entry["changes"]
+        return found.get(branch, found.get(branch.default, {}))
 
     def refuse_misspellings(self, kernel: str, axes: Mapping[str, Switch]) -> None:
         """Raises for an entry whose kernel is not in the file's list, or else seems to be meant for this one."""

@@ -54,7 +54,7 @@ class SharedAxes:
     def _choice(self, arguments: tuple[tuple[str, Any], ...], asked: tuple[tuple[str, Any], ...], _: object) -> Choice:
         """As the forward call selects it. The last argument only keeps the cache apart for other settings."""
         values = dict(arguments)
-        return check_call(self.forward, destination(values).arch, values, dict(asked)).choice
+        return check_call(self.forward, destination(values).branches[0], values, dict(asked)).choice
 
 
 def _picks_for_itself(backward: Interface, forward: Interface, name: str) -> bool:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from turnout.dsl.arch import DEFAULT_BRANCHES
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.definition import Definition
 from turnout.dsl.ir.expressions import mistake
 from turnout.dsl.ir.host import HostProgram
@@ -44,8 +44,28 @@ def _cases(
     seen = [name for name in known if name in asked or any(isinstance(d, Switch) and d.name == name for d in dtypes)]
     choices = [dict(zip(seen, values)) for values in itertools.product(*(known[name] for name in seen))]
     cases = [_traced(definition, switch, axes) for axes in choices]
-    always = dataclasses.replace(cases[0], when={})
-    return [always] if all(dataclasses.replace(case, when={}) == always for case in cases) else cases
+    if "arch" in seen:
+        cases += _cases_of_other_branches(definition, switch, choices, cases)
+    always = _unconditional(cases[0])
+    return [always] if all(_unconditional(case) == always for case in cases) else cases
+
+
+def _cases_of_other_branches(
+    definition: Definition, switch: Switch, choices: list[dict[str, Any]], cases: list[Pick]
+) -> list[Pick]:
+    """For the branches outside the default build, where `arch.has` makes a case differ from their default branch's."""
+    differing = []
+    for axes, case in zip(choices, cases):
+        for branch in Branch:
+            if branch not in DEFAULT_BRANCHES and branch.default is axes["arch"]:
+                own = _traced(definition, switch, axes | {"arch": branch})
+                if _unconditional(own) != _unconditional(case):
+                    differing.append(own)
+    return differing
+
+
+def _unconditional(case: Pick) -> Pick:
+    return dataclasses.replace(case, when={})
 
 
 def _traced(definition: Definition, switch: Switch, axes: Mapping[str, Any]) -> Pick:

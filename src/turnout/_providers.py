@@ -2,38 +2,45 @@
 
 import functools
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from turnout import _host
+from turnout._bundle_search import BundleSearch
 from turnout._interface import describe_interface
-from turnout._outdated import other_axes, other_compiler, other_program, rebuilding
-from turnout._tuned import check_fields, trace_tuned
+from turnout._tuned import trace_tuned
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import BundleError, CompilerError, DeviceError, RuledOut, VariantError
+from turnout.dsl.errors import CompilerError, DeviceError, Error, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
 from turnout.runtime import kernel_names
 from turnout.runtime.arguments import Call
+from turnout.runtime.branches import Request
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Run
-from turnout.runtime.manifest import Built, Interface, label
+from turnout.runtime.manifest import Interface, label
 from turnout.runtime.settings import bundle_folders
 from turnout.runtime.tuning import Tuning
 
 
 class FromBundle:
+    """The variants of a kernel from `tn.open_bundle`, which are only those that were built."""
+
     def __init__(self, bundle: Bundle, name: str) -> None:
-        self.bundle, self.name, self.interface = bundle, name, bundle.kernels[name].interface
+        self.bundle = bundle
+        self.name = name
+        self.interface = bundle.kernels[name].interface
 
-    def compiled(self, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled:
-        return self.bundle.load(self.bundle.find(self.name, self.interface.axes, arch, choice, pinned))
+    def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
+        return self.bundle.load(self.bundle.find(self.name, self.interface.axes, requests, pinned))
 
-    def interpreted(self, arch: Branch, call: Call) -> tuple[Run, set[str]]:
+    def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]:
         raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
 
 
 class FromSource:
+    """The variants of a kernel that is written in this process."""
+
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         kernel_names.register(definition.name)
@@ -42,68 +49,76 @@ class FromSource:
     def interface(self) -> Interface:
         return describe_interface(self.definition)
 
-    def traced(self, arch: Branch, choice: Choice) -> Program:
-        """With the tuning file's changes to its schedule."""
+    def traced(self, branch: Branch, choice: Choice) -> Program:
+        """One variant's program, with the tuning file's changes to its schedule."""
         try:
-            return trace_tuned(self.definition, arch, choice, Tuning())
+            return trace_tuned(self.definition, branch, choice, Tuning())
         except RuledOut as reason:
-            raise VariantError(f"there is no variant {label(arch, choice)}: {reason}") from None
+            raise VariantError(f"there is no variant {label(branch, choice)}: {reason}") from None
 
-    def interpreted(self, arch: Branch, call: Call) -> tuple[Run, set[str]]:
-        return _host.interpreted(self.traced(arch, call.choice), call)
+    def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]:
+        return _host.interpreted(self.traced(branch, call.choice), call)
 
-    def compiled(self, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled:
-        """From the first bundle in TURNOUT_BUNDLE that can serve the call, or else from the cache or the compiler."""
-        misses = []
-        for folder in bundle_folders():
-            try:
-                if found := self.in_bundle(_opened(folder), arch, choice, pinned):
-                    return found
-            except VariantError as miss:
-                misses.append(str(miss))
-        program = self.traced(arch, choice)
-        from turnout.lowering.driver.build import lower_variant  # With a bundle, none of the compiler is imported.
-        from turnout.lowering.driver.toolchain import require_compiler
+    def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
+        """The code for the first request that can be met: from TURNOUT_BUNDLE, else the cache, else the compiler.
 
-        lowered = lower_variant(program, choice)
-        if bundle_folders() and not lowered.is_cached():
-            try:
-                require_compiler()
-            except CompilerError as absent:
-                missed = ". And ".join(misses) or "no bundle in TURNOUT_BUNDLE has this kernel"
-                raise VariantError(f"{missed}. It cannot be compiled here: {absent}") from None
+        With no compiler, a bundle's code for any of the requests comes before the cache, which costs a lowering to ask.
+        """
+        search = BundleSearch(self.definition, pinned)
+        misses: list[str] = []
+        if len(requests) > 1 and bundle_folders() and _lack_of_compiler():
+            if found := search.find(requests):
+                return found
+            misses = search.misses
+
+        refusals: list[Error] = []
+        for request in requests:
+            found = search.find([request])
+            misses = misses or search.misses
+            outcome = found or self._built(request)
+            if isinstance(outcome, Compiled):
+                _warn_if_refused(self.definition.name, requests[0], refusals, request.branch)
+                return outcome
+            refusals.append(outcome)
+
+        lack = next((refusal for refusal in refusals if isinstance(refusal, CompilerError)), None)
+        if lack and bundle_folders():
+            missed = ". And ".join(misses) or "no bundle in TURNOUT_BUNDLE has this kernel"
+            raise VariantError(f"{missed}. It cannot be compiled here: {lack}")
+        raise lack or refusals[0]
+
+    def _built(self, request: Request) -> Compiled | Error:
+        """From the cache or the compiler. It returns, and does not raise, an error that another branch may not meet."""
+        try:
+            program = self.traced(request.branch, request.choice)
+        except VariantError as ruled_out:
+            return ruled_out
+        from turnout.lowering.driver.build import lower_variant  # A call that a bundle serves never loads the passes.
+
+        try:
+            lowered = lower_variant(program, request.choice)
+        except KernelError as refusal:
+            return refusal
+        if not lowered.is_cached() and (lack := _lack_of_compiler()):
+            return lack
         return lowered.compile()
 
-    def in_bundle(self, bundle: Bundle, arch: Branch, choice: Choice, pinned: Collection[str]) -> Compiled | None:
-        """The bundle's code for a call, or None if it lacks the kernel. One that cannot serve raises `VariantError`.
 
-        Only code is taken from the bundle. The signature, the picks and the fallbacks are those of the source.
-        """
-        definition = self.definition
-        built = bundle.kernels.get(definition.name)
-        if built is None:
-            return None
-        if reason := other_compiler(built) or other_axes(built, definition):
-            raise _passed_over(bundle, built, reason)
-        variant = bundle.find(definition.name, definition.signature.axes, arch, choice, pinned)
-        if reason := other_program(variant, definition):
-            raise _passed_over(bundle, built, reason)
-        check_fields(definition, arch, choice, Tuning())
-        return bundle.load(variant)
+def _lack_of_compiler() -> CompilerError | None:
+    """The error that compiling would raise here, or None if the compiler is installed."""
+    from turnout.lowering.driver.toolchain import require_compiler
 
-
-def _opened(folder: str) -> Bundle:
     try:
-        return Bundle(folder)
-    except BundleError as error:
-        raise BundleError(f"TURNOUT_BUNDLE: {error}") from None
+        require_compiler()
+    except CompilerError as lack:
+        return lack
+    return None
 
 
-def _passed_over(bundle: Bundle, built: Built, reason: str) -> VariantError:
-    """Warns of an outdated bundle, since the call must now wait for a compiler. Gives the error for lack of one."""
-    message = (
-        f"{built.interface.name} in the bundle {bundle.folder} {reason}. "
-        f"To build it again, run {rebuilding(built, bundle.folder)} where this Turnout has its compiler"
-    )
-    warnings.warn(f"Turnout is not using a bundle: {message}", stacklevel=2)
-    return VariantError(message)
+def _warn_if_refused(kernel: str, best: Request, refusals: Sequence[Error], taken: Branch) -> None:
+    """A schedule that fits the default branch may not fit a card's own, as when it leaves no room for barriers."""
+    if refusals and isinstance(refusals[0], KernelError):
+        warnings.warn(
+            f"Turnout cannot compile {kernel} for {best.branch}, so it runs the {taken} branch: {refusals[0]}",
+            stacklevel=2,
+        )

@@ -12,7 +12,7 @@ from driver.rehearsal import rehearsal
 from on_card.inputs import REHEARSED
 
 from turnout.runtime import cuda
-from turnout.runtime.places import runnable_branches
+from turnout.runtime.branches import runnable_branches
 from turnout.runtime.settings import bundle_folders
 
 

@@ -17,7 +17,7 @@ from bundles.samples import affine, product
 import turnout as tn
 from turnout.dsl.arch import Branch
 from turnout.dsl.errors import DeviceError
-from turnout.runtime import dispatch, launcher, places
+from turnout.runtime import branches, dispatch, launcher, places
 from turnout.sim import Simulator
 
 
@@ -27,16 +27,17 @@ from turnout.sim import Simulator
         ("80", "sm_80", True),
         ("8.7", "sm_80", True),
         ("sm_86", "sm_86", True),
-        (" 89 ", "sm_86", True),
+        (" 89 ", "sm_89", True),
         ("sm_90a", "sm_90a", True),
         ("", "sm_90a", True),
         ("100", "sm_86", False),
-        ("12.0", "sm_86", False),
+        ("12.0", "sm_120a", True),
+        ("12.1", "sm_86", False),
     ],
 )
 def test_each_capability_runs_its_branch(capability, target, from_cubin, tmp_path, monkeypatch):
     monkeypatch.setenv("TURNOUT_ARCH", capability)
-    places._warn_of_newer_card.cache_clear()
+    branches._warn_once.cache_clear()
     kernel = edited(tmp_path)["affine"]
     with (
         mock.patch.object(Simulator, "load", autospec=True, side_effect=Simulator.load) as load,
@@ -51,7 +52,8 @@ def test_each_capability_runs_its_branch(capability, target, from_cubin, tmp_pat
 
 @pytest.mark.parametrize(("forced", "card", "from_cubin"), [(80, 90, False), (86, 90, False), (80, 89, True)])
 def test_an_earlier_branch_can_be_forced(forced, card, from_cubin):
-    assert places.branch_for(forced, card) == (Branch(forced), from_cubin)
+    assert branches.branches_for(forced, card) == [Branch(forced)]
+    assert branches.cubin_fits(Branch(forced), card) == from_cubin
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_an_earlier_branch_can_be_forced(forced, card, from_cubin):
 )
 def test_a_card_that_cannot_run_the_branch(forced, card, message):
     with pytest.raises(DeviceError, match=message):
-        places.branch_for(forced, card)
+        branches.branches_for(forced, card)
 
 
 @pytest.mark.parametrize(

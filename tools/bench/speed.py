@@ -14,7 +14,7 @@ from cuda.bindings import driver
 import turnout as tn
 from turnout.dsl.errors import ArgumentError
 from turnout.runtime import cuda
-from turnout.runtime.places import runnable_branches
+from turnout.runtime.branches import runnable_branches
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
 from turnout.tools.bench.features import decodings, features

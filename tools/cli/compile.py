@@ -73,7 +73,7 @@ def _announce(definition: Definition, selection: Selection, count: int, ruled_ou
     products = selection.products(axes, definition.default_sets)
     built = {
         name: [value for value in values if any(value in product[name] for product in products)]
-        for name, values in selection.values(axes).items()
+        for name, values in selection.values(axes, definition.default_sets).items()
     }
     for name, values in built.items():
         left_out = [value for value in (axes[name].values if name in axes else DEFAULT_BRANCHES) if value not in values]

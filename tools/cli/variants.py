@@ -8,25 +8,27 @@ import typer
 
 from turnout._interface import describe_interface
 from turnout._tuned import trace_tuned
-from turnout.dsl.arch import Branch
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
+from turnout.dsl.switches import spell_all
 from turnout.runtime.manifest import Interface, label
 from turnout.runtime.tuning import Tuning
 from turnout.tools.cli.progress import tracked
 from turnout.tools.cli.targets import find_target
 from turnout.tools.cli.users_code import users_code
 
+_OTHER_BRANCHES = [branch for branch in Branch if branch not in DEFAULT_BRANCHES]
+_ARCH_HELP = f"Architectures: by default {spell_all(DEFAULT_BRANCHES)}; on request {spell_all(_OTHER_BRANCHES)}."
+
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A shipped kernel (gemm, attention, ...), file.py:name or module:name.")
 ]
-Archs = Annotated[
-    list[str] | None, typer.Option("--arch", metavar="A[,A]", help="Architectures; by default sm80,sm86,sm90.")
-]
+Archs = Annotated[list[str] | None, typer.Option("--arch", metavar="A[,A]", help=_ARCH_HELP)]
 Only = Annotated[list[str] | None, typer.Option("--only", metavar="AXIS=V[,V]", help="Keep these values of an axis.")]
 Disable = Annotated[
     list[str] | None, typer.Option("--disable", metavar="AXIS", help="Pin an axis to its off value, or drop one value.")

@@ -14,7 +14,7 @@ from turnout._kernel import definition_of
 from turnout.dsl.arch import select_arch
 from turnout.dsl.errors import DeviceError, VariantError
 from turnout.dsl.switches import spell
-from turnout.runtime.places import branch_for
+from turnout.runtime.branches import branches_for
 
 TABLE = (Path(__file__).parent / "data" / "switch.tsv").read_text().splitlines()
 GROUPS = [line.split("\t") for line in TABLE if not line.startswith("#")]
@@ -125,7 +125,7 @@ def test_arch_switch(macro, flags, cases, tmp_path, monkeypatch):
             warnings.filterwarnings("ignore", "Turnout has no branch")
             if capability < 80:
                 with pytest.raises(DeviceError, match=r"needs compute capability 8\.0"):
-                    branch_for(capability, capability)
+                    branches_for(capability, capability)
             elif flags != "-" and capability != 90:
                 with pytest.raises(VariantError, match=r"needs arch=sm8[06] .* only arch=sm90 .* --disable SM8x"):
                     selected(0)

@@ -7,7 +7,7 @@ import pytest
 import turnout as tn
 from turnout.dsl.arch import Branch
 from turnout.dsl.errors import VariantError
-from turnout.dsl.selection import Selection
+from turnout.dsl.selection import Selection, read_sets
 from turnout.dsl.switches import spell_all
 
 AXES = {
@@ -46,6 +46,10 @@ def test_by_default_all_is_built_but_what_is_opt_in():
         ([f"--arch {a}" for a in ("sm90", "sm_90", "90", "9.0", "SM_90a", "compute_90", "9.0+PTX")], {"arch": "sm90"}),
         (["--disable sm8x", "--disable SM8x", "--disable sm_80,86", "--only arch=90"], {"arch": "sm90"}),
         (["--arch '8.0;8.6'", "--arch '86, 80,'", "--arch 80 --arch 86", "--arch sm8x"], {"arch": "sm80, sm86"}),
+        (["--arch sm89", "--arch 8.9", "--only arch=sm_89", "--arch sm8x,89 --disable sm8x"], {"arch": "sm89"}),
+        ([f"--arch {a}" for a in ("sm120", "120", "12.0", "sm_120a", "compute_120", "12.0+PTX")], {"arch": "sm120"}),
+        (["--arch 120,sm8x,90", "--arch sm8x --only arch=9.0,12.0"], {"arch": "sm80, sm86, sm90, sm120"}),
+        (["--disable sm89", "--disable 8.9,120", "--arch 80,86,89,90 --disable 89", "--enable arch"], {}),
         ([f"--only dtype={d}" for d in ("f16", "fp16", "FP16", "float16", "half", "torch.float16")], {"dtype": "f16"}),
         (["--only dtype=bfloat16", "--only 'dtype = bf16'", "--disable fp16"], {"dtype": "bf16"}),
         (["--only head_dim=128,64", "--only head-dim=64 --only HEADDIM=128", "--disable 96"], {"head_dim": "64, 128"}),
@@ -71,25 +75,44 @@ def test_spellings(commands, expected):
     ("command", "message"),
     [
         ("--arch h100", "'h100' is not an architecture"),
-        ("--arch sm75", "axis arch has no value 'sm75': its values are sm80, sm86, sm90$"),
-        ("--arch sm89", "such a card runs the sm86 branch"),
-        ("--arch sm_120", "such a card runs the sm86 branch"),
+        ("--arch sm75", "axis arch has no value 'sm75': its values are sm80, sm86, sm89, sm90, sm120$"),
+        ("--arch sm87", "such a card runs the sm80 branch"),
+        ("--arch sm_121", "such a card runs the sm86 branch"),
         ("--arch ''", "--arch needs a value"),
         ("--only dtype", r"--only takes AXIS=VALUE\[,VALUE\], not 'dtype'"),
         ("--only dtype=", "axis dtype has no value ''"),
-        ("--only type=f16", r"there is no axis 'type'. The axes are arch \(sm80, sm86, sm90\); dtype \(f16, bf16\)"),
+        ("--only type=f16", r"there is no axis 'type'. The axes are arch \(sm80, .*\); dtype \(f16, bf16\)"),
         ("--only head_dim=80", "axis head_dim has no value '80': its values are 64, 96, 128"),
         ("--disable dtype", "no off value, .* --only dtype=f16"),
         ("--disable true", "'true' is a value of softcap, v_colmajor; write --disable softcap=true"),
         ("--disable window", "--disable window names no axis and no value"),
         ("--enable local", "there is no axis 'local'"),
-        ("--arch 80 --disable sm8x", "--arch 80 --disable sm8x leaves axis arch with none of sm80, sm86, sm90"),
+        ("--arch 80 --disable sm8x", "--arch 80 --disable sm8x leaves axis arch with none of sm80$"),
         ("--enable v_colmajor --disable v_colmajor", "both enables axis v_colmajor and leaves it off"),
     ],
 )
 def test_refusals(command, message):
     with pytest.raises(VariantError, match=message):
         changes(command)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("", {"none": "sm80, sm86, sm90", "causal": "sm86", "local": "sm120"}),
+        ("--arch sm89,sm120", dict.fromkeys(["none", "causal", "local"], "sm89, sm120")),
+    ],
+)
+def test_the_default_sets_serve_the_branches_that_are_asked_for(command, expected):
+    axes = {"mask": AXES["mask"]}
+    sets = read_sets([{}, {"arch": "sm86", "mask": "causal"}, {"arch": "sm120", "mask": "local"}], axes)
+    variants = selection(command).variants(axes, sets)
+    assert {mask: spell_all(b for b, choice in variants if choice["mask"] == mask) for mask in expected} == expected
+
+
+def test_a_number_is_an_axis_value_before_it_is_a_branch_on_request():
+    axes = {"width": tn.Switch("width", 60, 120)}
+    assert selection("--arch 120 --disable 120").values(axes) == {"arch": [Branch.sm120], "width": [60]}
 
 
 def test_axes_that_differ_only_in_case_stay_apart():

@@ -7,7 +7,7 @@ from driver.model import DESCRIPTION
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
 
 import turnout as tn
-from turnout.runtime import places
+from turnout.runtime import branches
 from turnout.tools.cli.compile import compile_bundle
 
 CLUSTERED = """
@@ -53,7 +53,7 @@ def test_if_the_ptx_is_refused_too_both_reasons_are_given(cards):
 
 def test_a_newer_card_compiles_the_sm86_ptx(cards):
     driver = cards(120)
-    places._warn_of_newer_card.cache_clear()
+    branches._warn_once.cache_clear()
     with pytest.warns(UserWarning, match=r"no branch for compute capability 12\.0"):
         check_matmul()
     assert [(launch.module.kind, launch.module.target) for launch in driver.launches] == [("ptx", "sm_86")]
