@@ -13,13 +13,15 @@ from turnout.lowering.passes.layout.check_schedule import check_schedule
 from turnout.lowering.passes.layout.distribute_indices import distribute_indices
 from turnout.lowering.passes.layout.expand_scans import expand_scans
 from turnout.lowering.passes.layout.finish_reductions import finish_reductions
-from turnout.lowering.passes.layout.fuse import fuse
+from turnout.lowering.passes.layout.fuse_accumulations import fuse_accumulations
+from turnout.lowering.passes.layout.fuse_multiply_adds import fuse_multiply_adds
 from turnout.lowering.passes.layout.infer_layouts import infer_layouts
 from turnout.lowering.passes.layout.pad_clusters import pad_clusters
 from turnout.lowering.passes.layout.permute_k import permute_k
 from turnout.lowering.passes.layout.promote_to_shared import promote_to_shared
 from turnout.lowering.passes.layout.read_shared import read_shared
 from turnout.lowering.passes.layout.rebuild_indices import rebuild_indices
+from turnout.lowering.passes.layout.round_products import round_products
 from turnout.lowering.passes.layout.route_stores import route_stores
 from turnout.lowering.passes.overlap.check_registers import check_registers
 from turnout.lowering.passes.overlap.expand_matmuls import expand_matmuls
@@ -47,12 +49,14 @@ VERIFIES_EACH_PASS = False  # It names the pass at fault, and takes a quarter of
 
 PASSES: tuple[Callable[[Launch], None], ...] = (
     # Tiles: where each lies, and in what layout.
+    fuse_multiply_adds,
     pad_clusters,
     bound_indices,
     rebuild_indices,
     simplify,
     check_splits,
-    fuse,
+    fuse_accumulations,
+    round_products,
     promote_to_shared,
     read_shared,
     infer_layouts,

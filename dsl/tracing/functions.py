@@ -209,3 +209,8 @@ def _printable(value: Expr, shape: Shape) -> Value:
     """A value as the f32 or i32 that printf takes. Unless it is a scalar, it is broadcast to `shape`."""
     number = assigned(convert(value, f32 if value.dtype.kind == "float" else i32))
     return assigned(with_rank(number, len(shape)), shape if number.shape else ())
+
+
+def rounded_mul(a: Number, b: Number) -> Tile:
+    """`a * b` as a float, rounded before anything is added to it. A plain product may be fused into a sum instead."""
+    return pointwise("rounded_mul", a, b)

@@ -92,8 +92,7 @@ def attention_backward(
         power = tn.var(s * rate - level)
         with tn.when(needs_care, split=True):
             # A row's top score went through these two roundings on its way into `level`, so they cancel exactly.
-            # The product has a name, since one without is fused into the subtraction and never rounded.
-            in_base_2 = s * worth * log2(e)
+            in_base_2 = tn.rounded_mul(s * worth, log2(e))
             power.set(seen.applied(in_base_2 - level, first))
         p = tn.exp2(power)
         ds = p * (dp - delta)

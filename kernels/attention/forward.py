@@ -145,7 +145,7 @@ def _finished(peak: Any, total: Any, unit: Any, dtype: Any) -> tuple[Any, Any]:
     fp8 = dtype is tn.e4m3
     exact_rate, coarse_rate, coarse_from, _ = _rates(unit, fp8)  # Keeping the host's would lengthen the main loop.
     rate = tn.where(abs(peak) < coarse_from, exact_rate, coarse_rate)
-    offset, top_score = _offset(peak, rate, fp8), peak * unit
+    offset, top_score = _offset(peak, rate, fp8), tn.rounded_mul(peak, unit)
     own_power = peak * rate - offset
     own_weight = tn.exp2(own_power)
     level = tn.where(total == 0, -inf, top_score + (tn.log2(total) - own_power) * log(2))

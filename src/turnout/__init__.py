@@ -48,6 +48,7 @@ from turnout.dsl.tracing.functions import (
     maximum,
     minimum,
     print,
+    rounded_mul,
     shared,
     var,
     where,
@@ -93,7 +94,7 @@ __all__ = [  # noqa: RUF022
     "View", "Tiling", "Tile", "Var", "Index", "DType",
     "tiles", "loop", "when", "stage", "require", "load", "store", "shared", "var", "full",
     "zeros", "indices", "where", "minimum", "maximum", "fmin", "fmax", "clamp", "cdiv", "given", "cumsum", "scan",
-    "print",
+    "print", "rounded_mul",
     "floor", "ceil", "exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "erf",
     # Layouts and their algebra
     "Layout", "Swizzle", "blocked_product", "coalesce", "complement", "composition", "concatenate", "downcast",

@@ -105,12 +105,20 @@ def _inline(block: Block, uses: Counter[Value]) -> Block:
 
 def _is_offered(stmt: Assign, uses: Counter[Value]) -> bool:
     target = stmt.target
-    if target.mutable or uses[target] != 1 or is_op(stmt.value, "rearrange"):
-        return False
-    return (not target.name or not isinstance(stmt.value, Apply)) and sum(1 for _ in nodes(stmt.value)) <= INLINE_NODES
+    return not target.mutable and uses[target] == 1 and not is_op(stmt.value, "rearrange")
+
+
+def _reads_better_apart(definition: Assign, user: Stmt) -> bool:
+    """Whether a step keeps its own line in the emitted code, since the kernel named it or it is long."""
+    if isinstance(user, Assign) and user.target.mutable and user.value is definition.target:
+        return False  # The variable names it. Later passes also look here for `acc = acc + ...`.
+    is_named = bool(definition.target.name) and isinstance(definition.value, Apply)
+    return is_named or sum(1 for _ in nodes(definition.value)) > INLINE_NODES
 
 
 def _can_inline(definition: Assign, user: Stmt) -> bool:
+    if _reads_better_apart(definition, user):
+        return False
     target, value = definition.target, definition.value
     reads_variable = any(read.mutable for read in definition.reads)
     if not target.shape:

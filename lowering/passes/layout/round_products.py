@@ -1,0 +1,41 @@
+"""Marks each f32 product that is added to something, and was not fused, as one that must be rounded.
+
+Left free, the backend would fuse it into the sum behind the simulator's back, and would keep both its factors in
+registers until then.
+"""
+
+from turnout.dsl.dtypes import f32
+from turnout.dsl.ir.expressions import Apply, Expr, apply, nodes, rewrite, with_args
+from turnout.dsl.ir.statements import Assign, Block, Stmt, each, transform
+from turnout.lowering.ir.launch import Launch
+
+
+def round_products(launch: Launch) -> None:
+    addends = _addends(launch.body)
+
+    def rounded(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Assign):
+            return None
+        value = rewrite(stmt.value, _with_rounded_terms)
+        return [stmt.but(value=_rounded(value) if stmt.target in addends else value)]
+
+    launch.body = transform(launch.body, rounded)
+
+
+def _addends(body: Block) -> set[Expr]:
+    return {term for stmt in each(Assign, body) for node in nodes(stmt.value) for term in _terms(node)}
+
+
+def _terms(expr: Expr) -> tuple[Expr, ...]:
+    is_sum = isinstance(expr, Apply) and expr.op in ("add", "sub") and expr.dtype is f32
+    return expr.args if isinstance(expr, Apply) and is_sum else ()
+
+
+def _with_rounded_terms(expr: Expr) -> Expr:
+    if isinstance(expr, Apply) and _terms(expr):
+        return with_args(expr, tuple(map(_rounded, expr.args)))
+    return expr
+
+
+def _rounded(expr: Expr) -> Expr:
+    return apply("rounded_mul", *expr.args) if isinstance(expr, Apply) and expr.op == "mul" else expr
