@@ -23,11 +23,11 @@ from turnout._kernel import definition_of, interface_of
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.errors import RuledOut
 from turnout.dsl.ir.statements import walk
+from turnout.dsl.labels import label
 from turnout.dsl.selection import Selection
 from turnout.kernels.attention import attention
 from turnout.kernels.gemm import gemm
 from turnout.lowering.driver.build import lower_variant
-from turnout.runtime.manifest import label
 
 LOWERING_TARGET_S, SIMULATION_TARGET_S = 1.0, 10.0
 TRIES = 3  # for a variant that would be the slowest, since one may include a full garbage collection
@@ -48,7 +48,7 @@ def lowering(kernel: tn.Kernel) -> Figure:
                 start = time.process_time()
                 lower_variant(definition.trace(arch, choice), choice)
                 tries.append(time.process_time() - start)
-            times[label(arch, choice)] = min(tries)
+            times[label(arch, choice, definition.signature.axes)] = min(tries)
     slowest = max(times, key=times.__getitem__)
     return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
 

@@ -14,6 +14,7 @@ from turnout.dsl.errors import VariantError
 from turnout.dsl.ir.expressions import Expr, Input, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, each
 from turnout.dsl.ir.verifier import verify
+from turnout.dsl.labels import label
 from turnout.dsl.schedule import Schedule, changed
 from turnout.dsl.selection import read_sets
 from turnout.dsl.signature import Hooks, read_signature, source_of
@@ -90,7 +91,8 @@ class Definition:
             raise mistake(source_of(self.function), f"{self.name} launches nothing: it has no tn.tiles loop")
         body = with_stated_layouts(body, plan, trace.names)
         verify(body, "tracing")
-        return Program(self.name, arch, plan, tuple(arguments.tensors), body, dict(changes or {}))
+        title = label(arch, choice, self.signature.axes)
+        return Program(self.name, arch, plan, tuple(arguments.tensors), body, dict(changes or {}), title)
 
     def _recorded(self, trace: Builder, choice: Choice, plan: Schedule) -> tuple[Block, "_Arguments"]:
         with trace.active() as body:

@@ -11,10 +11,11 @@ from pathlib import Path
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
+from turnout.dsl.labels import full_label, label
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime import kernel_names
 from turnout.runtime.branches import Request
-from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, label, read_kernel
+from turnout.runtime.manifest import FORMAT, KIND, Built, Json, Launch, Variant, read_kernel
 from turnout.runtime.tuning import Tuning
 from turnout.runtime.validation import FAULTS, check_kernel, check_variant
 
@@ -123,7 +124,7 @@ class Bundle:
             else:
                 found += [(_distance(variant, serving), variant) for variant in variants]
         if not found:
-            raise VariantError(_joined_misses(built, requests, misses))
+            raise VariantError(_joined_misses(built, axes, requests, misses))
 
         _, best = min(found, key=lambda pair: pair[0])
         tuned = Tuning().changes(name, axes, best.arch, best.choice)
@@ -136,9 +137,9 @@ class Bundle:
         self, built: Built, axes: Mapping[str, Switch], request: Request, serving: Mapping[str, list[str]]
     ) -> list[Variant]:
         """Narrows the built variants axis by axis, so that a refusal names the first axis that has no match."""
-        wanted = label(request.branch, request.choice)
+        wanted = label(request.branch, request.choice, axes)
         for reason, labels in built.ruled_out.items():
-            if wanted in labels:
+            if wanted in labels or full_label(request.branch, request.choice) in labels:
                 raise VariantError(f"there is no variant {wanted}: {reason}")
         left = built.variants
         for axis, allowed in {"arch": [spell(request.branch)], **serving}.items():
@@ -173,11 +174,14 @@ def _distance(variant: Variant, serving: Mapping[str, list[str]]) -> list[int]:
     return [serving[axis].index(spell(variant.choice[axis])) for axis in reversed(list(serving))]
 
 
-def _joined_misses(built: Built, requests: Sequence[Request], misses: Mapping[Branch, str]) -> str:
+def _joined_misses(
+    built: Built, axes: Mapping[str, Switch], requests: Sequence[Request], misses: Mapping[Branch, str]
+) -> str:
     """Says what is lacking in the branches that the bundle holds, and what to build if the card's own is not one."""
     held = {variant.arch for variant in built.variants}
     own, last = requests[0], requests[-1]
     message = ". And ".join(miss for branch, miss in misses.items() if branch in held) or misses[last.branch]
     if own is not last and own.branch not in held:
-        message += f". This card can also run {label(own.branch, own.choice)}: build that with --arch {own.branch}"
+        variant = label(own.branch, own.choice, axes)
+        message += f". This card can also run {variant}: build that with --arch {own.branch}"
     return message

@@ -124,10 +124,6 @@ class Built:
         return ", and ".join(f"with {' '.join(options) or 'no options'}" for options in self.builds)
 
 
-def label(arch: Branch, choice: Choice) -> str:
-    return " ".join([str(arch), *(f"{axis}={spell(value)}" for axis, value in choice.items())])
-
-
 def carrier_of(parameter: Json) -> np.dtype[Any]:
     """The type that a scalar parameter travels as."""
     dtype = DTYPES[parameter["dtype"]]

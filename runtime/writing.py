@@ -11,12 +11,14 @@ from pathlib import Path
 import filelock
 
 from turnout.dsl.errors import BundleError
+from turnout.dsl.labels import axes_that_are_on
 from turnout.dsl.switches import spell
 from turnout.runtime.bundle import MANIFEST, Bundle, Files, checksum, launches_of, sha256
-from turnout.runtime.manifest import FORMAT, KIND, Built, Json, write_kernel
+from turnout.runtime.manifest import FORMAT, KIND, Built, Interface, Json, Variant, write_kernel
 from turnout.runtime.validation import SUFFIXES
 
 LOCK = ".lock"
+LONGEST_STEM = 200  # With its tag and its suffix, a name then stays within the 255 bytes that file systems allow.
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -77,12 +79,19 @@ def _manifest(kernels: Mapping[str, Built]) -> bytes:
     return json.dumps(manifest | {"sha256": checksum(manifest)}, allow_nan=False).encode() + b"\n"
 
 
+def _stem(interface: Interface, variant: Variant) -> str:
+    """The kernel's name and the variant's label, as in `attention-sm90-dtype_bf16-head_dim_128-softcap`."""
+    parts = [interface.name, variant.arch.name]
+    for axis, value in axes_that_are_on(variant.choice, interface.axes).items():
+        parts.append(axis if value is True else f"{axis}_{spell(value)}")
+    return "-".join(re.sub(r"\W+", "_", part, flags=re.ASCII) for part in parts)[:LONGEST_STEM]
+
+
 def _with_file_names(built: Built, files: Sequence[Sequence[Files]], contents: dict[str, bytes]) -> Built:
     """Fills `contents`, by file name. Names follow contents, so no file that an earlier manifest needs changes."""
     variants = []
     for variant, codes in zip(built.variants, files):
-        parts = [built.interface.name, str(variant.arch), *(f"{a}_{spell(v)}" for a, v in variant.choice.items())]
-        stem = "-".join(re.sub(r"\W+", "_", part, flags=re.ASCII) for part in parts)[:200]
+        stem = _stem(built.interface, variant)
         launches = []
         for launch, code in zip(variant.launches, codes):
             tag = sha256(b"".join(code[kind] for kind in SUFFIXES))[:12]

@@ -294,6 +294,7 @@ class Program:
     tensors: tuple[Tensor, ...]
     body: Block
     changes: dict[str, Any] = field(default_factory=dict)  # what tuning made of the kernel's own schedule
+    label: str = ""  # the branch and the axes that are on, for titles and messages
 
 
 S = TypeVar("S", bound=Stmt)

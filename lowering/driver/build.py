@@ -31,10 +31,6 @@ class Lowered:
     choice: Choice
     launches: list[tuple[Launch, Emitted]]
 
-    @property
-    def label(self) -> str:
-        return manifest.label(self.program.arch, self.choice)
-
     def is_cached(self) -> bool:
         return all(cache.cached(code.source, options_for(launch.target.gpu_arch)) for launch, code in self.launches)
 
@@ -65,7 +61,7 @@ class Lowered:
 
 
 def lower_variant(program: Program, choice: Choice) -> Lowered:
-    title = f"{program.name}: {manifest.label(program.arch, choice)}"
+    title = f"{program.name}: {program.label}"
     return Lowered(program, choice, [(launch, emit(launch, title)) for launch in lower(program)])
 
 

@@ -5,13 +5,12 @@ the kernel in the bundle.
 """
 
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 
 from turnout._origin import installed_compiler, installed_kernels
-from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.ir.printer import fingerprint
+from turnout.dsl.labels import read_choice
 from turnout.dsl.switches import spell
 from turnout.runtime.manifest import Built, Variant
 
@@ -41,7 +40,7 @@ def other_axes(built: Built, definition: Definition) -> str | None:
 
 def other_program(variant: Variant, definition: Definition) -> str | None:
     """It traces the variant again, so every helper, constant and closure that the kernel reads counts."""
-    choice = choice_in(definition, {axis: spell(value) for axis, value in variant.choice.items()})
+    choice = read_choice({axis: spell(value) for axis, value in variant.choice.items()}, definition.signature.axes)
     if choice is None:
         return OTHER_SOURCE
     try:
@@ -49,17 +48,6 @@ def other_program(variant: Variant, definition: Definition) -> str | None:
     except Exception:  # Whatever the source now raises here, it did not when the variant was built.
         return OTHER_SOURCE
     return OTHER_SOURCE if fingerprint(program) != variant.fingerprint else None
-
-
-def choice_in(definition: Definition, spelled: Mapping[str, str]) -> Choice | None:
-    """The source's own values for those that a manifest spells out, or None if it no longer has them all."""
-    choice = {}
-    for name, axis in definition.signature.axes.items():
-        values = {spell(value): value for value in axis.values}
-        if spelled.get(name) not in values:
-            return None
-        choice[name] = values[spelled[name]]
-    return choice
 
 
 def rebuilding(built: Built, folder: Path) -> str:

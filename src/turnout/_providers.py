@@ -13,12 +13,13 @@ from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import CompilerError, DeviceError, Error, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
+from turnout.dsl.labels import label
 from turnout.runtime import kernel_names
 from turnout.runtime.arguments import Call
 from turnout.runtime.branches import Request
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.dispatch import Run
-from turnout.runtime.manifest import Interface, label
+from turnout.runtime.manifest import Interface
 from turnout.runtime.settings import bundle_folders
 from turnout.runtime.tuning import Tuning
 
@@ -54,7 +55,8 @@ class FromSource:
         try:
             return trace_tuned(self.definition, branch, choice, Tuning())
         except RuledOut as reason:
-            raise VariantError(f"there is no variant {label(branch, choice)}: {reason}") from None
+            variant = label(branch, choice, self.definition.signature.axes)
+            raise VariantError(f"there is no variant {variant}: {reason}") from None
 
     def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]:
         return _host.interpreted(self.traced(branch, call.choice), call)

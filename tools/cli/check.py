@@ -38,7 +38,7 @@ def check(
 
     def verdict(number: int) -> tuple[int, str, str]:
         program, choice = traced[number]
-        with naming(program.arch, choice), users_code(source_of(definition.function)):
+        with naming(program.label), users_code(source_of(definition.function)):
             checker = Checker(definition, interface, program, choice, seed)
         return checker.check(compiled[number])
 

@@ -11,7 +11,6 @@ from turnout.dsl.errors import ArgumentError
 from turnout.dsl.selection import Selection, Value, size
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.bundle import MANIFEST, bundle_folder
-from turnout.runtime.manifest import label
 from turnout.tools.cli.destination import Destination, Replace
 from turnout.tools.cli.jobs import Jobs, compile_all, job_count
 from turnout.tools.cli.targets import locate
@@ -48,7 +47,7 @@ def compile_bundle(
         variants.tuning.refuse_if_meant_for(definition.name)
     traced, labels, tuned = [], [], 0
     for program, choice in variants.with_progress():
-        labels.append(label(program.arch, choice))
+        labels.append(program.label)
         tuned += bool(program.changes)
         if not dry_run:  # Tens of thousands of programs would take gigabytes.
             traced.append((program, choice))

@@ -5,6 +5,7 @@ the build says so. Where the others belong to another kernel of the same name, t
 """
 
 import dataclasses
+import itertools
 import json
 import tempfile
 from collections import Counter
@@ -15,13 +16,15 @@ from typing import Annotated
 import typer
 
 from turnout._origin import installed_compiler, is_shipped, release
-from turnout._outdated import choice_in, other_axes, other_compiler, other_program
+from turnout._outdated import other_axes, other_compiler, other_program
 from turnout.dsl.arch import Branch
+from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import ArgumentError, BundleError, RuledOut
+from turnout.dsl.labels import label, read_label
 from turnout.dsl.switches import spell
 from turnout.lowering.driver.toolchain import TOOLCHAIN
 from turnout.runtime.bundle import Bundle, Compiled
-from turnout.runtime.manifest import Built, Interface, Origin, Variant, label
+from turnout.runtime.manifest import Built, Interface, Origin, Variant
 from turnout.runtime.writing import kernels_in, write_bundle
 from turnout.tools.cli.targets import Found
 from turnout.tools.cli.users_code import users_code
@@ -79,7 +82,7 @@ class Destination:
             else:
                 options = earlier.options if variant.options is None else variant.options
                 kept.append(dataclasses.replace(variant, options=options))
-        self._report(len(kept), replaced, removed)
+        self._report(earlier, len(kept), replaced, removed)
         if not kept:
             return new
         # Of several schedules for one variant the first serves, and that should be the latest build's.
@@ -94,7 +97,7 @@ class Destination:
             outdated = outdated or other_program(variant, self.definition)
         return outdated or (None if _is_whole(bundle, variant) else "has a damaged file")
 
-    def _report(self, kept: int, replaced: Counter[str], removed: dict[str, list[Variant]]) -> None:
+    def _report(self, earlier: Built, kept: int, replaced: Counter[str], removed: dict[str, list[Variant]]) -> None:
         where = f"of {self.interface.name} in {self.folder}"
         if kept:
             typer.echo(f"  keeps {counted(kept)} {where}")
@@ -103,7 +106,7 @@ class Destination:
         for reason, variants in removed.items():
             typer.echo(f"  removes {counted(len(variants))} {where}, as each {reason}:")
             for variant in variants:
-                typer.echo(f"    {_title(variant)}")
+                typer.echo(f"    {_title(variant, earlier.interface)}")
 
     def _position(self, variant: Variant) -> list[int]:
         """Variants are listed by architecture, and then in the order of each axis's values."""
@@ -116,19 +119,20 @@ class Destination:
         """What either build found ruled out, if the source still rules it out, and for the reason that it now gives."""
         joined = {reason: list(labels) for reason, labels in new.ruled_out.items()}
         known = {each for labels in joined.values() for each in labels}
-        for each in (each for labels in earlier.ruled_out.values() for each in labels):
-            if each not in known and (reason := self._why_ruled_out(each)):
-                joined.setdefault(reason, []).append(each)
+        axes = self.interface.axes
+        for earlier_label in itertools.chain(*earlier.ruled_out.values()):
+            variant = read_label(earlier_label, axes)
+            if variant is None:
+                continue
+            present_label = label(*variant, axes)
+            if present_label not in known and (reason := self._why_ruled_out(*variant)):
+                joined.setdefault(reason, []).append(present_label)
         return joined
 
-    def _why_ruled_out(self, variant_label: str) -> str | None:
-        arch, *values = variant_label.split(" ")
-        choice = choice_in(self.definition, dict(value.split("=", 1) for value in values))
-        if choice is None or label(Branch[arch], choice) != variant_label:
-            return None
+    def _why_ruled_out(self, branch: Branch, choice: Choice) -> str | None:
         try:
             with users_code():
-                self.definition.trace(Branch[arch], choice)
+                self.definition.trace(branch, choice)
         except RuledOut as reason:
             return str(reason)
         except Exception:  # A mistake in a variant that this build did not select is no fault of the build.
@@ -142,8 +146,9 @@ def _identity(variant: Variant) -> str:
     return json.dumps([variant.arch.name, axes, variant.changes], sort_keys=True)
 
 
-def _title(variant: Variant) -> str:
-    return label(variant.arch, variant.choice) + f" ({described(variant.changes)})" * bool(variant.changes)
+def _title(variant: Variant, interface: Interface) -> str:
+    title = label(variant.arch, variant.choice, interface.axes)
+    return f"{title} ({described(variant.changes)})" if variant.changes else title
 
 
 def _is_whole(bundle: Bundle, variant: Variant) -> bool:

@@ -26,6 +26,6 @@ def emit(
     if ir:
         typer.echo(show(program))
         return
-    with naming(program.arch, choice):
+    with naming(program.label):
         lowered = lower_variant(program, choice)
     typer.echo("\n\n".join(code.source for _, code in lowered.launches), nl=False)

@@ -20,10 +20,10 @@ def explain(
     An axis that is left open takes its first value, and the architecture the latest.
     """
     program, choice = one_variant(target, Selection(arch or (), only or (), disable or (), enable or ()))
-    with naming(program.arch, choice):
+    with naming(program.label):
         lowered = lower_variant(program, choice)
         compiled = lowered.compile()
-    typer.echo(f"{program.name}: {lowered.label}")
+    typer.echo(f"{program.name}: {program.label}")
     launches = list(zip(lowered.launches, compiled.variant.launches, compiled.files))
     for number, ((launch, _), binary, files) in enumerate(launches, 1):
         typer.echo(f"\nLaunch {number} of {len(launches)}")

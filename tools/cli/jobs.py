@@ -17,7 +17,6 @@ from turnout.dsl.switches import spell_all
 from turnout.lowering.driver.build import Lowered, lower_variant
 from turnout.lowering.driver.toolchain import abandon_jobs
 from turnout.runtime.bundle import Compiled
-from turnout.runtime.manifest import label
 from turnout.tools.cli.processes import in_processes
 from turnout.tools.cli.variants import naming
 from turnout.tools.tune.candidates import described
@@ -43,25 +42,25 @@ def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[li
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task, numbers = progress.add_task("Compiling", total=len(traced)), iter(range(1, len(traced) + 1))
 
-    def report(compiled: Compiled, cached: bool) -> Compiled:
-        variant = compiled.variant
-        notes = [described(variant.changes)] * bool(variant.changes) + ["cached"] * cached + _notes(compiled)
-        line = f"[{next(numbers)}/{len(traced)}] {label(variant.arch, variant.choice)}"
-        console.print(line + f" ({spell_all(notes)})" * bool(notes))
+    def report(program: Program, compiled: Compiled, cached: bool) -> Compiled:
+        line = f"[{next(numbers)}/{len(traced)}] {program.label}"
+        notes = _notes(compiled, cached)
+        console.print(f"{line} ({spell_all(notes)})" if notes else line)
         progress.advance(task)
         return compiled
 
     def finish(lowered: Lowered, cached: bool) -> Compiled:
-        with naming(lowered.program.arch, lowered.choice):
-            return report(lowered.compile(), cached)
+        with naming(lowered.program.label):
+            return report(lowered.program, lowered.compile(), cached)
 
-    done = [report(each, cached=True) for each in _cached_start(traced, jobs)]  # It forks, so before any thread starts.
+    # This forks, so it must come before any thread starts.
+    done = [report(traced[n][0], each, cached=True) for n, each in enumerate(_cached_start(traced, jobs))]
     futures: list[Future[Compiled]] = []
     hits = len(done)
     with progress, ThreadPoolExecutor(jobs) as pool:
         try:
             for program, choice in traced[len(done) :]:
-                with naming(program.arch, choice):
+                with naming(program.label):
                     lowered = lower_variant(program, choice)
                 hits += (cached := lowered.is_cached())
                 futures.append(pool.submit(finish, lowered, cached))
@@ -97,7 +96,13 @@ def _raise_any_failure(futures: Sequence[Future[Compiled]], timeout: float | Non
         future.result()
 
 
-def _notes(compiled: Compiled) -> list[str]:
-    launches = compiled.variant.launches
-    spills = [f"spills {launch.spilled_bytes} bytes" for launch in launches if launch.spilled_bytes]
-    return spills + [f"ptxas notice {notice}" for launch in launches for notice in launch.notices]
+def _notes(compiled: Compiled, cached: bool) -> list[str]:
+    """What a variant's line of progress says after its label."""
+    variant, notes = compiled.variant, []
+    if variant.changes:
+        notes.append(described(variant.changes))
+    if cached:
+        notes.append("cached")
+    notes += [f"spills {launch.spilled_bytes} bytes" for launch in variant.launches if launch.spilled_bytes]
+    notes += [f"ptxas notice {notice}" for launch in variant.launches for notice in launch.notices]
+    return notes

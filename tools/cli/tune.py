@@ -14,7 +14,6 @@ from turnout.dsl.ir.statements import Matmul, each
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
 from turnout.runtime.bundle import Bundle, Compiled, bundle_folder
-from turnout.runtime.manifest import label
 from turnout.runtime.tuning import Tuning, key_of
 from turnout.runtime.writing import write_atomically
 from turnout.tools.cli.bench import require_packages
@@ -62,7 +61,7 @@ def build(
     destination = Destination(folder, located, interface, replace)
     kept: list[Compiled] = []
     for own, choice in variants:
-        typer.echo(f"{definition.name}: {label(own.arch, choice)}")
+        typer.echo(f"{definition.name}: {own.label}")
         tried = candidates(own.schedule, tries or (), bool(each(Matmul, own.body)))
         with users_code(source_of(definition.function)):
             found = list(screened(definition, interface, own, choice, tried))

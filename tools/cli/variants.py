@@ -13,10 +13,11 @@ from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import CompilerError, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
+from turnout.dsl.labels import label
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
 from turnout.dsl.switches import spell_all
-from turnout.runtime.manifest import Interface, label
+from turnout.runtime.manifest import Interface
 from turnout.runtime.tuning import Tuning
 from turnout.tools.cli.progress import tracked
 from turnout.tools.cli.targets import find_target
@@ -41,14 +42,14 @@ def counted(count: int) -> str:
 
 
 @contextmanager
-def naming(arch: Branch, choice: Choice) -> Iterator[None]:
+def naming(variant_label: str) -> Iterator[None]:
     """Says which variant a fault is in."""
     try:
         yield
     except RuledOut:
         raise
     except (KernelError, CompilerError) as error:
-        raise type(error)(f"{label(arch, choice)}: {error}") from None
+        raise type(error)(f"{variant_label}: {error}") from None
 
 
 def traced_interface(definition: Definition) -> Interface:
@@ -74,14 +75,16 @@ class Variants:
         return self._traced(tracked(self.selected, "Tracing"))
 
     def _traced(self, selected: Iterable[tuple[Branch, Choice]]) -> Iterator[tuple[Program, Choice]]:
-        for arch, choice in selected:
+        definition, axes = self.definition, self.definition.signature.axes
+        for branch, choice in selected:
             # Outside `users_code`, which would blame a fault of the file's on a line of the kernel.
-            self.tuning.changes(self.definition.name, self.definition.signature.axes, arch, choice)
+            self.tuning.changes(definition.name, axes, branch, choice)
+            variant_label = label(branch, choice, axes)
             try:
-                with naming(arch, choice), users_code(source_of(self.definition.function)):
-                    program = trace_tuned(self.definition, arch, choice, self.tuning)
+                with naming(variant_label), users_code(source_of(definition.function)):
+                    program = trace_tuned(definition, branch, choice, self.tuning)
             except RuledOut as reason:
-                self.ruled_out.setdefault(str(reason), []).append(label(arch, choice))
+                self.ruled_out.setdefault(str(reason), []).append(variant_label)
             else:
                 yield program, choice
         if sum(map(len, self.ruled_out.values())) == len(self.selected):
@@ -94,5 +97,5 @@ def one_variant(target: str, selection: Selection) -> tuple[Program, Choice]:
     variants.selected.sort(key=lambda variant: -variant[0].value)
     program, choice = next(iter(variants))
     if len(variants.selected) > 1:
-        typer.echo(f"Showing {label(program.arch, choice)}; choose another variant with --arch and --only", err=True)
+        typer.echo(f"Showing {program.label}; choose another variant with --arch and --only", err=True)
     return program, choice

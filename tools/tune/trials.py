@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from turnout.dsl.errors import ArgumentError
+from turnout.dsl.labels import label
 from turnout.runtime import dispatch
 from turnout.runtime.arguments import listed
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.launcher import Loaded, Prepared
-from turnout.runtime.manifest import Json, Variant, label
+from turnout.runtime.manifest import Json, Variant
 from turnout.tools.bench.timing import Method, in_turns
 
 MOST_CALLS = 8  # that are timed, for one variant
@@ -68,7 +69,8 @@ def watching(
             and all(map(torch.is_tensor, tensors.values()))
         ):
             card = torch.cuda.get_device_properties(next(iter(tensors.values())).device).name
-            trial = trials.setdefault(f"{kernel}: {label(served.arch, served.choice)}", Trial(kernel, schedules, card))
+            title = label(served.arch, served.choice, bundle.kernels[kernel].interface.axes)
+            trial = trials.setdefault(f"{kernel}: {title}", Trial(kernel, schedules, card))
             if len(trial.calls) < MOST_CALLS:
                 _measure(bundle, trial, prepared, tensors, method)
 

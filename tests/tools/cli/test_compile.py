@@ -129,7 +129,7 @@ def test_a_kernel_that_overflows_shared_memory_is_named(tmp_path):
     status, _, err = command(
         f"compile {{}}:affine -o {{}} --arch 86 {PLAIN}", tmp_path / "samples.py", tmp_path / "out"
     )
-    assert status == 1 and re.match(r"error: sm86 dtype=f32 negate=false: .*samples.py:\d+: .*shared memory", err)
+    assert status == 1 and re.match(r"error: sm86 dtype=f32: .*samples.py:\d+: .*shared memory", err)
     assert not files(tmp_path / "out")
 
 

@@ -12,7 +12,6 @@ from turnout.dsl.arch import Branch
 from turnout.dsl.errors import ArgumentError
 from turnout.lowering.driver.build import lower_variant
 from turnout.runtime.bundle import Bundle
-from turnout.runtime.manifest import label
 from turnout.tools.cli.destination import Destination
 from turnout.tools.cli.targets import locate
 
@@ -35,7 +34,7 @@ alias = double
 
 
 def variants(folder, name="affine"):
-    return [label(variant.arch, variant.choice).split()[0] for variant in Bundle(folder).kernels[name].variants]
+    return [variant.arch.name for variant in Bundle(folder).kernels[name].variants]
 
 
 def files(folder):

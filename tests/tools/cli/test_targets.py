@@ -137,7 +137,7 @@ def test_a_mistake_in_a_file_exits_with_1_and_shows_its_line(old, new, line, mes
     status, out, err = command("compile one.py -o out")
     first, second = err.splitlines()
     assert (status, out, (folder / "out").exists()) == (1, "", False)
-    assert re.match(rf"error: (sm80 big=false: )?one\.py:{line}: .*{message}", first)
+    assert re.match(rf"error: (sm80: )?one\.py:{line}: .*{message}", first)
     assert second.strip() == source.splitlines()[line - 1].strip()
 
 
