@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from turnout.dsl.arch import CARDS, runnable_arch
+from turnout.dsl.arch import CARDS, default_branch
 from turnout.sim.faults import Fault
 
 
@@ -25,7 +25,7 @@ _LARGEST_CLUSTER = 16  # The launcher opts in to more than the portable 8.
 
 
 def limits_of(capability: int) -> Limits:
-    cards = CARDS.get(f"sm{capability}") or runnable_arch(capability).cards
+    cards = CARDS.get(f"sm{capability}") or default_branch(capability).cards
     return Limits(
         shared_bytes=_SHARED_BYTES_WITHOUT_A_ROW.get(capability, cards.shared_bytes),
         cluster_blocks=_LARGEST_CLUSTER if "clusters" in cards.features else 1,
