@@ -11,16 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import OverlapError
 from turnout.runtime.arguments import Call
 from turnout.runtime.tensors import Geometry
 
 MOST_WORK = 1_000_000  # steps of NumPy's search. Slices, transposes and reshapes of one buffer take a handful.
 _ORIGIN = 1 << 60  # Only the distance between two tensors matters, so the first is put at an arbitrary address.
-
-
-class OverlapError(ArgumentError):
-    """A tensor that is written shares memory with another, or with itself."""
 
 
 class _Footprint(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, axis_of
+from turnout.dsl.dtypes import f32
 from turnout.dsl.switches import AxisValue
 from turnout.runtime import settings
 from turnout.runtime.arguments import check_call
@@ -92,7 +93,7 @@ def _defaults_to(backward: Interface, name: str, value: AxisValue) -> bool:
 def _described(declared: TensorType | ScalarType, value: Any) -> Any:
     """As `check_call` takes it. A tensor that is being traced has no address, and its sizes may be symbols."""
     if not isinstance(value, Tensor):
-        return float(value) if declared.dtype.is_float else int(value)  # type: ignore[union-attr]
+        return float(value) if declared.dtype is f32 else int(value)
     misalignment = int(value.storage_offset()) * value.itemsize % 16
     shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.stride()))
     return Geometry(shape, strides, value.dtype, value.device, misalignment, True)

@@ -10,11 +10,10 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_map
 
-from turnout.dsl.errors import UnsupportedError
+from turnout.dsl.errors import OverlapError, UnsupportedError
 from turnout.ops.library.autograd import Rules, forms_of, missing_gradient, record
 from turnout.ops.library.compile_cache import add_to_cache_key
 from turnout.runtime.autograd import is_forward_mode, refuse_tangents
-from turnout.runtime.overlap import OverlapError
 from turnout.runtime.tensors import is_wrapper
 
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from turnout.dsl.errors import OverlapError
 from turnout.ops.library.operators import is_watched, needs_gradients, refuse_learned_numbers
 from turnout.runtime.dispatch import Planned, Run, listener
-from turnout.runtime.overlap import OverlapError
 from turnout.runtime.recall import Recall
 
 Function = TypeVar("Function", bound=Callable[..., Any])
