@@ -18,12 +18,12 @@ from turnout.dsl.labels import label
 from turnout.dsl.schedule import Schedule, changed
 from turnout.dsl.selection import read_sets
 from turnout.dsl.signature import Hooks, read_signature, source_of
-from turnout.dsl.surroundings import Surroundings
 from turnout.dsl.switches import AxisValue, Switch, spell_all
 from turnout.dsl.tracing.builder import Builder
 from turnout.dsl.tracing.doubts import Doubts, refuse_what_matters
 from turnout.dsl.tracing.operands import operand
 from turnout.dsl.tracing.stated import with_stated_layouts
+from turnout.dsl.tracing.surroundings import Surroundings
 from turnout.dsl.tracing.tiles import Tile
 from turnout.dsl.tracing.views import View
 

@@ -39,6 +39,7 @@ def spell_all(values: Iterable[object]) -> str:
 
 
 def _as_text(typed: Any) -> str:
+    """What a caller gave for an axis, be it a string, a number, or NumPy's or torch's dtype, as a word."""
     if isinstance(typed, type) and issubclass(typed, np.generic):
         typed = typed.__name__
     elif getattr(typed, "ndim", None) == 0 and not isinstance(typed, np.dtype):
@@ -49,11 +50,20 @@ def _as_text(typed: Any) -> str:
 class Switch:
     """An axis with a few static values. Each value is compiled on its own, and a call selects one.
 
-    The value comes from the caller's keyword, else from `pick`, else from the argument whose type names the axis.
-    `pick` takes arguments, `arch` and other axes by name, and returns a flag, a number (the least value that holds it
-    wins, or with `exact` the equal one) or `{value: condition}` (the first true condition wins). A build leaves an
-    `opt_in` axis at its off value unless it is enabled. `fallback` maps a value to another that computes the same, for
-    a bundle that lacks the first.
+        DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
+        HEAD_DIM = tn.Switch("head_dim", 64, 128, pick=lambda q: q.shape[-1])
+
+    It is what `BOOL_SWITCH` and `HEADDIM_SWITCH` are to FlashAttention, and a `tl.constexpr` to Triton. A call's value
+    comes from the caller's keyword, else from `pick`, else from the argument whose type names the axis.
+
+    `pick` is a function that takes any of the kernel's arguments, `arch` and other axes, by name. It returns one of:
+
+    - a condition, for an axis whose values are False and True;
+    - a number: the least value that holds it is taken, or with `exact` the one that equals it;
+    - `{value: condition}`: the first value whose condition is true is taken.
+
+    With `opt_in`, a build has only the axis's off value (False, "none" or "off") unless the axis is enabled.
+    `fallback` maps a value to another that computes the same, for a bundle that lacks the first.
     """
 
     def __init__(
@@ -92,7 +102,10 @@ class Switch:
         return next((value for value in self.values if value is False or value in ("none", "off")), None)
 
     def map(self, function: Callable[[Any], Any]) -> "Mapped":
-        """For a tensor's dtype or strides: what follows from this axis's value."""
+        """A tensor's dtype, or a field of its `Strides`, as a function of this axis's value.
+
+        `DTYPE.map(lambda dtype: tn.f32 if dtype is tn.f16 else dtype)` stands wherever a dtype can.
+        """
         if not callable(function):
             raise KernelError(f"the map of axis {self.name} takes a function of its value, not {function!r}")
         return Mapped(self, tuple(map(function, self.values)))
@@ -100,8 +113,8 @@ class Switch:
     def stand_ins(self, value: AxisValue) -> list[AxisValue]:
         """The value, then those that it falls back to, nearest first."""
         chain = [value]
-        while (other := self.fallback.get(chain[-1], value)) not in chain:
-            chain.append(other)
+        while chain[-1] in self.fallback and self.fallback[chain[-1]] not in chain:
+            chain.append(self.fallback[chain[-1]])
         return chain
 
     def find(self, typed: object) -> AxisValue | None:
@@ -137,7 +150,7 @@ class Switch:
 
 
 class Flag(Switch):
-    """An axis that is off or on."""
+    """An axis that is off or on: a `Switch` whose values are False and True."""
 
     def __init__(
         self,

@@ -22,7 +22,11 @@ MAX_ENUMERATED = 1 << 22
 
 @keeps_swizzle
 def flatten(layout: Layout) -> Layout:
-    """The same modes without nesting."""
+    """The same modes without nesting.
+
+    >>> flatten(Layout(((2, 3), 4)))
+    (_2,_3,_4):(_1,_2,_6)
+    """
     return Layout(leaves(layout.shape), leaves(layout.stride)) if layout.depth else layout
 
 
@@ -41,14 +45,23 @@ def merge_modes(modes: Sequence[Mode]) -> list[Mode]:
 
 @keeps_swizzle
 def coalesce(layout: Layout) -> Layout:
-    """The same function of an index, in as few modes as possible."""
+    """The same function of an index, in as few modes as possible.
+
+    >>> coalesce(Layout((2, 1, 6), (1, 7, 2)))
+    _12:_1
+    """
     return from_modes(merge_modes(layout.flat_modes))
 
 
 @keeps_swizzle
 def filter(layout: Layout) -> Layout:
-    """`coalesce` without the modes of stride 0."""
-    return from_modes(merge_modes([mode for mode in layout.flat_modes if not is_constant(mode[1], 0)]))
+    """`coalesce` without the modes of stride 0, which only repeat the offsets that the others give.
+
+    >>> filter(Layout((4, 3), (0, 2)))
+    _3:_2
+    """
+    moving = [(size, stride) for size, stride in layout.flat_modes if not is_constant(stride, 0)]
+    return from_modes(merge_modes(moving))
 
 
 def _join_sizes(sizes: Sequence[Integer]) -> tuple[Integer, ...]:
@@ -59,7 +72,11 @@ def _join_sizes(sizes: Sequence[Integer]) -> tuple[Integer, ...]:
 def complement(layout: Layout, size: IntTuple | None = None) -> Layout:
     """The increasing layout of the offsets at which `layout` can repeat without overlap, until it covers `size`.
 
-    `size` is an integer or a shape. It defaults to the cosize, which fills only the gaps.
+    `size` is an integer or a shape. It defaults to the cosize, which fills only the gaps. Here the layout gives the
+    offsets 0 and 2, and copies of it at 0, 1, 4 and 5 cover all from 0 to 7:
+
+    >>> complement(Layout(2, 2), 8)
+    (_2,_2):(_1,_4)
     """
     filtered = filter(as_layout(layout, "complement"))
     target = leaves(filtered.cosize if size is None else tuples.as_shape(size))
@@ -110,7 +127,13 @@ def _by_stride(layout: Layout) -> list[tuple[Integer, int, Integer]]:
 
 
 def right_inverse(layout: Layout) -> Layout:
-    """A layout R with `layout(R(i)) == i`, over the run of offsets from 0 that the static strides reach."""
+    """A layout R with `layout(R(i)) == i`, over the run of offsets from 0 that the static strides reach.
+
+    So it answers "which index has offset i?", and its size says how many offsets from 0 on are contiguous.
+
+    >>> right_inverse(Layout((2, 4), (4, 1)))
+    (_4,_2):(_2,_1)
+    """
     modes: list[Mode] = []
     reached: Integer = 1
     for size, stride, step in _by_stride(as_layout(layout, "right_inverse")):
@@ -121,7 +144,11 @@ def right_inverse(layout: Layout) -> Layout:
 
 
 def left_inverse(layout: Layout) -> Layout:
-    """A layout R with `R(layout(i)) == i`, if `layout` is injective."""
+    """A layout R with `R(layout(i)) == i`, if `layout` is injective. Unlike `right_inverse`, it allows gaps.
+
+    >>> left_inverse(Layout(4, 2))
+    (_2,_4):(_0,_1)
+    """
     if tuples.dynamic_leaves(coalesce(as_layout(layout, "left_inverse")).stride):
         raise LayoutError(f"left_inverse of {layout}: the strides must be static")
     rows = _by_stride(layout)

@@ -36,6 +36,9 @@ def composition(layout: Layout, tiler: Tiler) -> Layout:
     """The layout R with `R(c) == layout(tiler(c))`.
 
     A size `n` stands for `n:1`. A tuple composes mode by mode, and drops the modes that it does not reach.
+
+    >>> composition(Layout(20, 2), Layout((4, 5), (5, 1)))
+    (_4,_5):(_10,_2)
     """
     tiler = as_tiler(tiler)
     if isinstance(tiler, tuple):

@@ -213,7 +213,8 @@ def static_result(op: str, *args: Integer) -> int | bool | None:
 
 def apply(op: str, *args: Integer) -> Integer:
     """One of `OPERATIONS` on any mix of static, known and foreign integers."""
-    if (result := static_result(op, *args)) is not None:
+    result = static_result(op, *args)
+    if result is not None:
         return result
     if op == "where" and is_static(args[0]):
         return args[1] if args[0] else args[2]

@@ -177,7 +177,11 @@ def as_layout(value: object, operation: str) -> Layout:
 
 
 def concatenate(*layouts: Layout) -> Layout:
-    """The layout whose modes are `layouts`."""
+    """The layout whose modes are `layouts`, as CuTe's `make_layout(a, b)` gives.
+
+    >>> concatenate(Layout(4, 1), Layout(3, 8))
+    (_4,_3):(_1,_8)
+    """
     modes = [as_layout(layout, "concatenate") for layout in layouts]
     return Layout([mode.shape for mode in modes], [mode.stride for mode in modes])
 

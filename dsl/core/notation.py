@@ -117,6 +117,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class _Reader:
+    """A recursive-descent parser, with a method for each rule of the grammar above."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = [_Token(str(match.lastgroup), match[0], match.start()) for match in _TOKEN.finditer(text)]
@@ -138,9 +140,11 @@ class _Reader:
         return self.error(self.next, f"expected {what}, but found {found}")
 
     def accept(self, symbol: str) -> bool:
-        found = self.next.text == symbol
-        self.position += found
-        return found
+        """Moves past the next token if it is this symbol."""
+        if self.next.text != symbol:
+            return False
+        self.position += 1
+        return True
 
     def call(self, token: _Token, function: Callable[..., Any], *args: Any) -> Any:
         """Evaluate one step, and blame `token` if it is refused."""
@@ -156,7 +160,9 @@ class _Reader:
 
     def expression(self) -> Any:
         value = self.term()
-        while (operator := self.next) and self.accept("o"):
+        while self.next.text == "o":
+            operator = self.next
+            self.position += 1
             value = self.call(operator, _compose, value, self.term())
         return value
 

@@ -1,18 +1,13 @@
-"""Tables and pictures of layouts."""
-
-from __future__ import annotations
+"""Tables and pictures of layouts. Layouts draw themselves with these in a notebook, so this module lies below them."""
 
 import html
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from turnout.dsl.core.integers import known
-from turnout.dsl.core.tuples import product, wrap
+from turnout.dsl.core.integers import Integer, known
+from turnout.dsl.core.tuples import IntTuple, product, wrap
 from turnout.dsl.errors import LayoutError
-
-if TYPE_CHECKING:
-    from turnout.dsl.core.swizzle import AnyLayout
 
 MAX_CELLS = 1 << 15
 MAX_NOTEBOOK_CELLS = 1 << 10
@@ -20,6 +15,20 @@ MAX_NOTEBOOK_CELLS = 1 << 10
 
 _CELL_HEIGHT = 24
 _CHARACTER_WIDTH = 8
+
+
+class Drawable(Protocol):
+    """What a picture reads of a layout, plain or swizzled."""
+
+    @property
+    def shape(self) -> IntTuple: ...
+    @property
+    def size(self) -> Integer: ...
+    @property
+    def cosize(self) -> Integer: ...
+    @property
+    def rank(self) -> int: ...
+    def __call__(self, *coordinate: IntTuple) -> Integer: ...
 
 
 class Cell(NamedTuple):
@@ -36,7 +45,7 @@ def _check_count(count: int, what: str) -> None:
         raise LayoutError(f"a table or a picture holds from 1 to {MAX_CELLS} cells, but {what} has {count}")
 
 
-def _offsets(layout: AnyLayout) -> list[list[int]]:
+def _offsets(layout: Drawable) -> list[list[int]]:
     """The first mode runs down, and the others across. A layout of one mode is one row."""
     size = known(layout.size)
     if size is None or known(layout.cosize) is None:
@@ -47,13 +56,13 @@ def _offsets(layout: AnyLayout) -> list[list[int]]:
     return offsets
 
 
-def offset_grid(layout: AnyLayout) -> Grid:
+def offset_grid(layout: Drawable) -> Grid:
     """The offset of each coordinate. A run of offsets that a swizzle moves together has one colour."""
     run = 1 << layout.swizzle.base if hasattr(layout, "swizzle") else 1
     return [[Cell(str(offset), offset // run) for offset in row] for row in _offsets(layout)]
 
 
-def thread_value_grid(layout: AnyLayout, rows: int, columns: int) -> Grid:
+def thread_value_grid(layout: Drawable, rows: int, columns: int) -> Grid:
     """Who holds each element of a tile, when `layout` maps (thread, value) to a column-major index into it.
 
     An element with several holders shows the first, and a `+`.
@@ -69,9 +78,10 @@ def thread_value_grid(layout: AnyLayout, rows: int, columns: int) -> Grid:
                     f"{layout} puts value {value} of thread {thread} at {index}, outside a tile of {rows}x{columns}"
                 )
             text, holder = cells[index]
-            cells[index] = (
-                Cell(f"T{thread}V{value}", thread) if holder is None else Cell(f"{text.rstrip('+')}+", holder)
-            )
+            if holder is None:
+                cells[index] = Cell(f"T{thread}V{value}", thread)
+            else:
+                cells[index] = Cell(f"{text.rstrip('+')}+", holder)
     return [cells[row::rows] for row in range(rows)]
 
 
@@ -122,7 +132,7 @@ def svg(grid: Grid, title: str) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def for_notebook(layout: AnyLayout) -> str | None:
+def for_notebook(layout: Drawable) -> str | None:
     """A picture of the offsets, or None if there is none that a page can hold."""
     if (known(layout.size) or 0) > MAX_NOTEBOOK_CELLS:
         return None

@@ -30,7 +30,11 @@ def _log2(factor: int, layout: SwizzledLayout) -> int:
 
 
 def upcast(factor: int, layout: L) -> L:
-    """The layout over elements `factor` times as wide."""
+    """The layout over elements `factor` times as wide: the same memory in 16-byte vectors, say.
+
+    >>> upcast(8, Layout((4, 64), (64, 1)))
+    (_4,_8):(_8,_1)
+    """
     factor = _as_factor(factor, "upcast")
     if isinstance(layout, SwizzledLayout):
         swizzle = layout.swizzle
@@ -52,7 +56,11 @@ def upcast(factor: int, layout: L) -> L:
 
 
 def downcast(factor: int, layout: L) -> L:
-    """The layout over elements `factor` times as narrow."""
+    """The layout over elements `factor` times as narrow: the same memory in bytes, say.
+
+    >>> downcast(2, Layout((4, 64), (64, 1)))
+    (_4,_128):(_128,_1)
+    """
     factor = _as_factor(factor, "downcast")
     if isinstance(layout, SwizzledLayout):
         swizzle = layout.swizzle

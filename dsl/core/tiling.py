@@ -28,14 +28,20 @@ def _unzip(layout: Layout, tiler: Tiler) -> Layout:
     )
 
 
-def _spread(layout: Layout) -> list[Layout]:
+def _top_modes(layout: Layout) -> list[Layout]:
     """The top-level modes. Like CuTe, this leaves a tuple of one mode wrapped."""
     return [layout] if layout.rank == 1 else list(layout)
 
 
 @keeps_swizzle
 def logical_divide(layout: Layout, tiler: Tiler) -> Layout:
-    """Split into (within a tile, which tile). A tile that does not fit evenly rounds the count of tiles up."""
+    """Splits a layout into two modes: where in a tile, and which tile. With a tuple, each mode is split apart.
+
+    >>> logical_divide(Layout(12), 4)
+    (_4,_3):(_1,_4)
+
+    A tile that does not fit evenly rounds the count of tiles up.
+    """
     tiler = as_tiler(tiler)
     if isinstance(tiler, tuple):
         return concatenate(*by_mode(logical_divide, layout, tiler), *layout[len(tiler) :])
@@ -45,26 +51,42 @@ def logical_divide(layout: Layout, tiler: Tiler) -> Layout:
 
 @keeps_swizzle
 def zipped_divide(layout: Layout, tiler: Tiler) -> Layout:
-    """`logical_divide` as ((tile modes), (rest modes))."""
+    """`logical_divide`, with all that says where in a tile in the first mode, and all that says which in the second.
+
+    >>> zipped_divide(Layout((8, 6)), (4, 2))
+    ((_4,_2),(_2,_3)):((_1,_8),(_4,_16))
+    """
     return _unzip(logical_divide(layout, tiler), as_tiler(tiler))
 
 
 @keeps_swizzle
 def tiled_divide(layout: Layout, tiler: Tiler) -> Layout:
-    """`logical_divide` as ((tile modes), rest modes...)."""
+    """`logical_divide`, with the whole tile in the first mode, and then a mode for each count of tiles.
+
+    >>> tiled_divide(Layout((8, 6)), (4, 2))
+    ((_4,_2),_2,_3):((_1,_8),_4,_16)
+    """
     tile, rest = zipped_divide(layout, tiler)
-    return concatenate(tile, *_spread(rest))
+    return concatenate(tile, *_top_modes(rest))
 
 
 @keeps_swizzle
 def flat_divide(layout: Layout, tiler: Tiler) -> Layout:
-    """`logical_divide` as (tile modes..., rest modes...)."""
+    """`logical_divide`, with a mode for each side of the tile, and then one for each count of tiles.
+
+    >>> flat_divide(Layout((8, 6)), (4, 2))
+    (_4,_2,_2,_3):(_1,_8,_4,_16)
+    """
     tile, rest = zipped_divide(layout, tiler)
-    return concatenate(*_spread(tile), *_spread(rest))
+    return concatenate(*_top_modes(tile), *_top_modes(rest))
 
 
 def logical_product(block: Layout, tiler: Tiler) -> Layout:
-    """(`block`, its copies), with the copies arranged as `tiler` arranges its elements."""
+    """Repeats a block. The first mode is the block, and the second its copies, placed as `tiler` places its elements.
+
+    >>> logical_product(Layout(2, 2), Layout(4))
+    (_2,(_2,_2)):(_2,(_1,_4))
+    """
     block, tiler = as_layout(block, "a product"), as_tiler(tiler)
     if isinstance(tiler, tuple):
         return concatenate(*by_mode(logical_product, block, tiler), *block[len(tiler) :])
@@ -73,18 +95,22 @@ def logical_product(block: Layout, tiler: Tiler) -> Layout:
 
 
 def zipped_product(block: Layout, tiler: Tiler) -> Layout:
-    """`logical_product` as ((block modes), (copy modes))."""
+    """`logical_product`, with all that says where in a block in the first mode, and which copy in the second."""
     return _unzip(logical_product(block, tiler), as_tiler(tiler))
 
 
 def tiled_product(block: Layout, tiler: Tiler) -> Layout:
-    """`logical_product` as ((block modes), copy modes...)."""
+    """`logical_product`, with the whole block in the first mode, and then a mode for each count of copies."""
     first, copies = zipped_product(block, tiler)
-    return concatenate(first, *_spread(copies))
+    return concatenate(first, *_top_modes(copies))
 
 
 def _pad(layout: Layout, rank: int) -> Layout:
-    return layout if layout.rank == rank else concatenate(*layout, *[Layout(1)] * (rank - layout.rank))
+    """With modes of size 1 added at the end, up to this rank."""
+    if layout.rank == rank:
+        return layout
+    padding = [Layout(1) for _ in range(rank - layout.rank)]
+    return concatenate(*layout, *padding)
 
 
 def _padded_product(block: Layout, tiler: Layout, operation: str) -> Layout:
@@ -100,20 +126,30 @@ def _zip(a: Layout, b: Layout) -> Layout:
 
 
 def blocked_product(block: Layout, tiler: Layout) -> Layout:
-    """Copies of `block` side by side: each mode is (within the block, which copy)."""
+    """Copies of `block` side by side: each mode is (within the block, which copy).
+
+    Along one mode, two copies A and B of a block of three lie as A0 A1 A2 B0 B1 B2.
+    """
     block, copies = _padded_product(block, tiler, "blocked_product")
     return _zip(block, copies)
 
 
 def raked_product(block: Layout, tiler: Layout) -> Layout:
-    """Copies of `block` interleaved: each mode is (which copy, within the block)."""
+    """Copies of `block` interleaved: each mode is (which copy, within the block).
+
+    Along one mode, two copies A and B of a block of three lie as A0 B0 A1 B1 A2 B2.
+    """
     block, copies = _padded_product(block, tiler, "raked_product")
     return _zip(copies, block)
 
 
 @keeps_swizzle
 def tile_to_shape(layout: Layout, shape: IntTuple) -> Layout:
-    """Repeat `layout` in column-major order until it fills `shape`. A dynamic shape is rounded up."""
+    """Repeats `layout` in column-major order until it fills `shape`. A dynamic shape is rounded up.
+
+    >>> tile_to_shape(Layout((2, 2)), (4, 4))
+    ((_2,_2),(_2,_2)):((_1,_4),(_2,_8))
+    """
     shape = tuples.as_shape(shape)
     targets = [tuples.product(mode) for mode in tuples.wrap(shape)]
     if layout.rank > len(targets):

@@ -2,16 +2,18 @@
 
 from typing import Any, cast
 
-from turnout.dsl.ir.expressions import Expr, Value
+from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Load, Store
+from turnout.dsl.tracing.boxes import box_of
 from turnout.dsl.tracing.builder import builder, error
 from turnout.dsl.tracing.extents import index_of
-from turnout.dsl.tracing.operands import NO_CAPTURE, fitted, is_array
-from turnout.dsl.tracing.tiles import Tile, tile_of
+from turnout.dsl.tracing.operands import NO_CAPTURE, assigned, fitted, is_array
+from turnout.dsl.tracing.tiles import Tile
 from turnout.dsl.tracing.views import Tiling, View
 
 
 def _checked(view: object, verb: str, refused: str) -> View:
+    """The first argument of `tn.load` or `tn.store`: a view of a tensor whose role is not `refused`."""
     if not isinstance(view, View):
         message = f"tn.{verb} takes a view of a tensor argument, not {type(view).__name__}"
         if isinstance(view, Tiling):
@@ -39,11 +41,13 @@ def given(view: View) -> Tile:
 
 
 def load(view: View, name: str | None = None, *, fill: Tile | float | None = None) -> Tile:
-    """Reads a view into a tile, with zeros past any edge, or the scalar `fill`.
+    """Reads a view of static shape into a tile of the same shape and dtype. A view with no axes gives a scalar.
 
-    Schedules know the load by `name`, or by its argument's.
+    Elements past any edge are zero, or the scalar `fill`, so no mask is needed. The compiler chooses how the data
+    travels: straight to registers, or through shared memory by `cp.async` or TMA. A schedule refers to the load by
+    `name`, which by default is the tensor argument's.
     """
-    access = _checked(view, "load", "Out")._access("load")
+    access = box_of(_checked(view, "load", refused="Out"), "load")
     if not isinstance(name, str | None):
         raise error(f"tn.load's second argument is a name for schedules, not {name!r}; a fill goes in as fill=...")
     outside = None if fill is None else fitted(fill, view.dtype, (), f"the fill for {access.tensor.name}")
@@ -53,12 +57,15 @@ def load(view: View, name: str | None = None, *, fill: Tile | float | None = Non
 
 
 def store(view: View, tile: Tile | float, *, add: bool = False) -> None:
-    """Writes a tile, broadcast to the view's shape. What lies past an edge is dropped.
+    """Writes a tile of the view's dtype, or a number, broadcast to the view's shape. What lies past an edge is dropped.
 
-    With `add`, each element is added to what is there, atomically and in no fixed order.
+    With `add`, each element is added to what is there, atomically and in no fixed order. That needs a `tn.InOut`.
     """
-    access = _checked(view, "store", "In")._access("store")
-    if add and _checked(view, "store with add=True", "Out").dtype.is_fp8:
-        raise error(f"tn.store cannot add to {access.tensor.name}, which holds {view.dtype}; add into a wider tensor")
-    value: Expr = fitted(tile, view.dtype, access.shape, f"the view of {access.tensor.name}")
-    builder().emit(Store(access, tile_of(value, access.shape).value, bool(add)))
+    access = box_of(_checked(view, "store", refused="In"), "store")
+    if add:
+        _checked(view, "store with add=True", refused="Out")  # Adding reads what is there.
+        if view.dtype.is_fp8:
+            name = access.tensor.name
+            raise error(f"tn.store cannot add to {name}, which holds {view.dtype}; add into a wider tensor")
+    value = fitted(tile, view.dtype, access.shape, f"the view of {access.tensor.name}")
+    builder().emit(Store(access, assigned(value, access.shape), bool(add)))

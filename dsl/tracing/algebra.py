@@ -10,11 +10,14 @@ from turnout.dsl.tracing.views import View
 
 
 def _on_views(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Extends an operation on layouts to views. On a view it gives a view of the same tensor, with its edges kept."""
+
     @wraps(operation)
     def wrapped(layout: Any, tiler: Any) -> Any:
         if not isinstance(layout, View):
             return operation(layout, tiler)
-        return layout._through(Composed.by_operation(layout._composable(), operation, tiler))
+        layout._check_composable()
+        return layout._through(Composed.by_operation(layout._extents, operation, tiler))
 
     return wrapped
 

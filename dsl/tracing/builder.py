@@ -12,8 +12,8 @@ from types import FrameType
 from turnout.dsl.errors import KernelError, LayoutError
 from turnout.dsl.ir.expressions import Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Require, Stmt, Tiles, When
-from turnout.dsl.snapshots import Snapshot
 from turnout.dsl.tracing.doubts import Doubts
+from turnout.dsl.tracing.snapshots import Snapshot
 
 MAX_STATEMENTS = 50_000
 # The emitted code is Python too, which nests 20 loops and 100 blocks. Lowering adds some of each.
@@ -24,6 +24,8 @@ _active: ContextVar["Builder | None"] = ContextVar("builder", default=None)
 
 @dataclass
 class Scope:
+    """The body of a launch, a loop or a branch while it is recorded. The kernel's top level has no region."""
+
     region: Region | None
     block: Block = field(default_factory=list)
     values: set[Value] = field(default_factory=set)
@@ -42,22 +44,25 @@ def _user_frame() -> FrameType:
 
 
 def users_frames() -> list[FrameType]:
-    """From the kernel's own inward, so that its names come before its helpers'."""
+    """The running functions that are the user's, from the kernel's own inward, so that its names come first."""
     outward = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     traced = itertools.takewhile(lambda frame: frame.f_globals.get("__name__") != "turnout.dsl.definition", outward)
     return [frame for frame in traced if _is_users(frame)][::-1]
 
 
 def here() -> Source:
+    """The user's line that is running."""
     frame = _user_frame()
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
 def error(message: str) -> KernelError:
+    """An error to raise, which points at the user's line that is running."""
     return mistake(here(), message)
 
 
 def builder() -> "Builder":
+    """That of the trace in progress."""
     active = _active.get()
     if active is None:
         raise error("this works only inside a kernel, while it is traced")
@@ -75,6 +80,8 @@ class Traced:
 
 
 class Builder:
+    """Collects the statements of one trace. The language's functions find it with `builder()`."""
+
     def __init__(self, outside: Snapshot, doubts: Doubts) -> None:
         self.doubts = doubts
         self.outside = outside  # the globals and closures that the kernel can reach
@@ -86,6 +93,7 @@ class Builder:
 
     @contextmanager
     def active(self) -> Iterator[Block]:
+        """Makes this the builder of the trace in progress, and gives the block that the kernel's statements go to."""
         token = _active.set(self)
         try:
             yield self.scopes[0].block
@@ -119,6 +127,7 @@ class Builder:
             self._define(stmt, scope)
 
     def located(self, stmt: Stmt) -> Stmt:
+        """Checks that a statement may stand here, and gives it the user's line and the current stage."""
         self.learn_names()
         for value in (*stmt.reads, *(value for value in stmt.writes if value not in stmt.defines)):
             if not any(value in scope.values for scope in self.scopes):
@@ -131,6 +140,7 @@ class Builder:
         return stmt.but(source=stmt.source or here(), stage=self.stage)
 
     def open(self, region: Region, retraces: set[Value] | None = None) -> Scope:
+        """Starts the body of a region. Statements go there until `close`, and the caller then emits the region."""
         scope = Scope(region, retraces=retraces)
         self.scopes.append(scope)
         if sum(isinstance(each.region, Loop) for each in self.scopes) > MAX_NESTED_LOOPS:

@@ -36,7 +36,7 @@ class Position:
 
     def reads_later(self, name: str, after_assignment: bool = False) -> bool:
         """Whether some path from here, or from the assignment that comes next, reads the variable's value."""
-        here = self.index + after_assignment
+        here = self.index + 1 if after_assignment else self.index
         if after_assignment and ("LOAD", name) in self.flow.uses[here]:
             return True
         pending, seen = self.flow.successors(here), set()
@@ -84,7 +84,8 @@ class Position:
         """The variables that the running call reads, in order."""
         spans, uses, last = self.flow.spans, self.flow.uses, self.index
         # One instruction may end a statement and start the next, and then has the first one's place.
-        within = [n for n in range(last) if uses[n] and _contains(spans[last], spans[n + (len(uses[n]) > 1)])]
+        places = {n: spans[n + 1 if len(uses[n]) > 1 else n] for n in range(last) if uses[n]}
+        within = [n for n, place in places.items() if _contains(spans[last], place)]
         return [name for index in within for verb, name in uses[index] if verb == "LOAD"]
 
     def line_that_assigns(self, name: str) -> int | None:
@@ -100,11 +101,14 @@ class Position:
         exception handler does when it swallows an exception.
         """
         flow = self.flow
-        start = self.index - 3 - (flow.instructions[self.index - 1].opname == "PRECALL")
-        if [(each.opname, each.argval) for each in flow.instructions[start : start + 3]] != [("LOAD_CONST", None)] * 3:
+        # A `with` block ends by calling `__exit__(None, None, None)`. Python 3.11 puts a PRECALL before each call.
+        call = self.index - 1 if flow.instructions[self.index - 1].opname == "PRECALL" else self.index
+        start = call - 3
+        arguments = [(each.opname, each.argval) for each in flow.instructions[start:call]]
+        if arguments.count(("LOAD_CONST", None)) != 3:
             return None  # It is no `with` statement: a generator holds the block open, say.
         ordinary = flow.after_with(entry.index)
-        after_call = self.index + 1 + (flow.instructions[self.index].opname == "PRECALL")
+        after_call = self.index + (2 if flow.instructions[self.index].opname == "PRECALL" else 1)
         if ordinary is None or flow.go_on_alike(after_call, ordinary):
             return None
         first_line = flow.spans[entry.index][0][0]
@@ -141,10 +145,12 @@ class _Flow:
         return bisect.bisect_right(self.offsets, offset) - 1
 
     def successors(self, index: int) -> list[int]:
+        """The instructions that can run next, exceptions aside. One that simply follows comes last."""
         instruction = self.instructions[index]
         jumps = [self.index_of(instruction.argval)] if instruction.opcode in dis.hasjrel else []
-        falls_through = not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS))
-        return jumps + [index + 1] * falls_through
+        if instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS)):
+            return jumps
+        return [*jumps, index + 1]
 
     def handler(self, index: int) -> tuple[int, bool] | None:
         """Where an exception from this instruction leads, and whether that is the exit of a `with` block."""

@@ -23,10 +23,17 @@ _RECORDED_ONCE = "a run-time loop is recorded once, for all its trips"
 def tiles(
     *extents: Index, interleave: Index = 1, spare: Index = 0, schedule: Schedule | None = None
 ) -> Iterator[tuple[Tile, ...]]:
-    """One launch. Yields the coordinates of a block's work items, as a tuple; the first runs fastest.
+    """One launch of a grid of blocks. Its body is what a block does for one work item, whose coordinates it yields.
 
-    With `interleave=n`, n values of the later coordinates walk the first one together. A persistent launch leaves
-    `spare` multiprocessors free. `schedule` replaces the kernel's, for this launch.
+        for i, j in tn.tiles(tn.cdiv(m, 128), tn.cdiv(n, 128)):
+            ...
+
+    The coordinates are what `blockIdx` is to CUDA and `program_id` to Triton, and the first runs fastest. Work items
+    run in no fixed order. Under a persistent schedule, one block takes many. A kernel may have several launches, which
+    run one after another.
+
+    With `interleave=n`, n values of the later coordinates walk the first one together, so that they share the L2 cache.
+    A persistent launch leaves `spare` multiprocessors free. `schedule` replaces the kernel's, for this launch.
     """
     if builder().in_launch:
         raise error("tn.tiles starts a launch, so it cannot be nested; use tn.loop inside one")
@@ -41,7 +48,15 @@ def tiles(
 
 
 def loop(start: Index, stop: Index | None = None, /, *, reverse: bool = False) -> Iterator[Tile]:
-    """A run-time `range`. With `reverse`, the same indices come last first."""
+    """A `range` whose bounds may be known only at run time. With `reverse`, the same indices come last first.
+
+        total = tn.var(tn.zeros(64))
+        for i in tn.loop(count):
+            total += tn.load(x[i])
+
+    The body is recorded once, for all trips, so only a `tn.var` carries a value from one trip to the next. There is no
+    `break`. Python's own `range` unrolls instead.
+    """
     bounds = (0, start) if stop is None else (start, stop)
     first, end = (scalar(bound, i32, "a bound of tn.loop") for bound in bounds)
     index = Value("", i32)
@@ -94,10 +109,13 @@ def _canonical(block: Block) -> tuple[str, list[Value]]:
 
 @contextmanager
 def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
-    """Runs the block if a scalar holds.
+    """A run-time `if`: `with tn.when(condition):` runs its block if a scalar of boolean is true.
+
+    All threads of a block go the same way. To choose for each element, use `tn.where`. Only a `tn.var` or a store
+    carries a result out of the block.
 
     With `split`, the condition compares a loop's index with fixed bounds, and the loop is compiled once for each
-    interval between them.
+    interval between them, with no branch in it. That is how attention masks only the blocks on the diagonal.
     """
     trace = builder()
     if type(condition) is int:
@@ -118,7 +136,13 @@ def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Names a part of a loop's body, so that a schedule can refer to it."""
+    """Names a part of a loop's body, so that a schedule can run it earlier or later than the others.
+
+        with tn.stage("scores"):
+            scores = q @ tn.load(k_tiles[j, 0]).T
+
+    A stage changes no result. Stages do not nest.
+    """
     trace = builder()
     if trace.stage is not None:
         raise error(f"stage {name!r} is inside stage {trace.stage!r}; stages do not nest")
@@ -128,7 +152,13 @@ def stage(name: str) -> Iterator[None]:
 
 
 def require(condition: Tile | bool, message: str) -> None:
-    """A run-time condition is checked at launch, and informs the compiler. A false static one rules the variant out."""
+    """States what a kernel needs of its arguments, or of its axes.
+
+    A condition on sizes and scalars is checked on the host at each call, which raises a `tn.ArgumentError` with
+    `message` if it is false. The compiler assumes it, so `n % 8 == 0` or `n <= 1024` can make the code shorter.
+
+    A static condition that is false raises `tn.RuledOut`: there is no variant for these values of the axes.
+    """
     if not isinstance(condition, Tile):
         if not static_condition(condition, "tn.require"):
             raise RuledOut(f"{message} ({here()})")

@@ -15,7 +15,10 @@ MOST_TRIED_ALONE = 16  # blocks. All of them are also tried together.
 
 
 class Doubts:
-    """Those of one trace. Blocks are numbered in the order in which they start."""
+    """The changes to Python's state that one trace saw inside run-time blocks, each with the error that it may earn.
+
+    Blocks are numbered in the order in which they start. As a context manager, it undoes changes to globals at the end.
+    """
 
     def __init__(self, skipped: Collection[int] = ()) -> None:
         self.skipped = skipped  # the blocks whose changes this trace undoes
@@ -28,10 +31,12 @@ class Doubts:
         return self.next_number
 
     def add(self, number: int, refusal: KernelError, undos: Sequence[Undo], lasting: Sequence[Undo]) -> None:
+        """Notes that a block changed something. If this trace pretends that the block did not run, undoes that."""
         self.refusals.setdefault(number, refusal)
         self.lasting += lasting
-        for undo in undos if number in self.skipped else ():
-            undo()
+        if number in self.skipped:
+            for undo in undos:
+                undo()
 
     def __enter__(self) -> "Doubts":
         return self

@@ -29,6 +29,7 @@ def _in_f32(function: Callable[[Tile], Tile]) -> Callable[[Number], Tile]:
 
 
 def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
+    """By Horner's rule. The constant term comes first."""
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient
@@ -44,40 +45,49 @@ def _within_a_turn(x: Tile) -> Tile:
 
 
 def floor(x: Number) -> Tile:
+    """The greatest whole number that is not above `x`, as a float."""
     return pointwise("floor", x)
 
 
 def ceil(x: Number) -> Tile:
+    """The least whole number that is not below `x`, as a float."""
     return _in_f32(lambda x: -floor(-x))(x)
 
 
 def exp2(x: Number) -> Tile:
+    """2 to the power `x`. It is one instruction, so fold `log2(e)` into a scale and prefer this to `exp`."""
     return pointwise("exp2", x)
 
 
 def log2(x: Number) -> Tile:
+    """The logarithm to base 2."""
     return pointwise("log2", x)
 
 
 def sqrt(x: Number) -> Tile:
+    """The square root."""
     return pointwise("sqrt", x)
 
 
 def rsqrt(x: Number) -> Tile:
+    """1 / sqrt(x), in one instruction."""
     return pointwise("rsqrt", x)
 
 
 def tanh(x: Number) -> Tile:
+    """The hyperbolic tangent, by the hardware's approximation."""
     return pointwise("tanh", x)
 
 
 @_in_f32
 def exp(x: Tile) -> Tile:
+    """e to the power `x`."""
     return exp2(x * math.log2(math.e))
 
 
 @_in_f32
 def log(x: Tile) -> Tile:
+    """The natural logarithm."""
     return log2(x) * math.log(2)
 
 
@@ -91,20 +101,24 @@ def log1p(x: Tile) -> Tile:
 
 @_in_f32
 def sin(x: Tile) -> Tile:
+    """The sine of an angle in radians. Past 2 ** 24 in magnitude it is NaN."""
     return pointwise("sin", _within_a_turn(x))
 
 
 @_in_f32
 def cos(x: Tile) -> Tile:
+    """The cosine of an angle in radians. Past 2 ** 24 in magnitude it is NaN."""
     return pointwise("cos", _within_a_turn(x))
 
 
 @_in_f32
 def sigmoid(x: Tile) -> Tile:
+    """1 / (1 + exp(-x))."""
     return pointwise("reciprocal", exp2(x * -math.log2(math.e)) + 1)
 
 
 @_in_f32
 def erf(x: Tile) -> Tile:
+    """The error function, as an exact GELU needs."""
     far = 1 - exp2(_polynomial(minimum(abs(x), 4.0) - 1, _ERF_FAR))
     return where(abs(x) > 1, where(x < 0, -far, far), x * _polynomial(x * x, _ERF_NEAR))

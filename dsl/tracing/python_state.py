@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 from turnout.dsl.errors import KernelError
 from turnout.dsl.ir.expressions import Source, mistake
-from turnout.dsl.snapshots import MISSING, PLAIN, Snapshot, same
 from turnout.dsl.tracing.builder import Scope, Traced, builder, users_frames
 from turnout.dsl.tracing.bytecode import Position
 from turnout.dsl.tracing.doubts import Undo
+from turnout.dsl.tracing.snapshots import MISSING, PLAIN, Snapshot, same
 
 _WAY_OUT = "Make it a tn.var before the block and change it with .set(), or choose with tn.where"
 
 
 class _Change(NamedTuple):
+    """A variable, an item or an attribute that holds something else than it did."""
+
     path: str
     old: object
     new: object
@@ -41,6 +43,8 @@ class _Contents:
 
 
 class _FrameState:
+    """One running function's variables, and what they can reach."""
+
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.position = frame, Position(frame)
         # A free variable belongs to an outer function, and is watched there.
@@ -52,15 +56,21 @@ class _FrameState:
         }
 
     def rebound(self) -> Iterator[_Change]:
+        """The variables that have been assigned since."""
         now = dict(self.frame.f_locals)
         for name, old in self.variables.items():
-            if not _same_value(old, new := now.get(name, MISSING)):
+            new = now.get(name, MISSING)
+            if not _same_value(old, new):
                 line = self.position.line_that_assigns(name)
                 source = Source(self.frame.f_code.co_filename, line) if line else None
                 yield _Change(name, old, new, partial(_assign, self.frame, name, old), source)
 
     def mutated(self) -> Iterator[_Change]:
-        """An object may be read again by no name. So a change that a second trace can judge always counts."""
+        """The changes made since within the lists, dicts and objects that the variables hold.
+
+        An object may be read again under another name. So a change that can be undone always counts, and a second
+        trace judges it. Any other counts only if its variable is read later.
+        """
         for name, contents in self.contents.items():
             yield from (change for change in contents.changes() if change.undo or self.reads_later(name))
 
@@ -79,7 +89,10 @@ class PythonState:
         """Refuses a `break`, `continue` or `return` that is leaving the `with` block that started here."""
         for state in self._still_running():
             now = Position(state.frame)
-            if now.offset != state.position.offset and (line := now.line_that_jumped(state.position)):
+            if now.offset == state.position.offset:
+                continue
+            line = now.line_that_jumped(state.position)
+            if line:
                 raise mistake(
                     Source(now.code.co_filename, line),
                     "`continue`, `break` and `return` cannot leave a tn.when: Python would take them whatever the "
@@ -99,7 +112,8 @@ class PythonState:
             if change.undo is None:
                 raise _refusal(change, scope, reason)
         if changes:
-            undos, lasting = ([each.undo for each in some if each.undo] for some in (changes, outside))
+            undos = [change.undo for change in changes if change.undo]
+            lasting = [change.undo for change in outside if change.undo]
             builder().doubts.add(number, _refusal(changes[0], scope, reason), undos, lasting)
 
     def refuse_counting(self, scope: Scope, reason: str) -> None:

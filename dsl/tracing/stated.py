@@ -31,9 +31,13 @@ def with_stated_layouts(body: Block, default: Schedule, variables: Mapping[str, 
                 raise mistake(launch.source, message)
 
         def followed(stmt: Stmt) -> Block:
-            layouts = plan.register_layouts.items()
-            found = [(tile, *pair) for tile in stmt.defines for pair in layouts if tile in named[pair[0]] & tiles]
-            return [stmt, *(Stated(*fields, **stmt.at) for fields in found)]
+            """The statement, and then the layout of each tile that it makes and the schedule names."""
+            block = [stmt]
+            for tile in stmt.defines:
+                for name, layout in plan.register_layouts.items():
+                    if tile in tiles and tile in named[name]:
+                        block.append(Stated(tile, name, layout, **stmt.at))
+            return block
 
         return [launch.but(body=transform(launch.body, followed))]
 

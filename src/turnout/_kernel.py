@@ -18,7 +18,7 @@ from turnout.dsl.definition import Definition
 from turnout.dsl.errors import KernelError, RuledOut
 from turnout.dsl.ir.statements import stored_tensors
 from turnout.dsl.schedule import Schedule
-from turnout.dsl.surroundings import Surroundings
+from turnout.dsl.tracing.surroundings import Surroundings
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.dispatch import Dispatcher
 from turnout.runtime.manifest import Interface

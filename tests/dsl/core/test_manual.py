@@ -1,9 +1,11 @@
 """The examples in docs/layouts.md give the output that they show."""
 
 import doctest
+import importlib
 import re
 import shlex
 
+import pytest
 import typer
 from checkout import ROOT
 from typer.testing import CliRunner
@@ -28,3 +30,10 @@ def test_command_examples():
     assert examples
     for arguments, output in examples:
         assert CliRunner().invoke(app, shlex.split(arguments)).stdout == output
+
+
+@pytest.mark.parametrize("name", ["algebra", "compose", "layout", "recast", "tiling"])
+def test_the_examples_in_docstrings(name):
+    result = doctest.testmod(importlib.import_module(f"turnout.dsl.core.{name}"))
+    assert result.attempted
+    assert not result.failed

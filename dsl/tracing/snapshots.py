@@ -46,6 +46,7 @@ class Place(NamedTuple):
 
 
 def same(old: object, new: object) -> bool:
+    """Whether a trace could not tell them apart: one object, or equal numbers, strings or tuples of them."""
     if old is new:
         return True
     if type(old) is not type(new):
@@ -56,6 +57,8 @@ def same(old: object, new: object) -> bool:
 
 
 class Snapshot:
+    """Every place that can be reached from some named roots, with what it holds now."""
+
     def __init__(self, roots: Mapping[str, object], within: "Snapshot | None" = None) -> None:
         """One that is taken `within` another leaves out what that has reached, and every global."""
         self.roots, self.within = roots, within
@@ -73,16 +76,20 @@ class Snapshot:
     def changes(self) -> Iterator[tuple[Place, object]]:
         """Each place that holds something else now, and what that is."""
         for place in self.places:
-            if not same(place.value, now := place.read()):
+            now = place.read()
+            if not same(place.value, now):
                 yield place, now
 
     def restorers(self) -> dict[int, Callable[[], None]]:
         """By the `id` of each holder that can be, a function that puts it back as it is now."""
         holders = {id(place.holder): place.holder for place in self.places}
-        return {key: restore for key, holder in holders.items() if (restore := _restorer(holder))}
+        restorers = {key: _restorer(holder) for key, holder in holders.items()}
+        return {key: restore for key, restore in restorers.items() if restore}
 
     def _watch(self, path: str, read: Callable[[], object], holder: object = None) -> None:
-        self.places.append(Place(path, read, value := read(), holder))
+        """Keeps what a place holds, and follows it."""
+        value = read()
+        self.places.append(Place(path, read, value, holder))
         self.pending.append((path, value))
 
     def _watch_measure(self, path: str, measure: Callable[[], object], holder: object = None) -> None:
@@ -161,7 +168,7 @@ class Snapshot:
             self._watch_measure(path, partial(repr if type(item) is itertools.count else operator.length_hint, item))
             # Such as `zip` and `enumerate` advance the iterators that they hold.
             self.pending += [(path, inner) for inner in gc.get_referents(item) if isinstance(inner, Iterator | tuple)]
-        elif (torch := sys.modules.get("torch")) and isinstance(item, torch.Tensor) and not item.is_inference():
+        elif _is_torch_tensor(item):
             self._watch_measure(path, partial(_values_of, item))
 
     def _object(self, path: str, item: object) -> None:
@@ -224,8 +231,17 @@ def _restorer(holder: Any) -> Callable[[], None] | None:
 def _refill(holder: Any, saved: Any) -> None:
     """Never empties it, as it may be a module's globals."""
     for key in [key for key in holder if key not in saved]:
-        holder.remove(key) if isinstance(holder, set) else holder.pop(key)
+        if isinstance(holder, set):
+            holder.remove(key)
+        else:
+            del holder[key]
     holder.update(saved)
+
+
+def _is_torch_tensor(item: object) -> bool:
+    """Whether it is a tensor with a version counter. If torch has not been imported, nothing is."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.Tensor) and not item.is_inference()
 
 
 def _values_of(tensor: Any) -> object:

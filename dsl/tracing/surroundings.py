@@ -4,10 +4,12 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from turnout.dsl.snapshots import Snapshot
+from turnout.dsl.tracing.snapshots import Snapshot
 
 
 class Surroundings:
+    """A kernel's traces hold the values of the globals that they read. When one of those changes, they are stale."""
+
     def __init__(self, roots: Mapping[str, object]) -> None:
         """The roots are the functions that a trace runs: the kernel's own, its schedule, its hooks and its picks."""
         self.roots = roots
