@@ -12,15 +12,15 @@ from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import Code, Span, TensorMap
 from turnout.sim import ptx
 from turnout.sim.faults import abbreviate
-from turnout.sim.machine import Launch, Resources
-from turnout.sim.memory import GlobalMemory, Memory
-from turnout.sim.program import Program
-from turnout.sim.races import Races
-from turnout.sim.registers import integer
-from turnout.sim.scheduler import Scheduler
+from turnout.sim.loading.program import Program
+from turnout.sim.loading.variables import Variables
+from turnout.sim.machine.memory import GlobalMemory, Memory
+from turnout.sim.machine.registers import integer
+from turnout.sim.machine.state import Launch, Resources
+from turnout.sim.machine.tensor_map import encode
+from turnout.sim.races.detector import Races
+from turnout.sim.running.scheduler import Scheduler
 from turnout.sim.targets import Target, limits_of
-from turnout.sim.tensor_map import encode
-from turnout.sim.variables import Variables
 
 _REGISTERS = 65_536
 _GRID = (2**31 - 1, 65_535, 65_535)
@@ -76,10 +76,14 @@ class Kernel:
             raise DeviceError(f"Kernel `{self._name}` cannot be launched: {problem}.")
         buffers = GlobalMemory([*memory, *self._variables.spans])
         packed = Memory("parameter", np.frombuffer(bytes(parameters), np.uint8), writable=False)
-        device, spaces = self._device, {"global": buffers, "const": buffers, "param": packed}
-        launch = Launch(self._resources, grid, spaces, None if device.seed is None else Races(self._statements, memory))
-        shuffles = (number := next(self._launches)) % 2 and device.seed is not None
-        chance = random.Random(f"{device.seed} {number}") if shuffles else None
+        spaces = {"global": buffers, "const": buffers, "param": packed}
+        device, number = self._device, next(self._launches)
+        races, chance = None, None
+        if device.seed is not None:
+            races = Races(self._statements, memory)
+            if number % 2 == 1:
+                chance = random.Random(f"{device.seed} {number}")
+        launch = Launch(self._resources, grid, spaces, races)
         with np.errstate(all="ignore"):
             Scheduler(self._name, self._program, launch, device.multiprocessors, chance, device.ends).run()
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from turnout.dsl.errors import DeviceError
-from turnout.sim.dtypes import DTYPES
 from turnout.sim.faults import abbreviate
+from turnout.sim.numerics.dtypes import DTYPES
 from turnout.sim.targets import Target
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.S)
@@ -45,6 +45,10 @@ class Scope:
         if prefix != name and prefix in self.numbered and int(name[len(prefix) :]) < self.numbered[prefix][1]:
             return self.numbered[prefix][0]
         return self.registers.get(name)
+
+    def table(self, name: str) -> list[str] | None:
+        """The labels of the nearest `.branchtargets` of this name."""
+        return next((scope.tables[name] for scope in self.outwards() if name in scope.tables), None)
 
     def outwards(self) -> list["Scope"]:
         return [self, *self.parent.outwards()] if self.parent else [self]
@@ -160,7 +164,8 @@ def _without_parameters(opcode: str, operands: list[str], scope: Scope) -> tuple
 
 
 def _directive(text: str, label: str, scope: Scope, entry: Entry) -> None:
-    if (registers := re.fullmatch(r"\.(?:reg|param)\s*\.(\w+)\s+([^.[]*)", text)) and registers[1] in DTYPES:
+    registers = re.fullmatch(r"\.(?:reg|param)\s*\.(\w+)\s+([^.[]*)", text)
+    if registers and registers[1] in DTYPES:
         for name, count in _REGISTER.findall(registers[2]):
             if count:
                 scope.numbered[name] = registers[1], int(count)

@@ -3,7 +3,6 @@
 from functools import lru_cache
 
 from turnout.sim.faults import Fault
-from turnout.sim.forms import DECODERS, Form, Shape, Spelling
 from turnout.sim.isa import (
     access,
     arithmetic,
@@ -20,6 +19,7 @@ from turnout.sim.isa import (
     sync,
     wgmma,
 )
+from turnout.sim.isa.forms import DECODERS, Form, Shape, Spelling
 
 FAMILIES = (
     access,

@@ -5,12 +5,12 @@ from types import EllipsisType
 
 import numpy as np
 
-from turnout.sim.dtypes import BITS, DTYPES, INTEGERS, Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
-from turnout.sim.machine import Warp
-from turnout.sim.memory import LANE_SHIFT, RANK_SHIFT, UNITS, WINDOW_SHIFT, WINDOWS, Memory
-from turnout.sim.shadow import ATOMIC, READ, WRITE
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.machine.memory import LANE_SHIFT, RANK_SHIFT, UNITS, WINDOW_SHIFT, WINDOWS, Memory
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import BITS, DTYPES, INTEGERS, Array
+from turnout.sim.races.shadow import ATOMIC, READ, WRITE
 
 GENERIC = "generic"
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -27,7 +27,7 @@ def space_of(spelling: Spelling) -> str:
 
 def cache_policy(spelling: Spelling) -> str:
     """The signature of the operand that `.L2::cache_hint` adds."""
-    return " b64" * spelling.flag("L2::cache_hint")
+    return "b64" if spelling.flag("L2::cache_hint") else ""
 
 
 def from_generic(address: int) -> tuple[str, int]:
@@ -67,7 +67,7 @@ def load(warp: Warp, space: str, address: Array, size: int, kind: str = READ) ->
         for memory, part, within in route(warp, space, address):
             values[part] = memory.load(within, size)
     if warp.races and space != "param":
-        _note(warp, kind, space, address, size)
+        _check_races(warp, kind, space, address, size)
     return values
 
 
@@ -75,13 +75,12 @@ def store(warp: Warp, space: str, address: Array, values: Array, kind: str = WRI
     for memory, part, within in route(warp, space, address):
         memory.store(within, values[part])
     if warp.races:
-        _note(warp, kind, space, address, values.itemsize)
+        _check_races(warp, kind, space, address, values.itemsize)
 
 
-def _note(warp: Warp, kind: str, space: str, address: Array, size: int) -> None:
-    assert warp.races
+def _check_races(warp: Warp, kind: str, space: str, address: Array, size: int) -> None:
     for memory, part, within in route(warp, space, address):
-        warp.races.access(warp, kind, memory, within, size, None, np.broadcast_to(warp.batch, address.shape)[part])
+        warp.check_access(kind, memory, within, size, statements=np.broadcast_to(warp.batch, address.shape)[part])
 
 
 @instruction("ld", "ldu", "st")
@@ -92,7 +91,8 @@ def _access(spelling: Spelling) -> Form:
     if size not in UNITS:
         raise Fault("an access has at most 16 bytes")
     strong = spelling.option("volatile", "relaxed", "acquire", "release") and space == "global"
-    kind = ATOMIC if strong else WRITE if spelling.name == "st" else READ
+    plain_kind = WRITE if spelling.name == "st" else READ
+    kind = ATOMIC if strong else plain_kind
     # Ordering and caching change no value where one warp runs at a time.
     for hints in (
         ("weak",),
@@ -111,8 +111,8 @@ def _access(spelling: Spelling) -> Form:
         store(warp, space, address, np.ascontiguousarray(values.swapaxes(1, 2)).view(UNITS[size])[..., 0], kind)
 
     if spelling.name == "st":
-        return Form(write, f"[] {name}*{count}{policy}", Kind.STORE)
-    return Form(read, f"={name}*{count} []{policy}", Kind.LOAD)
+        return Form(write, f"[] {name}*{count} {policy}", Kind.STORE)
+    return Form(read, f"={name}*{count} [] {policy}", Kind.LOAD)
 
 
 @instruction("cvta")

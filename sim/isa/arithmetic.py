@@ -1,8 +1,8 @@
 """Sends each arithmetic opcode to the integer or the floating-point table, by its type."""
 
-from turnout.sim.dtypes import FLOATS, INTEGERS
-from turnout.sim.forms import Form, Spelling, instruction
 from turnout.sim.isa import floating, integer
+from turnout.sim.isa.forms import Form, Spelling, instruction
+from turnout.sim.numerics.dtypes import FLOATS, INTEGERS
 
 
 @instruction(*floating.NAMES | integer.NAMES)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, FLOATS, Array
-from turnout.sim.forms import Action, Form, Kind, Spelling, instruction
 from turnout.sim.isa.access import SCOPES, cache_policy, route, space_of
 from turnout.sim.isa.floating import maximum, minimum, paired
-from turnout.sim.machine import Warp
-from turnout.sim.memory import UNITS
-from turnout.sim.rounding import flush
-from turnout.sim.shadow import ATOMIC
+from turnout.sim.isa.forms import Action, Form, Kind, Spelling, instruction, repeated
+from turnout.sim.machine.memory import UNITS
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import DTYPES, FLOATS, Array
+from turnout.sim.numerics.rounding import flush
+from turnout.sim.races.shadow import ATOMIC
 
 TYPES = ("b16", "b32", "b64", "u32", "u64", "s32", "s64", *FLOATS)
 # name → the new value, from the old one and the operands
@@ -44,7 +44,8 @@ def _atomic(spelling: Spelling) -> Form:
     spelling.flag("noftz")
     space, operation, name = space_of(spelling), spelling.one_of(*OPERATIONS), spelling.one_of(*TYPES)
     count = int((spelling.option("v2", "v4") or "v1")[1])
-    dtype, combine, arity = DTYPES[name], combiner(operation, name), 1 + (operation == "cas")
+    dtype, combine = DTYPES[name], combiner(operation, name)
+    arity = 2 if operation == "cas" else 1
     size, flushes = count * dtype.itemsize, (operation, name) == ("add", "f32")
 
     def action(warp: Warp, address: Array, *operands: Array) -> Array:
@@ -52,7 +53,7 @@ def _atomic(spelling: Spelling) -> Form:
         for memory, part, within in route(warp, space, address):
             lanes, index = np.arange(len(address))[part], memory.locate(within, size, True)
             if warp.races:
-                warp.races.access(warp, ATOMIC, memory, within, size)
+                warp.check_access(ATOMIC, memory, within, size)
             while len(lanes):
                 now = np.unique(index, return_index=True)[1]
                 old = found[lanes[now]] = memory.units[size][index[now], None].view(dtype)
@@ -62,6 +63,6 @@ def _atomic(spelling: Spelling) -> Form:
                 lanes, index = np.delete(lanes, now), np.delete(index, now)
         return found.T
 
-    value = f"{name}*{count} "
-    signature = f"={value}" * (spelling.name == "atom") + "[] " + value * arity + cache_policy(spelling)
-    return Form(action, signature, Kind.ORDERED)
+    value = f"{name}*{count}"
+    inputs = f"[] {repeated(value, arity)} {cache_policy(spelling)}"
+    return Form(action, f"={value} {inputs}" if spelling.name == "atom" else inputs, Kind.ORDERED)

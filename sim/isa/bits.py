@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from turnout.sim.dtypes import BITS, DTYPES, INTEGERS, Array, bits_of
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Action, Form, Spelling, instruction
+from turnout.sim.isa.forms import Action, Form, Role, Spelling, instruction
+from turnout.sim.numerics.dtypes import BITS, DTYPES, INTEGERS, Array, bits_of
 
 _LOGIC: dict[str, Action] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _WORDS = ("u32", "s32", "u64", "s64")
@@ -21,17 +21,20 @@ def _mov(spelling: Spelling) -> Form:
     whole = spelling.one_of("pred", *BITS, *INTEGERS, "f32", "f64")
     count = spelling.length(0) or spelling.length(1)
     if count <= 1:
-        return Form(lambda x: x, f"={whole} {whole}")
+        return Form(lambda x: x, f"={whole} {whole}", role=Role.MOVE)
     part = f"b{_width(whole) // count}"
     if count not in (2, 4) or part not in DTYPES:
         raise Fault(f"a .{whole} does not divide into {count} registers")
+
+    def unpack(x: Array) -> Array:
+        return np.ascontiguousarray(x)[..., None].view(DTYPES[part]).swapaxes(-1, -2)
+
+    def pack(parts: Array) -> Array:
+        return np.ascontiguousarray(parts.swapaxes(-1, -2)).view(DTYPES[whole])[..., 0]
+
     if spelling.length(0):
-        return Form(
-            lambda x: np.ascontiguousarray(x)[..., None].view(DTYPES[part]).swapaxes(-1, -2), f"={part}*{count} {whole}"
-        )
-    return Form(
-        lambda x: np.ascontiguousarray(x.swapaxes(-1, -2)).view(DTYPES[whole])[..., 0], f"={whole} {part}*{count}"
-    )
+        return Form(unpack, f"={part}*{count} {whole}")
+    return Form(pack, f"={whole} {part}*{count}")
 
 
 @instruction(*_LOGIC)

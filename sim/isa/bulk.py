@@ -10,19 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from turnout.runtime.device import TENSOR_MAP_BYTES, TensorMap
-from turnout.sim import tensor_map
-from turnout.sim.barriers import Inbound
-from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
-from turnout.sim.groups import SharedRead
 from turnout.sim.isa import atomics
 from turnout.sim.isa.access import cache_policy, from_generic
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction, nothing, only_if
 from turnout.sim.isa.mbarrier import find, owner
-from turnout.sim.machine import Block, Warp
-from turnout.sim.memory import UNITS, Memory, require_aligned
-from turnout.sim.order import Epoch, joined, reach
-from turnout.sim.shadow import ATOMIC, READ, WRITE
+from turnout.sim.machine import tensor_map
+from turnout.sim.machine.barriers import Inbound
+from turnout.sim.machine.copy_groups import SharedRead
+from turnout.sim.machine.memory import UNITS, Memory, require_aligned
+from turnout.sim.machine.state import Block, Warp
+from turnout.sim.numerics.dtypes import DTYPES, Array
+from turnout.sim.races.clocks import Epoch, joined, reach
+from turnout.sim.races.shadow import ATOMIC, READ, WRITE
 
 _RANKS = [f"{rank}d" for rank in range(1, tensor_map.MAX_RANK + 1)]
 _SHARED = {"shared::cta": "shared", "shared::cluster": "shared::cluster"}
@@ -83,6 +83,10 @@ def _deliver(
     read: Callable[[], Array],
     rows: Rows,
 ) -> None:
+    """Starts a load into the shared address `target`, counted on the mbarrier at `signal`.
+
+    With a multicast `mask`, it goes to the same two places in each block that the mask names.
+    """
     (block, offset), (signalled, signal_offset) = owner(warp, space, target), owner(warp, space, signal)
     if mask is None and signalled is not block:
         raise Fault("the mbarrier must be in the block that the copy goes to")
@@ -96,8 +100,8 @@ def _deliver(
         if warp.races:
             channel = warp.clock.channels(f"a copy counted on {mbarrier}{receiver.suffix}", True, mbarrier.born)
             epoch = Epoch(channel, mbarrier.phase + 1)
-            warp.races.access(warp, WRITE, receiver.shared, receiver.shared.origin + index * 16, 16, epoch)
-            warp.races.access(warp, READ, warp.spaces["global"], *rows, epoch)
+            warp.check_access(WRITE, receiver.shared, receiver.shared.origin + index * 16, 16, epoch)
+            warp.check_access(READ, warp.spaces["global"], *rows, epoch)
             time, mbarrier.last_copy = warp.clock.publish(None), (epoch, warp.statement)
 
         def land() -> None:
@@ -115,17 +119,18 @@ def _deliver(
 def _enqueue(
     warp: Warp, lane: int, source: int, tile: Tile, write: Callable[[Array], None], rows: Rows, reduces: bool
 ) -> None:
+    """Starts a store or a reduction from the shared address `source`, in the lane's open group."""
     block, offset = owner(warp, "shared", source)
     read = SharedRead(warp.statement, block.shared, tile.chunks(block, offset, False))
     if warp.races:
         reading, writing = _epochs(warp, lane, warp.bulk[lane].committed + 1)
-        warp.races.access(warp, READ, block.shared, block.shared.origin + read.index * 16, 16, reading)
-        warp.races.access(warp, ATOMIC if reduces else WRITE, warp.spaces["global"], *rows, writing)
+        warp.check_access(READ, block.shared, block.shared.origin + read.index * 16, 16, reading)
+        warp.check_access(ATOMIC if reduces else WRITE, warp.spaces["global"], *rows, writing)
     warp.bulk[lane].issue(read, write)
 
 
 def _epochs(warp: Warp, lane: int, groups: int) -> list[Epoch]:
-    """Of a thread's first groups: their reads, and their writes."""
+    """When a thread's first `groups` groups have read their sources, and when they have written."""
     return [Epoch(warp.channel("bulk store", key=2 * lane + writes), groups) for writes in range(2)]
 
 
@@ -157,32 +162,18 @@ def _plain(spelling: Spelling) -> Form:
     def load(warp: Warp, _lane: int, target: int, source: int, size: int, signal: int, *rest: int) -> None:
         assert space
         data = _run(warp.spaces["global"], source, size, False)
-        _deliver(
-            warp,
-            space,
-            target,
-            signal,
-            rest[0] if multicast else None,
-            Tile(size, 0, 16),
-            lambda: data,
-            (np.array([source]), size),
-        )
+        mask = rest[0] if multicast else None
+        tile, rows = Tile(size, swizzle=0, alignment=16), (np.array([source]), size)
+        _deliver(warp, space, target, signal, mask, tile, lambda: data, rows)
 
     def store(warp: Warp, lane: int, target: int, source: int, size: int, *_: int) -> None:
         run = _run(warp.spaces["global"], target, size, True)
-        _enqueue(
-            warp,
-            lane,
-            source,
-            Tile(size, 0, 16),
-            lambda data: _write(run, data, operation, type_name),
-            (np.array([target]), size),
-            bool(operation),
-        )
+        tile, rows = Tile(size, swizzle=0, alignment=16), (np.array([target]), size)
+        _enqueue(warp, lane, source, tile, lambda data: _write(run, data, operation, type_name), rows, bool(operation))
 
     if space:
-        return Form(_per_lane(load), f"[] [] u32 [] {'b16' * multicast}{policy}", Kind.ORDERED)
-    return Form(_per_lane(store), f"[] [] u32{policy}", Kind.ORDERED)
+        return Form(_per_lane(load), f"[] [] u32 [] {only_if(multicast, 'b16')} {policy}", Kind.ORDERED)
+    return Form(_per_lane(store), f"[] [] u32 {policy}", Kind.ORDERED)
 
 
 @instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
@@ -205,8 +196,8 @@ def _tensor(spelling: Spelling) -> Form:
         _enqueue(warp, lane, source, tile, write, box.rows, bool(operation))
 
     if space:
-        return Form(_per_lane(load), f"[] [] s32*{rank} [] {'b16' * multicast}{policy}", Kind.ORDERED)
-    return Form(_per_lane(store), f"[] s32*{rank} []{policy}", Kind.ORDERED)
+        return Form(_per_lane(load), f"[] [] s32*{rank} [] {only_if(multicast, 'b16')} {policy}", Kind.ORDERED)
+    return Form(_per_lane(store), f"[] s32*{rank} [] {policy}", Kind.ORDERED)
 
 
 @instruction("cp.async.bulk.prefetch")
@@ -216,7 +207,7 @@ def _prefetch(spelling: Spelling) -> Form:
     if spelling.flag("tensor"):
         spelling.flag("tile")
         extent = f"s32*{spelling.one_of(*_RANKS)[0]}"
-    return Form(nothing, f"[] {extent}{cache_policy(spelling)}", Kind.ORDERED)
+    return Form(nothing, f"[] {extent} {cache_policy(spelling)}", Kind.ORDERED)
 
 
 @instruction("cp.async.bulk.commit_group")
@@ -236,7 +227,9 @@ def _wait(spelling: Spelling) -> Form:
             warp.bulk[lane].wait(newest, reads_only)
             # A whole block may commit and wait for one thread's store. Channels for the others would only run out.
             if warp.races and warp.bulk[lane].has_stored:
-                for epoch in _epochs(warp, lane, warp.bulk[lane].committed - newest)[: 2 - reads_only]:
-                    warp.clock.complete(epoch)
+                reading, writing = _epochs(warp, lane, warp.bulk[lane].committed - newest)
+                warp.clock.complete(reading)
+                if not reads_only:
+                    warp.clock.complete(writing)
 
     return Form(_per_lane(wait), "#", Kind.ORDERED)

@@ -4,10 +4,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
-from turnout.sim.forms import Action, Form, Kind, Spelling, instruction, nothing
-from turnout.sim.lanes import LANE, WARP
-from turnout.sim.machine import Warp
+from turnout.sim.isa.forms import Action, Form, Kind, Spelling, instruction, nothing, only_if
+from turnout.sim.machine.lanes import LANE, WARP
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import Array
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -47,7 +47,7 @@ def _shfl(spelling: Spelling) -> Form:
         index, valid = _sources(mode, offset.tobytes(), bounds.tobytes())
         return (x.take(index), valid) if two else x.take(index)
 
-    return Form(action, f"=b32 {'=pred' * two} b32 b32 b32 @", Kind.WARPWISE)
+    return Form(action, f"=b32 {only_if(two, '=pred')} b32 b32 b32 @", Kind.WARPWISE)
 
 
 @instruction("vote")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from turnout.sim.dtypes import BITS, DTYPES, FLOATS, INTEGERS, Array, bits_of, element
-from turnout.sim.forms import Action, Form, Spelling, instruction
-from turnout.sim.rounding import flush
+from turnout.sim.isa.forms import Action, Form, Spelling, instruction, only_if
+from turnout.sim.numerics.dtypes import BITS, DTYPES, FLOATS, INTEGERS, Array, bits_of, element
+from turnout.sim.numerics.rounding import flush
 
 _ORDERED: dict[str, Action] = {
     "eq": np.equal,
@@ -52,7 +52,7 @@ def _comparison(spelling: Spelling, type_name: str) -> Action:
 def _setp(spelling: Spelling) -> Form:
     name = spelling.one_of(*BITS, *INTEGERS, *FLOATS)
     test, operator, two = _comparison(spelling, name), spelling.option(*_COMBINE), "|" in spelling.shapes
-    signature = f"=pred {'=pred' * two} {name} {name} {'pred' * bool(operator)}"
+    signature = f"=pred {only_if(two, '=pred')} {name} {name} {only_if(operator, 'pred')}"
     if not two and not operator:
         return Form(test, signature)
 
@@ -70,7 +70,8 @@ def _setp(spelling: Spelling) -> Form:
 def _set(spelling: Spelling) -> Form:
     """True is 1.0 in a float and all ones in an integer; for a packed pair, in each half."""
     result, name = spelling.one_of(*INTEGERS, *FLOATS), spelling.one_of(*BITS, *INTEGERS, *FLOATS)
-    test, operator, halves = _comparison(spelling, name), spelling.option(*_COMBINE), 1 + name.endswith("x2")
+    test, operator = _comparison(spelling, name), spelling.option(*_COMBINE)
+    halves = 2 if name.endswith("x2") else 1
     size = DTYPES[result].itemsize
     true = bits_of(np.ones(1, element(result))) if result in FLOATS else ~np.zeros(1, f"u{size // halves}")
 
@@ -79,7 +80,7 @@ def _set(spelling: Spelling) -> Form:
         bits: Array = holds * true
         return bits.view(f"u{size}")
 
-    return Form(action, f"=b{8 * size} {name} {name} {'pred' * bool(operator)}")
+    return Form(action, f"=b{8 * size} {name} {name} {only_if(operator, 'pred')}")
 
 
 @instruction("selp")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, FLOATS, INTEGERS, Array, DType, element
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Action, Form, Spelling, instruction
-from turnout.sim.rounding import MODES, TO_INTEGER, flush, limits, relu, round_to, saturate, sticky_sum
+from turnout.sim.isa.forms import Action, Form, Spelling, instruction
+from turnout.sim.numerics.dtypes import DTYPES, FLOATS, INTEGERS, Array, DType, element
+from turnout.sim.numerics.rounding import MODES, TO_INTEGER, flush, limits, relu, round_to, saturate, sticky_sum
 
 _INTEGERS = (*INTEGERS, "s8", "u8")
 _TYPES = (*_INTEGERS, *FLOATS, "e4m3x2", "e5m2x2")

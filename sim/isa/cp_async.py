@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from turnout.sim.barriers import Inbound
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction
-from turnout.sim.groups import Copy
 from turnout.sim.isa.access import PREFETCH_SIZES, cache_policy, space_of
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction
 from turnout.sim.isa.mbarrier import find, owner
-from turnout.sim.lanes import lane_flags
-from turnout.sim.machine import Warp
-from turnout.sim.memory import UNITS, require_aligned
-from turnout.sim.order import Epoch, joined, reach
-from turnout.sim.shadow import READ, WRITE
+from turnout.sim.machine.barriers import Inbound
+from turnout.sim.machine.copy_groups import Copy
+from turnout.sim.machine.lanes import lane_flags
+from turnout.sim.machine.memory import UNITS, require_aligned
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import Array
+from turnout.sim.races.clocks import Epoch, joined, reach
+from turnout.sim.races.shadow import READ, WRITE
 
 
 @instruction("cp.async")
@@ -25,14 +25,19 @@ def _copy(spelling: Spelling) -> Form:
     size, policy = spelling.literal(2), cache_policy(spelling)
     if size not in sizes:
         raise Fault(f"it can copy {' or '.join(map(str, sizes))} bytes, not {size}")
-    limited = len(spelling.shapes) > 3 + bool(policy)
-    ignoring = limited and spelling.shapes[3] == "p"
+    # An operand between the size and the cache policy limits the read: a count of bytes, or "ignore the source".
+    limit = ""
+    if len(spelling.shapes) > (4 if policy else 3):
+        limit = "pred" if spelling.shapes[3] == "p" else "u32"
 
     def action(warp: Warp, target: Array, source: Array, *rest: Array) -> None:
-        lengths = np.where(rest[0], 0, size) if ignoring else rest[0].copy() if limited else None
-        _issue(warp, target, source, size, None if lengths is None or (lengths == size).all() else lengths)
+        lengths = None
+        if limit:
+            lengths = np.where(rest[0], 0, size) if limit == "pred" else rest[0].copy()
+        is_whole = lengths is None or (lengths == size).all()
+        _issue(warp, target, source, size, None if is_whole else lengths)
 
-    return Form(action, f"[] [] # {'pred' if ignoring else 'u32' * limited}{policy}", Kind.STORE)
+    return Form(action, f"[] [] # {limit} {policy}", Kind.STORE)
 
 
 def _issue(warp: Warp, target: Array, source: Array, size: int, lengths: Array | None) -> None:
@@ -61,12 +66,10 @@ def _issue(warp: Warp, target: Array, source: Array, size: int, lengths: Array |
 
     queues = warp.copies
     if warp.races:
-        epoch, read = (
-            _epoch(warp, queues.issued + 1),
-            np.ones(source.shape, bool) if lengths is None else lengths == size,
-        )
-        warp.races.access(warp, WRITE, shared, target, size, epoch, warp.batch)
-        warp.races.access(warp, READ, memory, source[read], size, epoch, np.broadcast_to(warp.batch, read.shape)[read])
+        epoch = _epoch(warp, queues.issued + 1)
+        read = np.ones(source.shape, bool) if lengths is None else lengths == size
+        warp.check_access(WRITE, shared, target, size, epoch, warp.batch)
+        warp.check_access(READ, memory, source[read], size, epoch, np.broadcast_to(warp.batch, read.shape)[read])
     shared.spoil(to, size)
     queues.issued += 1
     queues.copies.append(

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, Array, DType, bits_of, element
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Action, Form, Spelling
-from turnout.sim.rounding import MODES, flush, relu, round_to, saturate, sticky_sum
+from turnout.sim.isa.forms import Action, Form, Spelling, repeated
+from turnout.sim.numerics.dtypes import DTYPES, Array, DType, bits_of, element
+from turnout.sim.numerics.rounding import MODES, flush, relu, round_to, saturate, sticky_sum
 
 
 def _extreme(pick: Action, merge_zeros: Action) -> Action:
@@ -68,7 +68,7 @@ def decode(spelling: Spelling, type_name: str) -> Form:
         action = _then(action, saturate)
     if spelling.name == "fma" and spelling.flag("relu"):
         action = _then(action, relu)
-    return Form(paired(action, type_name), f"={type_name}" + f" {type_name}" * count)
+    return Form(paired(action, type_name), f"={type_name} {repeated(type_name, count)}")
 
 
 def _function(spelling: Spelling, dtype: DType) -> tuple[int, Action]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, Array, bits_of
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Action, Form, Spelling
 from turnout.sim.isa.floating import paired
+from turnout.sim.isa.forms import Action, Form, Spelling, only_if, repeated
+from turnout.sim.numerics.dtypes import DTYPES, Array, bits_of
 
 
 def _remainder(a: Array, b: Array) -> Array:
@@ -49,7 +49,7 @@ def decode(spelling: Spelling, type_name: str) -> Form:
     if spelling.name in ("mul", "mad"):
         return _multiply(spelling, type_name)
     count, function = _OPERATIONS[spelling.name]
-    signature = f"={type_name}" + f" {type_name}" * count
+    signature = f"={type_name} {repeated(type_name, count)}"
     if spelling.name in ("add", "sub") and type_name == "s32" and spelling.flag("sat"):
         return Form(lambda a, b: np.clip(function(a.astype(np.int64), b), -(2**31), 2**31 - 1), signature)
     if spelling.name in ("min", "max") and spelling.flag("relu"):
@@ -70,10 +70,9 @@ def _extended(spelling: Spelling, type_name: str, carry_out: bool) -> Form:
         word: Array = (total % 256 ** operands[0].itemsize).astype(np.uint64)
         return (word, word != total) if carry_out else word
 
-    signature = (
-        f"=b{type_name[1:]}" + f" {type_name}" * (3 if product else 2) + " pred" * carry_in + " =pred" * carry_out
-    )
-    return Form(action, signature, carries=carry_in + carry_out)
+    inputs = repeated(type_name, 3 if product else 2)
+    carries = f"{only_if(carry_in, 'pred')} {only_if(carry_out, '=pred')}"
+    return Form(action, f"=b{type_name[1:]} {inputs} {carries}", carries=len(carries.split()))
 
 
 def _multiply(spelling: Spelling, type_name: str) -> Form:

@@ -5,14 +5,14 @@ from collections.abc import Generator
 
 import numpy as np
 
-from turnout.sim.barriers import PAUSE, MBarrier, Wait
-from turnout.sim.dtypes import Array, poison
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction
 from turnout.sim.isa.access import GENERIC, from_generic, space_of
-from turnout.sim.machine import Block, Warp
-from turnout.sim.memory import RANK_SHIFT, UNITS
-from turnout.sim.shadow import WRITE
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction, only_if
+from turnout.sim.machine.barriers import PAUSE, MBarrier, Wait
+from turnout.sim.machine.memory import RANK_SHIFT, UNITS
+from turnout.sim.machine.state import Block, Warp
+from turnout.sim.numerics.dtypes import Array, poison
+from turnout.sim.races.shadow import WRITE
 
 _MARK = b"\xfe\x7f" * 4  # NaNs too, for a tile that overlaps the barrier
 
@@ -62,7 +62,7 @@ def _init(spelling: Spelling) -> Form:
             _retire(block, offset)
             block.mbarriers[offset] = MBarrier(offset, count)
             if warp.races:
-                warp.races.access(warp, WRITE, block.shared, np.array([block.shared.origin + offset]), 8)
+                warp.check_access(WRITE, block.shared, np.array([block.shared.origin + offset]), 8)
                 block.mbarriers[offset].born = warp.clock.now
 
     return Form(action, "[] u32", Kind.ORDERED)
@@ -106,11 +106,11 @@ def _arrive(spelling: Spelling) -> Form:
             mbarrier = find(warp, block, offset)
             phases[address] = mbarrier.phase
             if warp.races:
-                warp.races.visit(warp, block, warp.clock.now)
-                near = block is warp.block
-                mbarrier.arrived = warp.clock.publish(
-                    mbarrier.arrived, near and not relaxed, wide and not (near or relaxed)
-                )
+                warp.visit(block, warp.clock.now)
+                # Writes reach another block only if both the arrival and the wait have the cluster's scope.
+                releases_here = not relaxed and block is warp.block
+                releases_afar = not relaxed and block is not warp.block and wide
+                mbarrier.arrived = warp.clock.publish(mbarrier.arrived, writes=releases_here, afar=releases_afar)
             if expects:
                 mbarrier.expect(amount * lanes)
             mbarrier.arrive(lanes if expects else amount * lanes)
@@ -149,5 +149,5 @@ def _wait(spelling: Spelling) -> Form:
                 warp.clock.acquire(mbarrier.released, wide)
         return passed[keys[0]] if len(passed) == 1 else [passed[key] for key in keys]
 
-    time_limit = " u32" * (len(spelling.shapes) > 3)
-    return Form(action, f"=pred [] {'u32' if by_parity else 'b64'}{time_limit}", Kind.BLOCKING)
+    time_limit = only_if(len(spelling.shapes) > 3, "u32")
+    return Form(action, f"=pred [] {'u32' if by_parity else 'b64'} {time_limit}", Kind.BLOCKING)

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from turnout.sim import fragments
-from turnout.sim.dtypes import DTYPES, FP8, Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction
-from turnout.sim.fp8_sums import MMA_ADDERS
 from turnout.sim.isa.access import load, space_of, store
-from turnout.sim.lanes import ALL, WARP
-from turnout.sim.machine import Warp
-from turnout.sim.memory import UNITS
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction
+from turnout.sim.machine.lanes import ALL, WARP
+from turnout.sim.machine.memory import UNITS
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics import fragments
+from turnout.sim.numerics.dtypes import DTYPES, FP8, Array
+from turnout.sim.numerics.fp8_sums import MMA_ADDERS
 
 
 def require_whole(warp: Warp) -> None:

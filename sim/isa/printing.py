@@ -5,11 +5,11 @@ import sys
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction
 from turnout.sim.isa.access import GENERIC, load
-from turnout.sim.machine import Warp
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import Array
 
 _CONVERSION = re.compile(r"%[-+ #0-9.]*(.?)")
 _ARGUMENTS = {**dict.fromkeys("di", "i4"), **dict.fromkeys("uxX", "u4"), **dict.fromkeys("efgEG", "f8")}
@@ -24,7 +24,8 @@ def _vprintf(spelling: Spelling) -> Form:
         for kind in (match[1] for match in _CONVERSION.finditer(text) if match[1] != "%"):
             if kind not in _ARGUMENTS:
                 raise Fault(f"the simulator lacks the conversion `%{kind}` of printf")
-            size = (dtype := np.dtype(_ARGUMENTS[kind])).itemsize
+            dtype = np.dtype(_ARGUMENTS[kind])
+            size = dtype.itemsize
             offset += -offset % size
             columns.append(load(warp, GENERIC, arguments.astype(np.int64) + offset, size).view(dtype).tolist())
             offset += size

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Generator
 from typing import NoReturn
 
-from turnout.sim.barriers import PAUSE, Wait
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
 from turnout.sim.isa.access import SCOPES
-from turnout.sim.machine import NAMED_BARRIERS, Warp
-from turnout.sim.order import FENCED
-from turnout.sim.warpgroup import WARPS
+from turnout.sim.isa.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.machine.barriers import PAUSE, Wait
+from turnout.sim.machine.state import NAMED_BARRIERS, Warp
+from turnout.sim.machine.warpgroup import WARPS
+from turnout.sim.numerics.dtypes import Array
+from turnout.sim.races.clocks import FENCED
 
 _REDUCTIONS: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}
 

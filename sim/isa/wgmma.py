@@ -1,21 +1,21 @@
-"""The `wgmma` instructions. `turnout.sim.warpgroup` holds the operations in flight."""
+"""The `wgmma` instructions. `turnout.sim.machine.warpgroup` holds the operations in flight."""
 
 from collections.abc import Generator
 
 import numpy as np
 
-from turnout.sim import fragments
-from turnout.sim.barriers import Wait
-from turnout.sim.dtypes import DTYPES, FP8, Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.isa.forms import Form, Kind, Role, Spelling, instruction, nothing, repeated
 from turnout.sim.isa.mma import require_whole
 from turnout.sim.isa.sync import uniform
-from turnout.sim.lanes import runs
-from turnout.sim.machine import Warp
-from turnout.sim.order import Epoch
-from turnout.sim.shadow import READ
-from turnout.sim.warpgroup import ROWS, WARPS, Issued, Multiply, Tile, redeem
+from turnout.sim.machine.barriers import Wait
+from turnout.sim.machine.lanes import runs
+from turnout.sim.machine.state import Warp
+from turnout.sim.machine.warpgroup import ROWS, WARPS, Issued, Multiply, Tile, redeem
+from turnout.sim.numerics import fragments
+from turnout.sim.numerics.dtypes import DTYPES, FP8, Array
+from turnout.sim.races.clocks import Epoch
+from turnout.sim.races.shadow import READ
 
 _SHAPES = {f"m64n{n}k{k}": (n, k) for k in (16, 32) for n in range(8, 257, 8)}
 
@@ -28,7 +28,9 @@ def _multiply(spelling: Spelling) -> Form:
     a_type, b_type = DTYPES[spelling.one_of(*types)], DTYPES[spelling.one_of(*types)]
     in_registers = spelling.length(1) > 0
     sign = spelling.literal(4) * spelling.literal(5)
-    flags = [bool(spelling.literal(6 + i)) for i in range(2 - in_registers if k == 16 else 0)]
+    # The last operands say which of A and B is transposed. A in registers has no such flag, and FP8 has neither.
+    tiles_in_shared = 1 if in_registers else 2
+    flags = [bool(spelling.literal(6 + i)) for i in range(tiles_in_shared)] if k == 16 else []
     a_mn_major, b_mn_major = (False, False, *flags)[-2:]
 
     def action(warp: Warp, held: Array, a: Array, b: Array, accumulate: Array) -> Array:
@@ -48,8 +50,9 @@ def _multiply(spelling: Spelling) -> Form:
         queue.by_tag[multiply.tag] = multiply
         return multiply.tickets()
 
-    signature = f"+b32*{n // 2} {'&b32*4' if in_registers else 'b64'} b64 pred # #" + " #" * len(flags)
-    return Form(action, signature, Kind.ORDERED, aligned=True)
+    a_operand = "&b32*4" if in_registers else "b64"
+    signature = f"+b32*{n // 2} {a_operand} b64 pred # # {repeated('#', len(flags))}"
+    return Form(action, signature, Kind.ORDERED, aligned=True, role=Role.MULTIPLY)
 
 
 def _epoch(warp: Warp, multiply: Multiply) -> Epoch:
@@ -71,7 +74,7 @@ def _join(warp: Warp, a: Tile | None, b: Tile, sign: int) -> Multiply:
     if warp.races:  # Any of the four may start it.
         shared, chunks = warp.block.shared, np.concatenate([index.ravel() for index in multiply.chunks])
         first = not multiply.addends
-        warp.races.access(warp, READ, shared, shared.origin + chunks * 16, 16, _epoch(warp, multiply), record=first)
+        warp.check_access(READ, shared, shared.origin + chunks * 16, 16, _epoch(warp, multiply), record=first)
     if len(multiply.addends) == WARPS - 1:
         del started[number]
     return multiply
@@ -80,7 +83,7 @@ def _join(warp: Warp, a: Tile | None, b: Tile, sign: int) -> Multiply:
 @instruction("wgmma.fence")
 def _fence(spelling: Spelling) -> Form:
     spelling.require("sync", "aligned")
-    return Form(nothing, "", Kind.ORDERED, aligned=True)
+    return Form(nothing, "", Kind.ORDERED, aligned=True, role=Role.FENCE)
 
 
 @instruction("wgmma.commit_group")
@@ -91,7 +94,7 @@ def _commit(spelling: Spelling) -> Form:
         warp.multiplies.groups.append(warp.multiplies.open)
         warp.multiplies.open = []
 
-    return Form(action, "", Kind.ORDERED, aligned=True)
+    return Form(action, "", Kind.ORDERED, aligned=True, role=Role.COMMIT)
 
 
 @instruction("wgmma.wait_group")

@@ -8,8 +8,8 @@ from oracles import exact_attention, exact_matmul, relative_error
 from problems.fp8_product import fp8_product
 
 from turnout import ops
-from turnout.sim.dtypes import DTYPES
-from turnout.sim.fp8_sums import HOPPER
+from turnout.sim.numerics.dtypes import DTYPES
+from turnout.sim.numerics.fp8_sums import HOPPER
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("branch", ["sm90"], indirect=True)]
 FP8 = torch.float8_e4m3fn

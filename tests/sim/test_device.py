@@ -10,8 +10,8 @@ from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, TensorMap
 from turnout.sim import Simulator
 from turnout.sim.faults import Fault
-from turnout.sim.memory import GlobalMemory
-from turnout.sim.tensor_map import Box
+from turnout.sim.machine.memory import GlobalMemory
+from turnout.sim.machine.tensor_map import Box
 
 
 def code(body="ret;", directives="", target="sm_80", **changes):

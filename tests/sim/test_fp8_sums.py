@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from turnout.sim.dtypes import DTYPES
-from turnout.sim.fp8_sums import ADA, HOPPER, RTX_BLACKWELL
+from turnout.sim.numerics.dtypes import DTYPES
+from turnout.sim.numerics.fp8_sums import ADA, HOPPER, RTX_BLACKWELL
 
 
 def summed(terms, accumulator, kind="e4m3", adder=HOPPER):

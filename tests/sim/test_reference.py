@@ -3,7 +3,8 @@
 import pytest
 from simulator import reference
 
-from turnout.sim import Simulator, batching
+from turnout.sim import Simulator
+from turnout.sim.loading import batching
 
 GEMMS = ["gemm_cluster1", "gemm_cluster2", "sm80_gemm_128x128w4", "sm80_gemm_128x256w8"]
 ATTENTIONS = [
@@ -43,5 +44,5 @@ def test_backward(name, shape):
 @pytest.mark.parametrize("name", ["attention_d128_causal_128x128tsp", "sm80_attention_d128_full_128x64w4s"])
 def test_batching_changes_no_bit(name, monkeypatch):
     batched = reference.attention(name, 1, 1, 128, 200)
-    monkeypatch.setattr(batching, "_levels", lambda steps: [[step] for step in steps])
+    monkeypatch.setattr(batching, "_batches", lambda steps: [[step] for step in steps])
     assert reference.attention(name, 1, 1, 128, 200, reference.ptx(name) + "// loaded afresh") == batched < 1

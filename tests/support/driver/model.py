@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUresult
 
 from turnout.runtime.device import Code, Span, TensorMap
 from turnout.sim import Simulator, ptx
-from turnout.sim.variables import Variables
+from turnout.sim.loading.variables import Variables
 
 # The numbers are cuda.h's, so that a wrong name in the runtime does not agree with itself here.
 MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97

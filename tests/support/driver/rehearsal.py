@@ -15,7 +15,7 @@ from driver.torch_cuda import TorchCuda
 
 from turnout.runtime import cuda, dispatch
 from turnout.runtime.device import TENSOR_MAP_BYTES, Span
-from turnout.sim import tensor_map
+from turnout.sim.machine import tensor_map
 
 
 class SharesHostMemory(model.Card):

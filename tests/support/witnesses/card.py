@@ -8,7 +8,7 @@ from witnesses.forms import MapMode, forms_of
 
 from turnout.runtime.device import Code, Span, TensorMap
 from turnout.sim import Simulator, ptx
-from turnout.sim.variables import Variables
+from turnout.sim.loading.variables import Variables
 
 WARP = 32
 ELEMENTS = {

@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from turnout.sim import ptx
-from turnout.sim.registers import integer
+from turnout.sim.machine.registers import integer
 
 FOLLOWED = re.compile(
     r"^(mma|wgmma|ldmatrix|stmatrix|movmatrix|cp|mbarrier|fence|setmaxnreg|mapa|atom|red|barrier\.cluster|bar\.arrive)\b"

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.order import FENCED, OVER, VISIBLE, Clock, Epoch
+from turnout.sim.numerics.dtypes import Array
 from turnout.sim.ptx import Statement
+from turnout.sim.races.clocks import FENCED, OVER, VISIBLE, Clock, Epoch
 
 READ, WRITE, ATOMIC = "read", "write", "atomic access"
 
@@ -25,7 +25,7 @@ class Access(NamedTuple):
 
 
 class Shadow:
-    """It keeps an entry for each `grain` bytes, and halves that when an access is finer."""
+    """The record of one memory. It keeps an entry for each `grain` bytes, and splits them for a finer access."""
 
     def __init__(self, space: str, name: str, size: int, statements: Sequence[Statement]) -> None:
         self.space, self.name, self.statements, self.grain = space, name, statements, 16
@@ -59,17 +59,21 @@ class Shadow:
             stamps[index] = stamp
 
     def _entries(self, offsets: Array, size: int) -> Array:
+        """The indices of the entries that the accesses cover."""
         grain = math.gcd(self.grain, size, int(np.bitwise_or.reduce(offsets, None)))
-        if (finer := self.grain // grain) > 1:
+        finer = self.grain // grain
+        if finer > 1:
             self.grain, self.written, self.writers = grain, self.written.repeat(finer), self.writers.repeat(finer)
             self.others = {key: stamps.repeat(finer) for key, stamps in self.others.items()}
         index: Array = (offsets // grain)[..., None] + np.arange(size // grain)
         return index
 
     def _base(self, clock: Clock) -> int:
+        """The cluster's part of a stamp. Shared memory needs none, since only one cluster sees it."""
         return clock.channels.cluster << _COUNT_BITS if self.space == "global" else 0
 
     def _check(self, access: Access, index: Array, kind: str, stamps: Array, channels: Array | int) -> None:
+        """Raises a `Fault` unless the earlier accesses of one kind, which left these stamps, come before `access`."""
         clock = access.clock
         limits = plain = clock.time[OVER if kind == READ else VISIBLE]
         if clock.channels.is_async[access.epoch.channel]:
@@ -77,7 +81,8 @@ class Shadow:
         counts = stamps >> _STATEMENT_BITS
         if base := self._base(clock):
             counts = np.where(counts, counts ^ base, 0)
-        if not (late := counts > limits[channels]).any():
+        late = counts > limits[channels]
+        if not late.any():
             return
         count, channel = counts[late][0], np.broadcast_to(channels, late.shape)[late][0]
         who, why = clock.channels.names[channel % len(clock.channels.names)], "no barrier or wait orders them"

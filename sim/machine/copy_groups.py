@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.lanes import WARP
-from turnout.sim.memory import Memory
+from turnout.sim.machine.lanes import WARP
+from turnout.sim.machine.memory import Memory
+from turnout.sim.numerics.dtypes import Array
 from turnout.sim.ptx import Statement
 
 

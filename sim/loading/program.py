@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from turnout.dsl.errors import DeviceError
-from turnout.sim import ownership
-from turnout.sim.batching import Blocking, Closure, batch, blocking
-from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Kind
+from turnout.sim.isa.forms import Kind, Role
+from turnout.sim.loading import ownership
+from turnout.sim.loading.batching import Blocking, Closure, batch, blocking
+from turnout.sim.loading.steps import Binder, Step, Symbol
+from turnout.sim.numerics.dtypes import DTYPES, Array
 from turnout.sim.ptx import Entry, Scope, Statement
-from turnout.sim.steps import Binder, Step, Symbol
 
 EXIT = -1
 _JUMPS = ("bra", "bra.uni", "brx.idx", "brx.idx.uni", "ret", "ret.uni", "exit")
@@ -34,6 +34,8 @@ class Node:
 
 
 class Program:
+    """An entry point's nodes, in program order. A node that does not jump goes on to the next."""
+
     def __init__(self, entry: Entry, symbols: dict[str, Symbol], capability: int, checked: bool = False) -> None:
         self._binder = Binder(symbols, entry.target, capability)
         self.layout = self._binder.layout
@@ -80,9 +82,9 @@ class Program:
         match statement.opcode.removesuffix(".uni"), operands:
             case "bra", [label]:
                 return node, [_label(scope, label)]
-            case "brx.idx", [index, name] if tables := [s.tables[name] for s in scope.outwards() if name in s.tables]:
+            case "brx.idx", [index, name] if table := scope.table(name):
                 node.selector = self._binder.operand(scope, index, DTYPES["u32"]).slots[0]
-                return node, [_label(scope, label) for label in tables[0]]
+                return node, [_label(scope, label) for label in table]
             case "ret" | "exit", []:
                 return node, [EXIT]
         raise Fault("its operands are not those of a jump")
@@ -117,10 +119,10 @@ def _label(scope: Scope, name: str) -> int:
 
 def _carriers(steps: list[Step]) -> Array:
     """The slots that hold a `wgmma`'s accumulators, and those that `mov`s can take them to."""
-    found = {slot for step in steps if step.statement.opcode.startswith("wgmma.mma") for slot in step.writes[0].slots}
+    found = {slot for step in steps if step.role is Role.MULTIPLY for slot in step.writes[0].slots}
     moves: dict[int, list[int]] = {}
     for step in steps:
-        if step.statement.opcode.startswith("mov") and step.reads[0].file == step.writes[0].file == 4:
+        if step.role is Role.MOVE and step.reads[0].file == step.writes[0].file == 4:
             moves.setdefault(step.reads[0].slots[0], []).append(step.writes[0].slots[0])
     frontier = list(found)
     while frontier:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from turnout.runtime.device import Span
-from turnout.sim.dtypes import Array, poison
 from turnout.sim.faults import Fault
+from turnout.sim.numerics.dtypes import Array, poison
 
 SHARED_START = 1024  # the system keeps the first kilobyte
 RANK_SHIFT = 24

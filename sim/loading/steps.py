@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from turnout.sim import isa
-from turnout.sim.dtypes import DTYPES, DType
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Action, Kind, Shape
-from turnout.sim.lanes import ALL
-from turnout.sim.memory import RANK_SHIFT
+from turnout.sim.isa.forms import Action, Kind, Role, Shape
+from turnout.sim.machine.lanes import ALL
+from turnout.sim.machine.memory import RANK_SHIFT
+from turnout.sim.machine.registers import PREDICATE, SPECIALS, Register, RegisterLayout, file_of, integer, literal_bits
+from turnout.sim.numerics.dtypes import DTYPES, DType
 from turnout.sim.ptx import Scope, Statement
-from turnout.sim.registers import PREDICATE, SPECIALS, Register, RegisterLayout, file_of, integer, literal_bits
 from turnout.sim.targets import Target, require
 
 SLOTS = -1  # the view of an operand whose slots are passed, in place of its values
@@ -24,13 +24,15 @@ _U32, _S64 = DTYPES["u32"], DTYPES["s64"]
 
 
 class Operand(NamedTuple):
-    file: int
-    view: int
+    file: int  # its registers' width in bytes
+    view: int  # which of the warp's typed views of that file it is seen through
     slots: tuple[int, ...]
     vector: bool = False
 
 
 class Step(NamedTuple):
+    """An instruction whose operands are slots of a warp's registers."""
+
     statement: Statement
     action: Action
     kind: Kind
@@ -38,6 +40,7 @@ class Step(NamedTuple):
     writes: list[Operand]
     family: object  # steps of one family, with operands in the same views, do the same thing
     members: int | None = None  # the slot that names the lanes which must all be here
+    role: Role = Role.NONE
 
 
 class Symbol(NamedTuple):
@@ -56,6 +59,8 @@ def _words(signature: str) -> list[tuple[str, DType, int]]:
 
 
 class Binder:
+    """Gives each register, literal and special register a slot in `layout`, as statements come to name them."""
+
     def __init__(self, symbols: dict[str, Symbol], target: Target, capability: int) -> None:
         self._target, self._capability = target, capability
         self.layout = RegisterLayout()
@@ -91,13 +96,14 @@ class Binder:
                 if role == "@":
                     members = reads[-1].slots[0]
         family = statement.opcode, form.signature, literals, *[operand.view for operand in reads + writes]
-        return [*self._steps, Step(statement, form.action, form.kind, reads, writes, family, members)]
+        return [*self._steps, Step(statement, form.action, form.kind, reads, writes, family, members, form.role)]
 
     def operand(self, scope: Scope, text: str, dtype: DType, length: int = 0, write: bool = False) -> Operand:
         key = scope, text, write, dtype, length
         if found := self._operands.get(key):
             return found
-        if not length and (register := self._declared(scope, text)) and register.file == file_of(dtype):
+        register = None if length else self._declared(scope, text)
+        if register and register.file == file_of(dtype):
             return Operand(register.file, self.layout.view(register.file, dtype), (register.slot,))
         names = _NAME.findall(text.lstrip("|"))
         if len(names) != (length or 1) or text[0] == "[":
@@ -167,9 +173,10 @@ class Binder:
         if (scope, text) not in self._shapes:
             register = self._declared(scope, text.lstrip("!"))
             value = None if register else integer(text)
-            self._shapes[scope, text] = (
-                "p" if register and register.file == PREDICATE else "r" if value is None else value
-            )
+            if register and register.file == PREDICATE:
+                self._shapes[scope, text] = "p"
+            else:
+                self._shapes[scope, text] = "r" if value is None else value
         return self._shapes[scope, text]
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim import fp8_sums, fragments
-from turnout.sim.dtypes import Array, DType
 from turnout.sim.faults import Fault
-from turnout.sim.groups import SharedRead
-from turnout.sim.memory import SHARED_START, Memory, swizzled
+from turnout.sim.machine.copy_groups import SharedRead
+from turnout.sim.machine.memory import SHARED_START, Memory, swizzled
+from turnout.sim.numerics import fp8_sums, fragments
+from turnout.sim.numerics.dtypes import Array, DType
 from turnout.sim.ptx import Statement
 
 WARPS = 4
@@ -62,7 +62,9 @@ class Multiply:
     """One `wgmma`. `a` is None when that operand is in registers."""
 
     def __init__(self, statement: Statement, number: int, a: Tile | None, b: Tile, sign: int, shared: Memory) -> None:
-        self.statement, self.tag, self.a, self.b, self._sign = statement, _FIRST_TAG + number % _TAGS, a, b, sign
+        self.statement, self.number = statement, number
+        self.tag = _FIRST_TAG + number % _TAGS
+        self.a, self.b, self._sign = a, b, sign
         self._reads = [
             (tile, SharedRead(statement, shared, _chunks(tile, len(shared.data)))) for tile in (a, b) if tile
         ]
@@ -70,7 +72,7 @@ class Multiply:
         self.left_type = (a or b).dtype  # Whoever fills `left` sets it, since the two FP8 types may be mixed.
         self.addends: dict[int, Array | Multiply | None] = {}  # by warp: registers, an earlier result, or nothing
         self._result: Array | None = None
-        self.number, self.chunks = number, [read.index for _, read in self._reads]
+        self.chunks = [read.index for _, read in self._reads]  # what it reads of shared memory
 
     def tickets(self) -> Array:
         return _tickets(self.tag, self.b.rows // 2)

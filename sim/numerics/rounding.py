@@ -6,7 +6,7 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, Array, DType
+from turnout.sim.numerics.dtypes import DTYPES, Array, DType
 
 TO_INTEGER: dict[str, Callable[[Array], Array]] = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
 MODES = tuple(TO_INTEGER)

@@ -27,6 +27,16 @@ class Kind(enum.Enum):
     BLOCKING = enum.auto()  # a generator, which yields a `Wait` whenever it cannot go on
 
 
+class Role(enum.Enum):
+    """What an instruction is to an asynchronous product, which owns its registers until a wait completes it."""
+
+    NONE = enum.auto()
+    MOVE = enum.auto()  # It only copies a register, so it may take an accumulator that is still in flight.
+    MULTIPLY = enum.auto()  # It starts a product. Its inputs are the accumulator, A, B and whether to accumulate.
+    FENCE = enum.auto()  # It names no register, but follows every earlier write to one.
+    COMMIT = enum.auto()  # It closes a group of products.
+
+
 class Form(NamedTuple):
     """`signature` has a word for each operand:
 
@@ -42,6 +52,7 @@ class Form(NamedTuple):
     kind: Kind = Kind.LANEWISE
     aligned: bool = False  # all lanes that have not exited must be here
     carries: int = 0  # how many words at the end of the signature stand for the carry flag, which is no operand
+    role: Role = Role.NONE
 
 
 # What a decoder may know of an operand: an integer literal's value, a vector's length as "{4", and otherwise
@@ -50,6 +61,8 @@ Shape = int | str
 
 
 class Spelling:
+    """An opcode as a decoder reads it: `ld.global.v2.f32` has the name `ld` and three modifiers."""
+
     def __init__(self, name: str, modifiers: list[str], shapes: tuple[Shape, ...], capability: int) -> None:
         self.name, self.shapes, self._modifiers = name, shapes, modifiers
         self.capability = capability  # of the card, for the few instructions whose results depend on it
@@ -64,12 +77,18 @@ class Spelling:
         return None
 
     def flag(self, name: str) -> bool:
+        """Consumes a modifier, and says whether it was there."""
         return self.option(name) is not None
 
     def one_of(self, *names: str) -> str:
+        """Like `option`, but one of them must be there."""
         if (found := self.option(*names)) is None:
-            wanted = ", ".join(f".{name}" for name in names[:12]) + (", ..." if len(names) > 12 else "")
-            raise Fault(f"the simulator has `{self.name}` only with {'one of ' * (len(names) > 1)}{wanted}")
+            wanted = ", ".join(f".{name}" for name in names[:12])
+            if len(names) > 12:
+                wanted += ", ..."
+            if len(names) > 1:
+                wanted = f"one of {wanted}"
+            raise Fault(f"the simulator has `{self.name}` only with {wanted}")
         return found
 
     def require(self, *names: str) -> None:
@@ -77,6 +96,7 @@ class Spelling:
             self.one_of(name)
 
     def literal(self, position: int) -> int:
+        """The value of an operand that must be an integer literal."""
         shape = self.shapes[position] if position < len(self.shapes) else None
         if not isinstance(shape, int):
             raise Fault(f"operand {position + 1} must be an integer literal")
@@ -105,6 +125,16 @@ def instruction(*names: str) -> Callable[[Decoder], Decoder]:
         return decoder
 
     return register
+
+
+def only_if(present: object, word: str) -> str:
+    """The word of a signature for an operand that some spellings lack."""
+    return word if present else ""
+
+
+def repeated(word: str, count: int) -> str:
+    """The words of a signature for `count` operands of one type."""
+    return " ".join([word] * count)
 
 
 def nothing(*_: object) -> None:

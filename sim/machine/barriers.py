@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.lanes import WARP
-from turnout.sim.order import Epoch
+from turnout.sim.machine.lanes import WARP
+from turnout.sim.numerics.dtypes import Array
 from turnout.sim.ptx import Statement
+from turnout.sim.races.clocks import Epoch
 
 COUNT_LIMIT = 2**20
 

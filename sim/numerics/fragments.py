@@ -8,7 +8,7 @@ An operand register holds one 8-row, 16-byte tile: g is the row, and t picks 4 b
 
 import numpy as np
 
-from turnout.sim.dtypes import Array, DType
+from turnout.sim.numerics.dtypes import Array, DType
 
 
 def widen(raw: Array, dtype: DType) -> Array:

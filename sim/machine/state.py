@@ -8,21 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim.barriers import Barrier, MBarrier, Round, Wait
-from turnout.sim.dtypes import Array, poison
 from turnout.sim.faults import Fault
-from turnout.sim.groups import BulkQueue, CopyQueues
-from turnout.sim.lanes import WARP, lane_numbers
-from turnout.sim.memory import RANK_SHIFT, SHARED_START, LocalMemory, Memory
-from turnout.sim.order import Channels, Clock, Epoch
+from turnout.sim.machine.barriers import Barrier, MBarrier, Round, Wait
+from turnout.sim.machine.copy_groups import BulkQueue, CopyQueues
+from turnout.sim.machine.lanes import WARP, lane_numbers
+from turnout.sim.machine.memory import RANK_SHIFT, SHARED_START, LocalMemory, Memory
+from turnout.sim.machine.registers import Dim3, Place, RegisterLayout
+from turnout.sim.machine.warpgroup import WARPS, Multiply, MultiplyQueue
+from turnout.sim.numerics.dtypes import Array, poison
 from turnout.sim.ptx import Statement
-from turnout.sim.races import Races
-from turnout.sim.registers import Dim3, Place, RegisterLayout
-from turnout.sim.shadow import Shadow
-from turnout.sim.warpgroup import WARPS, Multiply, MultiplyQueue
+from turnout.sim.races.clocks import Clock, Epoch
+from turnout.sim.races.detector import Races
+from turnout.sim.races.shadow import Access, Shadow
 
 NAMED_BARRIERS = 16
-_CHANNELS = 160  # for each block's mbarriers and bulk queues, beside those that its warps have
 
 
 class Resources(NamedTuple):
@@ -35,6 +34,10 @@ class Resources(NamedTuple):
     registers: int  # each thread's at entry, as `setmaxnreg` counts them
     layout: RegisterLayout
     carriers: Array  # the 32-bit slots that a `wgmma` accumulator is in, or may be moved to
+
+    @property
+    def warps(self) -> int:
+        return -(-self.threads // WARP)
 
 
 class Launch(NamedTuple):
@@ -67,9 +70,7 @@ class Cluster:
         self.running: set[int] = set()
         self.barrier = Barrier("the cluster barrier", self.running)
         if launch.races:
-            launch.races.clusters += 1
-            each = _CHANNELS + 3 * -(-launch.resources.threads // WARP)
-            self.channels = Channels(launch.races.clusters, each * launch.resources.cluster)
+            self.channels = launch.races.start_cluster(launch.resources.cluster, launch.resources.warps)
         self.blocks = [Block(launch, self, (first[0] + rank, *first[1:])) for rank in range(launch.resources.cluster)]
 
     def block(self, rank: int) -> "Block":
@@ -89,20 +90,22 @@ class Cluster:
 class Block:
     def __init__(self, launch: Launch, cluster: Cluster, index: Dim3) -> None:
         resources = launch.resources
-        self.resources, self.cluster, self.index, self.rank = resources, cluster, index, index[0] % resources.cluster
+        self.resources, self.cluster, self.index = resources, cluster, index
+        self.rank = index[0] % resources.cluster
         self.shared = Memory("shared", poison(resources.shared_bytes), (self.rank << RANK_SHIFT) + SHARED_START)
         self.running: set[int] = set()
         self.barriers = [Barrier(f"barrier {number}", self.running) for number in range(NAMED_BARRIERS)]
         self.mbarriers: dict[int, MBarrier] = {}  # by offset
         self.spare_registers = 0  # given up by `setmaxnreg`, summed over warps
         self.warpgroups: defaultdict[int, Warpgroup] = defaultdict(Warpgroup)
-        self.races, self.suffix = launch.races, f" of block {index}" * (resources.cluster > 1)
+        self.races = launch.races
+        self.suffix = f" of block {index}" if resources.cluster > 1 else ""  # Messages name it where it has peers.
         if launch.races:
             self.shadow = Shadow(
                 "shared", f"shared memory{self.suffix}", resources.shared_bytes, launch.races.statements
             )
             self.visits: dict[int, tuple[Epoch, Statement]] = {}  # from other blocks: each channel's last
-        self.warps = [Warp(launch, self, number) for number in range(-(-resources.threads // WARP))]
+        self.warps = [Warp(launch, self, number) for number in range(resources.warps)]
 
     def check_exit(self) -> None:
         for warp in self.warps:
@@ -116,10 +119,21 @@ class Block:
                 if copy.size:
                     raise Fault(f"the block exits with {copy.statement} in flight: no wait on {mbarrier} saw it land")
         if self.races:
-            self.races.check_exit(self)
-            for mbarrier in self.mbarriers.values():
-                if mbarrier.last_copy and not any(warp.clock.follows(mbarrier.last_copy[0]) for warp in self.warps):
-                    raise Fault(f"the block may exit with {mbarrier.last_copy[1]} in flight: no wait saw it land")
+            self._check_exit_in_any_order()
+
+    def _check_exit_in_any_order(self) -> None:
+        """What reaches its shared memory must be sure to end first, and not just have done so in this run."""
+        for epoch, statement in self.visits.values():
+            if not self._has_seen(epoch):
+                raise Fault(f"the block may exit before another block's {statement} reaches its shared memory")
+        for mbarrier in self.mbarriers.values():
+            if mbarrier.last_copy:
+                epoch, statement = mbarrier.last_copy
+                if not self._has_seen(epoch):
+                    raise Fault(f"the block may exit with {statement} in flight: no wait saw it land")
+
+    def _has_seen(self, epoch: Epoch) -> bool:
+        return any(warp.clock.follows(epoch) for warp in self.warps)
 
 
 class Warp:
@@ -142,8 +156,10 @@ class Warp:
         self.bulk: defaultdict[int, BulkQueue] = defaultdict(BulkQueue)  # by lane
         self.multiplies = MultiplyQueue()
         self.cluster_round: Round | None = None  # between its arrival and its wait
-        self.registers, self.register_requests = resources.registers, 0
-        self.words, self.races = self.views[resources.layout.words], launch.races
+        self.registers = resources.registers  # how many each thread may use
+        self.register_requests = 0  # the `setmaxnreg`s that it has run
+        self.words = self.views[resources.layout.words]  # the 32-bit registers, as (slot, lane)
+        self.races = launch.races
         if launch.races:
             self.clock = Clock(block.cluster.channels, f"warp {index}{block.suffix}")
             self.unfenced: Array = np.ones(len(self.words), bool)  # by slot: written since the last `wgmma.fence`
@@ -154,7 +170,39 @@ class Warp:
         return f"block {self.block.index}, warp {self.index}"
 
     def channel(self, what: str, is_async: bool = True, key: int = 0) -> int:
+        """The number that clocks know one of its streams of asynchronous work by."""
         return self.clock.channels(f"{self.clock.name}'s {what}", is_async, key)
+
+    def check_access(
+        self,
+        kind: str,
+        memory: Memory,
+        addresses: Array,
+        size: int,
+        epoch: Epoch | None = None,
+        statements: Array | None = None,
+        record: bool = True,
+    ) -> None:
+        """Tells the race detector of `size` bytes at each address, which is known to be in bounds.
+
+        An asynchronous operation gives its `epoch`. A batch gives the numbers of its `statements`.
+        """
+        assert self.races
+        numbers = self.statement.number if statements is None else statements
+        access = Access(kind, self.clock, epoch or self.clock.now, numbers)
+        if memory.name == "shared":
+            block = next(block for block in self.block.cluster.blocks if block.shared is memory)
+            self.visit(block, access.epoch)
+            block.shadow.access(access, addresses - memory.origin, size, record)
+        elif memory.name == "global":
+            self.races.access_global(access, addresses, size, record)
+
+    def visit(self, block: Block, epoch: Epoch) -> None:
+        """Notes that it touches a block's shared memory, which exists only from that block's start to its exit."""
+        if block is not self.block:
+            if not any(self.clock.follows(Epoch(other.clock.own, 1)) for other in block.warps):
+                raise Fault(f"it touches the shared memory of block {block.index}, which may not have started")
+            block.visits[epoch.channel] = epoch, self.statement
 
     @cached_property
     def local(self) -> LocalMemory:

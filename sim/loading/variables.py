@@ -4,12 +4,12 @@ import numpy as np
 
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import Span
-from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
-from turnout.sim.memory import SHARED_START
+from turnout.sim.loading.steps import Symbol
+from turnout.sim.machine.memory import SHARED_START
+from turnout.sim.machine.registers import literal_bits
+from turnout.sim.numerics.dtypes import DTYPES, Array
 from turnout.sim.ptx import Variable
-from turnout.sim.registers import literal_bits
-from turnout.sim.steps import Symbol
 
 
 class Variables:
@@ -29,7 +29,7 @@ class Variables:
         offset = -(-self.sizes[variable.space] // variable.align) * variable.align
         self.sizes[variable.space] = offset + variable.size
         shared = variable.space == "shared"
-        self.symbols[variable.name] = Symbol(offset + SHARED_START * shared, shared)
+        self.symbols[variable.name] = Symbol(SHARED_START + offset if shared else offset, shared)
         if variable.space == "param":
             self.offsets.append(offset)
 

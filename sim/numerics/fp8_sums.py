@@ -12,7 +12,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from turnout.sim.dtypes import Array, DType
+from turnout.sim.numerics.dtypes import Array, DType
 
 _OF_ZERO = -1000  # Below any other exponent, so that a zero never decides the alignment.
 _LEAST = -100  # No FP8 product is nearly so small, and the scale for it still fits an f32.

@@ -9,23 +9,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.machine import Warp
-from turnout.sim.steps import SLOTS, Operand, Step
+from turnout.sim.isa.forms import Role
+from turnout.sim.loading.steps import SLOTS, Operand, Step
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import Array
 
 
 def guard(steps: list[Step], carriers: Array) -> Callable[[Warp], None]:
     """What runs before a batch."""
     first = steps[0]
-    opcode = first.statement.opcode
-    if opcode.startswith("wgmma.mma"):
+    if first.role is Role.MULTIPLY:
         return lambda warp: _multiply(warp, first)
-    if opcode.startswith(("wgmma.fence", "wgmma.commit")):
-        return lambda warp: _fence(warp, "fence" in opcode)
+    if first.role in (Role.FENCE, Role.COMMIT):
+        return lambda warp: _fence(warp, first.role is Role.FENCE)
     reads = _words([operand for step in steps for operand in step.reads])
     writes = _words([operand for step in steps for operand in step.writes])
-    if opcode.startswith("mov") and len(reads) == len(writes) == len(steps):
+    if first.role is Role.MOVE and len(reads) == len(writes) == len(steps):
         return lambda warp: warp.unfenced.put(writes, warp.unfenced[reads])
     exposed = np.intersect1d(reads, carriers)
 
@@ -45,10 +45,11 @@ def _words(operands: list[Operand]) -> Array:
 
 
 def _owner(warp: Warp, slots: Array) -> str | None:
-    tags = warp.words[slots, 0] >> 8
-    return next(
-        (str(warp.multiplies.by_tag[tag].statement) for tag in warp.multiplies.by_tag.keys() & tags.tolist()), None
-    )
+    """The `wgmma` in flight, if any, whose accumulator is in one of these registers."""
+    in_flight = warp.multiplies.by_tag
+    for tag in in_flight.keys() & (warp.words[slots, 0] >> 8).tolist():
+        return str(in_flight[tag].statement)
+    return None
 
 
 def _fence(warp: Warp, is_fence: bool) -> None:
@@ -60,14 +61,15 @@ def _fence(warp: Warp, is_fence: bool) -> None:
 def _multiply(warp: Warp, step: Step) -> None:
     warp.statement = step.statement
     held, a, _, flag = step.reads
-    accumulator, operand = _words([held]), _words([a] * (a.view == SLOTS))
+    accumulator = _words([held])
+    operand = _words([a] if a.view == SLOTS else [])  # A has no registers if it is in shared memory.
     accumulates = warp.views[flag.view][flag.slots[0], 0]
     if owner := _owner(warp, operand):
         raise Fault(f"its A registers are an accumulator that {owner} still owns")
-    if accumulates and not warp.multiplies.chained(warp.words[accumulator]) and (owner := _owner(warp, accumulator)):
+    starts_a_chain = accumulates and not warp.multiplies.chained(warp.words[accumulator])
+    if starts_a_chain and (owner := _owner(warp, accumulator)):
         raise Fault(f"its accumulator overlaps that of {owner}, which is in flight and has another shape")
-    if warp.unfenced[operand].any() or (
-        warp.unfenced[accumulator].any() if accumulates else not warp.multiplies.fenced
-    ):
+    accumulator_is_unfenced = warp.unfenced[accumulator].any() if accumulates else not warp.multiplies.fenced
+    if accumulator_is_unfenced or warp.unfenced[operand].any():
         raise Fault("no `wgmma.fence` lies between it and the last other access to its registers")
     warp.unfenced[accumulator] = False

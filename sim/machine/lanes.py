@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
+from turnout.sim.numerics.dtypes import Array
 
 WARP = 32
 ALL = (1 << WARP) - 1

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from turnout.sim.barriers import Wait
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
-from turnout.sim.forms import Kind
-from turnout.sim.lanes import ALL, lane_flags
-from turnout.sim.machine import Warp
-from turnout.sim.registers import FILES
-from turnout.sim.steps import SLOTS, Operand, Step
+from turnout.sim.isa.forms import Kind, Role
+from turnout.sim.loading.steps import SLOTS, Operand, Step
+from turnout.sim.machine.barriers import Wait
+from turnout.sim.machine.lanes import ALL, lane_flags
+from turnout.sim.machine.registers import FILES
+from turnout.sim.machine.state import Warp
+from turnout.sim.numerics.dtypes import Array
 
 Closure = Callable[[Warp], None]
 Blocking = Callable[[Warp], Generator[Wait, None, None]]
@@ -30,47 +30,72 @@ _PHASE = 1 << 12
 
 
 def batch(steps: list[Step], guard: Callable[[list[Step]], Closure] | None = None) -> list[Closure]:
-    """`guard` gives what runs before each batch."""
+    """A closure for each batch, in the order to run them. In a checked launch, `guard` makes one to go before each."""
     makers = (guard, _closure) if guard else (_closure,)
-    return [make(members) for members in _levels(steps) for make in makers]
+    return [make(members) for members in _batches(steps) for make in makers]
 
 
-def _levels(steps: list[Step]) -> list[list[Step]]:
-    written: dict[int, dict[int, int]] = {file: {} for file in FILES}  # by file and slot: the last level
-    touched: dict[int, dict[int, int]] = {file: {} for file in FILES}
-    last_load = last_store = 0
-    storing: object = None
+def _batches(steps: list[Step]) -> list[list[Step]]:
+    levels = _Levels()
     batches: dict[tuple[int, object], list[Step]] = {}
     for step in steps:
+        batches.setdefault((levels.place(step), step.family), []).append(step)
+    return [batches[key] for key in sorted(batches, key=lambda key: key[0])]
+
+
+class _Levels:
+    """Gives each step, in program order, the lowest level that is above all that it must follow."""
+
+    def __init__(self) -> None:
+        # By file and slot: the last level that wrote it, and the last that wrote or read it.
+        self._written: dict[int, dict[int, int]] = {file: {} for file in FILES}
+        self._touched: dict[int, dict[int, int]] = {file: {} for file in FILES}
+        self._highest = self._last_load = self._last_store = 0
+        self._storing_family: object = None
+
+    def place(self, step: Step) -> int:
+        level = max(self._after_registers(step), self._after_memory(step))
+        if step.role is Role.FENCE:
+            level = max(level, self._highest + 1)
+        if step.kind is not Kind.LANEWISE:
+            level = -(-level // _PHASE) * _PHASE
+        self._record(step, level)
+        return level
+
+    def _after_registers(self, step: Step) -> int:
         level = 0
-        for operands, table in ((step.reads, written), (step.writes, touched)):
+        for operands, table in ((step.reads, self._written), (step.writes, self._touched)):
             for operand in operands:
                 levels = table[operand.file]
                 for slot in operand.slots:
                     if slot in levels and levels[slot] >= level:
                         level = levels[slot] + 1
+        return level
+
+    def _after_memory(self, step: Step) -> int:
+        """Any two addresses may be the same, so only loads pass each other. A run of like stores shares a level."""
         if step.kind is Kind.LOAD:
-            level = max(level, last_store + 1)
-        elif step.kind in (Kind.STORE, Kind.ORDERED):
-            level = max(level, last_load + 1, last_store + (step.kind is Kind.ORDERED or storing != step.family))
-        if step.statement.opcode.startswith("wgmma.fence"):  # It names no register, but follows every earlier write.
-            level = max(level, max((earlier for earlier, _ in batches), default=0) + 1)
-        if step.kind is not Kind.LANEWISE:
-            level = -(-level // _PHASE) * _PHASE
+            return self._last_store + 1
+        if step.kind is Kind.STORE and step.family == self._storing_family:
+            return max(self._last_load + 1, self._last_store)
+        if step.kind in (Kind.STORE, Kind.ORDERED):
+            return max(self._last_load, self._last_store) + 1
+        return 0
+
+    def _record(self, step: Step, level: int) -> None:
+        self._highest = max(self._highest, level)
         if step.kind is Kind.LOAD:
-            last_load = max(last_load, level)
+            self._last_load = max(self._last_load, level)
         elif step.kind in (Kind.STORE, Kind.ORDERED):
-            last_store, storing = level, step.family
+            self._last_store, self._storing_family = level, step.family
         for operand in step.reads:
-            levels = touched[operand.file]
+            levels = self._touched[operand.file]
             for slot in operand.slots:
                 if levels.get(slot, -1) < level:
                     levels[slot] = level
         for operand in step.writes:
             for slot in operand.slots:
-                written[operand.file][slot] = touched[operand.file][slot] = level
-        batches.setdefault((level, step.family), []).append(step)
-    return [batches[key] for key in sorted(batches, key=lambda key: key[0])]
+                self._written[operand.file][slot] = self._touched[operand.file][slot] = level
 
 
 def _rows(slots: list[int] | tuple[int, ...]) -> slice | Array:
@@ -159,6 +184,8 @@ def _scatter(warp: Warp, writes: list[Selection], results: Any) -> None:
 
 
 def _pure(action: Callable[..., Any], reads: list[Reader], writes: list[Selection]) -> Closure:
+    """Computes on all 32 lanes, and keeps the results of the active ones. The commonest case has a short cut."""
+
     def general(warp: Warp) -> None:
         views = warp.views
         results = action(*[pick(views[view]) for view, pick in reads])

@@ -12,13 +12,13 @@ import random
 from collections.abc import Iterator
 
 from turnout.dsl.errors import DeviceError
-from turnout.sim import interpreter
 from turnout.sim.faults import Fault
-from turnout.sim.groups import BulkQueue
-from turnout.sim.lanes import lane_numbers, runs
-from turnout.sim.machine import Cluster, Launch, Path, Warp
-from turnout.sim.program import Program
-from turnout.sim.registers import Dim3
+from turnout.sim.loading.program import Program
+from turnout.sim.machine.copy_groups import BulkQueue
+from turnout.sim.machine.lanes import lane_numbers, runs
+from turnout.sim.machine.registers import Dim3
+from turnout.sim.machine.state import Cluster, Launch, Path, Warp
+from turnout.sim.running import interpreter
 
 _CHANCE = 0.3
 
@@ -48,7 +48,7 @@ class Scheduler:
         while self._warps:
             if self._random:
                 self._random.shuffle(self._warps)
-                if self._random.random() < _CHANCE and self._land():
+                if self._by_chance() and self._land():
                     self._stalled_at = None
             if chosen := self._choose():
                 self._resume(*chosen)
@@ -59,8 +59,13 @@ class Scheduler:
         for queue in self._stores:
             queue.write(math.inf)
 
+    def _by_chance(self) -> bool:
+        return self._random is not None and self._random.random() < _CHANCE
+
     def _admit(self) -> bool:
-        if (first := next(self._queued, None)) and self._program.nodes:
+        """Starts the next cluster. Returns whether there was one."""
+        first = next(self._queued, None)
+        if first and self._program.nodes:
             warps = [warp for block in Cluster(self._launch, first).blocks for warp in block.warps]
             self._warps[:0] = warps
         return first is not None
@@ -74,10 +79,10 @@ class Scheduler:
     def _resume(self, warp: Warp, path: Path) -> None:
         self._warps.remove(warp)
         try:
-            paused = interpreter.run(self._program, warp, path, bool(self._random and self._random.random() < _CHANCE))
+            paused = interpreter.run(self._program, warp, path, briefly=self._by_chance())
         except Fault as fault:
             raise DeviceError(f"Kernel `{self._name}` faulted at {warp.statement} in {warp}: {fault}.") from None
-        if paused:
+        if paused:  # It goes to the back of the line, and the warps that wait on an mbarrier go to the front.
             self._warps.sort(key=lambda other: any(path.wait and path.wait.mbarriers for path in other.paths))
             self._warps.insert(0, warp)
         elif warp.live:
@@ -124,14 +129,14 @@ class Scheduler:
                 what = f"{lanes} at {where}, for {path.wait.describe()}"
                 waiting.setdefault((warp.block.index, what), []).append(warp.index)
         clauses = [
-            f"block {block}, warp{'s' * (len(warps) > 1)} {runs(warps)}{what}"
+            f"block {block}, {'warps' if len(warps) > 1 else 'warp'} {runs(warps)}{what}"
             for (block, what), warps in waiting.items()
         ]
         return f"Kernel `{self._name}` is in deadlock. These wait: {'; '.join(clauses)}."
 
 
 def _clusters(grid: Dim3, size: int, ends: int | None) -> Iterator[Dim3]:
-    """The first block of each."""
+    """The first block of each cluster that is to run."""
     every = range(0, math.prod(grid), size)
     starts = [*every[:ends], *every[-ends:]] if ends and len(every) > 2 * ends else every
     return ((n % grid[0], n // grid[0] % grid[1], n // grid[0] // grid[1]) for n in starts)

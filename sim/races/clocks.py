@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim.dtypes import Array
 from turnout.sim.faults import Fault
+from turnout.sim.numerics.dtypes import Array
 
 # A clock's rows: what is over, what is also visible, and what a proxy fence has followed in each space.
 # The last is what another block has released at the cluster's scope, which only a wait of that scope makes visible.
@@ -20,11 +20,15 @@ FENCED = {"shared": 2, "global": 3}
 
 
 class Epoch(NamedTuple):
+    """A point in one channel's work."""
+
     channel: int
     count_: int
 
 
 class Channels:
+    """Numbers a cluster's channels, as they are first named."""
+
     def __init__(self, cluster: int, capacity: int) -> None:
         self.cluster, self.names = cluster, list[str]()
         self.is_async: Array = np.zeros(capacity, bool)  # whether it goes through the async proxy
@@ -41,7 +45,7 @@ class Channels:
 
 
 class Clock:
-    """One warp's."""
+    """What one warp knows to have happened: for each row and channel, the highest count."""
 
     def __init__(self, channels: Channels, name: str) -> None:
         self.channels, self.name, self.own = channels, name, channels(name)
@@ -83,11 +87,12 @@ class Clock:
 
 
 def joined(time: Array, other: Array | None) -> Array:
-    """Changes the first."""
+    """Raises `time`, in place, to what either clock knows."""
     return time if other is None else np.maximum(time, other, out=time)
 
 
 def reach(time: Array, epoch: Epoch) -> Array:
+    """Notes in `time`, in place, that a channel's work up to this epoch is over and visible."""
     counts = time[: VISIBLE + 1, epoch.channel]
     np.maximum(counts, epoch.count_, out=counts)
     return time

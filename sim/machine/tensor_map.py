@@ -9,9 +9,9 @@ import numpy as np
 from turnout.dsl.dtypes import TENSOR_DTYPES
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, TensorMap
-from turnout.sim.dtypes import DTYPES, Array
 from turnout.sim.faults import Fault
-from turnout.sim.memory import Memory, swizzled
+from turnout.sim.machine.memory import Memory, swizzled
+from turnout.sim.numerics.dtypes import DTYPES, Array
 
 # A tensor's dtype -> PTX's name for what TMA sees, which for every 8-bit type is a byte.
 ELEMENTS = {dtype.name: "u8" if dtype.tma == "UINT8" else dtype.ptx for dtype in TENSOR_DTYPES}
@@ -28,8 +28,12 @@ def encode(tensor_map: TensorMap) -> bytes:
     if problem := _problem(tensor_map):
         raise DeviceError(f"The driver would refuse {tensor_map}: {problem}.")
     dtype, address, extents, strides, box, swizzle = tensor_map
-    padded = [n for values in (extents, strides, box) for n in (*values, *[0] * (MAX_RANK - len(values)))]
+    padded = [*_padded(extents), *_padded(strides), *_padded(box)]
     return _FORMAT.pack(_MAGIC, dtype.encode(), len(extents), swizzle, address, *padded).ljust(TENSOR_MAP_BYTES, b"\0")
+
+
+def _padded(values: tuple[int, ...]) -> tuple[int, ...]:
+    return values + (0,) * (MAX_RANK - len(values))
 
 
 def _problem(tensor_map: TensorMap) -> str | None:

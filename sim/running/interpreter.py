@@ -6,11 +6,11 @@ again where their branches join. A path that reaches a barrier or a warp-wide in
 
 import numpy as np
 
-from turnout.sim.barriers import PAUSE, Wait
 from turnout.sim.faults import Fault
-from turnout.sim.lanes import lane_numbers, lane_set, runs
-from turnout.sim.machine import Path, Warp
-from turnout.sim.program import EXIT, Node, Program
+from turnout.sim.loading.program import EXIT, Node, Program
+from turnout.sim.machine.barriers import PAUSE, Wait
+from turnout.sim.machine.lanes import lane_numbers, lane_set, runs
+from turnout.sim.machine.state import Path, Warp
 
 # A loop may be polling memory, so after this many trips it steps aside until nothing else can run.
 _PATIENCE = 256
@@ -68,7 +68,9 @@ def _rejoin(program: Program, warp: Warp, path: Path) -> Wait:
 
 
 def _leave(program: Program, warp: Warp, path: Path, node: Node) -> None:
-    here, jumping = path.node, path.lanes if node.targets else 0
+    """Moves a path's lanes on to the next node or to a jump's targets, which may part them."""
+    here = path.node
+    jumping = path.lanes if node.targets else 0
     if node.guard is not None:
         flags = lane_set(warp.views[program.layout.predicates][node.guard].tobytes())
         jumping &= flags if node.sense else ~flags
@@ -103,7 +105,8 @@ def _enter(program: Program, warp: Warp, target: int, lanes: int, backward: bool
         if path.node == target and not path.task:
             path.lanes |= lanes
             return
-    warp.trips += backward
+    if backward:
+        warp.trips += 1
     warp.paths.append(Path(target, lanes, _POLLING if backward and warp.trips % _PATIENCE == 0 else None))
     if len(warp.paths) > 1:
         warp.paths.sort(key=lambda path: path.node)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnout.sim.dtypes import DTYPES, Array, DType, poison
 from turnout.sim.faults import Fault
-from turnout.sim.lanes import ALL, LANE, WARP
+from turnout.sim.machine.lanes import ALL, LANE, WARP
+from turnout.sim.numerics.dtypes import DTYPES, Array, DType, poison
 
 PREDICATE = 0  # a file is named by its width in bytes, but for this one
 FILES = (PREDICATE, 1, 2, 4, 8)
