@@ -16,7 +16,7 @@ from turnout.ops.transformers.calls import current_call
 from turnout.ops.transformers.documents import KEYWORD, Documents, find_starts, is_capturing, real_tokens, refuse_if
 from turnout.ops.transformers.keywords import check_keywords
 from turnout.ops.transformers.models import eager_keywords, is_eager_only
-from turnout.ops.transformers.registration import NAME, USE_EAGER
+from turnout.ops.transformers.names import NAME, USE_EAGER
 from turnout.ops.transformers.runs import spans_of
 from turnout.ops.transformers.spans import (
     Options,

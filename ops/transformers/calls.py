@@ -25,7 +25,7 @@ from turnout.ops.transformers.documents import (
     real_tokens,
     refuse_if,
 )
-from turnout.ops.transformers.registration import IMPLEMENTATION, NAME
+from turnout.ops.transformers.names import IMPLEMENTATION, NAME
 from turnout.ops.transformers.spans import reading_of
 
 CACHE_KEYWORDS = ("past_key_values", "cache")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from turnout.dsl.errors import ArgumentError
-from turnout.ops.transformers.registration import NAME
+from turnout.ops.transformers.names import NAME
 from turnout.ops.transformers.runs import Pass
 
 KEYWORD = "turnout_documents"  # Under this name a model hands its call's `Documents`, or None, to each layer.

@@ -9,7 +9,7 @@ from turnout.dsl.errors import UnsupportedError
 from turnout.ops.transformers.calls import current_call
 from turnout.ops.transformers.documents import KEYWORD
 from turnout.ops.transformers.models import eager_keywords
-from turnout.ops.transformers.registration import NAME, USE_EAGER
+from turnout.ops.transformers.names import NAME, USE_EAGER
 
 HONOURED = (
     *("scaling", "softcap", "is_causal", "sliding_window", "position_bias", "s_aux", "sinks", "deterministic"),

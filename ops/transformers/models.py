@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import PreTrainedModel
 
-from turnout.ops.transformers.registration import IMPLEMENTATION
+from turnout.ops.transformers.names import IMPLEMENTATION
 
 Answer = TypeVar("Answer")
 

@@ -14,9 +14,7 @@ A model's call passes through these files, in this order:
 `_transformers_models` tells them what they need to know about a model's code.
 """
 
-IMPLEMENTATION = "turnout"
-NAME = f'attn_implementation="{IMPLEMENTATION}"'
-USE_EAGER = 'load the model with attn_implementation="eager"'
+from turnout.ops.transformers.names import IMPLEMENTATION
 
 
 def register_with_transformers() -> None:

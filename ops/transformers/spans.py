@@ -20,7 +20,7 @@ from turnout.ops.attention.functions import flash_attn_varlen_func, flash_attn_w
 from turnout.ops.attention.sdpa import as_bias, biased
 from turnout.ops.library.operators import Operator, differentiate
 from turnout.ops.library.tensors import readable
-from turnout.ops.transformers.registration import NAME, USE_EAGER
+from turnout.ops.transformers.names import NAME, USE_EAGER
 from turnout.ops.transformers.runs import Pass, find_passes, is_hidden
 
 Results = tuple[Tensor, Tensor]
