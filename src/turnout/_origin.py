@@ -8,9 +8,11 @@ milliseconds. A checkout, a wheel and the card kit's copy of the package all giv
 import functools
 import hashlib
 import importlib.resources
+import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.resources.abc import Traversable
+from pathlib import Path
 
 from turnout.dsl.definition import Definition
 
@@ -31,13 +33,13 @@ def release() -> str:
 @functools.cache
 def installed_compiler() -> str:
     """The digest of the compiler that this process uses."""
-    return compiler_digest(importlib.resources.files("turnout"))
+    return _digest(file for part in COMPILER for file in _source_files(_installed(part), part))
 
 
 @functools.cache
 def installed_kernels() -> str:
     """The digest of the shipped kernels' source. They share helpers, so one digest covers them all."""
-    return source_digest(importlib.resources.files("turnout") / "kernels")
+    return source_digest(_installed("kernels"))
 
 
 def compiler_digest(package: Traversable) -> str:
@@ -56,6 +58,17 @@ def is_shipped(definition: Definition) -> bool:
     original = getattr(sys.modules.get(module), definition.name, None)
     provider = getattr(original, "_provider", None)
     return module.startswith("turnout.kernels.") and getattr(provider, "definition", None) is definition
+
+
+def _installed(part: str) -> Traversable:
+    """A folder or a file of the running package, by its path under `turnout`."""
+    package, (folder, *rest) = importlib.resources.files("turnout"), part.split("/")
+    if package.joinpath(folder).is_dir():
+        return package.joinpath(part)
+    # In an editable install of a clone without symbolic links, the folders lie apart from the package.
+    spec = importlib.util.find_spec(f"turnout.{folder}")
+    assert spec and spec.origin
+    return Path(spec.origin).parent.joinpath(*rest)
 
 
 def _source_files(place: Traversable, name: str) -> Iterator[tuple[str, bytes]]:

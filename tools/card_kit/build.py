@@ -11,6 +11,7 @@ import tempfile
 import time
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from driver import library
 from packaging.requirements import Requirement
@@ -69,7 +70,7 @@ def build(folder: Path, quick: bool) -> int:
 
 def copy_sources(kit: Path, quick: bool) -> None:
     """All of a kit but its compiled code."""
-    shutil.copytree(CHECKOUT / "src/turnout", kit / "python/turnout", ignore=shutil.ignore_patterns(*_NOT_SOURCE))
+    _copy_turnout(kit / "python/turnout")
     for name in PURE_PYTHON:
         _copy_distribution(name, kit / "python")
     _copy_tests(kit / "tests")
@@ -79,6 +80,18 @@ def copy_sources(kit: Path, quick: bool) -> None:
     shutil.copy(CHECKOUT / "LICENSE", kit / "LICENSE")
     built = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     (kit / "kit.json").write_text(json.dumps({"commit": _commit(), "quick": quick, "built": built}) + "\n")
+
+
+def _settings() -> dict[str, Any]:
+    return dict(tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"])
+
+
+def _copy_turnout(target: Path) -> None:
+    """Each folder is copied from where it lies, since a clone may have no links to them."""
+    folders = [folder for package, folder in _settings()["setuptools"]["package-dir"].items() if package]
+    shutil.copytree(CHECKOUT / "src/turnout", target, ignore=shutil.ignore_patterns(*folders, *_NOT_SOURCE))
+    for folder in folders:
+        shutil.copytree(CHECKOUT / folder, target / folder, ignore=shutil.ignore_patterns(*_NOT_SOURCE))
 
 
 def _copy_distribution(name: str, target: Path) -> None:
@@ -102,7 +115,7 @@ def _copy_tests(target: Path) -> None:
         shutil.copytree(tests / folder, target / folder, ignore=shutil.ignore_patterns("data", *_NOT_SOURCE))
     library.build(target / "support/driver")
     # Warnings are no errors here, since a kit meets versions of torch that we never saw.
-    markers = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]["markers"]
+    markers = _settings()["pytest"]["ini_options"]["markers"]
     options = "--import-mode=importlib --strict-markers --quiet --tb=short -p no:cacheprovider"
     lines = ["[pytest]", f"addopts = {options}", "markers =", *(f"    {marker}" for marker in markers)]
     (target / "pytest.ini").write_text("\n".join(lines) + "\n")
