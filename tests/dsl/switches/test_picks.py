@@ -235,5 +235,6 @@ def test_a_call_that_is_ruled_out_gives_the_reason(source, tmp_path, monkeypatch
     with pytest.raises(VariantError, match=r"no variant sm90 dtype=f32 mask=local: a local mask needs f16 \(test_pi"):
         call(np.zeros(8, np.float32), mask="local")
     monkeypatch.setenv("TURNOUT_ARCH", "89")
-    with pytest.raises(VariantError, match="no variant sm89 dtype=f32: f32 needs sm90"):
+    branch = "sm86" if source == "bundle" else "sm89"  # A default bundle knows nothing of the card's own.
+    with pytest.raises(VariantError, match=f"no variant {branch} dtype=f32: f32 needs sm90"):
         call(np.zeros(8, np.float32))
