@@ -62,6 +62,8 @@ class Cards:
     """The most threads that one multiprocessor holds."""
     tensor_operations: int
     """A multiprocessor's peak in one cycle, for 16-bit operands and f32 sums. Where cards differ, it is a GeForce's."""
+    small_map_erratum: bool = False
+    """Whether drivers encode the tensor maps of small tensors wrongly for them. `runtime/cuda.py` has the remedy."""
 
 
 CARDS = {
@@ -104,6 +106,7 @@ CARDS = {
         shared_bytes=101_376,
         resident_threads=1536,
         tensor_operations=512,
+        small_map_erratum=True,
     ),
 }
 

@@ -32,10 +32,12 @@ class Request(NamedTuple):
     choice: Choice
 
 
-def branches_for(seen: int, actual: int) -> list[Branch]:
+@cache
+def branches_for(seen: int, actual: int) -> tuple[Branch, ...]:
     """The branches that a call may take, best first.
 
     `actual` is the card's capability, and `seen` the one that dispatch goes by. They differ under TURNOUT_ARCH.
+    The answer is remembered, so any warning is given once.
     """
     if min(seen, actual) < 80:
         raise DeviceError(f"Turnout needs compute capability 8.0 or later, and this is {min(seen, actual) / 10}")
@@ -45,8 +47,8 @@ def branches_for(seen: int, actual: int) -> list[Branch]:
         fault = f"TURNOUT_ARCH selects the {wanted[0]} branch, which a card of capability {actual / 10} cannot run"
         if not runnable:
             raise DeviceError(fault)
-        _warn_once(f"{fault}, so it takes the {runnable[0]} branch")
-    return runnable
+        warnings.warn(f"{fault}, so it takes the {runnable[0]} branch", stacklevel=2)
+    return tuple(runnable)
 
 
 def runnable_branches(capability: int, shared_limit: int) -> list[Branch]:
@@ -67,6 +69,7 @@ def cubin_fits(branch: Branch, capability: int) -> bool:
     return branch.value // 10 == capability // 10
 
 
+@cache
 def warn_of_older_branch(branch: Branch, seen: int) -> None:
     """Tells, once, that a card which is newer than every default branch has had to take one of them."""
     own = own_branch(seen)
@@ -75,19 +78,15 @@ def warn_of_older_branch(branch: Branch, seen: int) -> None:
     lack = f"Turnout has no branch for compute capability {seen / 10}"
     result = f"so it runs the {branch} PTX, well below this card's speed"
     if own is None:
-        _warn_once(f"{lack}, {result}")
+        message = f"{lack}, {result}"
     else:
-        _warn_once(
+        message = (
             f"{lack} at hand for this call, {result}. For the card's own branch, build the bundle with --arch {own}, "
             "or call the kernel's source where the compiler is installed"
         )
+    warnings.warn(message, stacklevel=2)
 
 
 def _preferred(capability: int) -> list[Branch]:
     own, default = own_branch(capability), default_branch(capability)
     return [default] if own is None or own is default else [own, default]
-
-
-@cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=3)

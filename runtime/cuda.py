@@ -9,12 +9,16 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from turnout.dsl.arch import own_branch
 from turnout.dsl.dtypes import DTYPES
 from turnout.dsl.errors import DeviceError
-from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Span, TensorMap
+from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Encoder, Span, TensorMap
 
 PORTABLE_CLUSTER = 8
 KEPT_WORKSPACES = 1024  # They are never freed, and a program may make streams without end.
+
+SMALL_TENSOR_BYTES = 128 * 1024
+LARGE_TENSOR_BIT = 85  # of an encoded tensor map
 
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
@@ -38,19 +42,23 @@ def _torch() -> Any:
 
 
 class Card:
-    """Both the `Device` and the `Place` for one GPU."""
+    """Both the `Device` and the `LaunchContext` for one GPU."""
 
     def __init__(self, index: int) -> None:
         _call(driver.cuInit, 0)
-        self.index, self.device, self.torch_device = index, self, f"cuda:{index}"
+        self.index = index
+        self.device = self
+        self.torch_device = f"cuda:{index}"
         self._handle = _call(driver.cuDeviceGet, index)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)  # the one that torch uses
-        self._context_number = int(self._context)
+        self.context_number = int(self._context)
         self._workspaces: dict[tuple[int, int], tuple[int, Any]] = {}  # by stream and size
         self._functions: dict[tuple[bytes | None, str, int], Any] = {}
         self.capability = 10 * self._ask("COMPUTE_CAPABILITY_MAJOR") + self._ask("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._ask("MULTIPROCESSOR_COUNT")
         self.shared_limit = self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")  # bytes, for one block
+        branch = own_branch(self.capability)
+        self._has_small_map_erratum = branch is not None and branch.cards.small_map_erratum
 
     def _ask(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -58,7 +66,7 @@ class Card:
 
     def is_current(self) -> bool:
         status, context = driver.cuCtxGetCurrent()
-        return not status and int(context) == self._context_number
+        return not status and int(context) == self.context_number
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the driver in this card's context, and leaves the thread's own as it was."""
@@ -164,6 +172,23 @@ class Card:
         )
         return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
+    def encoder_for(self, tensor_bytes: int, encode: Encoder) -> Encoder:
+        """On Blackwell, a map that has bit 85 set faults now and then if less than 128 KB lies behind it.
+
+        Drivers up to CUDA 13.3 at least may set it for a small tensor that is not dense, and NVIDIA's remedy is to
+        clear it (release notes of driver 595.71.05). The tensor's real size decides, since a map whose boxes stop at
+        run time claims 2^30 rows. A corrected driver leaves the bit clear too, so its version is not asked.
+        """
+        if self._has_small_map_erratum and tensor_bytes < SMALL_TENSOR_BYTES:
+            return lambda tensor_map: _without_bit(encode(tensor_map), LARGE_TENSOR_BIT)
+        return encode
+
+
+def _without_bit(encoded: bytes, bit: int) -> bytes:
+    changed = bytearray(encoded)
+    changed[bit // 8] &= ~(1 << bit % 8)
+    return bytes(changed)
+
 
 class _Function:
     """Passes parameters as a table of pointers into one reused buffer, since a cubin may pad them its own way."""
@@ -173,7 +198,8 @@ class _Function:
         self.lock = threading.Lock()
         self.buffer = ctypes.create_string_buffer(code.parameter_bytes)
         self.table = (ctypes.c_void_p * len(code.offsets))(*(ctypes.addressof(self.buffer) + at for at in code.offsets))
-        self.table_address, self.place = ctypes.addressof(self.table), ((0, 0, 0), -1)
+        self.table_address = ctypes.addressof(self.table)
+        self.configured_for = ((0, 0, 0), -1)  # The grid and the stream: setting them costs more than comparing them.
         self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes = code.shared_bytes
@@ -187,10 +213,13 @@ class _Function:
         with self.lock:
             self.buffer.raw = parameters
             config = self.config
-            if self.place != (grid, stream):
+            if self.configured_for != (grid, stream):
                 config.gridDimX, config.gridDimY, config.gridDimZ = grid
-                config.hStream, self.place = stream, (grid, stream)
-            if not self.card.is_current():
+                config.hStream = stream
+                self.configured_for = (grid, stream)
+            # This is `card.call`, written out for the usual case, as every warm call comes through here.
+            status, context = driver.cuCtxGetCurrent()
+            if status or int(context) != self.card.context_number:
                 self.card.call(driver.cuLaunchKernelEx, config, self.handle, self.table_address, 0)
             elif status := driver.cuLaunchKernelEx(config, self.handle, self.table_address, 0)[0]:
                 raise _failure(driver.cuLaunchKernelEx, status)

@@ -1,6 +1,6 @@
 """What the launcher needs from a device. A CUDA card and the simulator both provide it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,10 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]  # in bytes, for every dimension but the innermost
     box: tuple[int, ...]
     swizzle: int  # the span in bytes: 0, 32, 64 or 128
+
+
+Encoder = Callable[[TensorMap], bytes]
+"""Gives the `TENSOR_MAP_BYTES` opaque bytes that a kernel takes as a parameter."""
 
 
 class Span(NamedTuple):
@@ -49,7 +53,7 @@ class Function(Protocol):
 
 
 class Device(Protocol):
-    """A place to run compiled code."""
+    """What runs compiled code."""
 
     @property
     def capability(self) -> int:

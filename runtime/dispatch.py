@@ -1,6 +1,6 @@
-"""From a call to a launch: binds arguments, finds the place and the branch, and remembers what it prepared."""
+"""From a call to a launch: binds the arguments, finds the device and the branch, and fills the call cache."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -12,22 +12,20 @@ from turnout.runtime import autograd, settings
 from turnout.runtime.arguments import Call, check_call, listed, python_number
 from turnout.runtime.branches import Request, branches_for, cubin_fits, warn_of_older_branch
 from turnout.runtime.bundle import Compiled
+from turnout.runtime.call_cache import CallCache, Miss, picker
+from turnout.runtime.launch_context import HostFactory, LaunchContext
 from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Interface
 from turnout.runtime.overlap import OverlapCheck
-from turnout.runtime.places import HostFactory, Place
-from turnout.runtime.recall import REMEMBERED_CALLS, Picker, Recall, picker
+from turnout.runtime.replay import CALL_ERRORS, KernelCall, Pointer, Replay, Run
 from turnout.runtime.tensors import Geometry, describe
 
 SIMULATED_CAPABILITY = 90
 _PLAIN_NUMBERS = (int, float, bool)
 
-Run = Callable[[tuple[int, ...]], None]
-"""Runs a checked call, given the addresses of the tensors that are not absent."""
-
 
 class Planned(NamedTuple):
-    """What serves the calls of some sizes."""
+    """What serves the calls of some sizes, whatever library their tensors are from."""
 
     kernel: str
     run: Run
@@ -50,11 +48,17 @@ class Provider(Protocol):
     def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
         """One of these variants, which are best first, or one that it falls back to on the axes that are not pinned."""
 
-    def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]: ...
+    def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]:
+        """What runs a call in the reference interpreter, and the tensors that it writes."""
 
 
 class Dispatcher:
-    """A call with the shapes, strides, scalars and settings of an earlier one has only its addresses checked."""
+    """Runs one kernel's calls. A call takes the first of three ways that is open to it:
+
+    1. The cache knows it as it stands, with torch's tensors, and has a `Replay`.
+    2. The cache knows it once its tensors are described, and has what was `Planned` for it.
+    3. It is checked in full, and its variant is found and loaded.
+    """
 
     def __init__(self, interface: Interface, provider: Provider, host: HostFactory) -> None:
         self.interface, self.provider, self.host = interface, provider, host
@@ -62,56 +66,40 @@ class Dispatcher:
         self.scalars = {p.name for p in interface.parameters if isinstance(p, ScalarType)}
         self.written = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.role != "In"}
         self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
+        self.cache: CallCache[Replay | Planned] = CallCache()
         self.loaded: dict[tuple[object, ...], Loaded] = {}
-        self.runs: dict[Hashable, Planned] = {}
-        self.recall: Recall[tuple[Run, Picker, autograd.Recorder]] = Recall()  # The picker gives the written tensors.
         self.ever_written: set[str] = set()  # by the variants that have been called
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """Runs a call, the short way if it is like an earlier one."""
-        kept, tensors, addresses, key = self.recall.find(args, keywords)
+        found, tensors, addresses = self.cache.find(args, keywords)
+        if type(found) is Replay and not listener.get():
+            found.run(tensors, addresses)
+            return
+        passed = [name for name, value in (*zip(self.names, args), *keywords.items()) if hasattr(value, "data_ptr")]
         try:
-            if kept and not listener.get():
-                run, written, record = kept
-                run(addresses)
-                return record(written(tensors))
-            passed = [name for name, value in (*zip(self.names, args), *keywords.items()) if hasattr(value, "data_ptr")]
-            planned, taken = self.checked(args, keywords)
-        except (ArgumentError, ArgumentTypeError, VariantError) as error:
+            planned, taken = self.run_described(args, keywords)
+        except CALL_ERRORS as error:
             raise type(error)(f"{self.interface.name}: {error}") from None
-        # If more tensors were passed than taken, one stood for a scalar.
-        if key and len(passed) == len(taken) and not autograd.is_traced():
-            order = picker([passed.index(name) for name in taken])
-            run = planned.run if passed == taken else lambda addresses: planned.run(order(addresses))
-            written = picker([n for n, name in enumerate(passed) if name in planned.written])
-            self.recall.keep(key, tensors, (run, written, autograd.recorder(planned.kernel, written(tensors))))
+        # If more tensors were passed than taken, one stood for a scalar, and its value must be read every time.
+        if isinstance(found, Miss) and len(passed) == len(taken) and not autograd.is_traced():
+            self.cache.keep(found, _replay_of(planned, tensors, passed, taken))
 
-    def checked(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Planned, list[str]]:
+    def run_described(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Planned, list[str]]:
         """Runs any call, and names the tensors that it took. It leaves in `keywords` the axes that the caller sets."""
         if len(args) != len(self.names):
             args = self.bind(args, keywords)
         autograd.refuse_tangents(self.interface.name, args)
         autograd.refuse_tracing(self.interface.name)
-        values, tensors, addresses = {}, {}, []
-        key = [*settings.snapshot(), repr(keywords)]
+        values: dict[str, Any] = {}  # a number for each scalar, and a geometry for each tensor
+        tensors, addresses = {}, []
         for name, value in zip(self.names, args):
-            if (value is None or value is absent) and name in self.optional:
-                continue
             if name in self.scalars:
-                value = value if type(value) in _PLAIN_NUMBERS else python_number(name, value)
-            else:
-                value, address, tensors[name] = describe(name, value)
+                values[name] = value if type(value) in _PLAIN_NUMBERS else python_number(name, value)
+            elif not ((value is None or value is absent) and name in self.optional):
+                values[name], address, tensors[name] = describe(name, value)
                 addresses.append(address)
-            values[name] = value
-            key.append(value.hex() if type(value) is float else value)
-        planned = self.runs.get(whole := (*key, *values))
-        if planned is None:
-            if len(self.runs) >= REMEMBERED_CALLS:
-                self.runs.clear()
-            planned = self.runs[whole] = self.prepare(values, keywords)
-            self.ever_written |= planned.written
-            for observe in observers:
-                observe(planned, tensors)
+
+        planned = self.planned(values, tensors, keywords)
         if hand_over := listener.get():
             hand_over(planned, tensors, tuple(addresses))
         else:
@@ -122,8 +110,10 @@ class Dispatcher:
     def bind(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         """Every argument, in order."""
         if len(args) > len(self.names):
-            axes = f", and the axes {spell_all(self.interface.axes)} by keyword" * bool(self.interface.axes)
-            raise ArgumentTypeError(f"it takes the arguments {spell_all(self.names)}{axes}, but got {len(args)}")
+            takes = f"the arguments {spell_all(self.names)}"
+            if self.interface.axes:
+                takes += f", and the axes {spell_all(self.interface.axes)} by keyword"
+            raise ArgumentTypeError(f"it takes {takes}, but got {len(args)}")
         bound = list(args)
         for parameter in self.interface.parameters[len(args) :]:
             bound.append(keywords.pop(parameter.name, getattr(parameter, "default", None)))
@@ -131,7 +121,23 @@ class Dispatcher:
                 raise ArgumentTypeError(f"{parameter.name} is missing; the arguments are {spell_all(self.names)}")
         return bound
 
+    def planned(self, values: dict[str, Any], tensors: dict[str, Any], overrides: Mapping[str, Any]) -> Planned:
+        """What serves a described call, from the cache if it is there."""
+        # A float goes as text, since a NaN equals nothing. So do the axes, whose values may be of any type.
+        plain = [value.hex() if type(value) is float else value for value in values.values()]
+        found, _, _ = self.cache.find((*plain, " ".join(values), repr(overrides)), {})
+        if isinstance(found, Planned):
+            return found
+        planned = self.prepare(values, overrides)
+        if isinstance(found, Miss):
+            self.cache.keep(found, planned)
+        self.ever_written |= planned.written
+        for observe in observers:
+            observe(planned, tensors)
+        return planned
+
     def prepare(self, values: dict[str, Any], overrides: Mapping[str, Any]) -> Planned:
+        """Checks a call in full, and makes ready to run it. `overrides` has the axes that the caller sets."""
         for name in overrides:
             if name not in self.interface.axes:
                 fault = "is given twice" if name in self.names else "is neither an argument nor an axis"
@@ -142,12 +148,12 @@ class Dispatcher:
         try:
             if reference and not where.card:
                 return self.interpreted(calls)
-            place = where.card or self.host(where.capability)
+            context = where.card or self.host(where.capability)
             pinned = frozenset(name for name, value in overrides.items() if value is not None)
-            loaded = self.load(place, calls, pinned)
+            loaded = self.load(context, calls, pinned)
             warn_of_older_branch(loaded.variant.arch, where.seen)
             written = self.written.difference(loaded.variant.only_read)
-            prepared = Prepared(loaded, place, calls[loaded.variant.arch], written)
+            prepared = Prepared(loaded, context, calls[loaded.variant.arch], written)
             return Planned(self.interface.name, prepared.run, written, loaded.variant.choice, prepared)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
@@ -162,19 +168,20 @@ class Dispatcher:
             for branch in branches[1:]:
                 try:
                     calls[branch] = check_call(self.interface, branch, values, overrides)
-                except (ArgumentError, ArgumentTypeError, VariantError):  # Only the card's own branch takes the call.
+                except CALL_ERRORS:  # Only the card's own branch takes the call.
                     del calls[branch]
         return calls
 
-    def load(self, place: Place, calls: Mapping[Branch, Call], pinned: frozenset[str]) -> Loaded:
+    def load(self, context: LaunchContext, calls: Mapping[Branch, Call], pinned: frozenset[str]) -> Loaded:
         """The variant that serves these calls, which is found and loaded only once."""
         wanted = tuple((branch, *map(spell, call.choice.values())) for branch, call in calls.items())
-        key = (place, wanted, pinned, settings.bundle_folders(), settings.tuning_file())
-        if key not in self.loaded:
+        key = (context, wanted, pinned, settings.snapshot())
+        loaded = self.loaded.get(key)
+        if loaded is None:
             compiled = self.provider.compiled([Request(branch, call.choice) for branch, call in calls.items()], pinned)
-            fits = cubin_fits(compiled.variant.arch, place.device.capability)
-            self.loaded[key] = Loaded(compiled, place.device, fits)
-        return self.loaded[key]
+            fits = cubin_fits(compiled.variant.arch, context.device.capability)
+            loaded = self.loaded[key] = Loaded(compiled, context.device, fits)
+        return loaded
 
     def interpreted(self, calls: Mapping[Branch, Call]) -> Planned:
         """On the first branch that does not rule the variant out."""
@@ -198,13 +205,23 @@ class Dispatcher:
         return Planned(self.interface.name, run, written, call.choice, None)
 
 
+def _replay_of(planned: Planned, tensors: tuple[Any, ...], passed: list[str], taken: list[str]) -> Replay:
+    """`passed` names the call's tensors in the caller's order, and `taken` in the kernel's."""
+    written = picker([n for n, name in enumerate(passed) if name in planned.written])
+    return Replay(
+        calls=[KernelCall(planned.kernel, planned.run, [Pointer(passed.index(name)) for name in taken])],
+        written=written,
+        record_writes=autograd.recorder(planned.kernel, written(tensors)),
+    )
+
+
 class Destination(NamedTuple):
     """Where a call runs, and which branches it may take there."""
 
-    card: Place | None  # None for the CPU
+    card: LaunchContext | None  # None for the CPU
     capability: int  # of the card, or of the one that is simulated
     seen: int  # the capability that dispatch goes by, which TURNOUT_ARCH may set
-    branches: list[Branch]  # best first
+    branches: Sequence[Branch]  # best first
 
 
 def destination(values: Mapping[str, Any]) -> Destination:
@@ -216,7 +233,7 @@ def destination(values: Mapping[str, Any]) -> Destination:
     return Destination(card, actual, seen, branches_for(seen, actual))
 
 
-def _card_of(tensors: Mapping[str, Geometry]) -> Place | None:
+def _card_of(tensors: Mapping[str, Geometry]) -> LaunchContext | None:
     """The card that holds the tensors, or None for the CPU."""
     devices = {str(geometry.device) for geometry in tensors.values()}
     if len(devices) > 1:

@@ -10,12 +10,12 @@ DEFAULT_CACHE_BYTES = 1 << 30
 
 _NAMES = ("ARCH", "BACKEND", "BUNDLE", "TUNING")
 _ARCH, _BACKEND, _BUNDLE, _TUNING = (os.environ.encodekey(f"TURNOUT_{name}") for name in _NAMES)
+_read = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def snapshot() -> tuple[object, ...]:
     """Something that changes when a setting does. Misses in `os.environ` itself cost as much as a launch."""
-    get = os.environ._data.get  # type: ignore[attr-defined]
-    return get(_ARCH), get(_BACKEND), get(_BUNDLE), get(_TUNING)
+    return _read(_ARCH), _read(_BACKEND), _read(_BUNDLE), _read(_TUNING)
 
 
 def forced_capability() -> int | None:

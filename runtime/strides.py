@@ -27,9 +27,9 @@ def check_strides(tensor: TensorType, geometry: Geometry, choice: Choice) -> Non
 def check_writable(name: str, geometry: Geometry) -> None:
     if not geometry.writable:
         raise ArgumentError(f"{name} is written to, but the array is read-only. Pass a writable one")
-    if not geometry.empty and any(
-        extent > 1 and not stride for extent, stride in zip(geometry.shape, geometry.strides)
-    ):
+    if geometry.empty or all(geometry.strides):
+        return
+    if any(extent > 1 and not stride for extent, stride in zip(geometry.shape, geometry.strides)):
         raise _unusable(name, geometry, "it is written to, and a stride of 0 makes its elements overlap. Pass a copy")
 
 
@@ -59,7 +59,8 @@ def select_for_strides(
 
 
 def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
-    (unit, align), size = tensor.geometry(choice), geometry.dtype.bytes
+    unit, align = tensor.geometry(choice)
+    size = geometry.dtype.bytes
     # An empty tensor has no strides or address to speak of. Its row length counts, as other tensors may share it.
     steps = () if geometry.empty else enumerate(zip(geometry.shape, geometry.strides))
     used = {n: stride for n, (extent, stride) in steps if extent > 1}
@@ -67,7 +68,7 @@ def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
         return _Verdict(0, "a stride is negative, or 2^40 bytes or more. Pass a copy")
     if unit is not None and used.pop(unit, 1) != 1:
         return _Verdict(1, _unit_fault(tensor, geometry, choice))
-    looser = f", or declare it with tn.Strides(align={size})" * (align > size)
+    looser = f", or declare it with tn.Strides(align={size})" if align > size else ""
     if geometry.misalignment % align and not geometry.empty:
         return _Verdict(2, f"its address is not aligned to {align} bytes. Pass a copy{looser}")
     if any(stride * size % align for stride in used.values()):

@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return DTYPES[self.dtype_name]
+        return DTYPES[_dtype_name(self.kind)]
 
     @property
     def empty(self) -> bool:
@@ -45,8 +45,12 @@ class Geometry(NamedTuple):
     @property
     def span(self) -> int:
         """Bytes from the first element to the end of the last."""
-        last = sum((size - 1) * int(stride) for size, stride in zip(self.shape, self.strides))
-        return 0 if self.empty else (last + 1) * self.dtype.bytes
+        if self.empty:
+            return 0
+        last = 0
+        for size, stride in zip(self.shape, self.strides):
+            last += (size - 1) * int(stride)
+        return (last + 1) * self.dtype.bytes
 
 
 def nothing(rank: int, dtype: DType) -> Geometry:
@@ -64,21 +68,21 @@ def describe(name: str, tensor: Any) -> tuple[Geometry, int, Any]:
                 "with to_dense() or resolve_neg()"
             )
         address = _address(torch, name, tensor)
-        fields = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, True)
+        geometry = Geometry(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16, True)
     elif isinstance(tensor, np.ndarray):
         if type(tensor) is not np.ndarray and isinstance(tensor, np.ma.MaskedArray):
             raise ArgumentTypeError(f"{name} is a masked array, and a kernel would ignore its mask. Pass a plain one")
         strides = tuple(stride / (tensor.itemsize or 1) for stride in tensor.strides)
         address = tensor.ctypes.data
-        fields = (tensor.shape, strides, tensor.dtype, "cpu", address & 15, tensor.flags.writeable)
+        geometry = Geometry(tensor.shape, strides, tensor.dtype, "cpu", address % 16, tensor.flags.writeable)
     elif hasattr(tensor, "__dlpack__"):
         tensor = export(name, tensor)
         address = tensor.address
-        fields = (*tensor[:4], address & 15, tensor.writable)
+        geometry = Geometry(tensor.shape, tensor.strides, tensor.kind, tensor.device, address % 16, tensor.writable)
     else:
         kinds = "a torch tensor, a NumPy array or a DLPack tensor"
         raise ArgumentTypeError(f"{name} must be {kinds}, not {type(tensor).__name__}")
-    return Geometry(*fields), address, tensor
+    return geometry, address, tensor
 
 
 def is_wrapper(tensor: Any) -> bool:

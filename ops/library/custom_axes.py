@@ -11,9 +11,9 @@ from turnout.dsl.dtypes import f32
 from turnout.dsl.switches import AxisValue
 from turnout.runtime import settings
 from turnout.runtime.arguments import check_call
+from turnout.runtime.call_cache import REMEMBERED_CALLS
 from turnout.runtime.dispatch import destination
 from turnout.runtime.manifest import Interface
-from turnout.runtime.recall import REMEMBERED_CALLS
 from turnout.runtime.tensors import Geometry
 
 

@@ -10,10 +10,10 @@ from turnout.dsl.interpreter import interpret
 from turnout.dsl.ir.host import HostProgram
 from turnout.dsl.ir.statements import Program, Tiles, each, stored_tensors, walk
 from turnout.runtime.arguments import Call
-from turnout.runtime.dispatch import Run
 from turnout.runtime.formulas import evaluate
+from turnout.runtime.launch_context import Host
 from turnout.runtime.limits import MAX_EXTENT
-from turnout.runtime.places import Host
+from turnout.runtime.replay import Run
 from turnout.runtime.strides import check_writable
 from turnout.runtime.tensors import as_array
 

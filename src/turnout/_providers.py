@@ -18,8 +18,8 @@ from turnout.runtime import kernel_names
 from turnout.runtime.arguments import Call
 from turnout.runtime.branches import Request
 from turnout.runtime.bundle import Bundle, Compiled
-from turnout.runtime.dispatch import Run
 from turnout.runtime.manifest import Interface
+from turnout.runtime.replay import Run
 from turnout.runtime.settings import bundle_folders
 from turnout.runtime.tuning import Tuning
 

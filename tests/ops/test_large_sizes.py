@@ -15,8 +15,8 @@ from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.gemm import gemm
 from turnout.kernels.rows import norms
 from turnout.kernels.rows.softmax import softmax
+from turnout.runtime.launch_context import Host
 from turnout.runtime.launcher import Prepared
-from turnout.runtime.places import Host
 from turnout.sim import Simulator
 
 BF16, NO_RESERVE = torch.bfloat16, 0x4000

@@ -17,7 +17,7 @@ from bundles.samples import affine, product
 import turnout as tn
 from turnout.dsl.arch import Branch
 from turnout.dsl.errors import DeviceError
-from turnout.runtime import branches, dispatch, launcher, places
+from turnout.runtime import branches, call_cache, dispatch, launch_context, launcher
 from turnout.sim import Simulator
 
 
@@ -37,7 +37,7 @@ from turnout.sim import Simulator
 )
 def test_each_capability_runs_its_branch(capability, target, from_cubin, tmp_path, monkeypatch):
     monkeypatch.setenv("TURNOUT_ARCH", capability)
-    branches._warn_once.cache_clear()
+    branches.warn_of_older_branch.cache_clear()
     kernel = edited(tmp_path)["affine"]
     with (
         mock.patch.object(Simulator, "load", autospec=True, side_effect=Simulator.load) as load,
@@ -52,7 +52,7 @@ def test_each_capability_runs_its_branch(capability, target, from_cubin, tmp_pat
 
 @pytest.mark.parametrize(("forced", "card", "from_cubin"), [(80, 90, False), (86, 90, False), (80, 89, True)])
 def test_an_earlier_branch_can_be_forced(forced, card, from_cubin):
-    assert branches.branches_for(forced, card) == [Branch(forced)]
+    assert branches.branches_for(forced, card) == (Branch(forced),)
     assert branches.cubin_fits(Branch(forced), card) == from_cubin
 
 
@@ -101,7 +101,9 @@ def test_empty_tensors_load_as_zeros_and_take_no_stores(make, m, n, k, width, ba
 def test_variants_can_share_one_workspace(monkeypatch):
     """As they do on a card. A store to an empty tensor must spoil neither a counter nor the row of zeros."""
     memory = np.zeros(64, np.uint8)
-    monkeypatch.setattr(places.Host, "workspace", lambda self, size, stream: (memory.ctypes.data, memory[:size]))
+    monkeypatch.setattr(
+        launch_context.Host, "workspace", lambda self, size, stream: (memory.ctypes.data, memory[:size])
+    )
     a, c = np.ones((70, 8), np.float16), np.ones((70, 8), np.float16)
     product(a, a, c[:, :0])
     assert memory.any()
@@ -137,7 +139,7 @@ def test_a_repeated_call_checks_and_encodes_nothing(tmp_path):
 
 
 def test_threads_call_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "REMEMBERED_CALLS", 3)
+    monkeypatch.setattr(call_cache, "REMEMBERED_CALLS", 3)
     monkeypatch.setattr(launcher, "REMEMBERED_ADDRESSES", 2)
     kernels, start = edited(tmp_path), Barrier(4)
 

@@ -15,8 +15,8 @@ from turnout.dsl.switches import spell
 from turnout.runtime import dispatch
 from turnout.runtime.bundle import Compiled
 from turnout.runtime.cuda import Card
+from turnout.runtime.launch_context import Host
 from turnout.runtime.launcher import Loaded, Prepared
-from turnout.runtime.places import Host
 from turnout.runtime.tensors import Geometry, as_array
 from turnout.sim import Simulator
 from turnout.tools.check.arrays import Array, tolerance
@@ -37,7 +37,7 @@ def beside_the_simulator(folder: Path) -> Iterator[list[Compared]]:
 
     def observe(planned: dispatch.Planned, tensors: dict[str, Any]) -> None:
         prepared = planned.prepared
-        if prepared and isinstance(card := prepared.place, Card) and not card.is_capturing(card.stream()):
+        if prepared and isinstance(card := prepared.context, Card) and not card.is_capturing(card.stream()):
             folder.mkdir(exist_ok=True)
             calls.append(_compare(planned.kernel, prepared, card, tensors, folder / f"call{len(calls)}.pt"))
 

@@ -15,10 +15,10 @@ from turnout.lowering.reports.source_lines import source_lines
 from turnout.lowering.targets.archs import TARGETS
 from turnout.runtime.arguments import listed
 from turnout.runtime.bundle import Compiled, Files
-from turnout.runtime.dispatch import Run
+from turnout.runtime.launch_context import Host
 from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Interface
-from turnout.runtime.places import Host
+from turnout.runtime.replay import Run
 from turnout.sim import Simulator
 from turnout.tools.check.arrays import Placed, difference, tolerance
 from turnout.tools.check.cases import Case, Cases

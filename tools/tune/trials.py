@@ -106,9 +106,9 @@ def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str
     for n, variant in enumerate(trial.schedules):
         if n in trial.faults:
             continue
-        loaded = Loaded(bundle.load(variant), prepared.place.device, prepared.loaded.cubin_fits)
+        loaded = Loaded(bundle.load(variant), prepared.context.device, prepared.loaded.cubin_fits)
         try:
-            run = partial(Prepared(loaded, prepared.place, prepared.call, prepared.written).run, addresses)
+            run = partial(Prepared(loaded, prepared.context, prepared.call, prepared.written).run, addresses)
         except ArgumentError as refusal:
             trial.faults[n] = f"it refuses a call: {refusal}"
             continue

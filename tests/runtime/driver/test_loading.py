@@ -53,7 +53,7 @@ def test_if_the_ptx_is_refused_too_both_reasons_are_given(cards):
 
 def test_a_newer_card_compiles_the_sm86_ptx(cards):
     driver = cards(120)
-    branches._warn_once.cache_clear()
+    branches.warn_of_older_branch.cache_clear()
     with pytest.warns(UserWarning, match=r"no branch for compute capability 12\.0"):
         check_matmul()
     assert [(launch.module.kind, launch.module.target) for launch in driver.launches] == [("ptx", "sm_86")]
