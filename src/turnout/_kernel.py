@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from turnout import _host
-from turnout._providers import FromBundle, FromSource
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import TensorType
 from turnout.dsl.definition import Definition
@@ -19,6 +17,9 @@ from turnout.dsl.errors import KernelError, RuledOut
 from turnout.dsl.ir.statements import stored_tensors
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.tracing.surroundings import Surroundings
+from turnout.providers import host
+from turnout.providers.from_bundle import FromBundle
+from turnout.providers.from_source import FromSource
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.dispatch import Dispatcher
 from turnout.runtime.manifest import Interface
@@ -39,7 +40,7 @@ class Kernel:
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._provider.interface, self._provider, _host.simulated)
+        return Dispatcher(self._provider.interface, self._provider, host.simulated)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         if self._surroundings.have_changed():

@@ -9,12 +9,12 @@ import torch
 from oracles import assert_attention, relative_error
 from problems.gradients import plain_attention, randn
 
-from turnout import _host
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.gemm import gemm
 from turnout.kernels.rows import norms
 from turnout.kernels.rows.softmax import softmax
+from turnout.providers import host
 from turnout.runtime.launch_context import Host
 from turnout.runtime.launcher import Prepared
 from turnout.sim import Simulator
@@ -27,7 +27,7 @@ def ends(request, monkeypatch):
     """A card so large that no block takes two items. Most draw no ticket, so the counter does not wrap."""
     monkeypatch.setenv("TURNOUT_ARCH", str(request.param))
     monkeypatch.setattr(Prepared, "_check_counters", lambda *_: None)
-    monkeypatch.setattr(_host, "simulated", cache(lambda capability: Host(Simulator(capability, 2**29, ends=4))))
+    monkeypatch.setattr(host, "simulated", cache(lambda capability: Host(Simulator(capability, 2**29, ends=4))))
     for kernel in (gemm, attention, attention_backward, softmax, norms.rms_norm):
         # `setattr` would read the cached property first, and so leave later tests one that has this simulator.
         monkeypatch.setitem(vars(kernel), "_dispatcher", type(kernel)._dispatcher.func(kernel))

@@ -3,11 +3,11 @@
 from unittest import mock
 
 import turnout as tn
-from turnout._interface import describe_interface
 from turnout._kernel import definition_of
-from turnout._origin import installed_compiler, is_shipped
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.selection import Selection
+from turnout.providers.interface import describe_interface
+from turnout.providers.origin import installed_compiler, is_shipped
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.manifest import Built, Origin, Variant
 from turnout.runtime.writing import write_bundle

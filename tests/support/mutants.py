@@ -8,9 +8,9 @@ import re
 import sys
 from collections import Counter
 
-from turnout._interface import describe_interface
 from turnout.dsl.selection import Selection
 from turnout.lowering.driver.build import lower_variant
+from turnout.providers.interface import describe_interface
 from turnout.tools.check.variant import Checker
 from turnout.tools.cli.targets import find_target
 

@@ -16,8 +16,8 @@ from typing import Any
 from driver import library
 from packaging.requirements import Requirement
 
-from turnout._origin import compiler_digest, installed_compiler
 from turnout.dsl.errors import ArgumentError, Error
+from turnout.providers.origin import compiler_digest, installed_compiler
 from turnout.tools.card_kit.bundles import build_bundles
 
 CHECKOUT = Path(__file__).resolve().parents[2]

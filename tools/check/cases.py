@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnout import _host
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, chosen
 from turnout.dsl.definition import Definition
 from turnout.dsl.dtypes import boolean, i32
@@ -16,6 +15,7 @@ from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import mistake, values_in
 from turnout.dsl.ir.statements import Load, Loop, Matmul, Program, Store, Tiles, each, walk
 from turnout.dsl.signature import source_of
+from turnout.providers import host
 from turnout.runtime.arguments import Call, check_call, python_number
 from turnout.runtime.manifest import Interface
 from turnout.tools.check.arrays import Array, geometry_for, random_values
@@ -37,7 +37,7 @@ class Cases:
         self.definition, self.interface, self.program, self.choice = definition, interface, program, choice
         self.tensors = {p.name: p for p in interface.parameters if isinstance(p, TensorType)}
         self.scalars = {p.name: p for p in interface.parameters if isinstance(p, ScalarType)}
-        self.requirements, self.refusal = _host.requirements(program), ""
+        self.requirements, self.refusal = host.requirements(program), ""
         self.steps: dict[str, int] = {}  # what each named size must be a multiple of
         for tensor in self.tensors.values():
             unit, align = tensor.geometry(choice)

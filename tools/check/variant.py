@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from turnout import _host
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, CompilerError, DeviceError
 from turnout.dsl.ir.statements import Program, Store, each, stored_tensors, walk
 from turnout.lowering.reports.source_lines import source_lines
 from turnout.lowering.targets.archs import TARGETS
+from turnout.providers import host
 from turnout.runtime.arguments import listed
 from turnout.runtime.bundle import Compiled, Files
 from turnout.runtime.launch_context import Host
@@ -48,7 +48,7 @@ class Checker:
         self.tolerance = tolerance({value.dtype for stmt in walk(program.body) for value in stmt.writes})
         cases = Cases(definition, interface, program, choice)
         self.expected = [
-            Expected(case, _placed(case), _ran(case, _host.interpreted(program, case.call)[0]))
+            Expected(case, _placed(case), _ran(case, host.interpreted(program, case.call)[0]))
             for case in cases.draw(seed)
         ]
         self.refusal = cases.refusal
@@ -75,7 +75,7 @@ class Checker:
         """How the same variant under another schedule differs from this one, in the reference interpreter."""
         for expected in self.expected:
             try:
-                got = _ran(expected.case, _host.interpreted(other, expected.case.call)[0])
+                got = _ran(expected.case, host.interpreted(other, expected.case.call)[0])
             except ArgumentError as refusal:
                 return str(refusal)
             if fault := self.compare({name: got[name] for name in got if name in self.results}, expected):

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from turnout._origin import installed_compiler, release
 from turnout.dsl.errors import ArgumentError, Error, LayoutError, VariantError
 from turnout.lowering.driver.toolchain import TOOLCHAIN
+from turnout.providers.origin import installed_compiler, release
 from turnout.runtime.manifest import FORMAT
 from turnout.tools.cli.bench import bench
 from turnout.tools.cli.check import check

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from turnout._outdated import other_compiler, other_shipped_source
 from turnout.dsl.arch import parse_arch
 from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.switches import SEPARATORS
+from turnout.providers.outdated import other_compiler, other_shipped_source
 from turnout.runtime.bundle import Bundle, bundle_folder
 
 

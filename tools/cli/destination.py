@@ -15,14 +15,14 @@ from typing import Annotated
 
 import typer
 
-from turnout._origin import installed_compiler, is_shipped, release
-from turnout._outdated import other_axes, other_compiler, other_program
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import ArgumentError, BundleError, RuledOut
 from turnout.dsl.labels import label, read_label
 from turnout.dsl.switches import spell
 from turnout.lowering.driver.toolchain import TOOLCHAIN
+from turnout.providers.origin import installed_compiler, is_shipped, release
+from turnout.providers.outdated import other_axes, other_compiler, other_program
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.manifest import Built, Interface, Origin, Variant
 from turnout.runtime.writing import kernels_in, write_bundle

@@ -7,10 +7,10 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from turnout._outdated import other_compiler, other_shipped_source
 from turnout.dsl.declarations import Parameter, ScalarType
 from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.switches import spell, spell_all
+from turnout.providers.outdated import other_compiler, other_shipped_source
 from turnout.runtime.bundle import Bundle, bundle_folder, launches_of
 from turnout.runtime.manifest import Built
 from turnout.tools.cli.variants import counted

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import turnout as tn
-from turnout._interface import describe_interface
 from turnout._kernel import definition_of
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
@@ -18,6 +17,7 @@ from turnout.kernels.rows.axes import PICKED
 from turnout.kernels.rows.backward import norm_backward, softmax_backward
 from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
+from turnout.providers.interface import describe_interface
 from turnout.tools.bench import hooked
 from turnout.tools.cli.destination import Destination
 from turnout.tools.cli.jobs import compile_all, job_count

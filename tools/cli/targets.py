@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import turnout.kernels
 from turnout._kernel import Kernel, definition_of
-from turnout._origin import installed_kernels, is_shipped, source_digest
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, KernelError
 from turnout.dsl.switches import spell_all
+from turnout.providers.origin import installed_kernels, is_shipped, source_digest
 from turnout.tools.cli.users_code import users_code
 
 

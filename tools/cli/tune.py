@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from turnout._outdated import other_compiler
 from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.ir.statements import Matmul, each
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
+from turnout.providers.outdated import other_compiler
 from turnout.runtime.bundle import Bundle, Compiled, bundle_folder
 from turnout.runtime.tuning import Tuning, key_of
 from turnout.runtime.writing import write_atomically

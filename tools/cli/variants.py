@@ -6,8 +6,6 @@ from typing import Annotated
 
 import typer
 
-from turnout._interface import describe_interface
-from turnout._tuned import trace_tuned
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
@@ -17,6 +15,8 @@ from turnout.dsl.labels import label
 from turnout.dsl.selection import Selection
 from turnout.dsl.signature import source_of
 from turnout.dsl.switches import spell_all
+from turnout.providers.interface import describe_interface
+from turnout.providers.tuned import trace_tuned
 from turnout.runtime.manifest import Interface
 from turnout.runtime.tuning import Tuning
 from turnout.tools.cli.progress import tracked

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from turnout._tuned import change_of_meaning
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import KernelError
 from turnout.dsl.ir.statements import Program
 from turnout.lowering.driver.build import lower_variant
+from turnout.providers.tuned import change_of_meaning
 from turnout.runtime.manifest import Interface, Variant
 from turnout.tools.check.variant import Checker
 from turnout.tools.tune.candidates import Changes

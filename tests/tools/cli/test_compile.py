@@ -23,8 +23,8 @@ from bundles.building import (
 )
 
 import turnout as tn
-from turnout._origin import installed_compiler, release, source_digest
 from turnout.lowering.driver import cache
+from turnout.providers.origin import installed_compiler, release, source_digest
 from turnout.tools.cli import jobs
 
 

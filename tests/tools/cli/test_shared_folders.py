@@ -7,10 +7,10 @@ import pytest
 from bundles.building import PLAIN, SAMPLES, affine_of, build, check_product, command, edited, rewrite
 
 import turnout as tn
-from turnout._interface import describe_interface
 from turnout.dsl.arch import Branch
 from turnout.dsl.errors import ArgumentError
 from turnout.lowering.driver.build import lower_variant
+from turnout.providers.interface import describe_interface
 from turnout.runtime.bundle import Bundle
 from turnout.tools.cli.destination import Destination
 from turnout.tools.cli.targets import locate

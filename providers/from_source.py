@@ -1,46 +1,31 @@
-"""Where a kernel's variants come from: a bundle alone, or its source, which bundles and the cache may stand in for."""
+"""The variants of a kernel that is written in this process. Bundles and the cache may stand in for the compiler."""
 
 import functools
 import warnings
 from collections.abc import Collection, Sequence
 
-from turnout import _host
-from turnout._bundle_search import BundleSearch
-from turnout._interface import describe_interface
-from turnout._tuned import trace_tuned
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
-from turnout.dsl.errors import CompilerError, DeviceError, Error, KernelError, RuledOut, VariantError
+from turnout.dsl.errors import CompilerError, Error, KernelError, RuledOut, VariantError
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.labels import label
+from turnout.providers import host
+from turnout.providers.bundle_search import BundleSearch
+from turnout.providers.interface import describe_interface
+from turnout.providers.tuned import trace_tuned
 from turnout.runtime import kernel_names
 from turnout.runtime.arguments import Call
 from turnout.runtime.branches import Request
-from turnout.runtime.bundle import Bundle, Compiled
+from turnout.runtime.bundle import Compiled
 from turnout.runtime.manifest import Interface
 from turnout.runtime.replay import Run
 from turnout.runtime.settings import bundle_folders
 from turnout.runtime.tuning import Tuning
 
 
-class FromBundle:
-    """The variants of a kernel from `tn.open_bundle`, which are only those that were built."""
-
-    def __init__(self, bundle: Bundle, name: str) -> None:
-        self.bundle = bundle
-        self.name = name
-        self.interface = bundle.kernels[name].interface
-
-    def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
-        return self.bundle.load(self.bundle.find(self.name, self.interface.axes, requests, pinned))
-
-    def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]:
-        raise DeviceError(f"TURNOUT_BACKEND=reference needs the source of {self.name}, and a bundle has only its code")
-
-
 class FromSource:
-    """The variants of a kernel that is written in this process."""
+    """A kernel's definition, and the ways to get code for it."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -59,7 +44,7 @@ class FromSource:
             raise VariantError(f"there is no variant {variant}: {reason}") from None
 
     def interpreted(self, branch: Branch, call: Call) -> tuple[Run, set[str]]:
-        return _host.interpreted(self.traced(branch, call.choice), call)
+        return host.interpreted(self.traced(branch, call.choice), call)
 
     def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
         """The code for the first request that can be met: from TURNOUT_BUNDLE, else the cache, else the compiler.

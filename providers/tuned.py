@@ -7,8 +7,6 @@ interpreter runs both, on the inputs of `turnout check`.
 
 import json
 
-from turnout import _host
-from turnout._interface import describe_interface
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
@@ -16,6 +14,8 @@ from turnout.dsl.errors import ArgumentError, KernelError, RuledOut
 from turnout.dsl.ir.printer import fingerprint, show_block
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.schedule import changed
+from turnout.providers import host
+from turnout.providers.interface import describe_interface
 from turnout.runtime.arguments import Call
 from turnout.runtime.manifest import Json
 from turnout.runtime.tuning import Tuning
@@ -77,7 +77,7 @@ def change_of_meaning(definition: Definition, choice: Choice, own: Program, othe
 def _accepts(program: Program, call: Call) -> bool:
     """A call that a program refuses gets an error, and so no wrong result."""
     try:
-        _host.requirements(program)(call)
+        host.requirements(program)(call)
     except ArgumentError:
         return False
     return True

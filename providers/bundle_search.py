@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Collection, Sequence
 
-from turnout._outdated import other_axes, other_compiler, other_program, rebuilding
-from turnout._tuned import check_fields
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import BundleError, VariantError
+from turnout.providers.outdated import other_axes, other_compiler, other_program, rebuilding
+from turnout.providers.tuned import check_fields
 from turnout.runtime.branches import Request
 from turnout.runtime.bundle import Bundle, Compiled
 from turnout.runtime.manifest import Built, Variant

@@ -17,7 +17,7 @@ from pathlib import Path
 from turnout.dsl.definition import Definition
 
 COMPILER = ("dsl", "lowering", "runtime/limits.py")
-"""All that decides the code of a traced program. `lowering/toolchain.py` pins the CuTe compiler's version."""
+"""All that decides the code of a traced program. `lowering/driver/toolchain.py` pins the CuTe compiler's version."""
 
 SOURCE_SUFFIXES = ("py", "txt", "pyc")  # A `.pyc` counts outside `__pycache__`, where it stands in for its source.
 

@@ -7,11 +7,11 @@ the kernel in the bundle.
 import shlex
 from pathlib import Path
 
-from turnout._origin import installed_compiler, installed_kernels
 from turnout.dsl.definition import Definition
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.labels import read_choice
 from turnout.dsl.switches import spell
+from turnout.providers.origin import installed_compiler, installed_kernels
 from turnout.runtime.manifest import Built, Variant
 
 OTHER_SOURCE = "was built from other source or another schedule"

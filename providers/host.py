@@ -37,9 +37,9 @@ def _say_once() -> None:
 
 def requirements(program: Program) -> Callable[[Call], object]:
     """Refuses what a compiled variant would: a failed requirement, an overflow, or too many work items."""
-    host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
+    arithmetic = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
     launches = each(Tiles, program.body)
-    formulas = HostProgram(host, [value for stmt in walk(launches) for value in stmt.reads])
+    formulas = HostProgram(arithmetic, [value for stmt in walk(launches) for value in stmt.reads])
     extents = [formulas.formula(extent) for launch in launches for extent in launch.extents]
 
     def check(call: Call) -> None:
