@@ -165,6 +165,15 @@ class Builder:
             if isinstance(held, Traced):
                 held.value.name = held.value.name or name
                 self.names.setdefault(name, set()).add(held.value)
+            elif name == "self":
+                self._name_variables_of(held)
+
+    def _name_variables_of(self, helper: object) -> None:
+        """A helper class keeps its state in attributes, as in `self.total = tn.var(0)`. Those name it too."""
+        for name, held in getattr(helper, "__dict__", {}).items():
+            if isinstance(held, Traced) and held.value.mutable:
+                held.value.name = held.value.name or name
+                self.names.setdefault(name, set()).add(held.value)
 
     def _define(self, stmt: Stmt, scope: Scope) -> None:
         scope.values.update(stmt.defines)
