@@ -1,42 +1,98 @@
-"""Attention's axes, how a call picks each, and which variants a build makes by default."""
+"""Attention's axes, how a call picks each, and which variants a build makes by default.
 
-from typing import Any
+A pick is traced like a kernel's host code, and takes any of the kernel's arguments by name. `fallback` says which value
+may stand in for another that a bundle lacks. docs/attention.md has all this as a table.
+"""
+
+from typing import Annotated
 
 import turnout as tn
 
+Condition = tn.Tile | bool
+"""One that Python knows, or one that is known only at run time."""
 
-def _paged(k: tn.In, pages: tn.In, leftpad: tn.In, head_dim: int) -> dict[Any, Any]:
-    whole_tiles = k.shape[1] % (128 if head_dim <= 128 else 64) == 0
-    return {False: ~tn.given(pages), "boxes": whole_tiles & ~tn.given(leftpad), "rows": True}
-
-
-def _saves_tiles(q: tn.In, k: tn.In, cu_q: tn.In) -> Any:  # a tenth of them, at the mean length
-    group, length = q.shape[2] // tn.maximum(k.shape[2], 1), tn.cdiv(q.shape[1], tn.maximum(cu_q.shape[0] - 1, 1))
-    return tn.floor((tn.full((), length, tn.i32).to(tn.f32) * group + 127) / 128) < 0.9 * group * tn.cdiv(length, 128)
-
-
-DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.e4m3)
-RESULT = DTYPE.map(lambda dtype: tn.bf16 if dtype is tn.e4m3 else dtype)
-V_ORDER = tn.Strides(unit=tn.Flag("v_colmajor", opt_in=True).map(lambda on: "seq_k" if on else "d"))
 SIZES = (64, 96, 128, 192, 256)
-HEAD_DIM = tn.Switch("head_dim", *SIZES, pick=lambda q: q.shape[-1], fallback={64: 96, 96: 128, 128: 192, 192: 256})
-MASK = tn.Switch("mask", "none", "causal", "local", pick=lambda left, right, chunk: {
-    "local": (left >= 0) | (right > 0) | (chunk > 0), "causal": right == 0, "none": True,
-}, fallback={"none": "local", "causal": "local"})  # fmt: skip
-SHORT = tn.Flag("short", fallback={True: False}, pick=lambda q, arch, head_dim, mask:  # for 192 queries a tile
-    (arch, head_dim) == (tn.sm90, 64) and q.shape[1] <= (128 if mask == "none" else 1536))  # fmt: skip
-SOFTCAP = tn.Flag("softcap", pick=lambda cap: cap > 0)
-VARLEN = tn.Flag("varlen", fallback={False: True}, pick=lambda cu_q, cu_k, used_q, used_k, leftpad, cache_rows:
-    sum(map(tn.given, (cu_q, cu_k, used_q, used_k, leftpad, cache_rows))))  # fmt: skip
-PAGED_KV = tn.Switch("paged_kv", False, "boxes", "rows", pick=_paged, fallback={"boxes": "rows"})
-APPEND_KV = tn.Flag("append_kv", pick=lambda new_k, rotated_q: tn.given(new_k) | tn.given(rotated_q))
-PACK_GQA = tn.Flag("pack_gqa", pick=_saves_tiles, fallback={False: True, True: False})
-SPLIT = tn.Flag("split", pick=lambda parts: tn.given(parts), fallback={True: False})
+"""The head sizes that are compiled. A call runs in the least that holds its own."""
 
-_RAGGED: dict[str, Any] = {"varlen": True, "mask": ("none", "causal")}
-_CACHED = _RAGGED | {"head_dim": 128, "paged_kv": (False, "rows"), "pack_gqa": True, "split": (False, True)}
-_GENERAL = {"head_dim": (128, 256), "mask": "local", "varlen": True}  # what other sizes and masks fall back to
-DEFAULT_VARIANTS: list[Any] = [{"mask": MASK.values}, _RAGGED, _CACHED | {"paged_kv": PAGED_KV.values}]
-DEFAULT_VARIANTS += [_CACHED | _GENERAL, _GENERAL | {"softcap": True, "paged_kv": (False, "rows")}]
-DEFAULT_VARIANTS += [_CACHED | {"dtype": (tn.f16, tn.bf16), "mask": MASK.values, "append_kv": True}]
-DEFAULT_VARIANTS += [{"arch": "sm90", "head_dim": 64, "mask": ("none", "causal"), "short": True}]
+
+def _pick_mask(left: tn.Tile, right: tn.Tile, chunk: tn.Tile) -> dict[str, Condition]:
+    """The first value whose condition holds is taken."""
+    return {"local": (left >= 0) | (right > 0) | (chunk > 0), "causal": right == 0, "none": True}
+
+
+def _pick_short(q: tn.In, arch: tn.Arch, head_dim: int, mask: str) -> Condition:
+    """At head size 64, sm90's tiles have 192 queries. A short sequence wastes less in tiles of 128."""
+    if arch != tn.sm90 or head_dim != 64:
+        return False
+    return q.shape[1] <= (128 if mask == "none" else 1536)
+
+
+def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In, leftpad: tn.In, cache_rows: tn.In) -> tn.Index:
+    """On if any of these tables is given."""
+    return sum(tn.given(table) for table in (cu_q, cu_k, used_q, used_k, leftpad, cache_rows))
+
+
+def _pick_paged_kv(k: tn.In, pages: tn.In, leftpad: tn.In, head_dim: int) -> dict[bool | str, Condition]:
+    """With "boxes" each block of keys is loaded from one page, so none may straddle two. "rows" gathers any."""
+    has_whole_blocks = k.shape[1] % (128 if head_dim <= 128 else 64) == 0
+    return {False: ~tn.given(pages), "boxes": has_whole_blocks & ~tn.given(leftpad), "rows": True}
+
+
+def _pick_pack_gqa(q: tn.In, k: tn.In, cu_q: tn.In) -> Condition:
+    """On if packing saves a tenth of the tiles of 128 rows, for a sequence of the mean length."""
+    group = q.shape[2] // tn.maximum(k.shape[2], 1)
+    length = tn.cdiv(q.shape[1], tn.maximum(cu_q.shape[0] - 1, 1))
+    packed_rows = tn.full((), length, tn.i32).to(tn.f32) * group  # As an integer, it could overflow.
+    packed_tiles = tn.floor((packed_rows + 127) / 128)
+    return packed_tiles < 0.9 * group * tn.cdiv(length, 128)
+
+
+# These follow from the tensors' types.
+DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.e4m3)
+OUT_DTYPE = DTYPE.map(lambda dtype: tn.bf16 if dtype is tn.e4m3 else dtype)
+V_COLMAJOR = tn.Flag("v_colmajor", opt_in=True)
+V_STRIDES = tn.Strides(unit=V_COLMAJOR.map(lambda is_on: "seq_k" if is_on else "d"))
+
+HEAD_DIM = tn.Switch("head_dim", *SIZES, pick=lambda q: q.shape[-1], fallback={64: 96, 96: 128, 128: 192, 192: 256})
+MASK = tn.Switch("mask", "none", "causal", "local", pick=_pick_mask, fallback={"none": "local", "causal": "local"})
+SHORT = tn.Flag("short", pick=_pick_short, fallback={True: False})
+SOFTCAP = tn.Flag("softcap", pick=lambda cap: cap > 0)
+VARLEN = tn.Flag("varlen", pick=_pick_varlen, fallback={False: True})
+PAGED_KV = tn.Switch("paged_kv", False, "boxes", "rows", pick=_pick_paged_kv, fallback={"boxes": "rows"})
+APPEND_KV = tn.Flag("append_kv", pick=lambda new_k, rotated_q: tn.given(new_k) | tn.given(rotated_q))
+PACK_GQA = tn.Flag("pack_gqa", pick=_pick_pack_gqa, fallback={False: True, True: False})
+SPLIT = tn.Flag("split", pick=lambda parts: tn.given(parts), fallback={True: False})
+CLUSTER = tn.Flag("cluster")
+
+
+class Variant(tn.ArgumentGroup):
+    """The axes' values for the variant that is being traced. They are plain Python, so `if` can test them."""
+
+    head_dim: Annotated[int, HEAD_DIM]
+    mask: Annotated[str, MASK]
+    short: Annotated[bool, SHORT]  # Only the schedule reads it.
+    softcap: Annotated[bool, SOFTCAP]
+    varlen: Annotated[bool, VARLEN]  # whether tables may give the sequences' lengths and places
+    paged_kv: Annotated[bool | str, PAGED_KV]
+    append_kv: Annotated[bool, APPEND_KV]
+    pack_gqa: Annotated[bool, PACK_GQA]  # whether the query heads that share keys also share tiles
+    split: Annotated[bool, SPLIT]
+    cluster: Annotated[bool, CLUSTER]  # Only the schedule reads it.
+
+
+Variants = dict[str, object]
+"""A set of variants: for each axis a value, or a tuple of them. A flag that is left out is off."""
+
+_PACKED: Variants = {"varlen": True, "mask": ("none", "causal")}
+_CACHED: Variants = _PACKED | {"head_dim": 128, "paged_kv": (False, "rows"), "pack_gqa": True, "split": (False, True)}
+_GENERAL: Variants = {"head_dim": (128, 256), "mask": "local", "varlen": True}  # Other sizes and masks fall back to it.
+
+DEFAULT_VARIANTS: list[Variants] = [
+    {"mask": MASK.values},  # plain batches
+    _PACKED,
+    _CACHED | {"paged_kv": PAGED_KV.values},
+    _CACHED | _GENERAL,
+    _GENERAL | {"softcap": True, "paged_kv": (False, "rows")},
+    _CACHED | {"dtype": (tn.f16, tn.bf16), "mask": MASK.values, "append_kv": True},
+    {"arch": "sm90", "head_dim": 64, "mask": ("none", "causal"), "short": True},
+]

@@ -1,30 +1,44 @@
 """Which queries see a tile of keys."""
 
 from math import inf
-from typing import Any
 
 import turnout as tn
-from turnout.kernels.attention.masks import Mask
+from turnout.kernels.attention.masks import Interval, Mask, rows_and_columns
 
 
-class Seers(Mask):
-    """The mask transposed: its rows are keys."""
+class TransposedMask(Mask):
+    """The mask for a tile of transposed scores, whose rows are keys and whose columns are queries.
 
-    def visible(self, row: tn.Index) -> tuple[Any, Any]:
-        """The first query that sees a key, and the one after the last."""
-        kind, left, right, chunk, queries, keys, first, _ = self
-        key = tn.minimum(first + row, keys - 1)
-        level = key - keys + queries
-        if kind != "local":
-            return tn.maximum(level, 0) if kind == "causal" else 0, queries
-        into = key % tn.maximum(chunk, 1)
-        back = tn.minimum(tn.where(right >= 0, right, queries), tn.where(chunk > 0, into, queries))
-        ahead = tn.minimum(tn.where(left >= 0, left, keys), tn.where(chunk > 0, chunk - 1 - into, keys))
-        return tn.maximum(level, back) - back, tn.maximum(level + tn.minimum(ahead, keys - 1 - key) + 1, 0)
+    So its `blocks` are blocks of queries. Under a causal mask, those that need masking are the first ones.
+    """
 
-    def applied(self, scores: tn.Tile, first_key: tn.Index) -> Any:
+    def visible(self, row: tn.Index) -> Interval:
+        """The queries that see the key in one of the tile's rows. Rows past the last key count as that one."""
+        key = tn.minimum(self.first_row + row, self.seq_k - 1)
+        level_query = key - self.seq_k + self.seq_q  # the one whose position is this key
+        if self.kind == "none":
+            return Interval(0, self.seq_q)
+        if self.kind == "causal":
+            return Interval(tn.maximum(level_query, 0), self.seq_q)
+
+        # An earlier query sees the key to its right, and a later one to its left. Both must be in the key's chunk.
+        left, right, chunk = self.window.left, self.window.right, self.window.chunk
+        into_chunk = key % tn.maximum(chunk, 1)
+        earlier = tn.minimum(tn.where(right >= 0, right, self.seq_q), tn.where(chunk > 0, into_chunk, self.seq_q))
+        later = tn.minimum(
+            tn.where(left >= 0, left, self.seq_k), tn.where(chunk > 0, chunk - 1 - into_chunk, self.seq_k)
+        )
+        first = tn.maximum(level_query, earlier) - earlier
+        end = tn.maximum(level_query + tn.minimum(later, self.seq_k - 1 - key) + 1, 0)
+        return Interval(first, end)
+
+    def apply(self, scores: tn.Tile, first_column: tn.Index) -> tn.Tile:
         """Rows past the last key are hidden too: their scores are 0, so their weights could overflow."""
-        row, column = tn.indices((scores.shape[0], 1))[0], tn.indices((1, scores.shape[1]))[1]
-        low, high = (edge - first_key for edge in self.visible(row))
-        low = tn.where(self.first + row < self.keys, low, scores.shape[1])
-        return tn.where((column >= low) & (self.kind != "local" or column < high), scores, -inf)
+        row, column = rows_and_columns(scores)
+        visible = self.visible(row)
+        first, end = visible.first - first_column, visible.end - first_column
+        first = tn.where(self.first_row + row < self.seq_k, first, scores.shape[1])
+        is_visible = column >= first
+        if self.has_two_edges:
+            is_visible = is_visible & (column < end)
+        return tn.where(is_visible, scores, -inf)

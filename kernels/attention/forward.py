@@ -1,160 +1,166 @@
-"""Flash attention's forward pass: an online softmax over blocks of keys."""
+"""Flash attention's forward pass: each tile of queries walks the blocks of keys that it sees, with an online softmax.
 
-from math import e, inf, log, log2, nan
-from typing import Annotated, Any
+`examples/flash_attention.py` is the same algorithm with none of the options. Here each has a file:
+
+    every call                                          only some calls
+    grid.py      work items, and tiles of queries       scores.py   FP8's descales and the soft cap
+    masks.py     which keys a query sees                hooks.py    the user's score function and mask
+    blocks.py    which blocks a tile walks              paging.py   a cache in pages
+    keys.py      where the keys and values lie          append.py   new tokens for a cache, with rotary.py
+    softmax.py   the online softmax                     split.py    keys in several parts, with combine.py
+
+`axes.py` says which variant a call takes, and `schedules.py` how each card runs it.
+"""
+
+from typing import Annotated
 
 import turnout as tn
-from turnout.kernels.attention import arguments, axes
-from turnout.kernels.attention.append import Rotary, append
-from turnout.kernels.attention.axes import DTYPE, RESULT, V_ORDER
-from turnout.kernels.attention.combine import ANY, F32_MAX, combine
-from turnout.kernels.attention.hooks import follows_its_tile, narrowed, scored
-from turnout.kernels.attention.masks import Mask
+from turnout.kernels.attention.append import NewTokens, append
+from turnout.kernels.attention.arguments import Lengths, check_cap, check_heads
+from turnout.kernels.attention.axes import DEFAULT_VARIANTS, DTYPE, OUT_DTYPE, V_STRIDES, Variant
+from turnout.kernels.attention.blocks import Blocks
+from turnout.kernels.attention.check_inputs import for_forward
+from turnout.kernels.attention.combine import combine
+from turnout.kernels.attention.grid import Grid, QueryTile, heads_in_l2
+from turnout.kernels.attention.hooks import Hooks
+from turnout.kernels.attention.keys import Cache, KeyValues
+from turnout.kernels.attention.masks import Mask, Window
+from turnout.kernels.attention.paging import PagedKeyValues
 from turnout.kernels.attention.schedules import Plan, schedule
-from turnout.kernels.common import check_inputs
+from turnout.kernels.attention.scores import Descales, Scoring
+from turnout.kernels.attention.softmax import OnlineSoftmax, check_softmax
+from turnout.kernels.attention.split import Splits
 from turnout.kernels.common.sequence_gaps import fill_gaps
-from turnout.kernels.common.sequences import Cache, Sequences
-
-Starts = Annotated[tn.In, tn.i32, "batch + 1", ANY]
-Each = Annotated[tn.In, tn.i32, "batch", ANY]
-Fresh = Annotated[tn.In, DTYPE, "new_rows", "seq_new", "kv_heads", "d"]
-Angles = Annotated[tn.In, DTYPE, "positions", "half", ANY]
-Descale = Annotated[tn.In, tn.f32, "batch", "kv_heads", ANY]
+from turnout.kernels.common.sequences import Span
 
 
-@tn.kernel(schedule=schedule, default_variants=axes.DEFAULT_VARIANTS, check_inputs=check_inputs.for_attention)
+@tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS, check_inputs=for_forward)
 def attention(
     plan: Plan,
     q: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "d"],
     k: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d"],
-    v: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d", V_ORDER],
-    out: Annotated[tn.Out, RESULT, "rows", "seq_q", "heads", "d"],
+    v: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d", V_STRIDES],
+    out: Annotated[tn.Out, OUT_DTYPE, "rows", "seq_q", "heads", "d"],
     lse: Annotated[tn.Out, tn.f32, "rows", "heads", "seq_q", tn.Strides(align=4)],
-    scale: tn.f32, left: tn.i32 = -1, right: tn.i32 = -1, chunk: tn.i32 = 0, cap: tn.f32 = 0.0, sm_margin: tn.i32 = 0,
-    cu_q: Starts = tn.absent, cu_k: Starts = tn.absent, used_q: Each = tn.absent, used_k: Each = tn.absent,
-    cache_rows: Each = tn.absent, leftpad: Each = tn.absent,
-    pages: Annotated[tn.In, tn.i32, "tables", "most_pages", ANY] = tn.absent,
-    new_k: Fresh = tn.absent, new_v: Fresh = tn.absent, cu_new: Starts = tn.absent,
-    cos: Angles = tn.absent, sin: Angles = tn.absent, rotary_at: Each = tn.absent, interleaved: tn.boolean = True,
-    q_descale: Descale = tn.absent, k_descale: Descale = tn.absent, v_descale: Descale = tn.absent,
+    scale: tn.f32,
+    window: Window,
+    cap: tn.f32 = 0.0,
+    sm_margin: tn.i32 = 0,
+    *,
+    lengths: Lengths,
+    cache: Cache,
+    new: NewTokens,
+    descales: Descales,
     rotated_q: Annotated[tn.InOut, DTYPE, "rows", "seq_q", "heads", "d"] = tn.absent,
-    parts: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", "d"] = tn.absent,
-    part_lse: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", ANY] = tn.absent,
-    *, head_dim: Annotated[int, axes.HEAD_DIM], mask: Annotated[str, axes.MASK], short: Annotated[bool, axes.SHORT],
-    softcap: Annotated[bool, axes.SOFTCAP], varlen: Annotated[bool, axes.VARLEN],
-    paged_kv: Annotated[Any, axes.PAGED_KV], append_kv: Annotated[bool, axes.APPEND_KV],
-    pack_gqa: Annotated[bool, axes.PACK_GQA], split: Annotated[bool, axes.SPLIT],
-    cluster: bool, score: tn.Hook = None, span: tn.Hook = None,
-) -> None:  # fmt: skip
+    splits: Splits,
+    variant: Variant,
+    hooks: Hooks,
+) -> None:
     """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
-    (bm, bn), fp8, levels = plan.tile, q.dtype is tn.e4m3, lse.permute(0, 2, 1)
-    (rows, seq_q, heads, _), (k_rows, seq_k, kv_heads, _) = q.shape, k.shape
-    arguments.check_heads(q, k, head_dim)
-    arguments.check_mask(mask, left, right, chunk)
-    arguments.check_cap(softcap, cap)
-    arguments.check_softmax(scale, plan.slack, q.dtype)
-    tn.require(not split or tn.given(parts) & tn.given(part_lse), "split needs parts and part_lse")
+    block_m, block_n = plan.tile
+    rows, seq_q, heads, _ = q.shape
+    queries = lengths.of_queries(rows, seq_q, variant.varlen)
+    lse_by_token = lse.permute(0, 2, 1)
 
-    queries = Sequences(rows, seq_q, *[cu_q, used_q] * varlen)
-    keys = Sequences(k_rows, seq_k * pages.shape[1] if paged_kv else seq_k, *[cu_k, used_k] * varlen)
-    fresh = Sequences(new_k.shape[0], new_k.shape[1], cu_new) if append_kv else None
-    cache = Cache(keys, fresh, cache_rows, leftpad, pages, paged_kv)
-    arguments.check_lengths(queries, keys, cu_q, cu_k, used_q, used_k)
-    arguments.check_cache(cache, queries.number, seq_k, bn)
-    arguments.check_descales(fp8, queries.number, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    arguments.check_new(fresh, queries.number, rotary_at, new_k=new_k, new_v=new_v, cu_new=cu_new, cos=cos, sin=sin)
-    if fresh:
-        rotary = Rotary(cos, sin, rotary_at, interleaved, mask == "causal" or (left >= 0) | (right >= 0) | (chunk > 0))
-        append(fresh, cache, queries, rotary, head_dim, q=(q, rotated_q), k=(new_k, k), v=(new_v, v))
+    check_heads(q, k, variant.head_dim)
+    window.check(variant.mask)
+    check_cap(cap, variant.softcap)
+    check_softmax(scale, plan.slack, q.dtype)
+    splits.check(variant.split)
+    kv = _key_values(k, v, lengths, cache, new, variant)
+    lengths.check(queries, kv.sequences, variant.varlen)
+    kv.check(queries.number, block_n)
+    descales.check(q.dtype, queries.number)
+    new.check(queries.number, variant.append_kv)
 
-    group, splits = heads // kv_heads, parts.shape[0] if split else 1
-    pack, members = (group, 1) if pack_gqa else (1, group)
-    in_l2 = plan.l2_share // (4 * head_dim) // tn.maximum(keys.room, 1) if plan.l2_share else 1
-    host_rates = None if fp8 and not (softcap or score) else _rates(1.0 if score else cap if softcap else scale, fp8)
-    extents = queries.slots(bm, pack), members, kv_heads, splits, rows
-    for slot, member, kv_head, part, row in tn.tiles(*extents, interleave=in_l2, spare=sm_margin):
-        b, i, q_span, exists = queries.locate(row, slot, bm, pack)
-        with tn.when(exists):
-            k_span, mine = cache.span(b), (i, kv_head * group + member, pack, bm)
-            seen = narrowed(span, Mask(mask, left, right, chunk, q_span.length, k_span.length, i * bm, pack), b)
-            q_unit, k_unit, v_unit = (tn.load(x[b, kv_head], fill=1.0) for x in (q_descale, k_descale, v_descale))
-            unit = scale * q_unit * k_unit if fp8 else scale
-            exact_rate, coarse_rate, coarse_from, lowest = host_rates or _rates(unit, fp8)
-            start, stop, clear_from, clear_to = seen.blocks(bm, bn, part, splits, plan.skips_empty)
+    if variant.append_kv:
+        append(new, kv, queries, q, rotated_q, is_masked=window.has_a_bound(variant.mask))
 
-            # What the host cannot check is checked here. A peak that starts as NaN stays so, and spoils its row.
-            is_right = cache.holds(b) & cache.has_pages(k_span, *seen.reach(bm, start * bn, stop * bn), seq_k)
-            is_right = is_right & follows_its_tile(span, seen, bm, bn) & (not fp8 or _keeps_order(unit))
-            first_peak = tn.full((bm, 1), tn.where(is_right, lowest, nan))
-            peak, mass, acc = map(tn.var, (first_peak, tn.zeros((bm, 1)), tn.zeros((bm, head_dim))))
-            with tn.when(not plan.skips_empty or start < stop):
-                query = tn.load(q_span.tile(rotated_q if append_kv else q, *mine, head_dim), name="q")
-                for j in tn.loop(start, tn.maximum(stop, start + 1), reverse=True):
+    grid = Grid(queries, heads, k.shape[2], splits.count if variant.split else 1, block_m, variant)
+    interleave = heads_in_l2(plan.l2_share, kv.sequences, variant.head_dim)
+    common_scoring = Scoring.of(scale, cap if variant.softcap else None, hooks.score, q.dtype)
+    for coordinates in tn.tiles(*grid.extents, interleave=interleave, spare=sm_margin):
+        tile = grid.tile_at(*coordinates)
+        with tn.when(tile.exists):
+            k_span = kv.span(tile.batch)
+            mask = hooks.narrow(_mask_of(tile, k_span, window, variant), tile.batch)
+            scoring = common_scoring.for_tile(tile, descales)
+            blocks = _blocks_to_walk(plan, tile, mask, splits, variant)
+
+            # The host cannot read tables or call hooks. So those are checked here, and a mistake makes its rows NaN.
+            is_valid = kv.is_valid(tile.batch) & kv.has_keys(k_span, mask.reach(blocks))
+            is_valid = is_valid & hooks.blocks_suit_rows(mask, block_n) & scoring.is_valid()
+
+            # The main loop. Its stages have names, so that a schedule can reorder and overlap them.
+            softmax = OnlineSoftmax(block_m, scoring.rates, plan.slack, is_valid)
+            acc = tn.var(tn.zeros((block_m, variant.head_dim)))
+            with tn.when(blocks.has_any if plan.skips_empty else True):
+                query = tn.load(tile.of(rotated_q if variant.append_kv else q), name="q")
+                for block in blocks.last_first():
                     with tn.stage("scores"):
-                        s = tn.var(query @ tn.load(cache.block(k, k_span, kv_head, j, bn, head_dim)).T)
+                        scores = tn.var(query @ tn.load(kv.keys(k_span, tile.kv_head, block)).T)
                     with tn.stage("peak"):
-                        if softcap or score:
-                            raw, worth = (tn.tanh(s * (unit / cap)), cap) if softcap else (s, unit)
-                            s.set(scored(score, raw, worth, seen, b, mine[1], j * bn))
-                        with tn.when((j >= clear_to) | (seen.kind == "local" and j < clear_from), split=True):
-                            s.set(seen.applied(s, j * bn))
-                        new_peak = tn.maximum(peak, s.max(axis=1))
-                        if plan.slack:
-                            new_peak = tn.where((new_peak - peak) * exact_rate > plan.slack, new_peak, peak)
-                        mass *= (decay := tn.exp2((peak - new_peak) * exact_rate))
-                        peak.set(new_peak)
+                        if scoring.changes_products:
+                            scores.set(scoring.apply(scores, tile, mask, block))
+                        with tn.when(block.needs_mask, split=True):  # The other blocks run in a loop with no mask.
+                            scores.set(mask.apply(scores, block.first_key))
+                        new_max, correction = softmax.raise_max(scores)
                     with tn.stage("weights"):
-                        rate = tn.where(abs(new_peak) < coarse_from, exact_rate, coarse_rate)
-                        p = tn.exp2(s * rate - _offset(new_peak, rate, fp8))
-                        mass += p.partial_sum(axis=1)
+                        weights = softmax.weights(scores, new_max)
                     with tn.stage("narrow"):
-                        weights = p.to(v.dtype)
+                        narrow_weights = weights.to(v.dtype)
                     with tn.stage("rescale"):
-                        acc *= decay
+                        acc *= correction
                     with tn.stage("output"):
-                        acc += weights @ tn.load(cache.block(v, k_span, kv_head, j, bn, head_dim))
+                        acc += narrow_weights @ tn.load(kv.values(k_span, tile.kv_head, block))
 
-            target, target_levels = (parts[part], part_lse[part]) if split else (out, levels)
-            total = tn.where(peak == peak, mass.total(), nan)  # A NaN counts even if no block was walked.
-            level, divisor = _finished(peak, total, 1.0 if score else cap if softcap else unit, v.dtype)
-            tn.store(q_span.tile(target_levels, *mine), level[:, 0])
-            norm = tn.where(total == 0, 0.0, (v_unit if fp8 else 1) / divisor)
-            tn.store(q_span.tile(target, *mine, head_dim), (acc * norm).to(target.dtype))
-    if split:
-        combine(queries, parts, part_lse, out, levels)
-    fill_gaps([(queries, out), (queries, levels)], also_check=[keys, fresh] if fresh else [keys])
+            out_target = splits.parts[tile.part] if variant.split else out
+            lse_target = splits.part_lse[tile.part] if variant.split else lse_by_token
+            totals = softmax.finish()
+            tn.store(tile.of(lse_target), totals.lse[:, 0])
+            normaliser = totals.normaliser(scoring.v_descale)
+            tn.store(tile.of(out_target), (acc * normaliser).to(out_target.dtype))
 
-
-def _keeps_order(unit: tn.Tile) -> Any:
-    """Whether a row's greatest score is still its greatest once it is scaled. The maximum is taken beforehand."""
-    return (unit >= 0) & (unit < F32_MAX / 2)
+    if variant.split:
+        combine(queries, splits.parts, splits.part_lse, out, lse_by_token)
+    other_sides = [kv.sequences, kv.appended] if kv.appended else [kv.sequences]
+    fill_gaps([(queries, out), (queries, lse_by_token)], also_check=other_sides)
 
 
-def _offset(peak: Any, rate: Any, fp8: bool) -> Any:
-    """What is taken from a scaled score to give its weight's power of two. FP8's are 256 times as large, for range."""
-    return peak * rate - 8 if fp8 else peak * rate
+def _key_values(k: tn.View, v: tn.View, lengths: Lengths, cache: Cache, new: NewTokens, variant: Variant) -> KeyValues:
+    """Where this variant finds each sequence's keys and values."""
+    k_rows, capacity, _, _ = k.shape
+    if variant.paged_kv:
+        capacity = capacity * cache.pages.shape[1]  # A row of `k` is a page, and a sequence may have this many.
+    kind = PagedKeyValues if variant.paged_kv else KeyValues
+    return kind(
+        k=k,
+        v=v,
+        sequences=lengths.of_keys(k_rows, capacity, variant.varlen),
+        appended=new.sequences() if variant.append_kv else None,
+        cache=cache,
+        variant=variant,
+    )
 
 
-def _finished(peak: Any, total: Any, unit: Any, dtype: Any) -> tuple[Any, Any]:
-    """A row's log-sum-exp, and the divisor of its output, from its greatest score and the sum of its weights.
-
-    The peak's own weight is not quite 1: its offset was rounded, and it was rounded again to `dtype` for the product.
-    With both errors taken out, a row that one key rules gives exactly that key's scaled score, and its value. The
-    backward pass subtracts these from its own, where for large scores a last bit is a large error.
-    """
-    fp8 = dtype is tn.e4m3
-    exact_rate, coarse_rate, coarse_from, _ = _rates(unit, fp8)  # Keeping the host's would lengthen the main loop.
-    rate = tn.where(abs(peak) < coarse_from, exact_rate, coarse_rate)
-    offset, top_score = _offset(peak, rate, fp8), tn.rounded_mul(peak, unit)
-    own_power = peak * rate - offset
-    own_weight = tn.exp2(own_power)
-    level = tn.where(total == 0, -inf, top_score + (tn.log2(total) - own_power) * log(2))
-    return level, total + (own_weight.to(dtype) - own_weight)
+def _mask_of(tile: QueryTile, k_span: Span, window: Window, variant: Variant) -> Mask:
+    return Mask(
+        kind=variant.mask,
+        window=window,
+        seq_q=tile.span.length,
+        seq_k=k_span.length,
+        first_row=tile.first_row,
+        rows=tile.rows,
+        pack=tile.pack,
+    )
 
 
-def _rates(unit: Any, fp8: bool) -> tuple[tn.Tile, ...]:
-    """A weight is exp2(s * rate - peak * rate). The two products round differently, and for huge scores the gap could
-    overflow. There f32 is too coarse to feel the scale's last bit, so a power of two stands in for it."""
-    exact, coarse = tn.maximum(unit * log2(e), 2.0**-149), tn.exp2(tn.floor(tn.log2(tn.maximum(unit, 2.0**-149))))
-    lowest = -F32_MAX / tn.maximum(coarse, 1.0)  # Finite, so that a row with no key computes no inf - inf.
-    return exact, coarse, 2.0 ** (22 if fp8 else 26) / exact, lowest
+def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, splits: Splits, variant: Variant) -> Blocks:
+    """The tile's share of the blocks that it sees. If that is none, it skips the loop or walks one block of zeros."""
+    blocks = mask.blocks(plan.tile[1])
+    if variant.split:
+        blocks = splits.share_of(blocks, tile.part)
+    # With no mask and no split, only a sequence with no keys has no block, and its block 0 is past its end already.
+    if not plan.skips_empty and (variant.split or not mask.hides_nothing):
+        blocks = blocks.or_one_past(mask.seq_k)
+    return blocks

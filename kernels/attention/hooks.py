@@ -1,44 +1,65 @@
-"""Calls the user's own score function and mask. Both count a query as the built-in masks do, from the last key back."""
+"""Calls the user's own score function and mask, which `attention.bind(score=..., span=...)` supplies.
 
-from typing import Any
+Both count a query as the built-in masks do, by its position: the last query stands level with the last key.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import turnout as tn
-from turnout.kernels.attention.masks import Mask
+from turnout.kernels.attention.axes import Condition
+from turnout.kernels.attention.grid import QueryTile
+from turnout.kernels.attention.masks import Interval, Mask, rows_and_columns
 
 
-def _query(mask: Mask, row: tn.Index) -> Any:
-    return tn.minimum((mask.first + row) // mask.pack - mask.queries, -1) + mask.keys
+class Hooks(tn.ArgumentGroup):
+    score: tn.Hook = None
+    """`score(score, batch, head, query, key)` gives a new score, from the scaled and capped one."""
+    span: tn.Hook = None
+    """`span(batch, query)` gives the first key that a query sees, and the one after its last."""
+
+    def narrow(self, mask: Mask, batch: tn.Index) -> Mask:
+        """The mask of the keys that both `mask` and the user's `span` allow."""
+        if self.span is None:
+            return mask
+        return _NarrowedMask(**vars(mask), span=self.span, batch=batch)
+
+    def blocks_suit_rows(self, mask: Mask, block_size: int) -> Condition:
+        """For each of a tile's rows, whether the blocks of keys that the tile walks and masks are right for it.
+
+        The first and the last row choose those blocks, which suits the rows between only if their spans never fall.
+        """
+        if self.span is None:
+            return True
+        first, end = mask.visible(tn.indices((mask.rows, 1))[0])
+        blocks = mask.blocks(block_size)
+        sees_nothing = first >= end
+        is_within_walk = (first >= blocks.start * block_size) & (end <= blocks.stop * block_size)
+        all_are_masked = blocks.unmasked_start >= blocks.unmasked_stop
+        sees_unmasked = (first <= blocks.unmasked_start * block_size) & (end >= blocks.unmasked_stop * block_size)
+        return (sees_nothing | is_within_walk) & (all_are_masked | sees_unmasked)
 
 
-def scored(score: tn.Hook, raw: tn.Tile, unit: Any, mask: Mask, batch: tn.Index, head: tn.Index, key: tn.Index) -> Any:
-    """`key` is the tile's first, and `head` its first row's."""
-    if score is None:
-        return raw
-    row, column = tn.indices((raw.shape[0], 1))[0], tn.indices((1, raw.shape[1]))[1]
-    return score(raw * unit, batch, head + (mask.first + row) % mask.pack, _query(mask, row), key + column)
+def call_score_hook(
+    hook: Callable[..., tn.Tile], scores: tn.Tile, tile: QueryTile, mask: Mask, first_key: tn.Index
+) -> tn.Tile:
+    """The user's scores for one block. The heads and queries go to the hook as columns, and the keys as a row."""
+    row, column = rows_and_columns(scores)
+    head = tile.head + (mask.first_row + row) % mask.pack
+    return hook(scores, tile.batch, head, mask.position(row), first_key + column)
 
 
-def narrowed(span: tn.Hook, mask: Mask, batch: tn.Index) -> Mask:
-    """The keys that both allow. Like a local mask, it skips the blocks on either side."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _NarrowedMask(Mask):
+    span: Callable[..., tuple[tn.Index, tn.Index]]
+    batch: tn.Index
 
-    class Narrowed(Mask):
-        def visible(self, row: tn.Index) -> tuple[Any, Any]:
-            assert span is not None
-            (low, high), (first, end) = mask.visible(row), span(batch, tn.maximum(_query(mask, row), 0))
-            return tn.clamp(first, low, mask.keys), tn.clamp(end, 0, high)
-
-    return Narrowed("local", *mask[1:]) if span else mask
-
-
-def follows_its_tile(span: tn.Hook, mask: Mask, rows: int, size: int) -> Any:
-    """For each of a tile's rows, whether the blocks of keys that the tile walks and masks are right for it.
-
-    The first and the last row choose those blocks, which suits the rows between only if their spans never fall.
-    """
-    if span is None:
+    @property
+    def has_two_edges(self) -> bool:
+        """Like a local mask, it skips the blocks on either side."""
         return True
-    low, high = mask.visible(tn.indices((rows, 1))[0])
-    start, stop, clear_from, clear_to = mask.blocks(rows, size, 0, 1, may_be_empty=True)
-    is_walked = (low >= high) | ((low >= start * size) & (high <= stop * size))
-    is_masked = (clear_from >= clear_to) | ((low <= clear_from * size) & (high >= clear_to * size))
-    return is_walked & is_masked
+
+    def visible(self, row: tn.Index) -> Interval:
+        allowed = super().visible(row)
+        first, end = self.span(self.batch, tn.maximum(self.position(row), 0))
+        return Interval(tn.clamp(first, allowed.first, self.seq_k), tn.clamp(end, 0, allowed.end))

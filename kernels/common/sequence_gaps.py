@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from math import nan
-from typing import Any
+from typing import NamedTuple
 
 import turnout as tn
 from turnout.kernels.common.sequences import Sequences
@@ -26,18 +26,20 @@ STARTS_ARE_WRONG = 2  # Then no row can be told from its neighbour's, and all ar
 def fill_gaps(results: Sequence[tuple[Sequences, tn.View]], also_check: Sequence[Sequences] = ()) -> None:
     """Finishes results of (rows, tokens, heads) or (rows, tokens, heads, d), each cut into the sequences beside it.
 
-    Entry b of every table speaks of the same sequence. `also_check` has more tables whose starts must be in order.
+    A side is one way to cut tokens into sequences, such as attention's queries or its keys. Entry b of every side's
+    tables speaks of the same sequence. `also_check` has more sides, whose starts must be in order.
+
     A call with none of these tables launches nothing. So decoding with only a cache's lengths is spared.
     """
-    sides = list({id(side): side for side, _ in results}.values())
+    sides = list(dict.fromkeys(side for side, _ in results))
     tables = [side.starts for side in (*sides, *also_check)] + [side.used for side in sides]
     given = [tn.given(table) for table in tables if table is not None]
     if not given:
         return
     is_needed = functools.reduce(operator.or_, given)
-    most_tiles: Any = 0
+    most_tiles: tn.Index = 0
     for side in sides:
-        most_tiles = tn.maximum(most_tiles, side.rows * tn.cdiv(side.room, TOKENS))
+        most_tiles = tn.maximum(most_tiles, side.rows * tn.cdiv(side.capacity, TOKENS))
     blocks = tn.clamp(most_tiles, 1, MOST_BLOCKS)
 
     for (block,) in tn.tiles(tn.where(is_needed & (most_tiles > 0), blocks, 0), schedule=tn.Schedule()):
@@ -45,48 +47,56 @@ def fill_gaps(results: Sequence[tuple[Sequences, tn.View]], also_check: Sequence
         with tn.when(finding > ALL_COVERED):
             for side in sides:
                 tensors = [tensor for owner, tensor in results if owner is side]
-                tiles_in_a_row = tn.cdiv(side.room, TOKENS)
+                tiles_in_a_row = tn.cdiv(side.capacity, TOKENS)
+                # The blocks take the tiles of all rows in turn.
                 for turn in tn.loop(tn.cdiv(side.rows * tiles_in_a_row - block, blocks)):
                     number = block + turn * blocks
-                    row, i = number // tn.maximum(tiles_in_a_row, 1), number % tn.maximum(tiles_in_a_row, 1)
-                    tokens = i * TOKENS + tn.indices(TOKENS)[0]
-                    is_covered, is_spoiled = _judge_tokens(side, sides, row, tokens)
-                    is_spoiled = is_spoiled | (finding == STARTS_ARE_WRONG)
-                    places = tn.where(is_covered & ~is_spoiled, -1, tokens)  # A store to row -1 is dropped.
+                    row = number // tn.maximum(tiles_in_a_row, 1)
+                    in_row = number % tn.maximum(tiles_in_a_row, 1)
+                    tokens = in_row * TOKENS + tn.indices(TOKENS)[0]
+                    verdict = _judge_tokens(side, sides, row, tokens)
+                    is_spoiled = verdict.is_spoiled | (finding == STARTS_ARE_WRONG)
+                    places = tn.where(verdict.is_covered & ~is_spoiled, -1, tokens)  # A store to token -1 is dropped.
                     for tensor in tensors:
                         _fill(tensor[row], places, tn.where(is_spoiled, nan, 0.0))
 
 
 def _look_at_tables(sides: Sequence[Sequences], also_check: Sequence[Sequences]) -> tn.Tile:
     """The worst that any entry shows, as a scalar. With good tables and no gaps, this is all that a block does."""
-    tables = [side for side in sides if side.starts is not None]
-    entries: Any = 1  # A table of no sequences still has a start.
-    for side in tables:
+    with_tables = [side for side in sides if side.starts is not None]
+    entries: tn.Index = 1  # A table of no sequences still has a start.
+    for side in with_tables:
         entries = tn.maximum(entries, side.number)
 
     worst = tn.var(tn.zeros(ENTRIES, tn.i32))
     for piece in tn.loop(tn.cdiv(entries, ENTRIES)):
-        b = piece * ENTRIES + tn.indices(ENTRIES)[0]
-        for side in tables:
-            is_whole = side.fits(b) & (side.span(b).last == side.end(b))
-            leaves_rows = ((b < side.number) & ~is_whole) | ~side.spans_its_row()
+        batch = piece * ENTRIES + tn.indices(ENTRIES)[0]
+        for side in with_tables:
+            fills_its_place = side.fits(batch) & (side.span(batch).end == side.end(batch))
+            leaves_rows = ((batch < side.number) & ~fills_its_place) | ~side.spans_its_row()
             worst.set(tn.maximum(worst, tn.where(leaves_rows, SOME_ROWS_LEFT, ALL_COVERED)))
-        for side in (*tables, *also_check):
-            worst.set(tn.where(side.starts_in_order(b), worst, STARTS_ARE_WRONG))
+        for side in (*with_tables, *also_check):
+            worst.set(tn.where(side.starts_in_order(batch), worst, STARTS_ARE_WRONG))
     return worst.max(axis=0)[0]
 
 
-def _judge_tokens(side: Sequences, sides: Sequence[Sequences], row: tn.Index, tokens: tn.Tile) -> tuple[Any, Any]:
-    """For each token, whether a sequence covers it, and whether it lies in the place of one with a wrong length."""
-    if side.starts is None:
-        return tokens >= 0, tokens < 0
-    b = row + side.owner(tokens)
-    span = side.span(b)
-    is_in_its_place = (b < side.number) & (tokens >= span.first) & (tokens < side.end(b))
+class _Verdict(NamedTuple):
+    """For each token of a tile."""
+
+    is_covered: tn.Tile  # It is in a sequence, so an earlier launch wrote it.
+    is_spoiled: tn.Tile  # It is in the place of a sequence whose length, on some side, cannot be true.
+
+
+def _judge_tokens(side: Sequences, sides: Sequence[Sequences], row: tn.Index, tokens: tn.Tile) -> _Verdict:
+    if side.starts is None:  # One sequence fills the row.
+        return _Verdict(is_covered=tokens >= 0, is_spoiled=tokens < 0)
+    batch = row + side.owner(tokens)
+    span = side.span(batch)
+    is_in_its_place = (batch < side.number) & (tokens >= span.first) & (tokens < side.end(batch))
     is_sound = is_in_its_place
     for each in sides:
-        is_sound = is_sound & each.fits(b)
-    return is_in_its_place & (tokens < span.last), is_in_its_place & ~is_sound
+        is_sound = is_sound & each.fits(batch)
+    return _Verdict(is_covered=is_in_its_place & (tokens < span.end), is_spoiled=is_in_its_place & ~is_sound)
 
 
 def _fill(row: tn.View, places: tn.Tile, values: tn.Tile) -> None:
@@ -95,5 +105,5 @@ def _fill(row: tn.View, places: tn.Tile, values: tn.Tile) -> None:
         if len(row.shape) == 2:
             tn.store(row[places, head], values.to(row.dtype))
         else:
-            for c in tn.loop(tn.cdiv(row.shape[2], COLUMNS)):
-                tn.store(row[places, head].tiled(TOKENS, COLUMNS)[0, c], values.to(row.dtype)[:, None])
+            for column in tn.loop(tn.cdiv(row.shape[2], COLUMNS)):
+                tn.store(row[places, head].tiled(TOKENS, COLUMNS)[0, column], values.to(row.dtype)[:, None])

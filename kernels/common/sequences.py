@@ -1,155 +1,159 @@
-"""Where each sequence's tokens lie: in a row of a batch, end to end in one row, or in the pages of a cache."""
+"""Where each sequence's tokens lie in a tensor of (rows, tokens, ...).
+
+There are two layouts. A padded batch gives each sequence a row. A packed one has a single row, in which the sequences
+lie end to end, and a table of where each starts (FlashAttention's `cu_seqlens`). Either may come with a table of how
+many tokens of each sequence count (`seqused`):
+
+    padded, used = [3, 1]          packed, starts = [0, 4, 6], used = [3, 2]
+
+    row 0   a a a .                row 0   a a a . b b
+    row 1   b . . .                        0       4   6
+
+The host cannot read these tables without waiting for the card. So all that is read from them is clamped to the tensor,
+and there are methods that say whether it had to be.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import turnout as tn
 
-WARP = 32
-LOADS_IN_FLIGHT = 8
-
 
 class Span:
-    def __init__(self, row: tn.Index, first: tn.Index, last: tn.Index) -> None:
-        self.row, self.first, self.last, self.length = row, first, last, last - first
+    """One sequence's tokens: those of a row from `first` up to `end`, which is not included."""
+
+    def __init__(self, row: tn.Index, first: tn.Index, end: tn.Index) -> None:
+        self.row = row
+        self.first = first
+        self.end = end
+        self.length = end - first
 
     def of(self, x: tn.View) -> tn.View:
-        return x[self.row] if isinstance(self.first, int) else x[self.row, self.first : self.last]
+        """These tokens of `x`. The span's ends are edges, so no load or store can reach another sequence."""
+        is_whole_row = isinstance(self.first, int)
+        return x[self.row] if is_whole_row else x[self.row, self.first : self.end]
 
-    def tile(self, x: tn.View, i: tn.Index, head: tn.Index, pack: tn.Index, *sizes: int) -> tn.View:
-        """Tile i of one head's tokens or, if they are packed, of `pack` heads for each token."""
-        if isinstance(pack, int):
-            return self.of(x)[:, head].tiled(*sizes)[(i, 0)[: len(sizes)]]
-        row = i * sizes[0] + tn.indices(sizes[0])[0]
-        return self.of(x)[row // pack, head + row % pack].tiled(*sizes)[(0, 0)[: len(sizes)]]
+    def tile(self, x: tn.View, number: tn.Index, head: tn.Index, shape: tuple[int, ...]) -> tn.View:
+        """One of the tiles into which a head's tokens divide.
+
+        `x` is (rows, tokens, heads, d) with a `shape` of (tokens, d), or (rows, tokens, heads) with one of (tokens,).
+        """
+        tiles = self.of(x)[:, head].tiled(*shape)
+        return tiles[number] if len(shape) == 1 else tiles[number, 0]
 
 
-class Sequences(NamedTuple):  # Those of a tensor of (rows, room, ...). Without `starts`, each fills a row.
+class LocatedTile(NamedTuple):
+    """The tile of tokens that a slot stands for. See `Sequences.slots`."""
+
+    batch: tn.Index  # the sequence that it belongs to
+    number: tn.Index  # which of that sequence's tiles it is
+    span: Span  # the whole sequence
+    exists: tn.Tile | bool  # False for a slot that no tile needs
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """The sequences of a tensor of (rows, capacity, ...).
+
+    A table is None in a variant that never takes one, which then has no code for it. In any other variant, the caller
+    may still have left it out.
+    """
+
     rows: tn.Index
-    room: tn.Index
-    starts: Any = None
-    used: Any = None
+    capacity: tn.Index  # the tokens that a row can hold
+    starts: tn.View | None = None
+    used: tn.View | None = None
 
     @property
-    def number(self) -> Any:
+    def number(self) -> tn.Index:
         """How many sequences there are."""
         if self.starts is None:
             return self.rows
         return tn.where(tn.given(self.starts), self.starts.shape[0] - 1, self.rows)
 
-    def start(self, b: tn.Index) -> Any:
-        return tn.clamp(tn.load(self.starts[b]), 0, self.room)
+    # Where a sequence lies. `batch` is its number, or a tile of such numbers.
 
-    def end(self, b: tn.Index) -> Any:
+    def start(self, batch: tn.Index) -> tn.Tile:
+        """Where a sequence's place starts in its row."""
+        return tn.clamp(tn.load(self._table[batch]), 0, self.capacity)
+
+    def end(self, batch: tn.Index) -> tn.Tile:
         """Where a sequence's place ends. With `used`, the sequence itself may end sooner."""
-        return tn.clamp(tn.load(self.starts[b + 1], fill=self.room), self.start(b), self.room)
+        return tn.clamp(self._entry(batch + 1), self.start(batch), self.capacity)
 
-    def fits(self, b: tn.Index) -> Any:
+    def span(self, batch: tn.Index) -> Span:
+        """The tokens of a sequence that count."""
+        if self.starts is None:
+            return Span(batch, 0, self.capacity)
+        first = self.start(batch)
+        end = tn.clamp(self._entry(batch + 1), first, self.capacity)
+        if self.used is not None:
+            end = first + tn.clamp(tn.load(self.used[batch], fill=self.capacity), 0, end - first)
+        row = tn.where(tn.given(self.starts), 0, batch)
+        return Span(row, first, end)
+
+    # Whether the tables can be true
+
+    def fits(self, batch: tn.Index) -> tn.Tile | bool:
         """Whether a sequence's used length is one that its place can hold. `span` cuts any other, to stay inside."""
         if self.used is None:
             return True
-        used = tn.load(self.used[b])
-        return (used >= 0) & (used <= self.end(b) - self.start(b))
+        used = tn.load(self.used[batch])
+        return (used >= 0) & (used <= self.end(batch) - self.start(batch))
 
-    def starts_in_order(self, b: tn.Index) -> Any:
+    def starts_in_order(self, batch: tn.Index) -> tn.Tile:
         """Whether a sequence starts and ends within the row, in that order. Entries past the table's end pass."""
-        first, end = (tn.load(self.starts[at], fill=self.room) for at in (b, b + 1))
-        return (first >= 0) & (first <= end) & (end <= self.room)
+        first, end = self._entry(batch), self._entry(batch + 1)
+        return (first >= 0) & (first <= end) & (end <= self.capacity)
 
-    def spans_its_row(self) -> Any:
+    def spans_its_row(self) -> tn.Tile:
         """Whether no token lies before the first sequence's place, or after the last one's."""
-        return (self.start(0) == 0) & (tn.load(self.starts[self.number], fill=self.room) == self.room)
+        return (self.start(0) == 0) & (self._entry(self.number) == self.capacity)
 
-    def span(self, b: tn.Index) -> Span:
+    # From a launch's work items to tiles of tokens
+
+    def slots(self, size: int = 1, pack: tn.Index = 1) -> tn.Index:
+        """How many work items a row needs, so that each tile of `size` has one. A token counts `pack` times.
+
+        The host does not know the lengths, so it allows for the worst: every sequence ends in a partial tile. Sequence
+        b then has the slots from `starts[b] * pack // size + b` on. With tiles of 4 and starts = [0, 6, 8, 12]:
+
+            tokens   a a a a a a b b c c c c
+            slots    0: a a a a    1: a a    2: b b    3: unused    4: c c c c    5: unused
+        """
+        spare = 0 if self.starts is None else tn.maximum(self.starts.shape[0] - 1, 0)
+        return tn.cdiv(self.capacity * pack, size) + spare
+
+    def locate(self, row: tn.Index, slot: tn.Index, size: int = 1, pack: tn.Index = 1) -> LocatedTile:
+        """The tile that one of a row's `slots` stands for."""
         if self.starts is None:
-            return Span(b, 0, self.room)
-        first = self.start(b)
-        last = tn.clamp(tn.load(self.starts[b + 1], fill=self.room), first, self.room)
-        if self.used is not None:
-            last = first + tn.clamp(tn.load(self.used[b], fill=self.room), 0, last - first)
-        return Span(tn.where(tn.given(self.starts), 0, b), first, last)
+            return LocatedTile(batch=row, number=slot, span=self.span(row), exists=True)
+        found = self._last_sequence(lambda batch: self.start(batch) * pack // size + batch <= slot, tn.var(0))
+        batch = row + found  # One of the two is 0: a packed tensor has one row, and a padded row has one sequence.
+        span = self.span(batch)
+        number = slot - found - self.start(found) * pack // size
+        exists = (row < self.rows) & (number >= 0) & (number * size < span.length * pack)
+        return LocatedTile(batch=batch, number=tn.maximum(number, 0), span=span, exists=exists)
 
-    def slots(self, size: int = 1, pack: tn.Index = 1) -> Any:
-        """A row's places for tiles. Sequence b's start at `starts[b] * pack // size + b`, so each may waste one."""
-        return tn.cdiv(self.room * pack, size) + (0 if self.starts is None else tn.maximum(self.starts.shape[0] - 1, 0))
-
-    def locate(self, row: tn.Index, slot: tn.Index, size: int = 1, pack: tn.Index = 1) -> tuple[Any, Any, Span, Any]:
-        """By bisection: the sequence that owns a slot, which of its tiles that is, its span, and whether it exists."""
-        if self.starts is None:
-            return row, slot, self.span(row), True
-        found = self._last_that(lambda b: self.start(b) * pack // size + b <= slot, tn.var(0))
-        span, i = self.span(b := row + found), slot - found - self.start(found) * pack // size
-        return b, tn.maximum(i, 0), span, (row < self.rows) & (i >= 0) & (i * size < span.length * pack)
-
-    def owner(self, tokens: tn.Tile) -> Any:
+    def owner(self, tokens: tn.Tile) -> tn.Tile:
         """For each of a row's tokens, the last sequence that starts at it or before it, counted within the row."""
-        return self._last_that(lambda b: self.start(b) <= tokens, tn.var(tn.zeros(tokens.shape, tn.i32)))
+        return self._last_sequence(lambda batch: self.start(batch) <= tokens, tn.var(tn.zeros(tokens.shape, tn.i32)))
 
-    def _last_that(self, holds: Callable[[Any], Any], found: Any) -> Any:
-        """Raises the variable `found` from 0 to the last sequence of which `holds` is true, a bit at a time."""
-        last = self.starts.shape[0] - 2
-        for bit in tn.loop(tn.where(last > 0, (tn.log2(last) + 1.01).to(tn.i32), 0), reverse=True):
+    def _last_sequence(self, holds: Callable[[tn.Tile], tn.Tile], found: tn.Var) -> tn.Tile:
+        """A binary search. It raises `found` from 0 to the last sequence of which `holds` is true, a bit at a time."""
+        last = self._table.shape[0] - 2
+        bits = tn.where(last > 0, (tn.log2(last) + 1.01).to(tn.i32), 0)  # The 0.01 covers the logarithm's error.
+        for bit in tn.loop(bits, reverse=True):
             probe = tn.minimum(found + (1 << bit), last)
             found.set(tn.where(holds(probe), probe, found))
         return found
 
-
-class Cache(NamedTuple):  # The keys, as new tokens, a choice of rows, left padding and a table of pages move them.
-    keys: Sequences
-    fresh: Sequences | None
-    rows: tn.View
-    leftpad: tn.View
-    pages: tn.View
-    paged: Any
-
     @property
-    def homes(self) -> tn.Index:
-        """How many rows a sequence can choose from: those of the table of pages, or else of the keys."""
-        return self.pages.shape[0] if self.paged else self.keys.rows
+    def _table(self) -> tn.View:
+        assert self.starts is not None, "only sequences with a table of starts have places to look up"
+        return self.starts
 
-    def span(self, b: tn.Index) -> Span:
-        old = self.keys.span(b)
-        if self.keys.starts is None:
-            return old
-        last = old.last + (tn.minimum(self.fresh.span(b).length, self.keys.end(b) - old.last) if self.fresh else 0)
-        row = tn.where(tn.given(self.rows), tn.load(self.rows[b]), old.row)
-        return Span(row, tn.clamp(old.first + tn.load(self.leftpad[b]), 0, last), last)
-
-    def holds(self, b: tn.Index) -> Any:
-        """Whether all that the tables say of a sequence is possible. `span` cuts what is not, to stay inside."""
-        if self.keys.starts is None:
-            return True
-        old, added = self.keys.span(b), self.fresh.span(b).length if self.fresh else 0
-        row, padding = self.span(b).row, tn.load(self.leftpad[b])
-        has_room = self.keys.fits(b) & (added <= self.keys.end(b) - old.last)
-        has_a_row = ((row >= 0) & (row < self.homes)) | (old.length + added == 0)
-        return has_room & has_a_row & (padding >= 0) & (padding <= old.length + added)
-
-    def has_pages(self, span: Span, first: tn.Index, end: tn.Index, page_size: tn.Index) -> Any:
-        """Whether every page exists that holds one of a sequence's keys from `first` up to `end`."""
-        if not self.paged:
-            return True
-        first_page, last_page = (span.first + first) // page_size, (span.first + end - 1) // page_size
-        # Every warp reads all the entries, a warp's width at a time, so that the answer needs no barrier.
-        entries = self.pages[span.row, first_page : tn.where(first < end, last_page + 1, 0)].tiled(WARP)
-        missing = tn.var(tn.zeros(WARP, tn.i32))
-        for trip in tn.loop(tn.cdiv(entries.shape[0], LOADS_IN_FLIGHT)):
-            for n in range(LOADS_IN_FLIGHT):
-                page = tn.load(entries[trip * LOADS_IN_FLIGHT + n])
-                missing.set(tn.where((page < 0) | (page >= self.keys.rows), 1, missing))
-        return missing.max(axis=0)[0] == 0
-
-    def place(self, x: tn.View, span: Span, at: tn.Index) -> tn.View:
-        """The tokens at some places in a sequence's row. Past its end there are none."""
-        row, slot = span.row, at
-        if self.paged:
-            row, slot = tn.load(self.pages[row, at // x.shape[1]], fill=-1), at % x.shape[1]
-        return x[tn.where(at < span.last, row, -1), slot]
-
-    def block(self, x: tn.View, span: Span, head: tn.Index, j: tn.Index, size: int, width: int) -> tn.View:
-        if not self.paged:
-            return span.tile(x, j, head, 1, size, width)
-        if self.paged == "rows":
-            return self.place(x[:, :, head], span, span.first + j * size + tn.indices(size)[0]).tiled(size, width)[0, 0]
-        page, slot = tn.load(self.pages[span.row, j * size // x.shape[1]], fill=-1), j * size % x.shape[1]
-        return x[page, slot : slot + span.last - j * size, head].tiled(size, width)[0, 0]
+    def _entry(self, n: tn.Index) -> tn.Tile:
+        """An entry of the table of starts, as it stands. One that the table lacks is the row's end."""
+        return tn.load(self._table[n], fill=self.capacity)

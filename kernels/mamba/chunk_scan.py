@@ -131,7 +131,7 @@ def mamba_chunk_scan(
                     hand_over(state, segment, h, part)
 
     if packed:
-        states = [(Sequences(*each.shape[:2]), each) for each in (final, ends)]
+        states = [(Sequences(each.shape[0], each.shape[1]), each) for each in (final, ends)]
         fill_gaps([(segments.table, out), *states])
 
 

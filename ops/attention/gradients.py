@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.kernels.attention.backward import attention_backward, room_for_sums
+from turnout.kernels.attention.backward import attention_backward
+from turnout.kernels.attention.backward_rows import sums_capacity
 from turnout.ops.library.operators import Operator, no_backward
 from turnout.ops.library.tensors import HALVES, cropped, in_rows, readable
 
@@ -23,7 +24,7 @@ def _run(
     if not is_empty:
         tensors = [in_rows(x) for x in (*inputs, readable(out), readable(dout), *results)]
         lse, dlse = in_rows(lse, 3), in_rows(dlse, 3)
-        sums = lse.new_empty((2, *lse.shape[:2], room_for_sums(lse.shape[2], 0 if cu_q is None else len(cu_q))))
+        sums = lse.new_empty((2, *lse.shape[:2], sums_capacity(lse.shape[2], 0 if cu_q is None else len(cu_q))))
         in_order = deterministic or torch.are_deterministic_algorithms_enabled()
         dq_sum = None if in_order else lse.new_empty(tensors[0].shape)
         batch = len(q) if cu_q is None else len(cu_q) - 1

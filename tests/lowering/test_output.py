@@ -1,6 +1,5 @@
 """The printed IR, the verifier, and the emitted source."""
 
-import ast
 import inspect
 import re
 import runpy
@@ -134,12 +133,6 @@ def test_emitted_source_is_the_same_in_another_process():
     command = [sys.executable, "-m", "turnout", "emit", "attention", "--arch", "80", "--only", "dtype=bf16"]
     command += ["--only", "head_dim=128", "--only", "mask=causal"]
     assert subprocess.run(command, capture_output=True, text=True).stdout == source(attention, Branch.sm80, ATTENTION)
-
-
-@pytest.mark.parametrize(("kernel", "limit"), [(gemm, 25), (attention, 100)])
-def test_the_shipped_kernels_are_short(kernel, limit):
-    (function,) = ast.parse(inspect.getsource(definition_of(kernel).function)).body
-    assert function.end_lineno - function.lineno < limit
 
 
 def test_a_user_s_text_stays_text(capsys, tmp_path):

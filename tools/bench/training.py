@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 
 import turnout as tn
-from turnout.kernels.attention.backward import room_for_sums
+from turnout.kernels.attention.backward_rows import sums_capacity
 from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
 from turnout.tools.bench.problems import Attention, at_attention_sizes
 from turnout.tools.bench.scale import Scale
@@ -40,7 +40,7 @@ class Backward:
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         forward, lse = self.forward, self.forward.lse
-        sums = lse.new_empty((2, *lse.shape[:2], room_for_sums(lse.shape[2], 0)))
+        sums = lse.new_empty((2, *lse.shape[:2], sums_capacity(lse.shape[2], 0)))
         arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.softmax_scale)
         keywords = {"dq_sum": lse.new_empty(forward.q.shape), "mask": forward.mask}
         return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))

@@ -1,0 +1,58 @@
+"""The backward pass's axes, and the groups of tensors that it takes."""
+
+from typing import Annotated
+
+import turnout as tn
+from turnout.kernels.attention.arguments import ANY_STRIDES
+from turnout.kernels.attention.axes import HEAD_DIM, MASK, SOFTCAP, Variants
+
+
+def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In) -> tn.Index:
+    """On if any of these tables is given."""
+    return sum(tn.given(table) for table in (cu_q, cu_k, used_q, used_k))
+
+
+DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
+VARLEN = tn.Flag("varlen", pick=_pick_varlen, fallback={False: True})
+DETERMINISTIC = tn.Flag("deterministic", pick=lambda dq_sum: ~tn.given(dq_sum), fallback={False: True})
+
+DEFAULT_VARIANTS: list[Variants] = [
+    {"mask": MASK.values},  # plain batches
+    {"varlen": True, "mask": ("none", "causal")},  # packed sequences
+    # All other calls fall back to these.
+    {"head_dim": (128, 256), "mask": "local", "varlen": True, "softcap": (False, True), "deterministic": (False, True)},
+]
+
+
+class Variant(tn.ArgumentGroup):
+    """The axes' values for the variant that is being traced."""
+
+    head_dim: Annotated[int, HEAD_DIM]
+    mask: Annotated[str, MASK]
+    softcap: Annotated[bool, SOFTCAP]
+    varlen: Annotated[bool, VARLEN]
+    deterministic: Annotated[bool, DETERMINISTIC]
+
+
+Q_SHAPE = "rows", "seq_q", "heads", "d"
+K_SHAPE = "k_rows", "seq_k", "kv_heads", "d"
+LikeLse = Annotated[tn.In, tn.f32, "rows", "heads", "seq_q", ANY_STRIDES]
+
+
+class Saved(tn.ArgumentGroup):
+    """What the forward pass took and gave."""
+
+    q: Annotated[tn.In, DTYPE, *Q_SHAPE]
+    k: Annotated[tn.In, DTYPE, *K_SHAPE]
+    v: Annotated[tn.In, DTYPE, *K_SHAPE]
+    out: Annotated[tn.In, DTYPE, *Q_SHAPE]
+    lse: LikeLse
+
+
+class Gradients(tn.ArgumentGroup):
+    """That of the output, which is given, and those of the inputs, which are wanted."""
+
+    dout: Annotated[tn.In, DTYPE, *Q_SHAPE]
+    dq: Annotated[tn.Out, DTYPE, *Q_SHAPE]
+    dk: Annotated[tn.Out, DTYPE, *K_SHAPE]
+    dv: Annotated[tn.Out, DTYPE, *K_SHAPE]

@@ -1,0 +1,60 @@
+"""What the backward pass's first launch works out for each row of scores, and where it leaves that for the others."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple, overload
+
+import turnout as tn
+from turnout.kernels.common.sequences import Span
+
+PAD = 128  # In `sums`, each sequence starts at a multiple of this, so that its tiles are aligned and whole.
+LARGE_LSE = 1024.0  # Below this, the last bit of a log-sum-exp is worth less than that of a weight in f16.
+SCANNED = 1024  # how many log-sum-exps are searched for a large one at a time
+
+
+@overload
+def sums_capacity(seq_q: int, starts: int) -> int: ...
+@overload
+def sums_capacity(seq_q: tn.Index, starts: tn.Index) -> tn.Index: ...
+def sums_capacity(seq_q: tn.Index, starts: tn.Index) -> tn.Index:
+    """The last dimension that `sums` needs. `starts` is the length of cu_q, or 0."""
+    return (tn.cdiv(seq_q, PAD) + tn.maximum(starts - 1, 0)) * PAD
+
+
+class RowViews(NamedTuple):
+    """Two numbers for each query of a tile, each as a view of shape (1, queries)."""
+
+    lse: tn.View  # the log-sum-exp, in base 2
+    delta: tn.View  # the sum of out * dout over the channels, less the gradient of the log-sum-exp
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowStatistics:
+    """The working memory that the first launch fills."""
+
+    sums: tn.View  # (2, rows, heads, capacity): every row's `lse`, and then every row's `delta`
+    is_large: tn.View  # (batch, heads): 1 where some log-sum-exp is large, and otherwise 0
+    varlen: bool
+
+    def of_tile(self, batch: tn.Index, span: Span, number: tn.Index, head: tn.Index, size: int) -> RowViews:
+        """Those of tile `number`, of `size` queries, in one sequence."""
+        first: tn.Index = 0
+        if self.varlen:  # The sequences lie as `Sequences.slots` lays them out, for tiles of PAD.
+            first = tn.maximum(span.first // PAD + batch - span.row, 0) * (PAD // size)
+        return RowViews(
+            lse=self.sums[0, span.row].tiled(1, size)[head, first + number],
+            delta=self.sums[1, span.row].tiled(1, size)[head, first + number],
+        )
+
+    def mark_if_large(self, batch: tn.Index, head: tn.Index, lse: tn.View) -> None:
+        """`lse` has all those of one sequence and head. A row with no key has -inf, which does not count."""
+        pieces = lse.tiled(SCANNED)
+        found = tn.var(tn.zeros(SCANNED, tn.i32))
+        for n in tn.loop(pieces.shape[0]):
+            size = abs(tn.load(pieces[n]))
+            found.set(tn.where((size >= LARGE_LSE) & (size < inf), 1, found))
+        tn.store(self.is_large[batch, head], found.max(axis=0)[0])
+
+    def has_small_scores(self, batch: tn.Index, head: tn.Index) -> tn.Tile:
+        """False for every head if the caller left `is_large` out."""
+        return tn.load(self.is_large[batch, head], fill=1) == 0

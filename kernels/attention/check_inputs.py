@@ -1,0 +1,100 @@
+"""The arguments of attention that `turnout check` cannot make up: tables that must agree with the sizes.
+
+Each function takes the sizes that were drawn, and gives arguments and any sizes that must be otherwise. None leaves a
+tensor out, and `...` has it made up as usual.
+"""
+
+import numpy as np
+
+import turnout as tn
+from turnout.kernels.common.check_inputs import Inputs, Random, random_starts
+
+PACKED_SEQUENCES = 3
+
+
+def for_forward(
+    random: Random,
+    rows: int,
+    seq_q: int,
+    seq_k: int,
+    kv_heads: int,
+    d: int,
+    dtype: tn.DType,
+    head_dim: int,
+    mask: str,
+    softcap: bool,
+    varlen: bool,
+    paged_kv: bool | str,
+    append_kv: bool,
+    pack_gqa: bool,
+    split: bool,
+) -> Inputs:
+    rows, kv_heads = min(rows, 2), min(kv_heads, 2)
+    if append_kv or split:
+        seq_q = min(seq_q, 5)  # Their other launches take a token at a time.
+    inputs = _scalars(random, mask, softcap)
+    inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=not (paged_kv or append_kv))
+    heads = 3 * kv_heads if pack_gqa else kv_heads
+    inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "d": min(d, head_dim), "heads": heads, "splits": 3}
+    inputs |= dict.fromkeys(("cache_rows", "leftpad", "pages", "cu_new", "rotary_at"))
+    inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
+    inputs |= dict.fromkeys(("new_k", "new_v", "rotated_q", "cos", "sin"), ... if append_kv else None)
+
+    takes_descales = dtype.is_fp8 and inputs["cu_q"] is None
+    for name in ("q_descale", "k_descale", "v_descale"):
+        descale = None if random.random() < 0.5 else random.uniform(0.5, 1, (rows, kv_heads))
+        inputs[name] = descale if takes_descales else None
+    if paged_kv:
+        page_size = 128 if paged_kv == "boxes" else 24
+        pages = seq_k // page_size + 1  # for each sequence
+        table = random.permutation(rows * pages).reshape(rows, pages)
+        inputs |= {"seq_k": page_size, "k_rows": rows * pages, "pages": table}
+    if append_kv:
+        added = 3
+        inputs |= {"new_rows": rows, "seq_new": added, "positions": seq_k + 8, "half": 4}
+        # Tokens that do not fit would make every result NaN.
+        inputs["used_k"] = np.maximum(np.asarray(inputs["used_k"]) - added, 0)
+    return inputs
+
+
+def for_backward(
+    random: Random,
+    rows: int,
+    seq_q: int,
+    seq_k: int,
+    kv_heads: int,
+    d: int,
+    head_dim: int,
+    mask: str,
+    softcap: bool,
+    varlen: bool,
+) -> Inputs:
+    inputs = _scalars(random, mask, softcap)
+    inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=True)
+    is_packed = inputs["cu_q"] is not None
+    heads = kv_heads * int(random.integers(1, 3))
+    return inputs | {
+        "batch": PACKED_SEQUENCES if is_packed else rows,
+        "d": min(d, head_dim),
+        "lse": random.uniform(4, 6, (1 if is_packed else rows, heads, seq_q)),  # Any lower could overflow a weight.
+        "capacity": (seq_q // 128 + 1 + PACKED_SEQUENCES) * 128,
+    }
+
+
+def _scalars(random: Random, mask: str, softcap: bool) -> Inputs:
+    left, right, chunk = random.choice([(70, 9, 0), (-1, 33, 0), (200, 0, 0), (-1, -1, 50)])
+    if mask != "local":
+        left, right, chunk = -1, 0 if mask == "causal" else -1, 0
+    return {"scale": 0.25, "cap": 3.0 if softcap else 0.0, "left": left, "right": right, "chunk": chunk}
+
+
+def _lengths(random: Random, rows: int, seq_q: int, seq_k: int, varlen: bool, may_pack: bool) -> Inputs:
+    """For a varlen variant, either packed sequences or a used length for each row."""
+    inputs: Inputs = {"rows": rows, "k_rows": rows, "cu_q": None, "cu_k": None, "used_q": None, "used_k": None}
+    if varlen and may_pack and random.random() < 0.5:
+        cu_q = random_starts(random, seq_q, PACKED_SEQUENCES)
+        cu_k = random_starts(random, seq_k, PACKED_SEQUENCES)
+        return inputs | {"rows": 1, "k_rows": 1, "cu_q": cu_q, "cu_k": cu_k}
+    used_q = random.integers(seq_q // 2, seq_q + 1, rows)
+    used_k = random.integers(seq_k // 2, seq_k + 1, rows)
+    return inputs | {"used_q": used_q, "used_k": used_k} if varlen else inputs

@@ -1,0 +1,90 @@
+"""The main launch's work items: one for each tile of queries, for each head, and for each part of the keys.
+
+In grouped-query attention, a group of query heads shares one head of keys. A tile's rows are then one of these:
+
+    unpacked: one head's queries         packed: each query, for every head of the group
+
+        row 0   query 0, head h              row 0   query 0, head h
+        row 1   query 1, head h              row 1   query 0, head h + 1
+        row 2   query 2, head h              row 2   query 1, head h
+        row 3   query 3, head h              row 3   query 1, head h + 1
+
+Packing fills a tile even when a sequence has few queries, as in decoding, and loads each key once for the whole group.
+"""
+
+from dataclasses import dataclass
+
+import turnout as tn
+from turnout.kernels.attention.axes import Condition, Variant
+from turnout.kernels.common.sequences import Sequences, Span
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QueryTile:
+    """One work item."""
+
+    exists: Condition  # The host does not know the sequences' lengths, so it launches some items to spare.
+    batch: tn.Index  # the sequence
+    span: Span  # all of that sequence's queries
+    number: tn.Index  # which of its tiles this is
+    head: tn.Index  # that of the first query's first row
+    kv_head: tn.Index
+    part: tn.Index  # of the keys, if they are split
+    rows: int
+    columns: int
+    pack: tn.Index  # the rows that each query has: Python's 1, or a run-time count of heads
+
+    @property
+    def first_row(self) -> tn.Index:
+        return self.number * self.rows
+
+    def of(self, x: tn.View) -> tn.View:
+        """This tile of a tensor that is laid out like q, or of one of (rows, tokens, heads) with a number for each."""
+        has_columns = len(x.shape) == 4
+        shape = (self.rows, self.columns) if has_columns else (self.rows,)
+        if isinstance(self.pack, int):
+            return self.span.tile(x, self.number, self.head, shape)
+        row = self.first_row + tn.indices(self.rows)[0]
+        gathered = self.span.of(x)[row // self.pack, self.head + row % self.pack].tiled(*shape)
+        return gathered[0, 0] if has_columns else gathered[0]
+
+
+class Grid:
+    """Gives the extents of the launch, and turns a work item's coordinates into its tile."""
+
+    def __init__(
+        self, queries: Sequences, heads: tn.Index, kv_heads: tn.Index, parts: tn.Index, rows: int, variant: Variant
+    ) -> None:
+        self.queries = queries
+        self.rows = rows
+        self.columns = variant.head_dim
+        self.group = heads // kv_heads
+        self.pack = self.group if variant.pack_gqa else 1
+        members = 1 if variant.pack_gqa else self.group  # the heads of a group that need items of their own
+        self.extents = queries.slots(rows, self.pack), members, kv_heads, parts, queries.rows
+
+    def tile_at(self, slot: tn.Tile, member: tn.Tile, kv_head: tn.Tile, part: tn.Tile, row: tn.Tile) -> QueryTile:
+        found = self.queries.locate(row, slot, self.rows, self.pack)
+        return QueryTile(
+            exists=found.exists,
+            batch=found.batch,
+            span=found.span,
+            number=found.number,
+            head=kv_head * self.group + member,
+            kv_head=kv_head,
+            part=part,
+            rows=self.rows,
+            columns=self.columns,
+            pack=self.pack,
+        )
+
+
+def heads_in_l2(l2_bytes: int, keys: Sequences, head_dim: int) -> tn.Index:
+    """How many heads' keys and values fit in this much of the L2 cache. That many walk their tiles together.
+
+    Under a mask the tiles differ in work, so it pays to start the long ones of several heads before any short one.
+    """
+    if not l2_bytes:
+        return 1
+    bytes_per_token = 2 * 2 * head_dim  # a key and a value, at 16 bits
+    return l2_bytes // bytes_per_token // tn.maximum(keys.capacity, 1)
