@@ -1,5 +1,6 @@
 """Every run compiles afresh, into one cache that its workers share. TURNOUT_TEST_CACHE keeps one between runs."""
 
+import gc
 import os
 
 import pytest
@@ -19,6 +20,12 @@ def pytest_collection_modifyitems(config, items):
     """The long tests run only when they are asked for."""
     if "long" not in config.getoption("markexpr"):
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each full collection would walk all of torch and transformers again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
