@@ -23,6 +23,9 @@ from turnout.runtime.replay import Run
 from turnout.runtime.settings import bundle_folders
 from turnout.runtime.tuning import Tuning
 
+PREFERS_BUNDLES = False
+"""Whether a bundle's default branch comes before compiling a card's own. `turnout tune run` sets it."""
+
 
 class FromSource:
     """A kernel's definition, and the ways to get code for it."""
@@ -53,7 +56,7 @@ class FromSource:
         """
         search = BundleSearch(self.definition, pinned)
         misses: list[str] = []
-        if len(requests) > 1 and bundle_folders() and _lack_of_compiler():
+        if len(requests) > 1 and bundle_folders() and (PREFERS_BUNDLES or _lack_of_compiler()):
             if found := search.find(requests):
                 return found
             misses = search.misses
@@ -86,9 +89,8 @@ class FromSource:
             lowered = lower_variant(program, request.choice)
         except KernelError as refusal:
             return refusal
-        if not lowered.is_cached() and (lack := _lack_of_compiler()):
-            return lack
-        return lowered.compile()
+        lack = None if lowered.is_cached() else _lack_of_compiler()
+        return lack or lowered.compile()
 
 
 def _lack_of_compiler() -> CompilerError | None:

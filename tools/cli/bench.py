@@ -39,7 +39,9 @@ def bench(
         bool, typer.Option("--quick", help="A few sizes of each table, on the card's own branch.")
     ] = False,
     table: Annotated[list[str] | None, typer.Option(metavar="T[,T]", help="Only these tables.")] = None,
-    arch: Annotated[list[str] | None, typer.Option(metavar="A[,A]", help="Only these branches.")] = None,
+    arch: Annotated[
+        list[str] | None, typer.Option(metavar="A[,A]", help="Only these branches. With --build, these too.")
+    ] = None,
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Every round, rewritten after each problem.")
     ] = None,
@@ -50,12 +52,15 @@ def bench(
 
     Each is first checked against float64. It runs from a bundle, and needs no compiler.
     """
+    branches = [parse_arch(word) for word in _words(arch)]
     if build:
         from turnout.tools.cli import measured
 
-        measured.build(bundle_folder(build), measured.MEASURED)
+        measured.build(bundle_folder(build), measured.with_branches(measured.MEASURED, branches))
         return
-    require_packages("turnout bench", "torch", *["matplotlib"] * bool(plot))
+    require_packages("turnout bench", "torch")
+    if plot:
+        require_packages("turnout bench", "matplotlib")
     if plot and plot.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise ArgumentError(f"--plot takes a file that ends in .svg, .png or .pdf, not {plot}")
     for path in filter(None, (json, plot)):
@@ -66,7 +71,7 @@ def bench(
     from turnout.tools.bench.scale import FULL
     from turnout.tools.bench.speed import Bench
 
-    running = Bench(bundle, _words(table), [str(parse_arch(word)) for word in _words(arch)], quick, reference, FULL)
+    running = Bench(bundle, _words(table), [branch.name for branch in branches], quick, reference, FULL)
     try:
         for row in running.run():
             typer.echo(row, err=True)

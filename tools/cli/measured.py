@@ -1,10 +1,12 @@
 """The variants that `turnout bench` runs, and a bundle of just those."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import turnout as tn
 from turnout._kernel import definition_of
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
@@ -57,6 +59,12 @@ MEASURED: dict[tn.Kernel, Sets] = {
     layer_norm: _NORMS,
     mamba_chunk_scan: [_MAMBA | {"arch": "sm90", "dt_dtype": "bf16", "state_dim": 128}],
 }
+
+
+def with_branches(wanted: dict[tn.Kernel, Sets], branches: Sequence[Branch]) -> dict[tn.Kernel, Sets]:
+    """The same, but the sets that are for every default branch are for these branches too."""
+    every = [branch.name for branch in (*DEFAULT_BRANCHES, *branches)]
+    return {kernel: [{"arch": every} | each for each in sets] for kernel, sets in wanted.items()}
 
 
 def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:

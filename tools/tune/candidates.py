@@ -16,40 +16,43 @@ LEAST_GAIN = 1.01  # A candidate that gains less has only met noise.
 
 
 def described(changes: Mapping[str, Any]) -> str:
-    """As `--try` takes them."""
+    """Changes as `--try` takes them, such as `tile=128x256 turns=scores+output`."""
+    return " ".join(f"{name}={_written(name, value)}" for name, value in changes.items()) or "-"
 
-    def text(name: str, value: Any) -> str:
-        return (
-            ("+" if name in NAME_FIELDS else "x").join(map(str, value)) or "none"
-            if isinstance(value, list)
-            else spell(value)
-        )
 
-    return " ".join(f"{name}={text(name, value)}" for name, value in changes.items()) or "-"
+def _written(name: str, value: Any) -> str:
+    if not isinstance(value, list):
+        return spell(value)
+    separator = "+" if name in NAME_FIELDS else "x"
+    return separator.join(map(str, value)) or "none"
 
 
 def candidates(plan: Schedule, tries: Sequence[str], has_products: bool) -> list[Changes]:
-    """Each differs from the plan, and from the others."""
+    """The changes to try on a schedule. Each differs from it, and from the others."""
     own = {name: list(value) if isinstance(value, tuple) else value for name, value in tunable(plan).items()}
     found: list[Changes] = []
-    for changes in _listed(own, tries) if tries else _neighbours(own, has_products):
-        if (changes := {name: value for name, value in changes.items() if value != own[name]}) and changes not in found:
+    for fields in _listed(own, tries) if tries else _neighbours(own, has_products):
+        changes = {name: value for name, value in fields.items() if value != own[name]}
+        if changes and changes not in found:
             found.append(changes)
     return found
 
 
 def _neighbours(own: Changes, has_products: bool) -> Iterator[Changes]:
-    tile, warps = own["tile"], own["warps"]
+    """The schedules that are one step from the kernel's own."""
     for factor in (0.5, 2):
-        scaled = [[_scaled(sizes, n, factor) for n in range(len(sizes))] for sizes in (tile, warps)]
-        yield from ({"tile": each} for each in scaled[0])
-        yield from ({"warps": each} for each in scaled[1])
-        yield from ({"tile": each, "warps": other} for each, other in zip(*scaled))
+        tiles = [_scaled(own["tile"], axis, factor) for axis in range(len(own["tile"]))]
+        warps = [_scaled(own["warps"], axis, factor) for axis in range(len(own["warps"]))]
+        yield from ({"tile": each} for each in tiles)
+        yield from ({"warps": each} for each in warps)
+        yield from ({"tile": tile, "warps": each} for tile, each in zip(tiles, warps))  # Each warp keeps its share.
         yield {"group": int(own["group"] * factor)}
     yield {"persistent": not own["persistent"], "balance": False}
     if has_products:
         yield from ({"depth": max(own["depth"] + step, 1)} for step in (-1, 1))
-        yield from ({"resident": 2}, {"turns": []}, {"cluster": [2, 1], "balance": False})
+        yield {"resident": 2}
+        yield {"turns": []}
+        yield {"cluster": [2, 1], "balance": False}
 
 
 def _scaled(sizes: list[int], axis: int, factor: float) -> list[int]:
@@ -57,20 +60,23 @@ def _scaled(sizes: list[int], axis: int, factor: float) -> list[int]:
 
 
 def _listed(own: Changes, tries: Sequence[str]) -> Iterator[Changes]:
-    """Every combination."""
+    """Every combination of the values in the `--try` options."""
     values: dict[str, list[Any]] = {}
     for text in tries:
         name, _, listed = (part.strip() for part in text.partition("="))
-        if (name := name.lower().replace("-", "_")) not in own or not listed.strip(", "):
+        name = name.lower().replace("-", "_")
+        if name not in own or not listed.strip(", "):
             raise ArgumentError(f"--try takes FIELD=VALUE[,VALUE], not {text!r}. The schedule has {described(own)}")
         words = filter(None, map(str.strip, listed.split(",")))
         values.setdefault(name, []).extend(_value(name, word, own[name]) for word in words)
-    if (count := math.prod(map(len, values.values()))) > MOST:
+    count = math.prod(map(len, values.values()))
+    if count > MOST:
         raise ArgumentError(f"--try makes {count:,} schedules for each variant, and the limit is {MOST:,}")
     return (dict(zip(values, each)) for each in itertools.product(*values.values()))
 
 
 def _value(name: str, word: str, like: Any) -> Any:
+    """Reads a field's value, which must be of the same kind as the schedule's own, `like`."""
     try:
         if name in NAME_FIELDS:
             return [] if word.lower() == "none" else [part.strip() for part in word.split("+")]
@@ -80,8 +86,10 @@ def _value(name: str, word: str, like: Any) -> Any:
                 return sizes
         elif isinstance(like, bool):
             return Flag(name).parse(word)
-        elif math.isfinite(value := type(like)(word)):
-            return value
+        else:
+            number = type(like)(word)
+            if math.isfinite(number):
+                return number
     except ValueError:
         pass
     raise ArgumentError(f"--try cannot read {word!r}; the schedule's own is written {described({name: like})}")

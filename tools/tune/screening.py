@@ -33,9 +33,17 @@ def screened(
 
 
 def handicap(variant: Variant, own: Variant) -> str | None:
-    """What the assembler did to it, and not to the kernel's own schedule."""
-    spilled, allowed = (sum(launch.spilled_bytes for launch in each.launches) for each in (variant, own))
-    notices, known = ({notice for launch in each.launches for notice in launch.notices} for each in (variant, own))
-    if spilled > allowed:
-        return f"it spills {spilled} bytes"
-    return f"ptxas gives notice {min(notices - known)}" if notices - known else None
+    """What the assembler did to a candidate, and not to the kernel's own schedule."""
+    if _spilled_bytes(variant) > _spilled_bytes(own):
+        return f"it spills {_spilled_bytes(variant)} bytes"
+    if new_notices := _notices(variant) - _notices(own):
+        return f"ptxas gives notice {min(new_notices)}"
+    return None
+
+
+def _spilled_bytes(variant: Variant) -> int:
+    return sum(launch.spilled_bytes for launch in variant.launches)
+
+
+def _notices(variant: Variant) -> set[str]:
+    return {notice for launch in variant.launches for notice in launch.notices}

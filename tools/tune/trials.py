@@ -17,6 +17,7 @@ from turnout.runtime.bundle import Bundle
 from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Json, Variant
 from turnout.tools.bench.timing import Method, in_turns
+from turnout.tools.tune.candidates import LEAST_GAIN, described
 
 MOST_CALLS = 8  # that are timed, for one variant
 TOLERANCE = 0.02  # on the norm of the difference, over that of the result
@@ -39,6 +40,23 @@ class Trial:
         means = {n: statistics.geometric_mean(times) for n, times in self.times.items() if n not in self.faults}
         return {n: means[0] / mean for n, mean in means.items()}
 
+    @property
+    def best(self) -> int:
+        """The fastest schedule, or the kernel's own if none beats that by more than noise."""
+        speedups = self.speedups
+        fastest = max(speedups, key=speedups.__getitem__)
+        return fastest if speedups[fastest] >= LEAST_GAIN else 0
+
+    def report(self) -> Iterator[str]:
+        """A line for each call that was timed, then one for each schedule, fastest first."""
+        yield from (f"  {call}" for call in self.calls)
+        speedups = self.speedups
+        verdicts = {n: f"{speedups[n]:.3f}" for n in sorted(speedups, key=speedups.__getitem__, reverse=True)}
+        verdicts[self.best] += ", chosen"
+        for n, verdict in (verdicts | self.faults).items():
+            changes = self.schedules[n].changes
+            yield f"    {described(changes) if changes else 'its own'}: {verdict}"
+
     def finding(self, number: int) -> Json:
         """What a tuning file says of one of the schedules."""
         speedup = round(self.speedups[number], 3)
@@ -49,7 +67,7 @@ class Trial:
 def watching(
     bundle: Bundle, method: Method, is_wanted: Callable[[Variant], bool] = lambda schedule: True
 ) -> Iterator[dict[str, Trial]]:
-    """The kernel's own schedule is timed beside those that are wanted."""
+    """Gives trials, by title, that fill as calls are made. The kernel's own schedule is timed beside those wanted."""
     trials: dict[str, Trial] = {}
 
     def observe(planned: dispatch.Planned, tensors: dict[str, Any]) -> None:
@@ -90,19 +108,18 @@ def _differ(got: torch.Tensor, want: torch.Tensor) -> bool:
 
 
 def _measure(bundle: Bundle, trial: Trial, prepared: Prepared, tensors: dict[str, Any], method: Method) -> None:
-    """It leaves the tensors as they were."""
+    """Checks and times each schedule on one call. It leaves the tensors as they were."""
     written = {name: tensor.data for name, tensor in tensors.items() if name in prepared.written}
     results = [name for name in bundle.kernels[trial.kernel].interface.results if name in written]
-    saved, addresses = (
-        {name: tensor.clone() for name, tensor in written.items()},
-        tuple(map(torch.Tensor.data_ptr, tensors.values())),
-    )
+    saved = {name: tensor.clone() for name, tensor in written.items()}
+    addresses = tuple(tensor.data_ptr() for tensor in tensors.values())
 
     def restore() -> None:
         for name, tensor in written.items():
             tensor.copy_(saved[name])
 
-    runs, wanted = {}, dict[str, torch.Tensor]()
+    runs = {}
+    wanted: dict[str, torch.Tensor] = {}  # the results of the kernel's own schedule, which runs first
     for n, variant in enumerate(trial.schedules):
         if n in trial.faults:
             continue

@@ -99,6 +99,18 @@ def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path
         assert status == 2 and "made no call" in err and file.read_text() == LISTED
 
 
+@pytest.mark.parametrize("branch", ["sm89", "sm86"])
+def test_a_run_records_under_the_branch_that_it_timed(branch, built, tmp_path, monkeypatch):
+    """With a bundle that lacks the card's own branch, it times the default one, though it has the compiler."""
+    script, folder, file = built[0] / "mine.py", tmp_path / "bundle", tmp_path / "tuning.json"
+    command(f"tune build {{}} -o {{}} --arch {branch} -j 1 --try tile=32x64", script, folder)
+    with stand_in([89], [folder]) as driver:
+        monkeypatch.setattr(timing, "_milliseconds", lambda run, *_: run() or driver.launches[-1].blocks)
+        status, _, err = command("tune run {} {} -o {} -- 64", folder, script, file)
+    assert status == 0, err
+    assert [(entry["arch"], entry["changes"]) for entry in Tuning(file).entries] == [(branch, {"tile": [32, 64]})]
+
+
 def test_a_run_keeps_what_another_wrote_meanwhile(built, tmp_path, monkeypatch):
     folder, file, script = built[0], tmp_path / "tuning.json", tmp_path / "slow.py"
     other = FORMAT_1.replace("double", "halve")
