@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bundles.building import without_compiler
 from driver.calls import attend, check_matmul, randn
 from driver.model import DESCRIPTION
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
@@ -34,7 +35,8 @@ clustered = tn.kernel(schedule=plan)(definition_of(shipped).function)
 def test_a_card_gets_the_image_that_it_can_load(cards, monkeypatch, capability, forced, kind, target):
     driver = cards(capability)
     monkeypatch.setenv("TURNOUT_ARCH", forced)
-    check_matmul(136, 264, 72)
+    with without_compiler():
+        check_matmul(136, 264, 72)
     assert [(launch.module.kind, launch.module.target) for launch in driver.launches] == [(kind, target)]
 
 
@@ -51,10 +53,11 @@ def test_if_the_ptx_is_refused_too_both_reasons_are_given(cards):
         check_matmul()
 
 
-def test_a_newer_card_compiles_the_sm86_ptx(cards):
-    driver = cards(120)
+@pytest.mark.parametrize("capability", [100, 120])
+def test_a_newer_card_compiles_the_sm86_ptx(cards, capability):
+    driver = cards(capability)
     branches.warn_of_older_branch.cache_clear()
-    with pytest.warns(UserWarning, match=r"no branch for compute capability 12\.0"):
+    with pytest.warns(UserWarning, match=f"no branch for compute capability {capability / 10}"), without_compiler():
         check_matmul()
     assert [(launch.module.kind, launch.module.target) for launch in driver.launches] == [("ptx", "sm_86")]
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 from cuda.bindings.driver import CUresult
+from driver import blackwell_maps
 
 from turnout.runtime.device import Code, Span, TensorMap
 from turnout.sim import Simulator, ptx
@@ -25,7 +26,7 @@ DATA_TYPES = {0: "e4m3", 3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
 
 SHARED_LIMITS = {75: 65_536, 80: 166_912, 86: 101_376, 87: 166_912, 89: 101_376}
-SHARED_LIMITS |= {90: 232_448, 100: 232_448, 120: 101_376}
+SHARED_LIMITS |= {90: 232_448, 100: 232_448, 120: 101_376, 121: 101_376}
 BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
 DESCRIPTION = b"the stand-in refused"
 
@@ -46,6 +47,10 @@ class Card:
     index: int
     simulator: Simulator
     memory: weakref.WeakSet = field(default_factory=weakref.WeakSet)  # torch storages: a freed one is out of bounds
+
+    @property
+    def is_blackwell(self):
+        return self.simulator.capability >= 100
 
     def spans(self, parameters=()):
         """The memory that a launch with these parameters may touch."""
@@ -179,7 +184,8 @@ class Driver:
     def cuMemAlloc(self, address, size):
         capturing = any(isinstance(each, Stream) and each.capture is not None for each in self.objects.values())
         require(not capturing or self.contexts.capture_mode == RELAXED_CAPTURE, "STREAM_CAPTURE_UNSUPPORTED")
-        self.allocations.append(memory := torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage())
+        memory = torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage()
+        self.allocations.append(memory)
         self.current().memory.add(memory)
         address[0] = memory.data_ptr()
 
@@ -195,7 +201,7 @@ class Driver:
         else:
             module = Module(card, "ptx", ctypes.string_at(image).decode())
         target, capability = int(module.target[3:].rstrip("a")), card.simulator.capability
-        require(target <= capability, "NO_BINARY_FOR_GPU")
+        require(target == capability if module.target.endswith("a") else target <= capability, "NO_BINARY_FOR_GPU")
         require(module.kind == "ptx" or target // 10 == capability // 10, "NO_BINARY_FOR_GPU")
         handle[0] = self.handle(module)
 
@@ -224,6 +230,7 @@ class Driver:
         assert (steps[:rank], interleave, fill) == ([1] * rank, 0, 0), "the simulator has no such tensor map"
         arrays = map(tuple, (extents[:rank], strides[: rank - 1], box[:rank]))
         encoded = self.current().simulator.encode(TensorMap(DATA_TYPES[dtype], address, *arrays, SWIZZLES[swizzle]))
+        encoded = blackwell_maps.from_driver(encoded) if self.current().is_blackwell else encoded
         ctypes.memmove(result, encoded, len(encoded))
 
     def cuLaunchKernelEx(self, config, handle, table, extra):
@@ -238,12 +245,15 @@ class Driver:
 
         offsets, sizes = _parameters(module.ptx, function.symbol)
         values = [ctypes.string_at(table[n], size) for n, size in enumerate(sizes)]
+        sent = values
+        if card.is_blackwell:
+            values = [blackwell_maps.for_simulator(value, card) for value in sent]
         packed = b""
         for offset, value in zip(offsets, values):
             packed = packed.ljust(offset, b"\0") + value
         shape = (config.block[0], config.shared_bytes, cluster)
         kernel = _load(card.simulator, Code(function.symbol, module.ptx, None, *shape, offsets, len(packed)))
-        self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, values))
+        self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, sent))
 
         def run():
             kernel.launch(grid, packed, 0, card.spans(values))

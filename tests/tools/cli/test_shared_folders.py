@@ -72,6 +72,24 @@ def test_what_an_earlier_build_found_ruled_out_keeps_its_reason(tmp_path, monkey
         tn.open_bundle(tmp_path)["product"](a, a, np.zeros((8, 8), np.float16))
 
 
+def test_labels_that_list_every_axis_keep_their_reason_and_are_shortened(tmp_path):
+    """That is how the first release wrote them."""
+    folder, ruled_out = tmp_path / "bundle", "sm90 dtype=f16"
+    edited(tmp_path, "    xs, ys =", '    tn.require(x.dtype == tn.f32, "only f32")\n    xs, ys =')
+    build("affine", folder, "--arch 90 --disable negate", tmp_path / "samples.py")
+    ((reason, labels),) = Bundle(folder).kernels["affine"].ruled_out.items()
+    assert labels == [ruled_out]
+    in_full = {reason: [f"{ruled_out} negate=false"]}
+    rewrite(folder, lambda manifest: manifest["kernels"]["affine"].update(ruled_out=in_full))
+    with pytest.raises(tn.Error, match=f"no variant {ruled_out}: only f32"):
+        tn.open_bundle(folder)["affine"](np.ones((4, 8), np.float16), np.ones((4, 8), np.float16))
+
+    build("affine", folder, "--arch 90 --only dtype=f32,negate=true", tmp_path / "samples.py")
+    assert Bundle(folder).kernels["affine"].ruled_out == {reason: [ruled_out]}
+    stems = {path.name.rpartition("-")[0] for path in folder.glob("*.cubin")}
+    assert stems == {"affine-sm90-dtype_f32", "affine-sm90-dtype_f32-negate"}
+
+
 def test_an_edit_removes_only_the_variants_that_it_changes_and_names_them(tmp_path):
     folder = tmp_path / "bundle"
     build("affine", folder, f"--arch 80,86 {PLAIN}")
