@@ -13,7 +13,8 @@ from turnout.dsl.errors import VariantError
 from turnout.dsl.switches import SEPARATORS, AxisValue, Switch, spell, spell_all
 
 MAX_VARIANTS = 100_000
-AMPERE = (Branch.sm80, Branch.sm86)
+SM8X = [branch for branch in DEFAULT_BRANCHES if branch.value // 10 == 8]
+"""What `sm8x` means. As in FlashAttention's build, it is only of the default branches."""
 
 Value = AxisValue | Branch
 Pair = tuple[str, str]
@@ -71,7 +72,11 @@ class Selection:
         return result
 
     def products(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[Product]:
-        """The options decide an axis that they keep or enable. A set that loses all of an axis's values gets others."""
+        """The kernel's default sets as the options change them, less any set that another one contains.
+
+        An axis that the options keep or enable takes their values in every set, and that goes for `--arch` too. A set
+        that loses all its values of an axis takes the nearest that one of them falls back to, or else all that remain.
+        """
         allowed = self.values(axes, default_sets)
         kept, _, enabled = self._read(_Space(axes))
         named = {name for name, _ in kept} | enabled
@@ -90,11 +95,13 @@ class Selection:
         return sorted(distinct, key=products.index)
 
     def variants(self, axes: Mapping[str, Switch], default_sets: Sequence[Product] = ()) -> list[tuple[Branch, Choice]]:
+        """Each selected variant, once."""
         products = self.products(axes, default_sets)
-        if (count := sum(map(size, products))) > MAX_VARIANTS:
+        count = sum(map(size, products))
+        if count > MAX_VARIANTS:
             raise VariantError(f"that is {count:,} variants, and the limit is {MAX_VARIANTS:,}; narrow it with --only")
         rows: Iterator[Any] = (row for product in products for row in itertools.product(*product.values()))
-        return [(arch, dict(zip(axes, rest))) for arch, *rest in dict.fromkeys(rows)]
+        return [(branch, dict(zip(axes, rest))) for branch, *rest in dict.fromkeys(rows)]
 
     def _read(self, space: "_Space") -> tuple[set[Pair], set[Pair], set[str]]:
         """The values that are kept, those that are dropped, and the axes that are enabled."""
@@ -163,10 +170,11 @@ class _Space:
         return name
 
     def pairs(self, name: str, word: str) -> set[Pair]:
+        """The values of an axis that a word stands for."""
         if name != "arch":
             return {(name, spell(self.axes[name].parse(word)))}
-        archs = AMPERE if re.fullmatch(r"(sm)?8\.?x", _loosely(word)) else [parse_arch(word)]
-        return {(name, spell(arch)) for arch in archs}
+        branches = SM8X if re.fullmatch(r"(sm)?8\.?x", _loosely(word)) else [parse_arch(word)]
+        return {(name, spell(branch)) for branch in branches}
 
     def assignments(self, texts: Iterable[str], flag: str) -> Iterator[tuple[str | None, str]]:
         """Each word, with the axis that its option last named: `a=1,2,b=3` gives two values for a, and one for b."""
@@ -188,11 +196,8 @@ class _Space:
                 )
             return {(name, spell(value)) for value in self.values[name] if value is not off}
         owners = [name for name, axis in self.axes.items() if axis.find(word) is not None]
-        if not owners and (joined := re.fullmatch(r"([a-z]+)([0-9]+)", _loosely(word))):  # hdim64, for head_dim=64
-            short, number = ".*".join(joined[1]), joined[2]
-            meant = [name for name, axis in self.axes.items() if re.match(short, name) and axis.find(number)]
-            if len(meant) == 1 and joined[1] != "sm":
-                return self.pairs(meant[0], number)
+        if not owners and self._abbreviated(word):
+            return self._abbreviated(word)
         # A number such as 120 is an axis's value, if it can be, before it is a branch that a build makes only if asked.
         numbered = _branch_numbered(word)
         is_branch = numbered in DEFAULT_BRANCHES or (numbered is not None and not owners)
@@ -203,3 +208,12 @@ class _Space:
         if not owners:
             raise VariantError(f"--disable {word} names no axis and no value. {self}")
         return self.pairs(owners[0], word)
+
+    def _abbreviated(self, word: str) -> set[Pair]:
+        """The value that a word such as `hdim64` is short for, `head_dim=64`, if only one axis fits."""
+        joined = re.fullmatch(r"([a-z]+)([0-9]+)", _loosely(word))
+        if joined is None or joined[1] == "sm":
+            return set()
+        letters, number = ".*".join(joined[1]), joined[2]
+        meant = [name for name, axis in self.axes.items() if re.match(letters, name) and axis.find(number)]
+        return self.pairs(meant[0], number) if len(meant) == 1 else set()

@@ -53,10 +53,14 @@ def python_number(name: str, value: Any) -> bool | int | float:
 def check_call(
     interface: Interface, branch: Branch, values: Mapping[str, Any], overrides: Mapping[str, object]
 ) -> Call:
-    """`values` has a `Geometry` for each tensor given, and a Python number for each scalar."""
-    every = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
-    declared = [tensor for tensor in every if tensor.name in values]
-    tensors = {t.name: values.get(t.name) or nothing(len(t.dimensions), options(t.dtype)[0]) for t in every}
+    """Refuses a call that the kernel's signature does not allow, and selects the variant of one that it does.
+
+    `values` has a `Geometry` for each tensor given, and a Python number for each scalar. `overrides` has the axes that
+    the caller sets by keyword.
+    """
+    declared = [tensor for tensor in interface.tensors if tensor.name in values]
+    absent = [tensor for tensor in interface.tensors if tensor.name not in values]
+    tensors = {t.name: values.get(t.name) or nothing(len(t.dimensions), options(t.dtype)[0]) for t in interface.tensors}
     scalars = {p.name: _scalar(p, values[p.name]) for p in interface.parameters if isinstance(p, ScalarType)}
     for tensor in declared:
         _check_kind(tensor, tensors[tensor.name])
@@ -73,21 +77,29 @@ def check_call(
                 found[name] = _pick(switch, interface.picks[name], branch, found, inputs)
             except (ArgumentError, VariantError) as error:
                 raise type(error)(f"{error}; got {listed(values)}") from None
-        elif users := [tensor for tensor in declared if any(axis.name == name for axis in tensor.switches)]:
+        elif users := [tensor for tensor in interface.tensors_by_axis[name] if tensor.name in values]:
             found[name] = _select_by_type(switch, users, tensors, found)
-        elif (fallback := interface.defaults.get(name, switch.off)) is not None:
-            found[name] = fallback
-        elif any(axis.name == name for tensor in every for axis in tensor.switches):  # All its tensors are absent.
-            found[name] = switch.values[0]
         else:
-            raise ArgumentTypeError(f"the keyword {name} is missing; it takes {spell_all(switch.values)}")
+            found[name] = _default(interface, switch)
     choice = {name: found[name] for name in interface.axes}
+
     for tensor in declared:
         _check_against_axes(tensor, tensors, choice, declared)
     for tensor in declared:
         check_strides(tensor, tensors[tensor.name], choice)
-    tensors |= {t.name: nothing(len(t.dimensions), chosen(t.dtype, choice)) for t in every if t.name not in values}
+    for tensor in absent:  # Only now is its dtype known.
+        tensors[tensor.name] = nothing(len(tensor.dimensions), chosen(tensor.dtype, choice))
     return Call(tensors, [tensor.name for tensor in declared], scalars, choice, inputs)
+
+
+def _default(interface: Interface, switch: Switch) -> AxisValue:
+    """The value of an axis that nothing in the call decides."""
+    default = interface.defaults.get(switch.name, switch.off)
+    if default is not None:
+        return default
+    if interface.tensors_by_axis[switch.name]:  # They are all absent, so any value will do.
+        return switch.values[0]
+    raise ArgumentTypeError(f"the keyword {switch.name} is missing; it takes {spell_all(switch.values)}")
 
 
 def _scalar(declared: ScalarType, value: bool | int | float) -> Any:
@@ -115,7 +127,7 @@ def _check_kind(declared: TensorType, geometry: Geometry) -> None:
 
 
 def _check_sizes(declared: list[TensorType], tensors: Tensors) -> None:
-    seen: dict[str, tuple[str, int]] = {}
+    seen: dict[str, tuple[str, int]] = {}  # for each named dimension, the first tensor that has it and its size there
     for tensor in declared:
         shape = tuple(tensors[tensor.name].shape)
         for n, (dimension, size) in enumerate(zip(tensor.dimensions, shape)):
@@ -128,14 +140,17 @@ def _check_sizes(declared: list[TensorType], tensors: Tensors) -> None:
                     f"{tensor.name} has shape {shape}, but its dimension {n} is axis {dimension.name}, which has no "
                     f"value {size}: its values are {spell_all(dimension.values)}"
                 )
-            if isinstance(dimension, str) and (first := seen.setdefault(dimension, (tensor.name, size)))[1] != size:
-                raise ArgumentError(
-                    f"dimension {dimension!r} is {first[1]} in {first[0]}, of shape {tuple(tensors[first[0]].shape)}, "
-                    f"but {size} in {tensor.name}, of shape {shape}"
-                )
+            if isinstance(dimension, str):
+                first, first_size = seen.setdefault(dimension, (tensor.name, size))
+                if size != first_size:
+                    raise ArgumentError(
+                        f"dimension {dimension!r} is {first_size} in {first}, of shape {tuple(tensors[first].shape)}, "
+                        f"but {size} in {tensor.name}, of shape {shape}"
+                    )
 
 
 def _inputs(tensors: Tensors, scalars: Mapping[str, Any]) -> Inputs:
+    """What a manifest's formulas may read of a call."""
     inputs: dict[tuple[str, str, int], Any] = {("scalar", name, 0): value for name, value in scalars.items()}
     for name, geometry in tensors.items():
         filled = not geometry.empty
@@ -184,8 +199,9 @@ def _check_against_axes(tensor: TensorType, tensors: Tensors, choice: Choice, de
         sharing = (t.name for t in declared if isinstance(t.dtype, Switch) and t.dtype.name == axis.name)
         given = ", ".join(f"{other} is {tensors[other].kind}" for other in sharing)
         raise ArgumentTypeError(f"{name} must have this call's dtype, {axis.name}={choice[axis.name]}, but {given}")
-    if (followed := axis_of(axis)) and geometry.dtype is not (wanted := chosen(axis, choice)):
-        value = spell(choice[followed.name])
+    followed = axis_of(axis)
+    if followed and geometry.dtype is not chosen(axis, choice):
+        value, wanted = spell(choice[followed.name]), chosen(axis, choice)
         raise ArgumentTypeError(f"{name} has dtype {geometry.kind}, but with {followed.name}={value} must be {wanted}")
     for n, (dimension, size) in enumerate(zip(tensor.dimensions, geometry.shape)):
         if isinstance(dimension, Switch) and size != choice[dimension.name]:

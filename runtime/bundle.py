@@ -54,6 +54,8 @@ def bundle_folder(typed: str | os.PathLike[str]) -> Path:
 
 
 class Bundle:
+    """A bundle whose manifest has passed its checks. Each of its other files is checked when it is read."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = bundle_folder(folder).absolute()
         path = self.folder / MANIFEST

@@ -21,9 +21,16 @@ _pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPoint
 
 class _Tensor(ctypes.Structure):
     _fields_ = (
-        *(("data", c_uint64), ("device_type", c_int32), ("device_id", c_int32), ("rank", c_int32)),
-        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
-        *(("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("offset", c_uint64)),
+        ("data", c_uint64),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("rank", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("offset", c_uint64),
     )
 
 
@@ -58,17 +65,19 @@ def export(name: str, tensor: Any) -> Exported:
             capsule = tensor.__dlpack__(**asked)
     except BufferError as reason:
         raise ArgumentTypeError(f"{name} cannot be exported through DLPack: {reason}") from None
-    address = _pointer(capsule, label := _name(capsule))
+    label = _name(capsule)
+    address = _pointer(capsule, label)
     if label == b"dltensor_versioned":
         held = _Versioned.from_address(address)
         found, flags = held.tensor, held.flags
     else:
-        found, flags = _Tensor.from_address(address), _READ_ONLY * _says_read_only(tensor)
+        found, flags = _Tensor.from_address(address), _READ_ONLY if _says_read_only(tensor) else 0
     shape = tuple(found.shape[: found.rank])
     strides = found.strides[: found.rank] if found.strides else [math.prod(shape[n + 1 :]) for n in range(found.rank)]
     other = _OTHER_KINDS.get(found.code, f"DLPack's code {found.code}").format(found.bits)
     kind = _DTYPES.get((found.code, found.bits), other)
-    kind += f"x{found.lanes}" * (found.lanes > 1)
+    if found.lanes > 1:
+        kind += f"x{found.lanes}"
     # What is written to a copy would be lost.
     writable = not (flags & (_READ_ONLY | _COPIED) or _is_immutable(tensor))
     return Exported(shape, tuple(strides), kind, device, found.data + found.offset, writable, capsule)

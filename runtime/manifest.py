@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,20 @@ class Interface:
     defaults: dict[str, AxisValue]
     picks: dict[str, list[Pick]]
 
-    @property
+    @cached_property
+    def tensors(self) -> list[TensorType]:
+        return [parameter for parameter in self.parameters if isinstance(parameter, TensorType)]
+
+    @cached_property
+    def tensors_by_axis(self) -> dict[str, list[TensorType]]:
+        """For each axis, the tensors whose declarations name it."""
+        users: dict[str, list[TensorType]] = {name: [] for name in self.axes}
+        for tensor in self.tensors:
+            for name in {axis.name for axis in tensor.switches}:
+                users[name].append(tensor)
+        return users
+
+    @cached_property
     def selection_order(self) -> list[str]:
         """Picked axes come last, so that a pick can read any axis that is not."""
         return sorted(self.axes, key=lambda name: name in self.picks)
@@ -46,9 +60,8 @@ class Interface:
     @property
     def results(self) -> list[str]:
         """The tensors that every schedule must leave alike. Beside a `tn.Out`, a `tn.InOut` may be working memory."""
-        tensors = [parameter for parameter in self.parameters if isinstance(parameter, TensorType)]
-        role = "Out" if any(tensor.role == "Out" for tensor in tensors) else "InOut"
-        return [tensor.name for tensor in tensors if tensor.role == role]
+        role = "Out" if any(tensor.role == "Out" for tensor in self.tensors) else "InOut"
+        return [tensor.name for tensor in self.tensors if tensor.role == role]
 
     def picks_differ_on(self, branch: Branch) -> bool:
         """Whether some pick has a case for this very branch."""
@@ -60,6 +73,8 @@ class Interface:
 
 @dataclass(frozen=True)
 class Launch:
+    """One `tn.tiles` loop of a variant, as compiled."""
+
     symbol: str
     threads: int
     shared_bytes: int
@@ -74,6 +89,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Variant:
+    """A kernel as compiled for one branch and one value of each axis."""
+
     arch: Branch
     choice: Choice
     fingerprint: str  # of the traced program and its schedule
@@ -219,37 +236,44 @@ def _read_origin(data: Json) -> Origin:
     return Origin(data["release"], data["compiler"], data["target"], data["source"])
 
 
-def read_kernel(name: str, data: Json) -> Built:
-    axes = {
-        axis["name"]: Switch(
-            axis["name"],
-            *(_read_value(value, {}) for value in axis["values"]),
-            exact=axis["exact"],
-            opt_in=axis["opt_in"],
-            fallback=axis.get("fallback"),
+def _read_interface(name: str, data: Json) -> Interface:
+    axes, defaults, picks = {}, {}, {}
+    for axis in data["axes"]:
+        values = [_read_value(value, {}) for value in axis["values"]]
+        switch = Switch(
+            axis["name"], *values, exact=axis["exact"], opt_in=axis["opt_in"], fallback=axis.get("fallback")
         )
-        for axis in data["axes"]
-    }
-    interface = Interface(
-        name,
-        [_read_parameter(parameter, axes) for parameter in data["arguments"]],
-        axes,
-        {axis["name"]: axes[axis["name"]].parse(axis["default"]) for axis in data["axes"] if axis["default"]},
-        {axis["name"]: [Pick(**case) for case in axis["pick"]] for axis in data["axes"] if axis["pick"]},
+        axes[switch.name] = switch
+        if axis["default"]:
+            defaults[switch.name] = switch.parse(axis["default"])
+        if axis["pick"]:
+            picks[switch.name] = [Pick(**case) for case in axis["pick"]]
+    parameters = [_read_parameter(parameter, axes) for parameter in data["arguments"]]
+    return Interface(name, parameters, axes, defaults, picks)
+
+
+def _read_variant(data: Json, axes: Mapping[str, Switch]) -> Variant:
+    return Variant(
+        arch=Branch[data["arch"]],
+        choice={axis: switch.parse(data["axes"][axis]) for axis, switch in axes.items()},
+        fingerprint=data["fingerprint"],
+        steps=data["steps"],
+        workspace=data["workspace"],
+        launches=[Launch(**launch) for launch in data["launches"]],
+        only_read=data.get("only_read", []),
+        changes=dict(data.get("changes", {})),
+        options=data.get("options"),
     )
-    variants = [
-        Variant(
-            Branch[variant["arch"]],
-            {axis: switch.parse(variant["axes"][axis]) for axis, switch in axes.items()},
-            variant["fingerprint"],
-            variant["steps"],
-            variant["workspace"],
-            [Launch(**launch) for launch in variant["launches"]],
-            variant.get("only_read", []),
-            dict(variant.get("changes", {})),
-            variant.get("options"),
-        )
-        for variant in data["variants"]
-    ]
-    origin = _read_origin(data["origin"]) if "origin" in data else None
-    return Built(interface, data["shipped"], data["options"], variants, data["ruled_out"], data["toolchain"], origin)
+
+
+def read_kernel(name: str, data: Json) -> Built:
+    interface = _read_interface(name, data)
+    return Built(
+        interface=interface,
+        shipped=data["shipped"],
+        options=data["options"],
+        variants=[_read_variant(variant, interface.axes) for variant in data["variants"]],
+        ruled_out=data["ruled_out"],
+        toolchain=data["toolchain"],
+        origin=_read_origin(data["origin"]) if "origin" in data else None,
+    )

@@ -59,6 +59,7 @@ def select_for_strides(
 
 
 def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
+    """Runs the checks of a tensor's strides and address for one variant, up to the first that fails."""
     unit, align = tensor.geometry(choice)
     size = geometry.dtype.bytes
     # An empty tensor has no strides or address to speak of. Its row length counts, as other tensors may share it.
@@ -82,7 +83,8 @@ def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
 def _unit_fault(tensor: TensorType, geometry: Geometry, choice: Choice) -> str:
     unit = tensor.strides.unit
     allowed = {option: tensor.dimension(option) or 0 for option in options(unit)}
-    if (axis := axis_of(unit)) and any(geometry.strides[n] == 1 for n in allowed.values()):
+    axis = axis_of(unit)
+    if axis and any(geometry.strides[n] == 1 for n in allowed.values()):
         value = spell(choice[axis.name])
         return f"with {axis.name}={value}, dimension {allowed[chosen(unit, choice)]} must have a unit stride"
     wanted = " or ".join(map(str, sorted(allowed.values())))

@@ -18,8 +18,9 @@ KIND, FORMAT = "turnout tuning", 1
 _FIELDS = {"kernel": str, "arch": str, "axes": dict, "changes": dict}
 
 
-def key_of(kernel: str, arch: Branch, choice: Choice) -> Json:
-    return {"kernel": kernel, "arch": str(arch), "axes": {axis: spell(value) for axis, value in choice.items()}}
+def key_of(kernel: str, branch: Branch, choice: Choice) -> Json:
+    """The fields of an entry that say which variant it is for."""
+    return {"kernel": kernel, "arch": branch.name, "axes": {axis: spell(value) for axis, value in choice.items()}}
 
 
 class Tuning:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from turnout.dsl.arch import Branch
-from turnout.dsl.declarations import TensorType
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import KernelError, RuledOut
 from turnout.dsl.ir.statements import stored_tensors
@@ -139,16 +138,21 @@ def interface_of(target: Kernel) -> Interface:
 
 def written_by(target: Kernel) -> set[str]:
     """The tensors that some variant stores to. Where there are too many variants to trace, all that it may."""
-    provider, axes = target._provider, target._provider.interface.axes
-    roles = {p.name: p.role for p in provider.interface.parameters if isinstance(p, TensorType) and p.role != "In"}
-    unwritten = {name for name, role in roles.items() if role == "InOut"}
+    provider = target._provider
+    writable = {tensor.name for tensor in provider.interface.tensors if tensor.role != "In"}
+    unwritten = {tensor.name for tensor in provider.interface.tensors if tensor.role == "InOut"}
     if isinstance(provider, FromBundle):
-        unwritten.intersection_update(*(each.only_read for each in provider.bundle.kernels[provider.name].variants))
-    elif math.prod(len(axis.values) for axis in axes.values()) > MOST_TRACED:
-        unwritten.clear()
-    else:
-        for arch, *values in itertools.product(Branch, *(axis.values for axis in axes.values())):
+        variants = provider.bundle.kernels[provider.name].variants
+        return writable - unwritten.intersection(*(variant.only_read for variant in variants))
+
+    axes = provider.interface.axes
+    if math.prod(len(axis.values) for axis in axes.values()) > MOST_TRACED:
+        return writable
+    for branch in Branch:
+        for values in itertools.product(*(axis.values for axis in axes.values())):
+            if not unwritten:
+                return writable
             with contextlib.suppress(RuledOut):
-                body = provider.definition.trace(arch, dict(zip(axes, values))).body if unwritten else []  # type: ignore[arg-type]
-                unwritten -= {tensor.name for tensor in stored_tensors(body)}
-    return roles.keys() - unwritten
+                program = provider.definition.trace(branch, dict(zip(axes, values)))
+                unwritten -= {tensor.name for tensor in stored_tensors(program.body)}
+    return writable - unwritten

@@ -42,7 +42,8 @@ def check(
             checker = Checker(definition, interface, program, choice, seed)
         return checker.check(compiled[number])
 
-    rows = [["arch", *interface.axes], *([str(p.arch), *map(spell, choice.values())] for p, choice in traced)]
+    rows = [["arch", *interface.axes]]
+    rows += [[program.arch.name, *map(spell, choice.values())] for program, choice in traced]
     widths = [max(map(len, column)) for column in zip(*rows)]
     header, *lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
     typer.echo(f"{definition.name}: {counted(len(traced))}\n\n  {header}  result")

@@ -1,6 +1,7 @@
 """`turnout compile`: build a kernel's selected variants into a bundle."""
 
 import time
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -8,7 +9,7 @@ import typer
 from turnout.dsl.arch import DEFAULT_BRANCHES
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError
-from turnout.dsl.selection import Selection, Value, size
+from turnout.dsl.selection import Product, Selection, size
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.bundle import MANIFEST, bundle_folder
 from turnout.tools.cli.destination import Destination, Replace
@@ -37,7 +38,8 @@ def compile_bundle(
     """
     if not (output or dry_run):
         raise ArgumentError("say where the bundle goes, with -o DIR")
-    start, found = time.monotonic(), locate(target)
+    start = time.monotonic()
+    found = locate(target)
     definition = found.definition
     selection = Selection(arch or (), only or (), disable or (), enable or ())
     variants = Variants(definition, selection, tuning)
@@ -48,7 +50,8 @@ def compile_bundle(
     traced, labels, tuned = [], [], 0
     for program, choice in variants.with_progress():
         labels.append(program.label)
-        tuned += bool(program.changes)
+        if program.changes:
+            tuned += 1
         if not dry_run:  # Tens of thousands of programs would take gigabytes.
             traced.append((program, choice))
     _announce(definition, selection, len(labels), variants.ruled_out)
@@ -67,6 +70,7 @@ def compile_bundle(
 
 
 def _announce(definition: Definition, selection: Selection, count: int, ruled_out: dict[str, list[str]]) -> None:
+    """Prints the summary of a build: the values of each axis, the sets that it makes, and what is ruled out."""
     axes = definition.signature.axes
     typer.echo(f"{definition.name}: {counted(count)}")
     products = selection.products(axes, definition.default_sets)
@@ -75,17 +79,26 @@ def _announce(definition: Definition, selection: Selection, count: int, ruled_ou
         for name, values in selection.values(axes, definition.default_sets).items()
     }
     for name, values in built.items():
-        left_out = [value for value in (axes[name].values if name in axes else DEFAULT_BRANCHES) if value not in values]
-        typer.echo(f"  {name}: {spell_all(values)}" + f" (left out: {spell_all(left_out)})" * bool(left_out))
-    if others := size(built) - count - sum(map(len, ruled_out.values())):
+        usual = axes[name].values if name in axes else DEFAULT_BRANCHES
+        left_out = [value for value in usual if value not in values]
+        remark = f" (left out: {spell_all(left_out)})" if left_out else ""
+        typer.echo(f"  {name}: {spell_all(values)}{remark}")
+    in_no_set = size(built) - count - sum(map(len, ruled_out.values()))
+    if in_no_set:
         typer.echo("  in these sets, where an axis that is not shown is off, or else takes the values above:")
         for product in products:
-            shown = [name for name, values in product.items() if values != _unsaid(axes.get(name), built[name])]
-            typer.echo("    " + (" ".join(f"{n}={','.join(map(spell, product[n]))}" for n in shown) or "all off"))
-        typer.echo(f"  left out: {others:,} other combinations; --enable AXIS or --only AXIS=V adds to every set")
+            typer.echo(f"    {_set_line(product, built, axes)}")
+        typer.echo(f"  left out: {in_no_set:,} other combinations; --enable AXIS or --only AXIS=V adds to every set")
     for reason, labels in ruled_out.items():
         typer.echo(f"  {len(labels)} ruled out: {reason}")
 
 
-def _unsaid(axis: Switch | None, built: list[Value]) -> list[Value]:
-    return [axis.off] if axis and axis.off is not None and axis.off in built else built
+def _set_line(product: Product, built: Product, axes: Mapping[str, Switch]) -> str:
+    """One set, by the axes that are neither off nor at all the values that the build has."""
+    words = []
+    for name, values in product.items():
+        off = axes[name].off if name in axes else None
+        unsaid = [off] if off is not None and off in built[name] else built[name]
+        if values != unsaid:
+            words.append(f"{name}={','.join(map(spell, values))}")
+    return " ".join(words) or "all off"

@@ -40,7 +40,10 @@ class Destination:
     """One kernel's place in a bundle. Make it before compiling, so that what can be refused is refused early."""
 
     def __init__(self, folder: Path, found: Found, interface: Interface, replace: bool = False) -> None:
-        self.folder, self.definition, self.interface, self.replace = folder, found.definition, interface, replace
+        self.folder = folder
+        self.definition = found.definition
+        self.interface = interface
+        self.replace = replace
         self.origin = Origin(release(), installed_compiler(), found.target, found.source)
         if earlier := _claim(folder).get(interface.name):
             self._refuse_a_namesake(earlier)
@@ -125,7 +128,9 @@ class Destination:
             if variant is None:
                 continue
             present_label = label(*variant, axes)
-            if present_label not in known and (reason := self._why_ruled_out(*variant)):
+            if present_label in known:
+                continue
+            if reason := self._why_ruled_out(*variant):
                 joined.setdefault(reason, []).append(present_label)
         return joined
 

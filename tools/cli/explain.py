@@ -31,7 +31,7 @@ def explain(
 
 
 def _totals(launch: Launch, binary: manifest.Launch) -> Iterator[str]:
-    cluster = f", in clusters of {launch.cluster}" * (launch.cluster > 1)
+    cluster = f", in clusters of {launch.cluster}" if launch.cluster > 1 else ""
     yield f"  threads: {launch.block_threads} a block{cluster}"
     yield f"  shared: {launch.shared_bytes:,} of {launch.shared_limit:,} bytes"
     yield f"  assembled: {binary.registers} registers a thread at entry, {binary.spilled_bytes} bytes spilled"

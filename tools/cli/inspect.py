@@ -28,7 +28,7 @@ def inspect_bundle(folder: Annotated[str, typer.Argument(metavar="DIR", help="Th
         raise BundleError("\n       ".join(faults))
     typer.echo(f"{bundle_folder(folder)}: format {bundle.format}, and every file matches its checksum")
     for name, built in bundle.kernels.items():
-        options = f", {built.built_with}" * bool(built.built_with)
+        options = f", {built.built_with}" if built.built_with else ""
         typer.echo(f"\n{name}: {counted(len(built.variants))}, compiled by {built.toolchain}{options}")
         for line in _origin(built):
             typer.echo(f"  {line}")
@@ -67,22 +67,29 @@ def _faults(bundle: Bundle) -> Iterator[str]:
 
 
 def _declared(parameter: Parameter) -> str:
+    """An argument, much as the kernel's signature has it."""
     if isinstance(parameter, ScalarType):
-        return f"{parameter.name}: {parameter.dtype}" + f" = {parameter.default}" * (parameter.default is not None)
+        declared = f"{parameter.name}: {parameter.dtype}"
+        return declared if parameter.default is None else f"{declared} = {parameter.default}"
     dimensions = spell_all(getattr(dimension, "name", dimension) for dimension in parameter.dimensions)
-    return (
-        f"{parameter.name}: {parameter.role} {parameter.dtype.name} ({dimensions})" + " = absent" * parameter.optional
-    )
+    declared = f"{parameter.name}: {parameter.role} {parameter.dtype.name} ({dimensions})"
+    return f"{declared} = absent" if parameter.optional else declared
 
 
 def _table(built: Built) -> str:
-    tuned = any(variant.changes for variant in built.variants)
-    table = Table("arch", *built.interface.axes, *COLUMNS, *["tuned"] * tuned, box=None, padding=(0, 0, 0, 2))
+    """A row for each launch of each variant."""
+    table = Table("arch", *built.interface.axes, *COLUMNS, box=None, padding=(0, 0, 0, 2))
+    is_tuned = any(variant.changes for variant in built.variants)
+    if is_tuned:
+        table.add_column("tuned")
     for variant in built.variants:
         for launch in variant.launches:
-            figures = (launch.threads, launch.shared_bytes, launch.registers, launch.spilled_bytes)
-            cells = (variant.arch, *variant.choice.values(), *figures, spell_all(launch.notices) or "-")
-            table.add_row(*map(spell, cells), *[described(variant.changes)] * tuned)
+            cells = [variant.arch, *variant.choice.values()]
+            cells += [launch.threads, launch.shared_bytes, launch.registers, launch.spilled_bytes]
+            cells.append(spell_all(launch.notices) or "-")
+            if is_tuned:
+                cells.append(described(variant.changes))
+            table.add_row(*map(spell, cells))
     console = Console(color_system=None, markup=False, emoji=False, width=1000)
     with console.capture() as captured:
         console.print(table)

@@ -40,7 +40,8 @@ def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[li
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, numbers = progress.add_task("Compiling", total=len(traced)), iter(range(1, len(traced) + 1))
+    task = progress.add_task("Compiling", total=len(traced))
+    numbers = iter(range(1, len(traced) + 1))
 
     def report(program: Program, compiled: Compiled, cached: bool) -> Compiled:
         line = f"[{next(numbers)}/{len(traced)}] {program.label}"
@@ -62,7 +63,8 @@ def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[li
             for program, choice in traced[len(done) :]:
                 with naming(program.label):
                     lowered = lower_variant(program, choice)
-                hits += (cached := lowered.is_cached())
+                cached = lowered.is_cached()
+                hits += cached
                 futures.append(pool.submit(finish, lowered, cached))
                 _raise_any_failure(futures, timeout=0)
             _raise_any_failure(futures, timeout=None)

@@ -38,7 +38,7 @@ Enable = Annotated[list[str] | None, typer.Option("--enable", metavar="AXIS", he
 
 
 def counted(count: int) -> str:
-    return f"{count} variant{'s' * (count != 1)}"
+    return "1 variant" if count == 1 else f"{count} variants"
 
 
 @contextmanager
