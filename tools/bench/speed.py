@@ -12,9 +12,12 @@ import torch
 from cuda.bindings import driver
 
 import turnout as tn
+from turnout.dsl.arch import DEFAULT_BRANCHES
 from turnout.dsl.errors import ArgumentError
 from turnout.runtime import cuda
 from turnout.runtime.branches import runnable_branches
+from turnout.runtime.bundle import Bundle
+from turnout.runtime.settings import bundle_folders
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
 from turnout.tools.bench.features import decodings, features
@@ -57,19 +60,27 @@ def describe_machine() -> dict[str, str]:
     }
 
 
-def card_branches(scale: Scale) -> list[str]:
-    """Those that the first card can run, starting with its own."""
+def card_branches(scale: Scale, bundle: str = "") -> list[str]:
+    """Those that the first card can run from a bundle, by default TURNOUT_BUNDLE's, starting with the one it prefers.
+
+    Dispatch replaces a later branch that the bundle lacks with a default one, which must not be reported as the former.
+    """
     if scale.device == "cuda" and not torch.cuda.is_available():
         raise ArgumentError(f"this needs an NVIDIA GPU, and torch {torch.__version__} sees none")
     card = cuda.card(0)
-    return [str(arch) for arch in runnable_branches(card.capability, card.shared_limit)]
+    runnable = runnable_branches(card.capability, card.shared_limit)
+    held = set(DEFAULT_BRANCHES)
+    if not held.issuperset(runnable):
+        for folder in [bundle] if bundle else bundle_folders():
+            held |= {variant.arch for built in Bundle(folder).kernels.values() for variant in built.variants}
+    return [branch.name for branch in runnable if branch in held]
 
 
-def _branches(asked: Sequence[str], quick: bool, scale: Scale) -> list[str]:
-    possible = card_branches(scale)
+def _branches(asked: Sequence[str], quick: bool, scale: Scale, bundle: str) -> list[str]:
+    possible = card_branches(scale, bundle)
     if not possible or not set(asked) <= set(possible):
         name = torch.cuda.get_device_properties(0).name
-        raise ArgumentError(f"the branches that {name} can run are: {', '.join(possible) or 'none'}")
+        raise ArgumentError(f"with this bundle, the branches that {name} can run are: {', '.join(possible) or 'none'}")
     return [branch for branch in possible if branch in (asked or possible[: 1 if quick else None])]
 
 
@@ -117,7 +128,8 @@ class Bench:
         reference: Path | None,
         scale: Scale,
     ) -> None:
-        self.bundle, self.quick, self.scale, self.branches = bundle, quick, scale, _branches(archs, quick, scale)
+        self.bundle, self.quick, self.scale = bundle, quick, scale
+        self.branches = _branches(archs, quick, scale, bundle)
         self.tables = _tables(tables, self.branches)
         if not bundle:
             raise ArgumentError("name a bundle with --bundle or TURNOUT_BUNDLE; `turnout bench --build DIR` makes one")

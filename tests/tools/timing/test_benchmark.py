@@ -125,6 +125,7 @@ def test_the_verdict(rounds, fault, passed, text):
     [
         (75, [], "can run are: none"),
         (86, ["--arch", "sm90"], "can run are: sm86"),
+        (89, ["--arch", "sm89"], "can run are: sm86"),
         (90, ["--bundle", ""], "name a bundle"),
         (90, ["--table", "flash"], "there is no table 'flash'"),
         (90, ["--plot", "speed.txt"], "ends in .svg"),
