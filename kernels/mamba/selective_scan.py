@@ -1,76 +1,128 @@
-"""Mamba-1's scan, in which every channel and state has a decay of its own. A warp walks one channel."""
+"""Mamba-1's scan. Every channel has a decay of its own for each number of its state, so no matrix product helps.
+
+A warp takes one channel, and walks through time a chunk at a time. Within a chunk, each of the state's n numbers gets
+a parallel scan over the tokens, which starts from the value that the last chunk left:
+
+                     chunk 0                chunk 1
+    state[0]    0 -> scan over time ------> scan over time ------> ...
+    state[1]    0 -> scan over time ------> scan over time ------> ...
+    ...
+    y           the sum of C[k] * state[k]
+"""
 
 from math import e, log2
-from typing import Annotated, Any
+from typing import Annotated
 
 import turnout as tn
 from turnout.kernels.common.check_inputs import for_selective_scan
-from turnout.kernels.mamba.steps import ANY, BIAS, DTYPES, SKIP, gate, step_length, strides_axis
+from turnout.kernels.mamba.steps import (
+    ANY_STRIDES,
+    BIAS_DTYPE,
+    DTYPES,
+    MAX_STATES,
+    SKIP_DTYPE,
+    StepMap,
+    apply_gate,
+    step_length,
+    strides_axis,
+)
 
-DTYPE, MIXER = tn.Switch("dtype", *DTYPES), tn.Switch("mixer_dtype", *DTYPES)
-STRIDES, MIXER_STRIDES = strides_axis("strided"), strides_axis("mixer_strided")
-MAX_STATES = 256
+DTYPE = tn.Switch("dtype", *DTYPES)
+MIXER_DTYPE = tn.Switch("mixer_dtype", *DTYPES)  # of B and C
+STRIDES = strides_axis("strided")
+MIXER_STRIDES = strides_axis("mixer_strided")
 DEFAULT_VARIANTS = [
     {"dtype": dtype, "mixer_dtype": dtype, "strided": (False, True), "skip_dtype": tn.f32, "bias_dtype": tn.f32}
     for dtype in DTYPES
 ]
+
+# A tile is 4 channels by 512 tokens. The layout maps ((lane, warp), value) to a column-major index in it: warp w holds
+# channel w, and lane l its tokens from 16 * l on. With 16 neighbours in a lane, most of the scan needs no shuffle.
+SCHEDULE = tn.Schedule(tile=(4, 512), register_layouts={"u": tn.Layout(((32, 4), 16), ((64, 1), 4))})
+
 Signal = Annotated[tn.In, DTYPE, "batch", "channels", "time", STRIDES]
-# A lane holds 16 neighbouring steps whatever the strides, so that most of the scan stays within it.
-IN_RUNS = tn.Layout(((32, 4), 16), ((64, 1), 4))
 
 
-def _chained(earlier: Any, later: Any) -> tuple[tn.Tile, tn.Tile]:
-    """Each is a map from state to state * decay + gain."""
-    (decay, gain), (next_decay, next_gain) = earlier, later
-    return decay * next_decay, gain * next_decay + next_gain
-
-
-@tn.kernel(
-    schedule=tn.Schedule(tile=(4, 512), register_layouts={"u": IN_RUNS}),
-    default_variants=DEFAULT_VARIANTS,
-    check_inputs=for_selective_scan,
-)
+@tn.kernel(schedule=SCHEDULE, default_variants=DEFAULT_VARIANTS, check_inputs=for_selective_scan)
 def selective_scan(
     plan: tn.Schedule,
     u: Signal,
     delta: Signal,
-    A: Annotated[tn.In, tn.f32, "channels", "n", ANY],
-    B: Annotated[tn.In, MIXER, "batch", "b_groups", "n", "b_room", MIXER_STRIDES],
-    C: Annotated[tn.In, MIXER, "batch", "c_groups", "n", "c_room", MIXER_STRIDES],
+    A: Annotated[tn.In, tn.f32, "channels", "n", ANY_STRIDES],
+    B: Annotated[tn.In, MIXER_DTYPE, "batch", "b_groups", "n", "b_room", MIXER_STRIDES],
+    C: Annotated[tn.In, MIXER_DTYPE, "batch", "c_groups", "n", "c_room", MIXER_STRIDES],
     out: Annotated[tn.Out, DTYPE, "batch", "channels", "time", STRIDES],
-    D: Annotated[tn.In, SKIP, "channels", ANY] = tn.absent,
+    D: Annotated[tn.In, SKIP_DTYPE, "channels", ANY_STRIDES] = tn.absent,
     z: Signal = tn.absent,
-    delta_bias: Annotated[tn.In, BIAS, "channels", ANY] = tn.absent,
-    final: Annotated[tn.Out, tn.f32, "batch", "channels", "n", ANY] = tn.absent,
+    delta_bias: Annotated[tn.In, BIAS_DTYPE, "channels", ANY_STRIDES] = tn.absent,
+    final: Annotated[tn.Out, tn.f32, "batch", "channels", "n", ANY_STRIDES] = tn.absent,
     softplus: tn.boolean = False,
 ) -> None:
-    """docs/mamba.md describes the arguments. B and C may be padded with finite numbers past the last step."""
-    (rows, size), (batch, channels, time), n = plan.tile, u.shape, A.shape[1]
-    tn.require(n <= MAX_STATES, f"the state size must be at most {MAX_STATES}")
+    """Runs this recurrence over time for each channel, from a state of `n` zeros:
+
+        step  = delta + delta_bias, then softplus if asked
+        state = exp(step * A) * state + step * B * u
+        out   = (C . state + D * u) * silu(z)
+
+    Each group of B and C serves a run of channels. They may be padded with finite numbers past the last token.
+    `final` takes the state after that token.
+    """
+    rows, chunk_size = plan.tile
+    batch, channels, time = u.shape
+    state_size = A.shape[1]
+    tn.require(state_size <= MAX_STATES, f"the state size must be at most {MAX_STATES}")
     for mixer in (B, C):
-        tn.require((mixer.shape[1] > 0) & (channels % mixer.shape[1] == 0), "the groups must divide the channels")
+        groups = mixer.shape[1]
+        tn.require((groups > 0) & (channels % groups == 0), "the groups must divide the channels")
         tn.require(mixer.shape[3] >= time, "B and C must have a column for every step")
 
     for i, b in tn.tiles(tn.cdiv(channels, rows), batch):
-        channel, (_, place), (_, slot) = i * rows + tn.indices(rows)[0], *map(tn.indices, (plan.tile, (1, MAX_STATES)))
-        skip, offset = (tn.load(vector[channel])[:, None] for vector in (D, delta_bias))
-        states = tn.var(tn.zeros((rows, MAX_STATES)))
-        for c in tn.loop(tn.cdiv(time, size)):
-            us, deltas, zs, outs = (tensor[b].tiled(rows, size)[i, c] for tensor in (u, delta, z, out))
-            signal = tn.load(us).to(tn.f32)
-            step = tn.where(place < time - c * size, step_length(tn.load(deltas), offset, softplus), 0.0)
-            drive, y = step * signal, tn.var(signal * skip)
-            for k in tn.loop(n):
-                writes, reads = (
-                    tn.load(mixer[b, channel // (channels // mixer.shape[1]), k].tiled(rows, size)[0, c])
-                    for mixer in (B, C)
-                )
-                decay = tn.exp2(step * (tn.load(A[channel, k])[:, None] * log2(e)))
-                carried = tn.where(slot == k, states, 0.0).sum(axis=1)
-                gain = tn.where(place == 0, decay * carried + drive * writes, drive * writes)
-                _, state = tn.scan(_chained, (decay, gain), axis=1)
-                y += state * reads
-                states.set(tn.where(slot == k, tn.where(place == size - 1, state, 0.0).sum(axis=1), states))
-            gate(y, zs)
-            tn.store(outs, y.to(out.dtype))
+        channel = i * rows + tn.indices(rows)[0]
+        _, token = tn.indices((rows, chunk_size))
+        _, state_index = tn.indices((1, MAX_STATES))
+        skip = tn.load(D[channel])[:, None]
+        bias = tn.load(delta_bias[channel])[:, None]
+        states = tn.var(tn.zeros((rows, MAX_STATES)))  # as they are between chunks
+
+        for chunk in tn.loop(tn.cdiv(time, chunk_size)):
+            u_chunk = u[b].tiled(rows, chunk_size)[i, chunk]
+            delta_chunk = delta[b].tiled(rows, chunk_size)[i, chunk]
+            z_chunk = z[b].tiled(rows, chunk_size)[i, chunk]
+            out_chunk = out[b].tiled(rows, chunk_size)[i, chunk]
+
+            x = tn.load(u_chunk).to(tn.f32)
+            is_a_token = token < time - chunk * chunk_size
+            # Past the last token the step is 0, which leaves the state as it is.
+            step = tn.where(is_a_token, step_length(tn.load(delta_chunk), bias, softplus), 0.0)
+            step_x = step * x
+            y = tn.var(x * skip)
+
+            for k in tn.loop(state_size):
+                B_tile = tn.load(B[b, channel // (channels // B.shape[1]), k].tiled(rows, chunk_size)[0, chunk])
+                C_tile = tn.load(C[b, channel // (channels // C.shape[1]), k].tiled(rows, chunk_size)[0, chunk])
+                A_log2 = tn.load(A[channel, k])[:, None] * log2(e)
+                decay = tn.exp2(step * A_log2)
+
+                # The state that comes in joins the first token's gain. Then each prefix's gain is the state itself.
+                incoming = _column(states, state_index == k)
+                gain = tn.where(token == 0, decay * incoming + step_x * B_tile, step_x * B_tile)
+                state = tn.scan(_in_turn, StepMap(decay, gain), axis=1).gain
+                y += state * C_tile
+
+                is_this_state = state_index == k
+                outgoing = _column(state, token == chunk_size - 1)
+                states.set(tn.where(is_this_state, outgoing, states))
+
+            apply_gate(y, z_chunk)
+            tn.store(out_chunk, y.to(out.dtype))
         tn.store(final[b].tiled(rows, MAX_STATES)[i, 0], states)
+
+
+def _in_turn(earlier: StepMap, later: StepMap) -> StepMap:
+    """The one map that does `earlier`, and then `later`."""
+    return StepMap(earlier.decay * later.decay, earlier.gain * later.decay + later.gain)
+
+
+def _column(tile: tn.Tile, is_wanted: tn.Tile) -> tn.Tile:
+    """The one column of a tile in which `is_wanted` holds. A tile is spread over threads, so it takes no index."""
+    return tn.where(is_wanted, tile, 0.0).sum(axis=1)

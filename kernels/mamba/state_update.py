@@ -1,71 +1,118 @@
-"""One step of Mamba's recurrence, for decoding. It reads and writes each state once."""
+"""One step of Mamba's recurrence, for decoding. It reads and writes each state once, so memory bounds it."""
 
 from math import nan
-from typing import Annotated, Any
+from typing import Annotated
 
 import turnout as tn
-from turnout.kernels.mamba.steps import ANY, BIAS, DTYPES, SKIP, gate, step_length, strides_axis
+from turnout.kernels.mamba.steps import (
+    ANY_STRIDES,
+    BIAS_DTYPE,
+    DTYPES,
+    SKIP_DTYPE,
+    apply_gate,
+    step_length,
+    strides_axis,
+)
 
-DTYPE, STEP, STATE, MIXER = (tn.Switch(f"{name}dtype", *DTYPES) for name in ("", "dt_", "state_", "mixer_"))
+DTYPE = tn.Switch("dtype", *DTYPES)
+DT_DTYPE = tn.Switch("dt_dtype", *DTYPES)
+STATE_DTYPE = tn.Switch("state_dtype", *DTYPES)
+MIXER_DTYPE = tn.Switch("mixer_dtype", *DTYPES)  # of B and C
 STATE_DIM = tn.Switch("state_dim", 16, 64, 128, 256, pick=lambda A: A.shape[2], fallback={16: 64, 64: 128, 128: 256})
 DEFAULT_VARIANTS = [
-    {"dtype": dtype, "dt_dtype": dtype, "mixer_dtype": dtype, "state_dim": (16, 128, 256)}
-    | dict.fromkeys(("state_dtype", "skip_dtype", "bias_dtype"), (dtype, tn.f32))
+    {
+        "dtype": dtype,
+        "dt_dtype": dtype,
+        "mixer_dtype": dtype,
+        "state_dim": (16, 128, 256),
+        "state_dtype": (dtype, tn.f32),
+        "skip_dtype": (dtype, tn.f32),
+        "bias_dtype": (dtype, tn.f32),
+    }
     for dtype in DTYPES
 ]
-OTHERS = 128  # how many of the batch's slots are compared with at a time
-Channels = Annotated[tn.In, DTYPE, "batch", "heads", "p", ANY]
-Mixer = Annotated[tn.In, MIXER, "batch", "groups", "n", ANY]
+STATES_PER_BLOCK = 2048
+SLOTS_AT_A_TIME = 128  # in the search for a slot that is named twice
+
+Channels = Annotated[tn.In, DTYPE, "batch", "heads", "p", ANY_STRIDES]
+Mixer = Annotated[tn.In, MIXER_DTYPE, "batch", "groups", "n", ANY_STRIDES]
 
 
-@tn.kernel(
-    schedule=lambda state_dim: tn.Schedule(tile=(2048 // state_dim, state_dim)), default_variants=DEFAULT_VARIANTS
-)
+def schedule(state_dim: int) -> tn.Schedule:
+    """A tile is the whole states of some of a head's channels."""
+    return tn.Schedule(tile=(STATES_PER_BLOCK // state_dim, state_dim))
+
+
+@tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS)
 def selective_state_update(
     plan: tn.Schedule,
-    state: Annotated[tn.InOut, STATE, "pool", "heads", "p", "n", strides_axis("strided")],
+    state: Annotated[tn.InOut, STATE_DTYPE, "pool", "heads", "p", "n", strides_axis("strided")],
     x: Channels,
-    dt: Annotated[tn.In, STEP, "batch", "heads", "p", ANY],
-    A: Annotated[tn.In, tn.f32, "heads", "p", "n", ANY],
+    dt: Annotated[tn.In, DT_DTYPE, "batch", "heads", "p", ANY_STRIDES],
+    A: Annotated[tn.In, tn.f32, "heads", "p", "n", ANY_STRIDES],
     B: Mixer,
     C: Mixer,
-    out: Annotated[tn.Out, DTYPE, "batch", "heads", "p", ANY],
-    D: Annotated[tn.In, SKIP, "heads", "p", ANY] = tn.absent,
+    out: Annotated[tn.Out, DTYPE, "batch", "heads", "p", ANY_STRIDES],
+    D: Annotated[tn.In, SKIP_DTYPE, "heads", "p", ANY_STRIDES] = tn.absent,
     z: Channels = tn.absent,
-    dt_bias: Annotated[tn.In, BIAS, "heads", "p", ANY] = tn.absent,
-    slots: Annotated[tn.In, tn.i32, "batch", ANY] = tn.absent,
+    dt_bias: Annotated[tn.In, BIAS_DTYPE, "heads", "p", ANY_STRIDES] = tn.absent,
+    slots: Annotated[tn.In, tn.i32, "batch", ANY_STRIDES] = tn.absent,
     softplus: tn.boolean = False,
     *,
     state_dim: Annotated[int, STATE_DIM],
 ) -> None:
-    """docs/mamba.md describes the arguments."""
-    rows, (batch, heads, channels), groups = plan.tile[0], x.shape, B.shape[1]
+    """Advances `state` by one token, in place, and writes that token's output.
+
+        step  = dt + dt_bias, then softplus if asked
+        state = exp(step * A) * state + step * B * x
+        out   = (C . state + D * x) * silu(z)
+
+    A head has `p` channels, each with a state of `n` numbers. Each group of B and C serves a run of heads.
+
+    With `slots`, `state` is a pool, and item b of the batch owns its row `slots[b]`. A negative slot marks padding,
+    whose output is zero. A slot past the pool, or one that two items share, gives NaN. None of these changes a state.
+    """
+    rows = plan.tile[0]
+    batch, heads, channels = x.shape
+    groups = B.shape[1]
     tn.require(A.shape[2] <= state_dim, f"the state size must be at most state_dim, {state_dim}")
     tn.require((groups > 0) & (heads % groups == 0), "the heads must be a multiple of B's and C's groups")
     tn.require(tn.given(slots) | (state.shape[0] == batch), "with no indices, state needs one row for each of x's")
 
     for i, h, b in tn.tiles(tn.cdiv(channels, rows), heads, batch):
-        slot = tn.load(slots[b], fill=b)
-        before = tn.load(state[slot, h].tiled(*plan.tile)[i, 0])
-        signal, delta, skip, offset = (tn.load(view.tiled(rows)[i]) for view in (x[b, h], dt[b, h], D[h], dt_bias[h]))
-        writes, reads = (tn.load(mixer[b, h // (heads // groups)].tiled(state_dim)[0]) for mixer in (B, C))
-        step = step_length(delta, offset, softplus)
-        decay = tn.exp(step[:, None] * tn.load(A[h].tiled(*plan.tile)[i, 0]))
-        after = before * decay + (step * signal)[:, None] * writes
-        is_wrong = (slot >= state.shape[0]) | _is_repeated(slots, slot)
-        tn.store(state[tn.where(is_wrong, -1, slot), h].tiled(*plan.tile)[i, 0], after.to(state.dtype))
-        y = tn.var((after * reads).sum(axis=1)[:, 0] + signal.to(tn.f32) * skip)
-        gate(y, z[b, h].tiled(rows)[i])
-        y.set(tn.where(is_wrong, nan, y))
-        tn.store(out[b, h].tiled(rows)[i], tn.where(slot < 0, 0.0, y).to(out.dtype))  # A negative slot marks padding.
+        slot = tn.load(slots[b], fill=b)  # If there are no slots, every load is past the edge and gives b.
+        old_state = tn.load(state[slot, h].tiled(rows, state_dim)[i, 0])
+        x_tile = tn.load(x[b, h].tiled(rows)[i])
+        dt_tile = tn.load(dt[b, h].tiled(rows)[i])
+        skip = tn.load(D[h].tiled(rows)[i])
+        bias = tn.load(dt_bias[h].tiled(rows)[i])
+        group = h // (heads // groups)
+        B_tile = tn.load(B[b, group].tiled(state_dim)[0])
+        C_tile = tn.load(C[b, group].tiled(state_dim)[0])
+
+        step = step_length(dt_tile, bias, softplus)
+        decay = tn.exp(step[:, None] * tn.load(A[h].tiled(rows, state_dim)[i, 0]))
+        new_state = old_state * decay + (step * x_tile)[:, None] * B_tile
+
+        is_bad_slot = (slot >= state.shape[0]) | _is_repeated(slots, slot)
+        target_slot = tn.where(is_bad_slot, -1, slot)  # A store to row -1 is dropped.
+        tn.store(state[target_slot, h].tiled(rows, state_dim)[i, 0], new_state.to(state.dtype))
+
+        y = tn.var((new_state * C_tile).sum(axis=1)[:, 0] + x_tile.to(tn.f32) * skip)
+        apply_gate(y, z[b, h].tiled(rows)[i])
+        y.set(tn.where(is_bad_slot, nan, y))
+        is_padding = slot < 0
+        tn.store(out[b, h].tiled(rows)[i], tn.where(is_padding, 0.0, y).to(out.dtype))
 
 
-def _is_repeated(slots: tn.View, slot: tn.Tile) -> Any:
+def _is_repeated(slots: tn.View, slot: tn.Tile) -> tn.Tile:
     """Whether several items of the batch name this slot. Their updates would overwrite each other."""
     uses = tn.var(0)
     with tn.when(tn.given(slots)):
-        pieces, matches = slots.tiled(OTHERS), tn.var(tn.zeros(OTHERS, tn.i32))
-        for n in tn.loop(pieces.shape[0]):
-            matches += (tn.load(pieces[n], fill=-1) == slot).to(tn.i32)
+        slot_tiles = slots.tiled(SLOTS_AT_A_TIME)
+        matches = tn.var(tn.zeros(SLOTS_AT_A_TIME, tn.i32))
+        for j in tn.loop(slot_tiles.shape[0]):
+            others = tn.load(slot_tiles[j], fill=-1)
+            matches += (others == slot).to(tn.i32)
         uses.set(matches.sum(axis=0)[0])
     return uses > 1

@@ -1,27 +1,42 @@
-"""What Mamba's three kernels share: how a step's length and the output's gate are worked out, and some axes."""
+"""What Mamba's three kernels share: the step's length, the output's gate, and some axes."""
 
-from typing import Any
+from typing import NamedTuple
 
 import turnout as tn
 from turnout.kernels.common.optional import optional_dtype
 
-ANY = tn.Strides(unit=None)
+ANY_STRIDES = tn.Strides(unit=None)
 DTYPES = (tn.f16, tn.bf16, tn.f32)
-SKIP, BIAS = (optional_dtype(name)[1] for name in ("skip_dtype", "bias_dtype"))
+_, SKIP_DTYPE = optional_dtype("skip_dtype")  # of D
+_, BIAS_DTYPE = optional_dtype("bias_dtype")
+MAX_STATES = 256  # the greatest state size, n
+SOFTPLUS_THRESHOLD = 20  # Past it, softplus(x) is x to the last bit of an f32, and exp(x) would soon overflow.
+
+
+class StepMap(NamedTuple):
+    """What a run of tokens does to a state: it becomes `state * decay + gain`.
+
+    One such map after another is a third, so the recurrence can be computed as a parallel scan.
+    """
+
+    decay: tn.Tile
+    gain: tn.Tile
 
 
 def strides_axis(name: str) -> tn.Strides:
-    """A flag that is off for rows of aligned 16 bytes, and on for any strides."""
+    """Strides that follow a flag. It is off for contiguous rows aligned to 16 bytes, and on for any others."""
     return tn.Strides(unit=tn.Flag(name).map(lambda strided: None if strided else -1))
 
 
-def step_length(dt: tn.Tile, bias: tn.Tile, softplus: tn.Tile) -> Any:
+def step_length(dt: tn.Tile, bias: tn.Tile, softplus: tn.Tile) -> tn.Tile:
+    """`dt + bias` in f32, through softplus if that scalar is true. The papers call it delta."""
     step = dt.to(tn.f32) + bias
-    return tn.where(softplus & (step <= 20), tn.log1p(tn.exp(step)), step)
+    needs_softplus = softplus & (step <= SOFTPLUS_THRESHOLD)
+    return tn.where(needs_softplus, tn.log1p(tn.exp(step)), step)
 
 
-def gate(y: Any, z: tn.View) -> None:
-    """Multiplies the variable by silu(z), if there is a z."""
+def apply_gate(y: tn.Var, z: tn.View) -> None:
+    """Multiplies `y` by silu(z), if the caller gave a z."""
     with tn.when(tn.given(z)):
-        level = tn.load(z).to(tn.f32)
-        y *= level * tn.sigmoid(level)
+        gate = tn.load(z).to(tn.f32)
+        y *= gate * tn.sigmoid(gate)

@@ -1,1 +1,9 @@
-"""Softmax and the norms, which work on one row at a time."""
+"""Softmax and the norms, which work on one row at a time.
+
+| File | Holds |
+|---|---|
+| `softmax`, `norms` | the forward kernels |
+| `backward` | their backward kernels |
+| `pieces` | how a block reads its rows: once if they fit in its registers, and otherwise a piece at a time |
+| `axes` | the axes, and how a row of each length is laid over threads |
+"""

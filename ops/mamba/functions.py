@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from turnout.kernels.mamba import selective_scan
+from turnout.kernels.mamba.steps import MAX_STATES
 from turnout.ops.library.operators import autocast
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.shapes import check_shapes
@@ -21,7 +21,6 @@ from turnout.ops.library.tensors import (
 from turnout.ops.mamba import calls as calls
 
 Tensor = torch.Tensor
-MAX_STATES = selective_scan.MAX_STATES
 
 
 @replayed

@@ -33,7 +33,7 @@ def _norm(
     dx, dresidual, dvectors = _norm_results(x, weight, bias, residual)
     if not x.numel():
         return dx, dresidual, dvectors.zero_()
-    (m, n), (down, across) = (matrix := as_rows(x)).shape, backward.STRIP
+    (m, n), (down, across) = (matrix := as_rows(x)).shape, backward.STRIP_SCHEDULE.tile
     count = max(min(WORK_ITEMS * across // max(n, across), m // down), 1)
     memory = (x.new_empty((2, count, n), dtype=torch.float32), dvectors) if dvectors.numel() else ()
     added = [None if residual is None or each is None else as_rows(each) for each in (residual, dsummed, dresidual)]

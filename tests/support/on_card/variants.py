@@ -58,7 +58,7 @@ def quick():
 def others():
     """What the rest of the tests need as well."""
     rows = [
-        {"arch": arch, "dtype": dtype, "align": 2 if odd else 16, "width": width, "warps": SHAPES[width][0]}
+        {"arch": arch, "dtype": dtype, "align": 2 if odd else 16, "width": width, "warps": SHAPES[width].warps}
         for arch, width, odd, dtype in ON_CARDS
     ]
     norms = [row | dict.fromkeys(("weight_dtype", "residual_dtype"), row["dtype"]) for row in rows]
