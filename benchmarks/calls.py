@@ -59,7 +59,8 @@ def _calls(device: str) -> dict[str, Callable[[], Any]]:
         return torch.zeros(shape, dtype=torch.bfloat16, device=device)
 
     x, y, out = (torch.zeros(1024, device=device) for _ in range(3))
-    q, k, v, a, b = *(halves(1, 128, 2, 128) for _ in range(3)), halves(128, 64), halves(128, 64).T
+    q, k, v = (halves(1, 128, 2, 128) for _ in range(3))
+    a, b = halves(128, 64), halves(128, 64).T
     calls: dict[str, Callable[[], Any]] = {
         OURS: lambda: blend(x, y, out, 1024, 0.5, 2.0),
         "flash_attn_func": lambda: ops.flash_attn_func(q, k, v, causal=True),
@@ -89,16 +90,19 @@ def main() -> int:
     print(torch.cuda.get_device_name() if on_card else "No card: a driver that does no work, and CPU tensors")
     with tempfile.TemporaryDirectory() as folder, attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION):
         launches = None if on_card else _with_no_driver(folder)
-        calls, settle = _calls("cuda" if on_card else "cpu"), torch.cuda.synchronize if on_card else int
+        calls = _calls("cuda" if on_card else "cpu")
+        settle = torch.cuda.synchronize if on_card else lambda: None
         rounds = [[_microseconds(call, settle) for call in calls.values()] for _ in range(ROUNDS)]
     assert launches is None or launches.value == ROUNDS * CALLS * len(calls), "a call launched nothing"
-    times, missed = dict(zip(calls, map(statistics.median, zip(*rounds)))), False
+    times = dict(zip(calls, map(statistics.median, zip(*rounds))))
+    missed = False
     for name, took in times.items():
         peer, target = TARGETS.get(name, ("", 0.0))
         verdict = ""
         if peer in times:
             ratio = took / times[peer]
-            verdict, missed = f": {ratio:.2f} of {peer}, for a target of {target}", missed or ratio > target
+            verdict = f": {ratio:.2f} of {peer}, for a target of {target}"
+            missed |= ratio > target
         print(f"{took:5.1f} µs  {name}{verdict}")
     return int(missed)
 

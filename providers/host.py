@@ -20,6 +20,7 @@ from turnout.runtime.tensors import as_array
 
 @cache
 def simulated(capability: int) -> Host:
+    """The launch context of a simulated card. A process has one for each capability."""
     from turnout.sim import Simulator  # A process that has a card never needs it.
 
     _say_once()
@@ -52,6 +53,7 @@ def requirements(program: Program) -> Callable[[Call], object]:
 
 
 def interpreted(program: Program, call: Call) -> tuple[Run, set[str]]:
+    """What runs a call in the reference interpreter, and the tensors that it writes."""
     written = {tensor.name for tensor in stored_tensors(program.body)}
     for name in written:
         check_writable(name, call.tensors[name])

@@ -16,6 +16,7 @@ from turnout.runtime.manifest import Interface, Pick
 
 
 def describe_interface(definition: Definition) -> Interface:
+    """Traces the picks, so that a call can select its variant with no tracer at hand."""
     signature = definition.signature
     known: dict[str, Sequence[Any]] = {"arch": list(DEFAULT_BRANCHES)}
     known |= {name: switch.values for name, switch in signature.axes.items() if not switch.pick}

@@ -24,14 +24,14 @@ _alike: set[tuple[str, str]] = set()
 """The fingerprints of pairs of programs that were found to agree."""
 
 
-def trace_tuned(definition: Definition, arch: Branch, choice: Choice, tuning: Tuning) -> Program:
+def trace_tuned(definition: Definition, branch: Branch, choice: Choice, tuning: Tuning) -> Program:
     """One variant's program, under the tuned schedule if there is one. No tuning file can rule a variant out."""
-    own = definition.trace(arch, choice)
-    changes = tuning.changes(definition.name, definition.signature.axes, arch, choice)
+    own = definition.trace(branch, choice)
+    changes = tuning.changes(definition.name, definition.signature.axes, branch, choice)
     if not changes:
         return own
     try:
-        tuned = definition.trace(arch, choice, changes)
+        tuned = definition.trace(branch, choice, changes)
     except Exception as error:  # The kernel's own schedule was traced, so whatever this is, the changes caused it.
         raise _refusal(definition, tuning, changes, str(error)) from error
     if fault := change_of_meaning(definition, choice, own, tuned):
@@ -39,13 +39,13 @@ def trace_tuned(definition: Definition, arch: Branch, choice: Choice, tuning: Tu
     return tuned
 
 
-def check_fields(definition: Definition, arch: Branch, choice: Choice, tuning: Tuning) -> None:
+def check_fields(definition: Definition, branch: Branch, choice: Choice, tuning: Tuning) -> None:
     """Refuses a misspelt field or a value out of range, even where a bundle serves and nothing is traced with it."""
-    changes = tuning.changes(definition.name, definition.signature.axes, arch, choice)
+    changes = tuning.changes(definition.name, definition.signature.axes, branch, choice)
     if not changes:
         return
     try:
-        changed(definition.plan(arch, choice), changes)
+        changed(definition.plan(branch, choice), changes)
     except RuledOut:
         return  # The variant has no schedule to change, and the bundle serves one that it falls back to.
     except KernelError as error:
@@ -61,13 +61,15 @@ def change_of_meaning(definition: Definition, choice: Choice, own: Program, othe
         return None
     from turnout.tools.check.variant import Checker  # It loads the compiler's passes and the simulator.
 
-    interface, compared = describe_interface(definition), False
+    interface = describe_interface(definition)
+    compared = False  # whether some case wrote anything, without which agreeing means nothing
     for first, second in ((own, other), (other, own)):  # Sizes are drawn around the edges of the first one's tiles.
         checker = Checker(definition, interface, first, choice, seed=0)
         checker.expected = [each for each in checker.expected if _accepts(second, each.case.call)]
         if fault := checker.disagreement(second):
             return f"it changes what the kernel does: {fault}"
-        compared |= any((e.after[name].raw != e.before[name].raw).any() for e in checker.expected for name in e.after)
+        for case in checker.expected:
+            compared |= any((case.after[name].raw != case.before[name].raw).any() for name in case.after)
     if not compared:
         return "it changes the kernel's body, and no arguments were found to compare the two on; give it check_inputs"
     _alike.add(pair)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from turnout.dsl.arch import Branch
-from turnout.dsl.declarations import Choice, ScalarType, TensorType, absent
+from turnout.dsl.declarations import Choice, ScalarType, absent
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.switches import spell, spell_all
 from turnout.runtime import autograd, settings
@@ -64,8 +64,8 @@ class Dispatcher:
         self.interface, self.provider, self.host = interface, provider, host
         self.names = [parameter.name for parameter in interface.parameters]
         self.scalars = {p.name for p in interface.parameters if isinstance(p, ScalarType)}
-        self.written = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.role != "In"}
-        self.optional = {p.name for p in interface.parameters if isinstance(p, TensorType) and p.optional}
+        self.written = {tensor.name for tensor in interface.tensors if tensor.role != "In"}
+        self.optional = {tensor.name for tensor in interface.tensors if tensor.optional}
         self.cache: CallCache[Replay | Planned] = CallCache()
         self.loaded: dict[tuple[object, ...], Loaded] = {}
         self.ever_written: set[str] = set()  # by the variants that have been called

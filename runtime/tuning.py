@@ -75,7 +75,8 @@ class Tuning:
 
     def set(self, key: Json, found: Json) -> None:
         """Adds an entry, in place of any for the same variant."""
-        self.entries = [*(entry for entry in self.entries if entry | key != entry), key | found]
+        others = [entry for entry in self.entries if any(entry[field] != value for field, value in key.items())]
+        self.entries = [*others, key | found]
 
     def encoded(self) -> bytes:
         """The file's content, with one entry to a line."""
@@ -142,9 +143,8 @@ def _read(path: Path) -> Json:
     for number, entry in enumerate(entries, 1):
         for name, kind in _FIELDS.items():
             if not isinstance(entry, dict) or not isinstance(entry.get(name), kind):
-                raise BundleError(
-                    f'entry {number} of {path} needs "{name}", as {"text" if kind is str else "an object"}'
-                )
+                wanted = "text" if kind is str else "an object"
+                raise BundleError(f'entry {number} of {path} needs "{name}", as {wanted}')
         try:
             parse_arch(entry["arch"])
         except VariantError as error:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from turnout.dsl.declarations import ScalarType, TensorType, options
+from turnout.dsl.declarations import ScalarType, options
 from turnout.dsl.dtypes import DTYPES, DType
 from turnout.dsl.operations import OPERATIONS
 from turnout.dsl.switches import Switch
@@ -21,15 +21,18 @@ _MOST_WORKSPACE = 1 << 20
 
 
 def _require(holds: object, what: str, found: object) -> None:
+    """`what` names the field, and `found` is what the manifest has in it."""
     if not holds:
         raise ValueError(f"it has {repr(found)[:80]} for {what}")
 
 
 def _all(kind: type, what: str, items: Any) -> None:
+    """Requires a list of items of one type."""
     _require(type(items) in (list, tuple) and all(type(item) is kind for item in items), what, items)
 
 
 def _counts(what: str, items: Any, limit: int = 2**31) -> None:
+    """Requires a list of integers from 0 to below a limit."""
     _all(int, what, items)
     _require(all(0 <= item < limit for item in items), what, items)
 
@@ -41,7 +44,7 @@ def check_kernel(built: Built) -> None:
         _all(str, "a list of texts", texts)
     if built.origin:
         _all(str, "the origin", list(vars(built.origin).values()))
-    tensors = [parameter for parameter in interface.parameters if isinstance(parameter, TensorType)]
+    tensors = interface.tensors
     _require(tensors, "the tensors", tensors)
     for tensor in tensors:
         _all(DType, f"the dtype of {tensor.name}", options(tensor.dtype))
@@ -77,7 +80,7 @@ def check_variant(interface: Interface, variant: Variant) -> None:
 
 
 def _ranks(interface: Interface) -> dict[str, int]:
-    return {p.name: len(p.dimensions) for p in interface.parameters if isinstance(p, TensorType)}
+    return {tensor.name: len(tensor.dimensions) for tensor in interface.tensors}
 
 
 def _check_tensor_parameter(interface: Interface, parameter: Json) -> None:
@@ -99,9 +102,13 @@ def _check_formulas(interface: Interface, steps: list[Step], formulas: Iterable[
     known: set[str] = set()
     _all(dict, "steps", steps)
     for step in steps:
-        _check_formula(step["be"] if "let" in step else step["require"], known, inputs)
-        _all(str, "a step's name or message", [step["let"] if "let" in step else step["message"]])
-        known.update([step["let"]] if "let" in step else [])
+        if "let" in step:
+            _check_formula(step["be"], known, inputs)
+            _all(str, "a step's name or message", [step["let"]])
+            known.add(step["let"])
+        else:
+            _check_formula(step["require"], known, inputs)
+            _all(str, "a step's name or message", [step["message"]])
     for formula in formulas:
         _check_formula(formula, known, inputs)
 

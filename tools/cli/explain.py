@@ -11,6 +11,8 @@ from turnout.lowering.reports import explanation, main_loops
 from turnout.runtime import manifest
 from turnout.tools.cli.variants import Archs, Disable, Enable, Only, Target, naming, one_variant
 
+COMMONEST = 5  # of a main loop's opcodes are listed, beside its matrix instructions
+
 
 def explain(
     target: Target, arch: Archs = None, only: Only = None, disable: Disable = None, enable: Enable = None
@@ -41,14 +43,12 @@ def _totals(launch: Launch, binary: manifest.Launch) -> Iterator[str]:
 
 def _loops(launch: Launch, cubin: bytes) -> Iterator[str]:
     for loop in main_loops.main_loops(cubin) if launch.heights else ():
-        counts, cycles = main_loops.opcodes(loop), main_loops.cycles(launch, loop)
-        shown = [f"{count} {name}" for n, (name, count) in enumerate(counts.most_common()) if n < 5 or "MMA" in name]
+        counts = main_loops.opcodes(loop).most_common()
+        shown = [f"{count} {name}" for n, (name, count) in enumerate(counts) if n < COMMONEST or "MMA" in name]
         yield f"  main loop: {len(loop)} instructions, with {', '.join(shown)}"
-        listed, bound = (
-            ", ".join(f"{unit} {count:,}" for unit, count in cycles.items()),
-            max(cycles, key=cycles.__getitem__),
-        )
-        yield f"    estimate, in cycles a trip: {listed}; bound by {bound}"
+        cycles = main_loops.cycles(launch, loop)
+        listed = ", ".join(f"{unit} {count:,}" for unit, count in cycles.items())
+        yield f"    estimate, in cycles a trip: {listed}; bound by {max(cycles, key=cycles.__getitem__)}"
 
 
 def _lines(launch: Launch) -> Iterator[str]:

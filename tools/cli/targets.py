@@ -33,7 +33,9 @@ def find_target(target: str) -> Definition:
 def locate(target: str) -> Found:
     """Runs the file or imports the module that TARGET names, and takes the kernel from it."""
     target = target.strip()
-    place, _, name = target.rpartition(":") if ":" in target and not target.endswith(".py") else (target, "", "")
+    place, name = target, ""
+    if ":" in target and not target.endswith(".py"):  # A file's path may have a colon of its own.
+        place, _, name = target.rpartition(":")
     place = place.rstrip(":")
     if place.endswith(".py"):
         module, module_name = _load_file(Path(place)), _module_name(Path(place))
@@ -78,8 +80,10 @@ def _kernels(module: ModuleType) -> dict[str, Definition]:
 
 
 def shipped_kernels() -> dict[str, Definition]:
-    modules = pkgutil.walk_packages(turnout.kernels.__path__, "turnout.kernels.")
-    return {n: d for module in modules for n, d in _kernels(importlib.import_module(module.name)).items()}
+    shipped: dict[str, Definition] = {}
+    for module in pkgutil.walk_packages(turnout.kernels.__path__, "turnout.kernels."):
+        shipped |= _kernels(importlib.import_module(module.name))
+    return shipped
 
 
 def _shipped(name: str) -> Definition:
@@ -97,7 +101,8 @@ def _load_file(path: Path) -> ModuleType:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     linecache.checkcache(str(path))
     module = ModuleType("_turnout_target")
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     sys.path.insert(0, str(path.resolve().parent))
     try:
         with users_code():
