@@ -29,34 +29,47 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    *rows, k = a.shape
-    m, n = math.prod(rows), b.shape[1]
-    if not m * n * k:
-        return a.new_zeros((*rows, n))
-    a, b = a.reshape(m, k), b.T
-    # Only a dimension that rows run along must be a multiple of 8, so an operand is often fine as it is.
-    full_n = padded(n, a.dtype)
-    full_k = k if _is_usable(a) and _is_usable(b) and n == full_n else padded(k, a.dtype)
-    c = a.new_empty((m, full_n))
-    splits = count_splits(m, full_n, k, capacity(a.device)[0])
-    parts = a.new_empty((splits, m, full_n), dtype=torch.float32) if splits > 1 else None
-    gemm(_operand(a, (m, full_k)), _operand(b, (full_n, full_k)), c, parts)
-    return (c if n == full_n else c[:, :n].contiguous()).view(*rows, n) if len(rows) > 1 or n != full_n else c
+    *batch_and_rows, k = a.shape
+    m, n = math.prod(batch_and_rows), b.shape[1]
+    if 0 in (m, n, k):
+        return a.new_zeros((*batch_and_rows, n))
+    a = a.reshape(m, k)
+    b = b.T  # The kernel takes it as (n, k).
+
+    # Only a contiguous dimension must be a multiple of 16 bytes, so an operand is often fine as it is.
+    padded_n = padded(n, a.dtype)
+    needs_no_copy = _is_usable(a) and _is_usable(b) and n == padded_n
+    padded_k = k if needs_no_copy else padded(k, a.dtype)
+    c = a.new_empty((m, padded_n))
+    multiprocessors, _ = capacity(a.device)
+    splits = count_splits(m, padded_n, k, multiprocessors)
+    parts = a.new_empty((splits, m, padded_n), dtype=torch.float32) if splits > 1 else None
+    gemm(a=_operand(a, (m, padded_k)), b=_operand(b, (padded_n, padded_k)), c=c, parts=parts)
+
+    if n != padded_n:
+        c = c[:, :n].contiguous()
+    elif len(batch_and_rows) == 1:
+        return c
+    return c.view(*batch_and_rows, n)
 
 
 def count_splits(m: int, n: int, k: int, multiprocessors: int) -> int:
     """Into how many parts to cut k, so that tiles of 128 x 128 fill the card. Few rows fill it with narrow tiles."""
     if m <= FEW_ROWS and n >= 32 * BUSY:
         return 1
-    splits = min(multiprocessors // (math.ceil(m / 128) * math.ceil(n / 128)), k // LEAST_SHARE)
-    return splits if k >= 4 * LEAST_SHARE else 1
+    if k < 4 * LEAST_SHARE:
+        return 1
+    tiles = math.ceil(m / 128) * math.ceil(n / 128)
+    return min(multiprocessors // tiles, k // LEAST_SHARE)
 
 
 def _is_usable(operand: torch.Tensor) -> bool:
+    """Whether the kernel can read it as it is, row-major or column-major."""
     return is_readable(operand, 1) or is_readable(operand, 0)
 
 
 def _operand(operand: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
+    """The operand, or a copy that the kernel can read, with zeros up to this shape."""
     if operand.shape == shape and _is_usable(operand):
         return operand
     if operand.stride(0) == 1 and padded(shape[0], operand.dtype) == shape[0]:  # A copy in its own order is the faster.
@@ -66,7 +79,8 @@ def _operand(operand: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
 
 def _gradients(needed: Sequence[bool], given: Sequence[torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> Any:
     """A column-major `b`, such as a transposed weight, gets its gradient in its own order."""
-    (dc,), da, db = given, None, None
+    (dc,) = given
+    da = db = None
     if needed[0]:
         da = _operator(dc, b.T)
     if needed[1]:
@@ -76,4 +90,4 @@ def _gradients(needed: Sequence[bool], given: Sequence[torch.Tensor], a: torch.T
 
 
 _operator = Operator("matmul", _matmul, lambda a, b: a.new_empty((*a.shape[:-1], b.shape[1])))
-differentiate(_operator.op, _gradients, lambda inputs, output: inputs)
+differentiate(_operator.op, _gradients, keep=lambda inputs, output: inputs)

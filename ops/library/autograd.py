@@ -121,7 +121,7 @@ class _TurnoutOperator(torch.autograd.Function):
         everything = ctx.needs_input_grad
         ctx.needs_input_grad = everything[:-1]  # The formula knows only the operator's own arguments.
         try:
-            found = ctx.rules.backward(ctx, *([list(given)] if ctx.returns_list else given))
+            found = ctx.rules.backward(ctx, list(given)) if ctx.returns_list else ctx.rules.backward(ctx, *given)
         finally:
             ctx.needs_input_grad = everything
         return (*found, None) if isinstance(found, tuple) else (found, None)

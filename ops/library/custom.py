@@ -24,7 +24,13 @@ _libraries: dict[str, torch.library.Library] = {}  # by operator. A registration
 
 
 def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | None = None) -> Any:
-    """An operator that allocates and returns the kernel's `tn.Out` tensors, and takes all its other arguments.
+    """Makes a kernel a torch operator, which autograd, autocast, `torch.compile` and `torch.export` can see.
+
+        gelu = ops.custom_op(gelu_forward, backward=gelu_backward)  # kernels of (x, y) and (x, dy, dx)
+        y = gelu(x)
+
+    The operator allocates and returns each `tn.Out` whose sizes the other tensors fix, and takes all the kernel's
+    other arguments and its axes. `name` is like "mylib::gelu", and by default is the kernel's, in `turnout_kernels`.
 
     `backward` takes, by name, any of the kernel's arguments and results, and `dy` for the gradient of a result `y`.
     Its `tn.Out` named `dx` is the gradient of `x`. An axis that both kernels have takes the forward call's value.
@@ -33,8 +39,7 @@ def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | Non
         if not isinstance(given, Kernel):
             raise ArgumentTypeError(f"custom_op: {what} must be a tn.Kernel, not {given!r}")
     if name is None:
-        names = (f"turnout_kernels::{kernel.__name__}" + f"_{n}" * (n > 1) for n in itertools.count(1))
-        name = next(each for each in names if each not in _libraries)
+        name = _unused_name(f"turnout_kernels::{kernel.__name__}")
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII) or name.startswith("turnout::"):
         raise ArgumentError(f"custom_op: name must be like 'mylib::myop', in ASCII and outside turnout::, not {name!r}")
     if name in _libraries:
@@ -57,19 +62,19 @@ def custom_op(kernel: Kernel, *, name: str | None = None, backward: Kernel | Non
     return op
 
 
+def _unused_name(wanted: str) -> str:
+    """`wanted`, or if that is taken, the first of `wanted_2`, `wanted_3` and so on that is not."""
+    numbered = (f"{wanted}_{n}" for n in itertools.count(2))
+    return next(name for name in itertools.chain([wanted], numbered) if name not in _libraries)
+
+
 class _Form:
     """How a kernel's parameters become an operator's. An output stays an argument unless the others fix its shape."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.interface = kernel, interface_of(kernel)
         self.tensors = {p.name: p for p in self.interface.parameters if isinstance(p, TensorType)}
-        sized = {size for p in self.tensors.values() if p.role != "Out" and not p.optional for size in p.dimensions}
-        self.results = [
-            p
-            for p in self.tensors.values()
-            if p.role == "Out" and not p.optional and sized
-            if all(size in sized or not isinstance(size, str) for size in p.dimensions)
-        ]
+        self.results = _allocated_outputs(list(self.tensors.values()))
         self.taken = [p for p in self.interface.parameters if p not in self.results]
         self.names = [*(p.name for p in self.taken), *self.interface.axes]
         written = written_by(kernel)
@@ -79,14 +84,19 @@ class _Form:
 
     def schema(self) -> str:
         """Once one argument has a default, torch needs the rest to have one too. The kernel refuses a missing one."""
-        words, defaults = [], False
+        words = []
+        has_defaults = False
         for n, p in enumerate(self.taken):
-            default = p.default if isinstance(p, ScalarType) else None
-            defaults |= default is not None or (isinstance(p, TensorType) and p.optional)
-            kind = _SCALARS[p.dtype] if isinstance(p, ScalarType) else "Tensor" + f"(a{n}!)" * (p.name in self.mutated)
-            words.append(f"{kind}? {p.name}=None" if defaults else f"{kind} {p.name}")
+            if isinstance(p, ScalarType):
+                kind = _SCALARS[p.dtype]
+                has_defaults |= p.default is not None
+            else:
+                kind = f"Tensor(a{n}!)" if p.name in self.mutated else "Tensor"
+                has_defaults |= p.optional
+            words.append(f"{kind}? {p.name}=None" if has_defaults else f"{kind} {p.name}")
         words += [f"{_axis_kind(axis)}? {name}=None" for name, axis in self.interface.axes.items()]
-        return f"({', '.join(words)}) -> ({', '.join(['Tensor'] * len(self.results))})"
+        results = ["Tensor" for _ in self.results]
+        return f"({', '.join(words)}) -> ({', '.join(results)})"
 
     def description(self) -> str:
         """All that the operator is derived from, in words that are the same in every process."""
@@ -94,6 +104,7 @@ class _Form:
         return repr((self.schema(), self.interface.parameters, values, self.interface.defaults, self.interface.picks))
 
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The operator's positional arguments by name, without those that were left out."""
         return {name: value for name, value in zip(self.names, arguments) if value is not None}
 
     def run(self, *arguments: Any) -> Any:
@@ -106,12 +117,15 @@ class _Form:
     def check_unchanged(self) -> None:
         """A kernel follows the globals that it reads, but the schema and the backward pass were derived once."""
         name, now = self.kernel.__name__, self.kernel._dispatcher
-        if undeclared := now.ever_written & self.only_read:
+        undeclared = now.ever_written & self.only_read
+        if undeclared:
             raise KernelError(
                 f"{name} now writes {spell_all(sorted(undeclared))}, which it only read when its operator was made. "
                 "Call custom_op again"
             )
-        for axis in self.fixed_picks if now.interface is not self.interface else ():
+        if now.interface is self.interface:
+            return
+        for axis in self.fixed_picks:
             if now.interface.picks[axis] != self.interface.picks[axis]:
                 raise KernelError(
                     f"{name} now picks {axis} otherwise than when its operator was made, and its backward pass would "
@@ -122,13 +136,17 @@ class _Form:
         return _returned(self.allocated(self.named(arguments)))
 
     def allocated(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
-        axes, sizes = self.interface.axes, dict[Any, Any]()
+        """The results, by name, with the sizes and the dtypes that the given tensors and axes fix."""
+        axes = self.interface.axes
+        sizes: dict[Any, Any] = {}
         choice = self.interface.defaults | {name: axes[name].parse(given[name]) for name in axes.keys() & given.keys()}
         present = [(p, given[name]) for name, p in self.tensors.items() if name in given]
         for p, tensor in reversed(present):  # The first to speak wins, and the kernel names any that disagree.
             sizes |= {getattr(size, "name", size): extent for size, extent in zip(p.dimensions, tensor.shape)}
-            if isinstance(p.dtype, Switch) and (held := _dtype_of(tensor)) and held in p.dtype.values:
-                choice[p.dtype.name] = held
+            if isinstance(p.dtype, Switch):
+                held = _dtype_of(tensor)
+                if held is not None and held in p.dtype.values:
+                    choice[p.dtype.name] = held
         results = {}
         for p in self.results:
             try:
@@ -136,10 +154,11 @@ class _Form:
                 dtype = _TORCH[chosen(p.dtype, choice)]
             except KeyError:
                 listed = ", ".join(f"{q.name} is {tensor.dtype} {tuple(tensor.shape)}" for q, tensor in present)
-                wanted = "; give the keyword " + axis.name if (axis := axis_of(p.dtype)) else ""
+                axis = axis_of(p.dtype)
+                wanted = f"; give the keyword {axis.name}" if axis else ""
                 raise ArgumentError(f"{self.kernel.__name__}: {listed}, which does not fix {p.name}{wanted}") from None
             unit = None if axis_of(p.strides.unit) else p.dimension(chosen(p.strides.unit, choice))
-            order = sorted(range(len(shape)), key=lambda n: n == unit)
+            order = sorted(range(len(shape)), key=lambda n: n == unit)  # The unit dimension lies innermost.
             results[p.name] = torch.empty_permuted(shape, order, dtype=dtype, device=present[0][1].device)
         return results
 
@@ -155,6 +174,7 @@ class _Form:
             return op(*cast)
 
     def check_backward(self, back: "_Form") -> None:
+        """Refuses a backward kernel whose arguments and results do not match this kernel's by name."""
         start, results = f"custom_op: {back.kernel.__name__}", [p.name for p in self.results]
         for form in (self, back):
             if form.mutated:
@@ -181,10 +201,24 @@ class _Form:
         return [known.get(name) for name in back.names]
 
     def gradients(self, back: "_Form", op: Any, needed: Sequence[bool], given: Sequence[Tensor], *kept: Any) -> Any:
-        pulls = {f"d{p.name}": gradient.contiguous() for p, gradient in zip(self.results, given)}
-        results = _listed(op(*(pulls.get(name, value) for name, value in zip(back.names, kept))))
+        """Runs the backward operator on what was kept and the results' gradients. Gives one for each argument."""
+        incoming = {f"d{p.name}": gradient.contiguous() for p, gradient in zip(self.results, given)}
+        results = _listed(op(*(incoming.get(name, value) for name, value in zip(back.names, kept))))
         found = dict(zip((p.name for p in back.results), results))
         return [found.get(f"d{p.name}") for p in self.taken]
+
+
+def _allocated_outputs(tensors: Sequence[TensorType]) -> list[TensorType]:
+    """The outputs that cannot be left out, and all of whose sizes are static or those of such an input."""
+    required = [p for p in tensors if not p.optional]
+    known_sizes = {size for p in required if p.role != "Out" for size in p.dimensions}
+    if not known_sizes:
+        return []
+    return [
+        p
+        for p in required
+        if p.role == "Out" and all(size in known_sizes or not isinstance(size, str) for size in p.dimensions)
+    ]
 
 
 def _axis_kind(axis: Switch) -> str:

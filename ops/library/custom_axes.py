@@ -33,18 +33,23 @@ class SharedAxes:
             if name not in backward.axes and name not in scalars:
                 continue
             if name in forward.picks:
-                self.selected += [] if _picks_for_itself(backward, forward, name) else [name]
+                if not _picks_for_itself(backward, forward, name):
+                    self.selected.append(name)
             elif _is_in_a_type(forward, name):
-                self.selected += [] if _follows_its_tensors(backward, name) else [name]
-            elif (default := forward.defaults.get(name, axis.off)) is not None:
-                self.defaulted |= {} if _defaults_to(backward, name, default) else {name: default}
+                if not _follows_its_tensors(backward, name):
+                    self.selected.append(name)
+            else:
+                default = forward.defaults.get(name, axis.off)
+                if default is not None and not _defaults_to(backward, name, default):
+                    self.defaulted[name] = default
         self.choice = functools.lru_cache(REMEMBERED_CALLS)(self._choice)
 
     def values(self, given: Mapping[str, Any]) -> dict[str, AxisValue]:
         """`given` has the forward call's arguments and results by name, and the axes that the caller set."""
         asked = {name: axis.parse(given[name]) for name, axis in self.forward.axes.items() if name in given}
         found = self.defaulted | asked
-        if unknown := [name for name in self.selected if name not in asked]:
+        unknown = [name for name in self.selected if name not in asked]
+        if unknown:
             arguments = tuple(
                 (p.name, _described(p, given[p.name])) for p in self.forward.parameters if p.name in given
             )

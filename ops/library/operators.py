@@ -1,5 +1,6 @@
 """Gives the torch functions their standing as `torch.library` operators, which autograd, compile and export can see."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map
 from turnout.dsl.errors import OverlapError, UnsupportedError
 from turnout.ops.library.autograd import Rules, forms_of, missing_gradient, record
 from turnout.ops.library.compile_cache import add_to_cache_key
+from turnout.ops.library.tensors import FLOATS
 from turnout.runtime.autograd import is_forward_mode, refuse_tangents
 from turnout.runtime.tensors import is_wrapper
 
@@ -36,7 +38,8 @@ def refuse_learned_numbers(
     """
     for position, name in floats:
         given = args[position] if position < len(args) else keywords.get(name)
-        tensors = [each for each in (given if isinstance(given, tuple | list) else [given]) if isinstance(each, Tensor)]
+        numbers = given if isinstance(given, tuple | list) else [given]
+        tensors = [each for each in numbers if isinstance(each, Tensor)]
         if not tensors:
             continue
         refuse_tangents(what, tensors)
@@ -140,7 +143,8 @@ class Registered(CustomOpDef):
 class Operator:
     """`turnout::name`, over a function whose annotations give the schema. `fake` only allocates its results.
 
-    A call that nothing watches goes straight to the function, and spares the host torch's dispatcher.
+    A call gives every argument, by position or by name. If nothing watches it, it goes straight to the function, and
+    spares the host torch's dispatcher.
     """
 
     def __init__(
@@ -152,9 +156,15 @@ class Operator:
         tags: Sequence[torch.Tag] = (),
     ) -> None:
         schema = torch.library.infer_schema(run, mutates_args=mutates)
-        self.run, self.op = run, Registered(f"turnout::{name}", schema, run, fake, tags)
+        self.run = run
+        self.op = Registered(f"turnout::{name}", schema, run, fake, tags)
+        self.names = tuple(inspect.signature(run).parameters)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if keywords:  # Autograd and the dispatcher know an argument by its position.
+            arguments += tuple([keywords.pop(name) for name in self.names[len(arguments) :]])
+            if keywords:
+                raise TypeError(f"{self.op.title} has no more arguments, but got {', '.join(keywords)}")
         if torch.compiler.is_compiling() or is_watched() or is_forward_mode():
             return self.op(*arguments)
         tensors = [each for each in arguments if isinstance(each, Tensor)]
@@ -166,10 +176,21 @@ class Operator:
         return record(self.op.rules, self.run, arguments) if self.op.mutated else self.op(*arguments)
 
 
-def differentiate(op: CustomOpDef, backward: Callable[..., Sequence[Tensor | None]], keep: Callable[..., Any]) -> None:
-    """`keep(inputs, output)` lists what `backward(needed, gradients, *kept)` takes. It returns the leading inputs'.
+def by_name(function: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `function`, which names only some of `run`'s parameters, be called with all of them by position."""
+    names = list(inspect.signature(run).parameters)
+    positions = {name: names.index(name) for name in inspect.signature(function).parameters}
+    return lambda *arguments: function(**{name: arguments[position] for name, position in positions.items()})
 
-    An input that needs a gradient, and for which it gives None or nothing, makes the backward pass raise.
+
+def differentiate(op: CustomOpDef, backward: Callable[..., Sequence[Tensor | None]], keep: Callable[..., Any]) -> None:
+    """Gives an operator its backward pass.
+
+    In the forward pass, `keep(inputs, output)` lists the tensors and other values to save. Later,
+    `backward(needed, gradients, *kept)` gets a flag for each input, the gradients of the results, and those values. It
+    returns the inputs' gradients in order, and may stop after the last tensor's.
+
+    If an input needs a gradient and gets None or nothing, the backward pass raises.
     """
     names = [each.name for each in op._opoverload._schema.arguments]
 
@@ -181,7 +202,8 @@ def differentiate(op: CustomOpDef, backward: Callable[..., Sequence[Tensor | Non
 
     def gradients(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         kept = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
-        if sharded := [each for each in kept if hasattr(each, "placements")]:
+        sharded = [each for each in kept if hasattr(each, "placements")]
+        if sharded:
             given = tuple(_as_dtensor(gradient, sharded[0]) for gradient in given)
         found = dict(enumerate(backward(ctx.needs_input_grad, given, *kept)))
         for n, wanted in enumerate(ctx.needs_input_grad):
@@ -212,5 +234,5 @@ def autocast(*tensors: Any) -> Any:
     device = tensors[0].device.type if isinstance(tensors[0], Tensor) else None
     if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
         return tensors
-    dtype, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
-    return [each.to(dtype) if isinstance(each, Tensor) and each.dtype in eligible else each for each in tensors]
+    dtype = torch.get_autocast_dtype(device)
+    return [each.to(dtype) if isinstance(each, Tensor) and each.dtype in FLOATS else each for each in tensors]

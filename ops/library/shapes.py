@@ -8,11 +8,16 @@ from turnout.dsl.errors import ArgumentError
 
 
 def _forms(text: str) -> dict[int, list[str]]:
+    """The names of a shape's dimensions, for each rank that it may have."""
     return {len(names): names for names in map(str.split, text.split("|"))}
 
 
 def check_shapes(function: str, tensors: Mapping[str, torch.Tensor], shapes: Mapping[str, str]) -> dict[str, int]:
-    """A shape is names with spaces between, or several of other ranks with `|` between. Returns each name's size."""
+    """Checks that dimensions of one name have one size, and returns each name's size.
+
+    A shape is written as names, such as "batch time heads". An argument that may have several ranks has a form for
+    each, with `|` between: "heads | heads p".
+    """
     sizes: dict[str, int] = {}
     owners: dict[str, str] = {}
     for name, tensor in tensors.items():

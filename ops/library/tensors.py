@@ -15,6 +15,7 @@ FLOATS = (*HALVES, torch.float32)
 
 
 def check_tensor(function: str, name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    """The argument `name` of `function` must be a dense tensor of one of these dtypes."""
     if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
         raise ArgumentTypeError(f"{function}: {name} must be a dense torch tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -63,7 +64,8 @@ def padded(size: int, dtype: torch.dtype) -> int:
 
 def is_readable(tensor: torch.Tensor, unit: int) -> bool:
     """Whether its rows along dimension `unit` are contiguous, and start and end on 16 bytes."""
-    shape, strides, row = tensor.shape, tensor.stride(), ROW_BYTES // tensor.itemsize
+    shape, strides = tensor.shape, tensor.stride()
+    row = ROW_BYTES // tensor.itemsize  # in elements
     if strides[unit] != 1 or shape[unit] % row or tensor.data_ptr() % ROW_BYTES or tensor.is_neg():
         return False
     unit %= len(shape)
@@ -72,11 +74,10 @@ def is_readable(tensor: torch.Tensor, unit: int) -> bool:
 
 def readable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy whose last dimension is contiguous and padded."""
-    return (
-        tensor
-        if is_readable(tensor, -1)
-        else copied(tensor, (*tensor.shape[:-1], padded(tensor.shape[-1], tensor.dtype)))
-    )
+    if is_readable(tensor, -1):
+        return tensor
+    *outer, length = tensor.shape
+    return copied(tensor, (*outer, padded(length, tensor.dtype)))
 
 
 def copied(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,6 +1,8 @@
-"""From checked arguments to one call of a Mamba kernel: copies, conversions and outputs."""
+"""From checked arguments to one call of a Mamba kernel: copies, conversions and outputs.
 
-from typing import Any
+The parameters of each `_run_` function are the schema of a torch operator. Beside it stands a function that only
+allocates its results, for `torch.compile` to trace with.
+"""
 
 import torch
 from torch import Tensor
@@ -8,84 +10,198 @@ from torch import Tensor
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
-from turnout.ops.library.operators import Operator
+from turnout.ops.library.operators import Operator, by_name
 from turnout.ops.library.tensors import copied, of_one_dtype, padded, readable
 
 
-def _chunk_scan(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None, dt_bias: Tensor | None,
-    initial_states: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None,
-    softplus: bool, least: float, most: float, gives_final: bool, ends_dtype: torch.dtype | None,
-) -> list[Tensor]:  # fmt: skip
-    (batch, _, heads, p), n = x.shape, B.shape[3]
-    state = (heads, padded(p, x.dtype), padded(n, x.dtype))
-    xs, bs, cs, zs = (None if each is None else readable(each.to(x.dtype)) for each in (x, B, C, z))
-    out = x.new_empty((*x.shape[:3], state[1]))
-    final, ends = (
-        x.new_empty((count, *state), dtype=torch.float32) if wanted else None
-        for count, wanted in ((batch, gives_final), (0 if cu_seqlens is None else len(cu_seqlens) - 1, ends_dtype))
+def _run_chunk_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial_states: Tensor | None,
+    seq_idx: Tensor | None,
+    cu_seqlens: Tensor | None,
+    softplus: bool,
+    least: float,
+    most: float,
+    gives_final: bool,
+    ends_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    """The output, then each row's final state if `gives_final`, then each sequence's if there is an `ends_dtype`."""
+    batch, time, heads, p = x.shape
+    n = B.shape[3]
+    # Tensor cores read rows of whole 16 bytes, so the kernel sees p and n padded with zeros.
+    padded_p = padded(p, x.dtype)
+    state_shape = (heads, padded_p, padded(n, x.dtype))
+
+    out = x.new_empty((batch, time, heads, padded_p))
+    skip = initial = final = ends = None
+    if D is not None:
+        per_channel = D if D.dim() == 2 else D[:, None]
+        skip = _padded_to(per_channel.expand(heads, p), (heads, padded_p))
+    if initial_states is not None:
+        initial = readable(_padded_to(initial_states.float(), state_shape))
+    if gives_final:
+        final = x.new_empty((batch, *state_shape), dtype=torch.float32)
+    if ends_dtype is not None:
+        ends = x.new_empty((_count_sequences(cu_seqlens), *state_shape), dtype=torch.float32)
+
+    mamba_chunk_scan(
+        x=readable(x),
+        dt=dt,
+        A=A.float(),
+        B=readable(B.to(x.dtype)),
+        C=readable(C.to(x.dtype)),
+        out=out,
+        D=skip,
+        z=None if z is None else readable(z.to(x.dtype)),
+        dt_bias=dt_bias,
+        seq_idx=seq_idx,
+        cu_seqlens=cu_seqlens,
+        initial=initial,
+        final=final,
+        ends=ends,
+        softplus=softplus,
+        least=least,
+        most=most,
     )
-    skip = None if D is None else _grown((D if D.dim() == 2 else D[:, None]).expand(heads, p), state[:2])
-    initial = None if initial_states is None else readable(_grown(initial_states.float(), state))
-    extras = (seq_idx, cu_seqlens, initial, final, ends, softplus, least, most)
-    mamba_chunk_scan(xs, dt, A.float(), bs, cs, out, skip, zs, dt_bias, *extras)
     results = [out[..., :p].contiguous()]
-    results += [] if final is None else [final[..., :p, :n].contiguous()]
-    return results + ([] if ends is None else [ends[..., :p, :n].to(ends_dtype).contiguous()])
+    if final is not None:
+        results.append(final[..., :p, :n].contiguous())
+    if ends is not None:
+        results.append(ends[..., :p, :n].to(ends_dtype).contiguous())
+    return results
 
 
-def _chunk_scan_results(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *rest: Any) -> list[Tensor]:
-    (cu_seqlens, _, _, _, gives_final, ends_dtype), state = rest[-6:], (*x.shape[2:], B.shape[3])
-    final = [x.new_empty((x.shape[0], *state), dtype=torch.float32)] if gives_final else []
-    ends = [x.new_empty((cu_seqlens.shape[0] - 1, *state), dtype=ends_dtype)] if ends_dtype else []
-    return [x.new_empty(x.shape), *final, *ends]
+def _chunk_scan_results(
+    x: Tensor, B: Tensor, cu_seqlens: Tensor | None, gives_final: bool, ends_dtype: torch.dtype | None
+) -> list[Tensor]:
+    batch, _, heads, p = x.shape
+    state_shape = (heads, p, B.shape[3])
+    results = [x.new_empty(x.shape)]
+    if gives_final:
+        results.append(x.new_empty((batch, *state_shape), dtype=torch.float32))
+    if ends_dtype is not None:
+        results.append(x.new_empty((_count_sequences(cu_seqlens), *state_shape), dtype=ends_dtype))
+    return results
 
 
-def _scan(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
-    delta_bias: Tensor | None, softplus: bool, gives_final: bool,
-) -> list[Tensor]:  # fmt: skip
-    (batch, channels, time), n = u.shape, A.shape[1]
+def _count_sequences(cu_seqlens: Tensor | None) -> int:
+    return 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
-    def mixer(tensor: Tensor) -> Tensor:
-        if tensor.dim() == 2:
-            return tensor[None, :, :, None].expand(batch, channels, n, time)
-        return readable(tensor if tensor.dim() == 4 else tensor[:, None])
 
-    us, deltas, zs = (x if x is None or x.stride(2) == 1 else x.contiguous() for x in of_one_dtype(u, delta, z))
-    out, *final = _scan_results(us, delta, A, gives_final)
+def _padded_to(tensor: Tensor, last_sizes: tuple[int, ...]) -> Tensor:
+    """The tensor if its last dimensions have these sizes, and otherwise a copy that zeros fill out to them."""
+    rank = len(last_sizes)
+    if tensor.shape[-rank:] == last_sizes:
+        return tensor
+    return copied(tensor, (*tensor.shape[:-rank], *last_sizes))
+
+
+def _run_scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    delta_bias: Tensor | None,
+    softplus: bool,
+    gives_final: bool,
+) -> list[Tensor]:
+    """The output, then the last state if `gives_final`."""
+    batch, channels, time = u.shape
+    out_dtype = u.dtype
+
+    def with_groups(mixer: Tensor) -> Tensor:
+        """B or C, in any of its three forms, as (batch, groups, n, time)."""
+        if mixer.dim() == 2:  # It is constant in time, and each channel is a group.
+            return mixer[None, :, :, None].expand(batch, channels, A.shape[1], time)
+        return readable(mixer if mixer.dim() == 4 else mixer[:, None])
+
+    u, delta, z = of_one_dtype(u, delta, z)
+    results = _scan_results(u, A, gives_final)
     if channels:
-        extras = (D, zs, delta_bias, final[0] if final else None, softplus)
-        selective_scan(us, deltas, A.float(), *map(mixer, of_one_dtype(B, C)), out, *extras)
-    return [out.to(u.dtype), *final]
+        B, C = of_one_dtype(B, C)
+        selective_scan(
+            u=_with_time_contiguous(u),
+            delta=_with_time_contiguous(delta),
+            A=A.float(),
+            B=with_groups(B),
+            C=with_groups(C),
+            out=results[0],
+            D=D,
+            z=None if z is None else _with_time_contiguous(z),
+            delta_bias=delta_bias,
+            final=results[1] if gives_final else None,
+            softplus=softplus,
+        )
+    results[0] = results[0].to(out_dtype)
+    return results
 
 
-def _scan_results(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> list[Tensor]:
-    return [u.new_empty(u.shape), *([u.new_empty((u.shape[0], *A.shape), dtype=torch.float32)] if rest[-1] else [])]
+def _scan_results(u: Tensor, A: Tensor, gives_final: bool) -> list[Tensor]:
+    results = [u.new_empty(u.shape)]
+    if gives_final:
+        results.append(u.new_empty((u.shape[0], *A.shape), dtype=torch.float32))
+    return results
 
 
-def _update(
-    state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
-    dt_bias: Tensor | None, slots: Tensor | None, softplus: bool,
-) -> Tensor:  # fmt: skip
-    def with_heads(tensor: Any, at: int = 1) -> Any:
-        return tensor if state.dim() > 3 or tensor is None else tensor.unsqueeze(at)
+def _with_time_contiguous(signal: Tensor) -> Tensor:
+    return signal if signal.stride(2) == 1 else signal.contiguous()
 
-    xs, zs = of_one_dtype(x, z)
-    out: Tensor = xs.new_empty(x.shape)
-    mixers = [each if each.dim() == 3 else each[:, None] for each in of_one_dtype(B, C)]
-    first = (*map(with_heads, (state, xs, dt)), with_heads(A.float(), 0), *mixers, with_heads(out))
-    extras = (with_heads(D, 0), with_heads(zs), with_heads(dt_bias, 0), slots)
-    selective_state_update(*first, *extras, softplus)
+
+def _run_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    slots: Tensor | None,
+    softplus: bool,
+) -> Tensor:
+    has_heads = state.dim() > 3
+    out_dtype = x.dtype
+
+    def with_heads(tensor: Tensor | None, dimension: int) -> Tensor | None:
+        """To the kernel, Mamba-1 has one head."""
+        return tensor if has_heads or tensor is None else tensor.unsqueeze(dimension)
+
+    x, z = of_one_dtype(x, z)
+    B, C = of_one_dtype(B, C)
+    out: Tensor = x.new_empty(x.shape)
+    selective_state_update(
+        state=with_heads(state, 1),
+        x=with_heads(x, 1),
+        dt=with_heads(dt, 1),
+        A=with_heads(A.float(), 0),
+        B=B if B.dim() == 3 else B[:, None],
+        C=C if C.dim() == 3 else C[:, None],
+        out=with_heads(out, 1),
+        D=with_heads(D, 0),
+        z=with_heads(z, 1),
+        dt_bias=with_heads(dt_bias, 0),
+        slots=slots,
+        softplus=softplus,
+    )
     torch.autograd.graph.increment_version(state)
-    return out.to(x.dtype)
+    return out.to(out_dtype)
 
 
-def _grown(tensor: Tensor, last: tuple[int, ...]) -> Tensor:
-    """The tensor, or a copy with zeros that make its last dimensions these."""
-    return tensor if tensor.shape[-len(last) :] == last else copied(tensor, (*tensor.shape[: -len(last)], *last))
+def _update_result(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
 
 
-chunk_scan = Operator("mamba_chunk_scan_combined", _chunk_scan, _chunk_scan_results)
-scan = Operator("selective_scan_fn", _scan, _scan_results)
-update = Operator("selective_state_update", _update, lambda state, x, *_: x.new_empty(x.shape), mutates=("state",))
+chunk_scan = Operator("mamba_chunk_scan_combined", _run_chunk_scan, by_name(_chunk_scan_results, _run_chunk_scan))
+scan = Operator("selective_scan_fn", _run_scan, by_name(_scan_results, _run_scan))
+update = Operator("selective_state_update", _run_update, by_name(_update_result, _run_update), mutates=("state",))

@@ -6,21 +6,40 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from turnout.kernels.mamba.steps import MAX_STATES
 from turnout.ops.library.operators import autocast
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.shapes import check_shapes
-from turnout.ops.library.tensors import (
-    FLOATS,
-    check_devices,
-    check_floats,
-    check_tensor,
-)
-from turnout.ops.mamba import calls as calls
+from turnout.ops.library.tensors import FLOATS, check_devices, check_floats, check_tensor
+from turnout.ops.mamba import calls
 
-Tensor = torch.Tensor
+# Each argument's dimensions, as `check_shapes` reads them.
+CHUNK_SCAN_SHAPES = {
+    "x": "batch time heads p",
+    "dt": "batch time heads",
+    "A": "heads",
+    "B": "batch time groups n",
+    "C": "batch time groups n",
+    "D": "heads | heads p",
+    "z": "batch time heads p",
+    "dt_bias": "heads",
+    "initial_states": "starts heads p n",
+    "seq_idx": "batch time",
+    "cu_seqlens": "edges",
+}
+SCAN_SHAPES = {
+    "u": "batch channels time",
+    "delta": "batch channels time",
+    "A": "channels n",
+    "B": "channels n | batch n time | batch B_groups n time",
+    "C": "channels n | batch n time | batch C_groups n time",
+    "D": "channels",
+    "z": "batch channels time",
+    "delta_bias": "channels",
+}
 
 
 @replayed
@@ -45,6 +64,15 @@ def mamba_chunk_scan_combined(
 ) -> Any:
     """Mamba-2's scan. Returns the output, then the final states and each sequence's, if they are asked for.
 
+        x, z              (batch, time, heads, p)
+        dt                (batch, time, heads)
+        A, dt_bias        (heads)
+        B, C              (batch, time, groups, n)
+        D                 (heads) or (heads, p)
+        initial_states    (batch, heads, p, n), or one for each sequence of cu_seqlens
+        seq_idx           (batch, time): the state returns to zero where it changes
+        cu_seqlens        (sequences + 1): where each sequence starts, in a batch of 1
+
     `chunk_size` is checked and changes nothing: the kernel has a chunk length of its own.
     """
     name = "mamba_chunk_scan_combined"
@@ -53,12 +81,10 @@ def mamba_chunk_scan_combined(
     given = check_floats(name, {"x": x, "dt": dt, "A": A, "B": B, "C": C}, optional)
     if x.dtype == torch.float32:
         raise UnsupportedError(f"{name}: x is float32, and tensor cores need float16 or bfloat16; convert it")
-    indices = _indices(name, x, seq_idx=seq_idx, cu_seqlens=cu_seqlens)
-    tokens, mixer = "batch time heads p", "batch time groups n"
-    shapes = {"x": tokens, "z": tokens, "dt": "batch time heads", "B": mixer, "C": mixer, "D": "heads | heads p"}
-    shapes |= {"A": "heads", "dt_bias": "heads", "initial_states": "starts heads p n", "seq_idx": "batch time"}
-    sizes = _sizes(name, given | indices, shapes | {"cu_seqlens": "edges"})
-    batch, sequences = x.shape[0], sizes.get("edges", 1) - 1
+    indices = _checked_indices(name, x, seq_idx=seq_idx, cu_seqlens=cu_seqlens)
+    sizes = _checked_sizes(name, given | indices, CHUNK_SCAN_SHAPES)
+    batch = sizes["batch"]
+    sequences = sizes.get("edges", 1) - 1
     if not isinstance(chunk_size, numbers.Integral) or chunk_size < 1:
         raise ArgumentError(f"{name}: chunk_size must be a positive integer, not {chunk_size!r}")
     if not hasattr(dt_limit, "__len__") or len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
@@ -69,13 +95,31 @@ def mamba_chunk_scan_combined(
         raise ArgumentError(f"{name}: return_varlen_states needs cu_seqlens")
     if cu_seqlens is not None and (batch != 1 or sequences < 0):
         raise ArgumentError(f"{name}: cu_seqlens needs an entry and a batch of 1, and x has shape {tuple(x.shape)}")
-    if sizes.get("starts", batch) != batch and not (sequences and sizes["starts"] == sequences):
-        wanted = f"{batch}, one for each row" + f", or {sequences}, one for each sequence" * (sequences > 1)
-        raise ArgumentError(f"{name}: initial_states has {sizes['starts']} states, but must have {wanted}")
+    states = sizes.get("starts", batch)
+    if states != batch and not (sequences and states == sequences):
+        wanted = f"{batch}, one for each row"
+        if sequences > 1:
+            wanted += f", or {sequences}, one for each sequence"
+        raise ArgumentError(f"{name}: initial_states has {states} states, but must have {wanted}")
 
-    tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, indices.get("seq_idx"), indices.get("cu_seqlens"))
-    wanted = bool(return_final_states), (state_dtype or C.dtype) if return_varlen_states else None
-    results = calls.chunk_scan(*tensors, bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]), *wanted)
+    results = calls.chunk_scan(
+        x=x,
+        dt=dt,
+        A=A,
+        B=B,
+        C=C,
+        D=D,
+        z=z,
+        dt_bias=dt_bias,
+        initial_states=initial_states,
+        seq_idx=indices.get("seq_idx"),
+        cu_seqlens=indices.get("cu_seqlens"),
+        softplus=bool(dt_softplus),
+        least=float(dt_limit[0]),
+        most=float(dt_limit[1]),
+        gives_final=bool(return_final_states),
+        ends_dtype=(state_dtype or C.dtype) if return_varlen_states else None,
+    )
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -92,17 +136,20 @@ def selective_scan_fn(
     delta_softplus: bool = False,
     return_last_state: bool = False,
 ) -> Any:
-    """Mamba-1's scan, with time last. Returns the output, or with `return_last_state` that and the state."""
+    """Mamba-1's scan, with time last. Returns the output, or with `return_last_state` that and the state.
+
+    u, delta, z       (batch, channels, time)
+    A                 (channels, n), and real
+    B, C              (channels, n), (batch, n, time) or (batch, groups, n, time)
+    D, delta_bias     (channels)
+    """
     name = "selective_scan_fn"
     if isinstance(A, Tensor) and A.is_complex():
         raise UnsupportedError(f"{name}: A is complex, and only a real A is supported")
-    given = check_floats(
-        name, {"u": u, "delta": delta, "A": A, "B": B, "C": C}, {"D": D, "z": z, "delta_bias": delta_bias}
-    )
-    shapes = dict.fromkeys(("u", "delta", "z"), "batch channels time") | {"D": "channels", "delta_bias": "channels"}
-    shapes |= {mixer: f"channels n | batch n time | batch {mixer}_groups n time" for mixer in "BC"}
-    _sizes(name, given, shapes | {"A": "channels n"})
-    results = calls.scan(u, delta, A, B, C, D, z, delta_bias, bool(delta_softplus), bool(return_last_state))
+    required = {"u": u, "delta": delta, "A": A, "B": B, "C": C}
+    optional = {"D": D, "z": z, "delta_bias": delta_bias}
+    _checked_sizes(name, check_floats(name, required, optional), SCAN_SHAPES)
+    results = calls.scan(**required, **optional, softplus=bool(delta_softplus), gives_final=bool(return_last_state))
     return tuple(results) if return_last_state else results[0]
 
 
@@ -120,24 +167,45 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
 ) -> Tensor:
-    """One step of either Mamba: updates `state` in place, and returns the output."""
+    """One step of either Mamba: updates `state` in place, and returns the output. For Mamba-1, leave out `heads`.
+
+    state                  (batch, heads, p, n)
+    x, dt, z               (batch, heads, p)
+    A                      (heads, p, n)
+    B, C                   (batch, n) or (batch, groups, n)
+    D, dt_bias             (heads, p)
+    state_batch_indices    (batch): each item's row of `state`, which is then a pool. A negative one marks padding.
+    """
     name = "selective_state_update"
     required = {"state": state, "x": x, "dt": dt, "A": A, "B": B, "C": C}
-    given = check_floats(name, required, {"D": D, "z": z, "dt_bias": dt_bias})
-    indices = _indices(name, x, state_batch_indices=state_batch_indices)
-    heads = "heads" * (state.dim() > 3)
-    shapes = {
-        "state": f"{'pool' if indices else 'batch'} {heads} p n",
-        "A": f"{heads} p n",
+    optional = {"D": D, "z": z, "dt_bias": dt_bias}
+    given = check_floats(name, required, optional)
+    indices = _checked_indices(name, x, state_batch_indices=state_batch_indices)
+    slots = indices.get("state_batch_indices")
+    _checked_sizes(name, given | indices, _update_shapes(has_heads=state.dim() > 3, is_pool=slots is not None))
+    out: Tensor = calls.update(**required, **optional, slots=slots, softplus=bool(dt_softplus))
+    return out
+
+
+def _update_shapes(has_heads: bool, is_pool: bool) -> dict[str, str]:
+    channels = "heads p" if has_heads else "p"
+    rows = "pool" if is_pool else "batch"
+    return {
+        "state": f"{rows} {channels} n",
+        "x": f"batch {channels}",
+        "dt": f"batch {channels}",
+        "A": f"{channels} n",
+        "B": "batch n | batch groups n",
+        "C": "batch n | batch groups n",
+        "D": channels,
+        "z": f"batch {channels}",
+        "dt_bias": channels,
         "state_batch_indices": "batch",
     }
-    shapes |= dict.fromkeys(("x", "dt", "z"), f"batch {heads} p") | dict.fromkeys(("D", "dt_bias"), f"{heads} p")
-    _sizes(name, given | indices, shapes | dict.fromkeys("BC", "batch n | batch groups n"))
-    slots = indices.get("state_batch_indices")
-    return calls.update(state, x, dt, A, B, C, D, z, dt_bias, slots, bool(dt_softplus))  # type: ignore[no-any-return]
 
 
-def _indices(function: str, beside: Tensor, **tensors: Tensor | None) -> dict[str, Tensor]:
+def _checked_indices(function: str, beside: Tensor, **tensors: Tensor | None) -> dict[str, Tensor]:
+    """Those of these tensors of integers that are given, as int32. They must be on the device of `beside`."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     for name, tensor in given.items():
         check_tensor(function, name, tensor, (torch.int32, torch.int64))
@@ -155,7 +223,7 @@ def _narrowed(indices: Tensor, is_labels: bool) -> Tensor:
     return indices.clamp(-1, torch.iinfo(torch.int32).max).int()
 
 
-def _sizes(function: str, tensors: Mapping[str, Tensor], shapes: Mapping[str, str]) -> dict[str, int]:
+def _checked_sizes(function: str, tensors: Mapping[str, Tensor], shapes: Mapping[str, str]) -> dict[str, int]:
     sizes = check_shapes(function, tensors, shapes)
     if sizes["n"] > MAX_STATES:
         raise ArgumentError(f"{function}: the state size is {sizes['n']}, and the limit is {MAX_STATES}")

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
-from turnout.kernels.rows import axes, norms
-from turnout.kernels.rows import softmax as softmaxes
-from turnout.ops.library.operators import Operator, differentiate
+from turnout.kernels.rows import axes, backward, norms
+from turnout.kernels.rows.softmax import softmax as softmax_kernel
+from turnout.ops.library.operators import Operator, by_name, differentiate
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.tensors import FLOATS, as_rows, check_floats, check_tensor, of_one_dtype
 from turnout.ops.rows.gradients import norm_backward, softmax_backward
@@ -43,7 +43,7 @@ def rms_norm(
 
     With `prenorm` it returns `(out, s)`, with `s` in the residual's dtype.
     """
-    return _normalised("rms_norm", x, eps, residual, prenorm, weight=weight)
+    return _normalised("rms_norm", x=x, weight=weight, bias=None, eps=eps, residual=residual, prenorm=prenorm)
 
 
 @replayed
@@ -60,23 +60,32 @@ def layer_norm(
 
     With `prenorm` it returns `(out, s)`, with `s` in the residual's dtype.
     """
-    return _normalised("layer_norm", x, eps, residual, prenorm, weight=weight, bias=bias)
+    return _normalised("layer_norm", x=x, weight=weight, bias=bias, eps=eps, residual=residual, prenorm=prenorm)
 
 
-def _normalised(name: str, x: Tensor, eps: float, residual: Tensor | None, prenorm: bool, **vectors: Any) -> Any:
-    given = check_floats(name, {"x": x}, {"residual": residual, **vectors})
+def _normalised(
+    name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, residual: Tensor | None, prenorm: bool
+) -> Any:
+    """Checks the arguments of the norm that is called `name`, and runs it."""
+    given = check_floats(name, {"x": x}, {"residual": residual, "weight": weight, "bias": bias})
     if not x.dim():
         raise ArgumentError(f"{name}: x needs a dimension to normalise along")
     for what, tensor in given.items():
-        if tensor.shape != (wanted := x.shape[-1:] if what in vectors else x.shape):
-            shapes = f"{tuple(tensor.shape)}, but with x of shape {tuple(x.shape)} must have {tuple(wanted)}"
-            raise ArgumentError(f"{name}: {what} has shape {shapes}")
+        wanted = x.shape[-1:] if what in ("weight", "bias") else x.shape
+        if tensor.shape != wanted:
+            raise ArgumentError(
+                f"{name}: {what} has shape {tuple(tensor.shape)}, "
+                f"but with x of shape {tuple(x.shape)} must have {tuple(wanted)}"
+            )
     if not isinstance(eps, (float, numbers.Real)):
         raise ArgumentTypeError(f"{name}: eps must be a number, not {type(eps).__name__}")
     _check_length(name, x.shape[-1])
     sums = bool(prenorm) and residual is not None
-    out, summed = _norm(x, vectors["weight"], vectors.get("bias"), residual, float(eps), name == "layer_norm", sums)
-    return (out, summed if sums else x) if prenorm else out
+    centred = name == "layer_norm"
+    out, summed = _norm(x, weight, bias, residual, float(eps), centred, sums)
+    if not prenorm:
+        return out
+    return out, summed if sums else x
 
 
 def _check_length(function: str, length: int) -> None:
@@ -87,12 +96,15 @@ def _check_length(function: str, length: int) -> None:
 def _run_softmax(x: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
     if out.numel():
-        softmaxes.softmax(as_rows(x), out.view(-1, out.shape[-1]))
+        softmax_kernel(as_rows(x), out.view(-1, out.shape[-1]))
     return out
 
 
-def _norm_results(x: Tensor, weight: Any, bias: Any, residual: Any, eps: Any, centred: Any, sums: bool) -> Any:
-    return x.new_empty(x.shape), residual.new_empty(x.shape) if sums else x.new_empty(0)
+def _norm_results(x: Tensor, residual: Tensor | None, sums: bool) -> tuple[Tensor, Tensor]:
+    """Only allocates them. Without `sums`, the second is empty."""
+    out = x.new_empty(x.shape)
+    summed = residual.new_empty(x.shape) if sums and residual is not None else x.new_empty(0)
+    return out, summed
 
 
 def _run_norm(
@@ -104,25 +116,57 @@ def _run_norm(
     centred: bool,
     sums: bool,
 ) -> tuple[Tensor, Tensor]:
-    out, summed = _norm_results(x, weight, bias, residual, eps, centred, sums)
-    if out.numel():
-        vectors = [None if each is None else each.contiguous() for each in of_one_dtype(weight, bias)[: 1 + centred]]
-        added = [] if residual is None else [as_rows(residual), *([as_rows(summed)] if sums else [])]
-        (norms.layer_norm if centred else norms.rms_norm)(as_rows(x), out.view(-1, x.shape[-1]), eps, *vectors, *added)
+    """Layer norm if `centred`, or else RMS norm. Gives the result, and with `sums` also x + residual."""
+    out, summed = _norm_results(x, residual, sums)
+    if not out.numel():
+        return out, summed
+    weight, bias = of_one_dtype(weight, bias)
+    x_rows = as_rows(x)
+    out_rows = out.view(-1, x.shape[-1])
+    weight = None if weight is None else weight.contiguous()
+    residual_rows = None if residual is None else as_rows(residual)
+    summed_rows = as_rows(summed) if sums else None
+    if centred:
+        bias = None if bias is None else bias.contiguous()
+        norms.layer_norm(x_rows, out_rows, eps, weight=weight, bias=bias, residual=residual_rows, summed=summed_rows)
+    else:
+        norms.rms_norm(x_rows, out_rows, eps, weight=weight, residual=residual_rows, summed=summed_rows)
     return out, summed
 
 
-def _norm_gradients(needed: Sequence[bool], given: Sequence[Tensor], *inputs: Any) -> list[Tensor | None]:
-    *arguments, sums = inputs
-    dx, dresidual, dvectors = norm_backward(*arguments, given[0], given[1] if sums else None)
-    return [
-        dx,
-        *(None if each is None else dvectors[n].to(each.dtype) for n, each in enumerate(inputs[1:3])),
-        dresidual,
-    ]
+def _softmax_gradients(needed: Sequence[bool], given: Sequence[Tensor], out: Tensor) -> list[Tensor]:
+    (dout,) = given
+    return [softmax_backward(out=out, dout=dout)]
+
+
+def _norm_gradients(
+    needed: Sequence[bool],
+    given: Sequence[Tensor],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    centred: bool,
+    sums: bool,
+) -> list[Tensor | None]:
+    dout, dsummed = given
+    dx, dresidual, dvectors = norm_backward(
+        x=x,
+        weight=weight,
+        bias=bias,
+        residual=residual,
+        eps=eps,
+        centred=centred,
+        dout=dout,
+        dsummed=dsummed if sums else None,
+    )
+    dweight = None if weight is None else dvectors[backward.WEIGHT].to(weight.dtype)
+    dbias = None if bias is None else dvectors[backward.BIAS].to(bias.dtype)
+    return [dx, dweight, dbias, dresidual]
 
 
 _softmax: Operator = Operator("softmax", _run_softmax, lambda x: x.new_empty(x.shape))
-differentiate(_softmax.op, lambda needed, given, out: [softmax_backward(out, *given)], lambda inputs, out: [out])
-_norm = Operator("norm", _run_norm, _norm_results)
-differentiate(_norm.op, _norm_gradients, lambda inputs, output: inputs)
+differentiate(_softmax.op, _softmax_gradients, keep=lambda inputs, out: [out])
+_norm = Operator("norm", _run_norm, by_name(_norm_results, _run_norm))
+differentiate(_norm.op, _norm_gradients, keep=lambda inputs, output: inputs)

@@ -1,6 +1,6 @@
 """Reductions and scans, along either axis and across warps, and atomic adds."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -87,3 +87,22 @@ def test_atomic_adds_of_vectors_scatters_and_scalars(backend, dtype, held):
     np.testing.assert_array_equal(columns.astype(float), 1 + x.sum(axis=0))
     np.testing.assert_array_equal(counts.astype(float), np.bincount(bins) + np.array([30, 0, 0, 0, 0]))
     np.testing.assert_array_equal(rows.astype(float), [x[bins == n].sum(axis=0) for n in range(5)])
+
+
+def test_a_scan_of_a_named_tuple_keeps_its_type(reference):
+    class Best(NamedTuple):
+        value: tn.Tile
+        place: tn.Tile
+
+    def better(earlier, later):
+        wins = later.value > earlier.value
+        return Best(tn.where(wins, later.value, earlier.value), tn.where(wins, later.place, earlier.place))
+
+    @tn.kernel
+    def running_argmax(x: Annotated[tn.In, tn.f32, 8], y: Annotated[tn.Out, tn.i32, 8]):
+        for _ in tn.tiles(1):
+            tn.store(y, tn.scan(better, Best(tn.load(x), tn.indices(8)[0]), axis=0).place)
+
+    y = np.empty(8, np.int32)
+    running_argmax(np.float32([3, 1, 4, 1, 5, 9, 2, 9]), y)
+    assert y.tolist() == [0, 0, 2, 2, 4, 5, 5, 5]
