@@ -1,6 +1,7 @@
 """Measures the error of long FP8 sums against float64, with and without additions into f32.
 
-With no card it runs on the simulator, which sums as Hopper does. Exits with 1 if a default schedule misses the target.
+With no card it runs on the simulator, which sums as the card of TURNOUT_ARCH does: 89, 90 or 120.
+Exits with 1 if a default schedule misses the target.
 """
 
 import argparse
@@ -44,7 +45,8 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def _of_product(kernel: tn.Kernel) -> float:
     a, b = ((2 * torch.rand(rows, LENGTH, device=DEVICE)).to(FP8) for rows in (64, 32))
-    kernel(a, b, c := torch.empty(64, 32, device=DEVICE))
+    c = torch.empty(64, 32, device=DEVICE)
+    kernel(a, b, c)
     return _error(c, a.double() @ b.double().T)
 
 

@@ -15,7 +15,8 @@ def _arithmetic(x: Any, query: Any, acc: Any, n: int) -> None:
 
 
 def _product(x: Any, query: Any, acc: Any, n: Any) -> None:
-    s = query @ (block := tn.load(x.tiled(16)[n], "block")).T
+    block = tn.load(x.tiled(16)[n], "block")
+    s = query @ block.T
     acc += tn.exp2(s - s.max(axis=1)).to(tn.bf16) @ block
 
 

@@ -12,7 +12,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import growth
 import torch
@@ -33,7 +33,11 @@ LOWERING_TARGET_S, SIMULATION_TARGET_S = 1.0, 10.0
 TRIES = 3  # for a variant that would be the slowest, since one may include a full garbage collection
 SHAPE = (1, 256, 2, 128)
 
-Figure = tuple[str, float, float]  # what, its seconds, and its target
+
+class Figure(NamedTuple):
+    what: str
+    seconds: float
+    target: float
 
 
 def lowering(kernel: tn.Kernel) -> Figure:
@@ -50,7 +54,8 @@ def lowering(kernel: tn.Kernel) -> Figure:
                 tries.append(time.process_time() - start)
             times[label(arch, choice, definition.signature.axes)] = min(tries)
     slowest = max(times, key=times.__getitem__)
-    return f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}", times[slowest], LOWERING_TARGET_S
+    what = f"trace and lower {definition.name}, slowest of {len(times)}: {slowest}"
+    return Figure(what, times[slowest], LOWERING_TARGET_S)
 
 
 def simulation(arch: Branch) -> Figure:
@@ -63,29 +68,29 @@ def simulation(arch: Branch) -> Figure:
     q, k, v = (torch.randn(SHAPE, dtype=torch.bfloat16) for _ in range(3))
     start = time.perf_counter()
     ops.flash_attn_func(q, k, v)
-    return f"simulate attention on {SHAPE}, {arch}", time.perf_counter() - start, SIMULATION_TARGET_S
+    return Figure(f"simulate attention on {SHAPE}, {arch}", time.perf_counter() - start, SIMULATION_TARGET_S)
 
 
 def _lowered(kernel: tn.Kernel, arch: Branch, choice: Any) -> tuple[int, float]:
     """Its operations, and the CPU time to trace and lower it."""
     definition, start = definition_of(kernel), time.process_time()
     assert definition is not None
-    lower_variant(program := definition.trace(arch, choice), choice)
+    program = definition.trace(arch, choice)
+    lower_variant(program, choice)
     return len(list(walk(program.body))), time.process_time() - start
 
 
 def scaling(name: str) -> Figure:
     """A kernel of ten times attention's operations may take twice as long, for each, as one of attention's size."""
     size, _ = _lowered(attention, Branch.sm80, _plain_attention())
-    one, two = (_lowered(growth.repeated(growth.STEPS[name], count), Branch.sm80, {})[0] for count in (1, 2))
-    small, large = (
-        _lowered(growth.repeated(growth.STEPS[name], n * size // (two - one)), Branch.sm80, {}) for n in (1, 10)
-    )
-    return (
-        f"trace and lower {large[0]:,} operations of {name}; {small[0]} took {small[1]:.2f} s",
-        large[1],
-        20 * small[1],
-    )
+
+    def lowered(steps: int) -> tuple[int, float]:
+        return _lowered(growth.repeated(growth.STEPS[name], steps), Branch.sm80, {})
+
+    operations_in_a_step = lowered(2)[0] - lowered(1)[0]
+    few, short = lowered(size // operations_in_a_step)
+    many, long = lowered(10 * size // operations_in_a_step)
+    return Figure(f"trace and lower {many:,} operations of {name}; {few} took {short:.2f} s", long, 20 * short)
 
 
 def _plain_attention() -> Any:

@@ -44,7 +44,8 @@ def decode(opcode: str, shapes: tuple[Shape, ...], capability: int) -> tuple[For
     """An instruction's form, and the literal operands that went into it."""
     words = opcode.split(".")
     for count in range(len(words), 0, -1):
-        if (name := ".".join(words[:count])) in DECODERS:
+        name = ".".join(words[:count])
+        if name in DECODERS:
             spelling = Spelling(name, words[count:], shapes, capability)
             form = DECODERS[name](spelling)
             spelling.finish()

@@ -82,7 +82,8 @@ class Spelling:
 
     def one_of(self, *names: str) -> str:
         """Like `option`, but one of them must be there."""
-        if (found := self.option(*names)) is None:
+        found = self.option(*names)
+        if found is None:
             wanted = ", ".join(f".{name}" for name in names[:12])
             if len(names) > 12:
                 wanted += ", ..."

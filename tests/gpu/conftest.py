@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from driver.rehearsal import rehearsal
-from on_card.inputs import REHEARSED
+from on_card.inputs import BRANCHES, REHEARSED
 
 from turnout.runtime import cuda
 from turnout.runtime.branches import runnable_branches
@@ -27,7 +27,7 @@ def card():
         pytest.skip("there is no NVIDIA card")
 
 
-@pytest.fixture(params=["sm90", "sm80", "sm86"], autouse=True)
+@pytest.fixture(params=BRANCHES, autouse=True)
 def branch(request, card, monkeypatch):
     if request.param not in map(str, runnable_branches(card.capability, card.shared_limit)):
         pytest.skip(f"this card cannot run the {request.param} branch")

@@ -1,26 +1,24 @@
 import pytest
 import torch
 from attention_variants import covering, name_of, sample
-from on_card.inputs import DEVICE, ints, randn
+from on_card.inputs import BRANCHES, DEVICE, ints, randn
 from oracles import assert_attention, exact_attention, relative_error
 from problems.attention import Problem, bits
 
 from turnout import ops
-from turnout.dsl.arch import DEFAULT_BRANCHES
+from turnout.dsl.arch import Branch
 
 pytestmark = pytest.mark.gpu
 
 
-PAIRS = [
-    pytest.param(
-        str(arch), choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.quick] * (choice is sample(arch))
-    )
-    for arch in DEFAULT_BRANCHES
-    for choice in covering(arch)
-]
+def covering_cases():
+    for name in BRANCHES:
+        for choice in covering(Branch[name]):
+            marks = [pytest.mark.quick] if choice is sample(Branch[name]) else []
+            yield pytest.param(name, choice, id=f"{name}-{name_of(choice)}", marks=marks)
 
 
-@pytest.mark.parametrize(("branch", "choice"), PAIRS, indirect=["branch"])
+@pytest.mark.parametrize(("branch", "choice"), list(covering_cases()), indirect=["branch"])
 def test_every_pair_of_axis_values(choice, size):
     """A torch function is run in full twice, the second time while it is watched, and from then on it is replayed."""
     for seed, scale in size([(0, 1), (1, 1), (2, 7)], [(0, 1)]):

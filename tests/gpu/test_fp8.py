@@ -8,10 +8,12 @@ from oracles import exact_attention, exact_matmul, relative_error
 from problems.fp8_product import fp8_product
 
 from turnout import ops
+from turnout.dsl.arch import Branch
 from turnout.sim.numerics.dtypes import DTYPES
-from turnout.sim.numerics.fp8_sums import HOPPER
+from turnout.sim.numerics.fp8_sums import HOPPER, MMA_ADDERS
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("branch", ["sm90"], indirect=True)]
+WITH_FP8 = [str(branch) for branch in Branch if branch.has("fp8")]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("branch", WITH_FP8, indirect=True)]
 FP8 = torch.float8_e4m3fn
 
 
@@ -23,12 +25,10 @@ def product(k, **axes):
 
 
 @pytest.mark.first
-def test_the_tensor_cores_sum_as_the_simulator_does_bit_for_bit():
+def test_the_tensor_cores_sum_as_the_simulator_does_bit_for_bit(branch, card):
     a, b, c = (x.float().cpu().numpy() for x in product(1024, columns=128, promoted=False))
-    want = np.zeros_like(c)
-    for left, right in zip(np.split(a, 32, axis=1), np.split(b, 32, axis=1)):
-        want = HOPPER.multiply_add(left, DTYPES["e4m3"], right, DTYPES["e4m3"], want)
-    np.testing.assert_array_equal(c, want)
+    adder = HOPPER if Branch[branch].has("wgmma") else MMA_ADDERS[card.capability]
+    np.testing.assert_array_equal(c, adder.multiply_add(a, DTYPES["e4m3"], b, DTYPES["e4m3"], np.zeros_like(c)))
 
 
 @pytest.mark.quick
@@ -40,6 +40,7 @@ def test_a_user_s_product(columns, size):
 
 @pytest.mark.parametrize("d", [64, 96, pytest.param(128, marks=pytest.mark.first), 192, 256])
 def test_attention(d, size):
-    q, k, v = (randn(1, length, 1, d) for length in (100, *[size(131072, 2048)] * 2))
+    keys = size(131072, 2048)
+    q, k, v = (randn(1, length, 1, d) for length in (100, keys, keys))
     q, k, v = q.to(FP8), k.to(FP8), (v + 1).to(FP8)
     assert relative_error(ops.flash_attn_func(q, k, v), exact_attention(q, k, v)[0]) < 0.005

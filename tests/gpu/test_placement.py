@@ -75,7 +75,7 @@ def test_streams_run_at_once(make_job, size):
     for turn in range(size(8, 2)):
         for job, stream in jobs:
             with torch.cuda.stream(stream):
-                torch.cuda._sleep(DELAY * (turn == 0))
+                torch.cuda._sleep(DELAY if turn == 0 else 0)
                 results.append((job, job.run()))
     torch.cuda.synchronize()
     for job, result in results:

@@ -32,7 +32,7 @@ def test_cp_async_lands_at_its_wait(wait, first, second):
     for offset, landed in [(0, first), (4, second)]:
         body = f"""{MINE} st.shared.v2.b32 [r1], {{tid, tid}};
             cp.async.ca.shared.global [r1], [d1], 4; cp.async.commit_group; cp.async.commit_group;
-            cp.async.ca.shared.global [r1+4], [d1], 4; {f"cp.async.{wait};" * bool(wait)} bar.sync 0;
+            cp.async.ca.shared.global [r1+4], [d1], 4; {f"cp.async.{wait};" if wait else ""} bar.sync 0;
             ld.shared.b32 r0, [r1+{offset}]; cp.async.wait_all;"""
         assert results(body, lane_numbers()) == (LANES if landed else [POISON] * 32)
 
@@ -79,11 +79,11 @@ def test_tma_loads_fill_with_zeros_and_multicast(rank, cluster):
     whole = aligned(np.arange(1, 1 + 8 * np.prod(extents[1:])).reshape(*extents[:0:-1], 8), np.float32)
     tensor, size = whole[..., :6], 4 * np.prod(box)
     out = aligned(np.ones((cluster, *box[::-1])), np.float32)
-    multicast = cluster > 1
+    suffix, mask = (".multicast::cluster", ", h0") if cluster > 1 else ("", "")
     body = f"""{expect(size)} barrier.cluster.arrive; barrier.cluster.wait;
         mov.u32 r1, %cluster_ctarank; setp.eq.u32 p0, r1, {cluster // 2}; mov.b16 h0, 0b1011;
-        @p0 cp.async.bulk.tensor.{rank}d.shared::cluster.global.tile.{SIGNAL}{".multicast::cluster" * multicast}
-            [smem], [arg0, {coordinates(corner)}], [smem+4096]{", h0" * multicast};
+        @p0 cp.async.bulk.tensor.{rank}d.shared::cluster.global.tile.{SIGNAL}{suffix}
+            [smem], [arg0, {coordinates(corner)}], [smem+4096]{mask};
         setp.eq.u32 p0, r1, 2; @p0 bra END; {WAIT}
         mad.wide.u32 d0, r1, {size}, arg1; cp.async.bulk.global.shared::cta.bulk_group [d0], [smem], {size}; {DRAIN}
         END: barrier.cluster.arrive; barrier.cluster.wait;"""

@@ -83,7 +83,7 @@ def test_wgmma(atom):
         shr.u32 r38, base, 4; or.b32 r38, r38, {8 << 16}; mov.b64 d1, {{r38, 16}};
         wgmma.fence.sync.aligned;
         wgmma.mma_async.sync.aligned.m64n{n}k{k}.f32.{source}.{source}
-            {vector(4, n // 2)}, {vector(0, 4)}, d1, 1, -1, 1{", 0" * (k == 16)};
+            {vector(4, n // 2)}, {vector(0, 4)}, d1, 1, -1, 1{", 0" if k == 16 else ""};
         wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
         {transfer("st", 4, n // 2, "arg2")}"""
     run(body, fragment(a, "ALayout", source), tiles, out, threads=128, shared=2048)

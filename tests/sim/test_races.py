@@ -1,5 +1,7 @@
 """Each rule of a checked launch, on a few lines of PTX: with what the rule asks for, and without."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from simulator import reference
@@ -28,59 +30,76 @@ SIGNAL = "@p3 mbarrier.arrive.release.{}.shared::cluster.b64 _, [r4+512];"
 RECEIVE = f"@!p4 bra END; {WAIT.replace('parity', 'parity.acquire.cluster')} ld.shared.b32 r0, [base]; END:"
 UNORDERED, UNFENCED = "races with .* no barrier or wait orders them", "no `fence.proxy.async` lies between"
 
-# The code with a gap, what makes it right, what does not, and the fault.
+
+class Rule(NamedTuple):
+    body: str  # with the word GAP in it
+    right: str  # what fills the gap to keep the rule
+    wrong: str  # and to break it
+    fault: str
+
+
 RULES = {
-    "write, then read": (f"{WRITE} GAP {READ}", "bar.sync 0;", "", f"{UNORDERED}|nothing wrote"),
-    "read, then write": (f"{WRITE} bar.sync 0; {READ} GAP {WRITE}", "bar.sync 0;", "", UNORDERED),
-    "equal values": ("@p0 st.shared.b8 [base], 1; @!p0 st.shared.b8 GAP, 1;", "[base+1]", "[base]", UNORDERED),
-    "an arrival acquires nothing": (
+    "write, then read": Rule(f"{WRITE} GAP {READ}", "bar.sync 0;", "", f"{UNORDERED}|nothing wrote"),
+    "read, then write": Rule(f"{WRITE} bar.sync 0; {READ} GAP {WRITE}", "bar.sync 0;", "", UNORDERED),
+    "equal values": Rule("@p0 st.shared.b8 [base], 1; @!p0 st.shared.b8 GAP, 1;", "[base+1]", "[base]", UNORDERED),
+    "an arrival acquires nothing": Rule(
         f"{FILL} bar.sync 0; {WRITE} @p0 bar.sync 1, 64; @!p0 GAP 1, 64; {READ}", "bar.sync", "bar.arrive", UNORDERED
     ),
-    "unwritten": (f"{WRITE} bar.sync 0; ld.shared.b32 r0, GAP;", "[base]", "[base+4]", "byte 4 .* nothing wrote"),
-    "an mbarrier publishes what came before": (
+    "unwritten": Rule(f"{WRITE} bar.sync 0; ld.shared.b32 r0, GAP;", "[base]", "[base+4]", "byte 4 .* nothing wrote"),
+    "an mbarrier publishes what came before": Rule(
         f"{INIT} {FILL} bar.sync 0; GAP {WAIT} {READ}", WRITE + ARRIVE, ARRIVE + WRITE, UNORDERED
     ),
-    "a relaxed wait": (
+    "a relaxed wait": Rule(
         f"{INIT} {FILL} bar.sync 0; {WRITE} {ARRIVE} {WAIT.replace('parity', 'parity.GAP.cta')} {READ}",
-        "acquire", "relaxed", UNORDERED,
+        "acquire",
+        "relaxed",
+        UNORDERED,
     ),
-    "initialisation": (f"{INIT} GAP {ARRIVE} {WAIT}", "bar.sync 0;", "", "initialis"),
-    "a fence before a bulk store": (f"{FILL} GAP bar.sync 0; {STORE} {READ_OUT}", "fence.proxy.async;", "", UNFENCED),
-    "a fence of the right space": (
+    "initialisation": Rule(f"{INIT} GAP {ARRIVE} {WAIT}", "bar.sync 0;", "", "initialis"),
+    "a fence before a bulk store": Rule(
+        f"{FILL} GAP bar.sync 0; {STORE} {READ_OUT}", "fence.proxy.async;", "", UNFENCED
+    ),
+    "a fence of the right space": Rule(
         f"{FILL} fence.proxy.async.GAP; bar.sync 0; {STORE} {READ_OUT}", "shared::cta", "global", UNFENCED
     ),
-    "a barrier completes no store": (
+    "a barrier completes no store": Rule(
         f"{FILL} fence.proxy.async; bar.sync 0; {STORE} GAP bar.sync 0; {FILL} {READ_OUT}", READ_OUT, "", UNORDERED
     ),
-    "a read of the source is not the write": (
+    "a read of the source is not the write": Rule(
         f"{FILL} fence.proxy.async; bar.sync 0; {STORE} cp.async.bulk.wait_groupGAP 0; @p1 ld.global.b32 r0, [arg0];",
-        "", ".read", f"of `arg0` {UNORDERED}",
+        "",
+        ".read",
+        f"of `arg0` {UNORDERED}",
     ),
-    "a fence after a read": (
+    "a fence after a read": Rule(
         f"{INIT} {FILL} fence.proxy.async; bar.sync 0; {READ} GAP bar.sync 0; {LOAD} {WAIT}",
-        "fence.proxy.async;", "", UNFENCED,
+        "fence.proxy.async;",
+        "",
+        UNFENCED,
     ),
-    "a load needs its wait": (f"{INIT} bar.sync 0; {LOAD} GAP {READ} {WAIT}", WAIT, "bar.sync 0;", UNORDERED),
-    "cp.async needs its wait": (
+    "a load needs its wait": Rule(f"{INIT} bar.sync 0; {LOAD} GAP {READ} {WAIT}", WAIT, "bar.sync 0;", UNORDERED),
+    "cp.async needs its wait": Rule(
         f"{COPY} GAP bar.sync 0; {READ} cp.async.wait_all;", "cp.async.wait_group 0;", "", UNORDERED
     ),
-    "atomics": ("GAP.b32 [arg0], 1;", "red.global.or", "st.global", f"of `arg0` {UNORDERED}"),
-}  # fmt: skip
+    "atomics": Rule("GAP.b32 [arg0], 1;", "red.global.or", "st.global", f"of `arg0` {UNORDERED}"),
+}
 IN_A_CLUSTER = {
-    "blocks": ("@p1 GAP.b32 [arg0], 1;", "red.global.or", "st.global", "races with"),
-    "a peer must have started": (f"{FIRST} GAP {REMOTE} {MEET}", RELAXED, "", "may not have started"),
-    "and must not have left": (f"{FIRST} {MEET} {REMOTE} GAP", MEET, "", "may exit before|has exited"),
-    "a relaxed barrier": (
+    "blocks": Rule("@p1 GAP.b32 [arg0], 1;", "red.global.or", "st.global", "races with"),
+    "a peer must have started": Rule(f"{FIRST} GAP {REMOTE} {MEET}", RELAXED, "", "may not have started"),
+    "and must not have left": Rule(f"{FIRST} {MEET} {REMOTE} GAP", MEET, "", "may exit before|has exited"),
+    "a relaxed barrier": Rule(
         f"{FIRST} {MEET} {REMOTE} GAP @p4 ld.shared.b32 r0, [base];", MEET, RELAXED, "publishes no writes"
     ),
-    "a remote arrival's scope": (
+    "a remote arrival's scope": Rule(
         f"{FIRST} {INIT} {MEET} {REMOTE} {SIGNAL.format('GAP')} {RECEIVE}", "cluster", "cta", "publishes no writes"
     ),
-    "and its wait's": (
+    "and its wait's": Rule(
         f"{FIRST} {INIT} {MEET} {REMOTE} {SIGNAL.format('cluster')} {RECEIVE.replace('cluster', 'GAP')}",
-        "cluster", "cta", "publishes no writes",
+        "cluster",
+        "cta",
+        "publishes no writes",
     ),
-}  # fmt: skip
+}
 
 
 def launch_both_ways(body, blocks, cluster):
@@ -91,7 +110,8 @@ def launch_both_ways(body, blocks, cluster):
 
 @pytest.mark.parametrize("name", RULES | IN_A_CLUSTER)
 def test_rule(name):
-    (body, right, wrong, fault), blocks = (RULES | IN_A_CLUSTER)[name], 1 + (name in IN_A_CLUSTER)
+    body, right, wrong, fault = (RULES | IN_A_CLUSTER)[name]
+    blocks = 2 if name in IN_A_CLUSTER else 1
     launch_both_ways(body.replace("GAP", right), blocks, blocks)
     with pytest.raises(DeviceError, match=fault):
         launch_both_ways(body.replace("GAP", wrong), blocks, blocks)

@@ -53,23 +53,25 @@ def torch_backends(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bo
         return torch.nn.functional.scaled_dot_product_attention(*views, **options).transpose(1, 2)  # type: ignore[arg-type]
 
     return [
-        Contender("cuDNN", run, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION), absent=NO_CPU_PATH * q.is_cpu),
+        Contender(
+            "cuDNN", run, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION), absent=NO_CPU_PATH if q.is_cpu else ""
+        ),
         Contender("FA2", run, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
     ]
 
 
-def copy_of_memory(scale: Scale, target: float) -> Contender:
+def copy_of_memory(scale: Scale, branch: str, target: float) -> Contender:
     """The yardstick of what memory bounds: the bytes that a large copy reads and writes."""
     source, copy = scale.randn(2, scale.copied_bytes // 2)
     work = 2000.0 * scale.copied_bytes
-    return Contender("copy", partial(copy.copy_, source), rivals=("sm90",), target=target, work=work)
+    return Contender("copy", partial(copy.copy_, source), rivals=(branch,), target=target, work=work)
 
 
 def compiled(name: str, function: Callable[..., Any], call: Callable[[Any], Any], scale: Scale) -> Contender:
     """`call` is given the function as `torch.compile` makes it."""
     torch.compiler.reset()  # It gives up on a function after eight shapes.
     lacks_compiler = scale.device == "cpu" and not shutil.which(os.environ.get("CXX", "g++"))
-    absent = "its CPU path needs a C++ compiler" * lacks_compiler
+    absent = "its CPU path needs a C++ compiler" if lacks_compiler else ""
     return Contender(name, partial(call, torch.compile(function, dynamic=False)), absent=absent)
 
 

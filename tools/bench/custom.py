@@ -59,7 +59,7 @@ class Custom(Attention):
         right = 0 if self.hook == "alibi" else -1
         return on_branch(branch, partial(kernels[f"attention_{self.hook}"], *arguments, right=right))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         length = self.q.shape[1]
         blocks = cache(lambda: create_block_mask(self.seen, None, None, length, length, device=self.scale.device))
         q, k, v = (tensor.transpose(1, 2) for tensor in (self.q, self.k, self.v))

@@ -8,9 +8,7 @@ from turnout.tools.bench.report import Report
 
 
 def draw(report: Report, path: Path) -> None:
-    bars = [
-        (f"{row.kernel}: {row.title} / {row.fastest_peer}", ratio) for row in report.rows if (ratio := row.over_peer)
-    ]
+    bars = [(f"{row.kernel}: {row.title} / {row.fastest_peer}", row.over_peer) for row in report.rows if row.over_peer]
     figure = Figure(figsize=(9, 1.5 + 0.22 * len(bars)), layout="constrained")
     axes, ratios = figure.subplots(), [ratio for _, ratio in bars]
     drawn = axes.barh([name for name, _ in bars], ratios, color=["C0" if ratio >= 1 else "C1" for ratio in ratios])

@@ -20,14 +20,19 @@ PAST_CACHES = 256 << 20  # bytes
 
 
 class Problem(Protocol):
+    """One computation at one size, with its tensors."""
+
     work: float  # operations, or thousandths of a byte, so that a rate is in TFLOP/s or GB/s
-    outputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]  # none, if each contender returns a result of its own
 
-    def exact(self) -> list[torch.Tensor]: ...
+    def exact(self) -> list[torch.Tensor]:
+        """The results in float64."""
 
-    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender: ...
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        """Turnout's call, on one branch."""
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]: ...
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
+        """Other libraries' calls, and the yardsticks that `branch` is held against."""
 
 
 class Entry(NamedTuple):
@@ -53,7 +58,7 @@ class Gemm:
         parts = self.c.new_empty((splits, *self.c.shape), dtype=torch.float32) if splits > 1 else None
         return on_branch(branch, partial(kernels["gemm"], self.a, self.b, self.c, parts))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         return [Contender("cuBLAS", partial(torch.mm, self.a, self.b.T, out=self.c))]
 
 
@@ -70,7 +75,8 @@ class Attention:
 
     def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
         batch, heads = max(scale.tokens // length, 1), scale.channels // d
-        self.d, self.causal, self.softmax_scale, self.mask = d, causal, d**-0.5, "causal" if causal else "none"
+        self.d, self.causal, self.softmax_scale = d, causal, d**-0.5
+        self.mask = "causal" if causal else "none"
         self.work = (2.0 if causal else 4.0) * batch * heads * length**2 * d
         self.q, self.k, self.v, self.out = (scale.randn(batch, length, heads, d) for _ in range(4))
         self.lse = torch.empty((batch, heads, length), dtype=torch.float32, device=scale.device)
@@ -91,7 +97,7 @@ class Attention:
         arguments = (self.q, self.k, self.v, self.out, self.lse, self.softmax_scale)
         return on_branch(branch, partial(kernels["attention"], *arguments, right=0 if self.causal else -1))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         return torch_backends(self.q, self.k, self.v, self.causal)
 
 

@@ -27,6 +27,7 @@ def race(problem: Problem, contenders: Sequence[Contender], method: Method) -> d
 
 
 def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]) -> str | None:
+    """Runs a contender once, and says why it must not be timed, if there is a reason."""
     for output in problem.outputs:
         output.fill_(math.nan)
     try:
@@ -39,7 +40,9 @@ def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]
         return f"failed: {type(error).__name__}: {first_line}"
     finally:
         torch.cuda.synchronize()
-    for got, want in zip(problem.outputs if own is None else [own], [] if contender.work else exact):
+    if contender.work:  # A yardstick does other work, so there is nothing to compare.
+        return None
+    for got, want in zip(problem.outputs if own is None else [own], exact):
         off = ((got.double() - want).norm() / want.norm()).item()
         if not off < getattr(problem, "tolerance", TOLERANCE[got.dtype]):
             return f"wrong: a relative error of {off:.1e}"

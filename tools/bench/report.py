@@ -40,6 +40,8 @@ class Ratio(NamedTuple):
 
 @dataclass
 class Row:
+    """A line of a table: the results of all the contenders on one problem, with Turnout's branches first."""
+
     kernel: str
     title: str
     results: dict[str, Result]
@@ -56,12 +58,13 @@ class Row:
 
     @property
     def fastest_peer(self) -> str | None:
-        speeds = {name: speed for name, result in self.results.items() if name in PEERS and (speed := result.speed)}
+        speeds = {name: result.speed for name, result in self.results.items() if name in PEERS and result.speed}
         return max(speeds, key=speeds.__getitem__, default=None)
 
     @property
     def over_peer(self) -> float | None:
-        return self.ratio(self.ours, peer) if (peer := self.fastest_peer) else None
+        peer = self.fastest_peer
+        return self.ratio(self.ours, peer) if peer else None
 
     @property
     def share(self) -> float | None:
@@ -69,13 +72,20 @@ class Row:
         return speed / self.ceiling if speed and self.ceiling else None
 
     def ratio(self, ours: str, other: str) -> float | None:
+        """The first's speed over the second's, if both were timed."""
+        if not {ours, other} <= self.results.keys():
+            return None
         first, second = self.results[ours].speed, self.results[other].speed
         return first / second if first and second else None
 
     @property
     def ratios(self) -> list[Ratio]:
-        pairs = [(branch, name) for name, result in self.results.items() for branch in result.rivals]
-        return [Ratio(*pair, value, self.results[pair[1]].target) for pair in pairs if (value := self.ratio(*pair))]
+        ratios = []
+        for name, result in self.results.items():
+            for branch in result.rivals:
+                if value := self.ratio(branch, name):
+                    ratios.append(Ratio(branch, name, value, result.target))
+        return ratios
 
     @property
     def columns(self) -> list[str]:
@@ -85,12 +95,38 @@ class Row:
     def __str__(self) -> str:
         speeds = (self.results[name].speed for name in self.columns)
         line = f"{self.title:<26}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
-        line += f"  {self.share:4.0%} of the ceiling" if self.share else ""
-        line += f"  {self.over_peer:.2f} of {self.fastest_peer}" if self.over_peer else ""
+        if self.share:
+            line += f"  {self.share:4.0%} of the ceiling"
+        if self.over_peer:
+            line += f"  {self.over_peer:.2f} of {self.fastest_peer}"
         for ratio in self.ratios:
             line += f"  {ratio.branch}/{ratio.reference} {ratio.value:.3f}"
-            line += (" ok" if ratio.reached else f" UNDER {ratio.target}") * bool(ratio.target)
+            if ratio.target:
+                line += " ok" if ratio.reached else f" UNDER {ratio.target}"
         return line
+
+
+def _ratios(rows: Sequence[Row], branch: str, other: str) -> list[float]:
+    """Of the rows in which both were timed."""
+    return list(filter(None, (row.ratio(branch, other) for row in rows)))
+
+
+class Standing(NamedTuple):
+    """How the ratios of a run stand to a goal."""
+
+    goal: Goal
+    mean: float
+    least: float
+
+    @property
+    def reached(self) -> bool:
+        return self.mean >= self.goal.mean and self.least >= self.goal.least
+
+    def __str__(self) -> str:
+        goal = self.goal
+        wanted = f"{goal.mean}, and at least {goal.least}" if goal.least else f"{goal.mean}"
+        found = f"{goal.table}, {goal.branch} over {goal.peer}: mean {self.mean:.2f}, least {self.least:.2f}"
+        return f"{found}. The goal is {wanted}: {'ok' if self.reached else 'UNDER'}"
 
 
 @dataclass
@@ -106,21 +142,19 @@ class Report:
         row.ceiling = self.ceilings.get(row.unit)
         self.rows.append(row)
 
-    def standings(self) -> Iterator[tuple[Goal, float, float, bool]]:
-        """Each goal that was measured, its mean and its least ratio, and whether those reach it."""
+    def standings(self) -> Iterator[Standing]:
+        """One for each goal that was measured."""
         for goal in self.goals:
             rows = [row for row in self.rows if row.kernel == goal.table and row.title.startswith(goal.titles)]
-            rows = [row for row in rows if {goal.branch, goal.peer} <= row.results.keys()]
-            if ratios := [ratio for row in rows if (ratio := row.ratio(goal.branch, goal.peer))]:
-                mean = statistics.geometric_mean(ratios)
-                yield goal, mean, min(ratios), mean >= goal.mean and min(ratios) >= goal.least
+            if ratios := _ratios(rows, goal.branch, goal.peer):
+                yield Standing(goal, statistics.geometric_mean(ratios), min(ratios))
 
     @property
     def passed(self) -> bool:
         """Whether every branch was right, and reached each target whose yardstick was timed."""
         faults = [row.results[branch].fault for row in self.rows for branch in self.branches if branch in row.results]
         reached = [ratio.reached for row in self.rows for ratio in row.ratios]
-        return not any(faults) and all(reached) and all(holds for *_, holds in self.standings())
+        return not any(faults) and all(reached) and all(standing.reached for standing in self.standings())
 
     def json(self) -> str:
         return json.dumps(self.summary(), indent=1) + "\n"
@@ -142,8 +176,13 @@ class Report:
             for row in self.rows
         ]
         goals = [
-            {"goal": goal._asdict(), "mean": mean, "least": least, "reached": holds}
-            for goal, mean, least, holds in self.standings()
+            {
+                "goal": standing.goal._asdict(),
+                "mean": standing.mean,
+                "least": standing.least,
+                "reached": standing.reached,
+            }
+            for standing in self.standings()
         ]
         return {"machine": self.machine, "ceilings": self.ceilings, "goals": goals, "rows": rows}
 
@@ -160,11 +199,7 @@ class Report:
         for library in (name for name in rows[0].columns if name not in self.branches):
             line = f"{'mean / ' + library:<26}"
             for branch in self.branches:
-                ratios = [
-                    ratio
-                    for row in rows
-                    if {branch, library} <= row.results.keys() and (ratio := row.ratio(branch, library))
-                ]
+                ratios = _ratios(rows, branch, library)
                 line += f"{statistics.geometric_mean(ratios):7.2f}" if ratios else f"{'-':>7}"
             yield line
 
@@ -174,10 +209,7 @@ class Report:
         absences = (f"{name} was not run: {result.absent}." for _, name, result in results if result.absent)
         yield from dict.fromkeys(absences)
         yield from (f"{problem} was not run: it needs more memory than is free." for problem in self.too_large)
-        for goal, mean, least, holds in self.standings():
-            wanted = f"{goal.mean}" + f", and at least {goal.least}" * bool(goal.least)
-            found = f"{goal.table}, {goal.branch} over {goal.peer}: mean {mean:.2f}, least {least:.2f}"
-            yield f"{found}. The goal is {wanted}: {'ok' if holds else 'UNDER'}"
+        yield from map(str, self.standings())
         if spreads := [max(result.rounds) / min(result.rounds) - 1 for _, _, result in results if result.rounds]:
             yield f"Rounds differ by {statistics.median(spreads):.1%} at the median, and {max(spreads):.1%} at most."
         if ratios := [ratio for row in self.rows for ratio in row.ratios if ratio.target]:

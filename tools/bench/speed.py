@@ -6,13 +6,14 @@ import platform
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 from cuda.bindings import driver
 
 import turnout as tn
-from turnout.dsl.arch import DEFAULT_BRANCHES
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.errors import ArgumentError
 from turnout.runtime import cuda
 from turnout.runtime.branches import runnable_branches
@@ -20,7 +21,7 @@ from turnout.runtime.bundle import Bundle
 from turnout.runtime.settings import bundle_folders
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
-from turnout.tools.bench.features import decodings, features
+from turnout.tools.bench.features import decodings, features, fp8_attentions
 from turnout.tools.bench.goals import GOALS
 from turnout.tools.bench.problems import Entry, Gemm, attentions, gemms, skinnies
 from turnout.tools.bench.race import race
@@ -31,20 +32,32 @@ from turnout.tools.bench.streaming import others, rows, scans
 from turnout.tools.bench.timing import in_turns
 from turnout.tools.bench.training import backwards
 
-# Each table's problems, and a kernel that they need in the bundle.
-TABLES: dict[str, tuple[Callable[[Scale, bool], Iterator[Entry]], str]] = {
-    "attention": (attentions, "attention"),
-    "backward": (backwards, "attention_backward"),
-    "gemm": (gemms, "gemm"),
-    "skinny": (skinnies, "gemm"),
-    "custom": (customs, "attention_alibi"),
-    "axes": (features, "attention"),
-    "decoding": (decodings, "attention"),
-    "rows": (rows, "softmax"),
-    "scan": (scans, "mamba_chunk_scan"),
-    "others": (others, "softmax_backward"),
+
+class Table(NamedTuple):
+    entries: Callable[[Scale, bool], Iterator[Entry]]
+    """Its problems at a scale: a few if the flag says quick, and otherwise all."""
+    kernel: str
+    """One that they need in the bundle."""
+    branches: tuple[str, ...] = tuple(map(str, Branch))
+    """Those that it measures."""
+
+
+_WITH_FP8 = tuple(str(branch) for branch in Branch if branch.has("fp8"))
+_HOPPER = ("sm90",)
+
+TABLES = {
+    "attention": Table(attentions, "attention"),
+    "backward": Table(backwards, "attention_backward"),
+    "gemm": Table(gemms, "gemm"),
+    "skinny": Table(skinnies, "gemm"),
+    "fp8": Table(fp8_attentions, "attention", _WITH_FP8),
+    "custom": Table(customs, "attention_alibi", _HOPPER),
+    "axes": Table(features, "attention", _HOPPER),
+    "decoding": Table(decodings, "attention", _HOPPER),
+    "rows": Table(rows, "softmax", _HOPPER),
+    "scan": Table(scans, "mamba_chunk_scan", _HOPPER),
+    "others": Table(others, "softmax_backward", _HOPPER),
 }
-HOPPER_ONLY = ("custom", "axes", "decoding", "rows", "scan", "others")
 
 
 def describe_machine() -> dict[str, str]:
@@ -81,24 +94,31 @@ def _branches(asked: Sequence[str], quick: bool, scale: Scale, bundle: str) -> l
     if not possible or not set(asked) <= set(possible):
         name = torch.cuda.get_device_properties(0).name
         raise ArgumentError(f"with this bundle, the branches that {name} can run are: {', '.join(possible) or 'none'}")
-    return [branch for branch in possible if branch in (asked or possible[: 1 if quick else None])]
+    if asked:
+        return [branch for branch in possible if branch in asked]
+    return possible[:1] if quick else possible
 
 
 def _tables(asked: Sequence[str], branches: Sequence[str]) -> list[str]:
+    possible = [name for name, table in TABLES.items() if set(table.branches) & set(branches)]
     for name in asked:
         if name not in TABLES:
             raise ArgumentError(f"there is no table {name!r}; there are {', '.join(TABLES)}")
-        if name in HOPPER_ONLY and "sm90" not in branches:
-            raise ArgumentError(f"--table {name} measures the sm90 branch")
-    return [name for name in TABLES if name in (asked or TABLES) and (name not in HOPPER_ONLY or "sm90" in branches)]
+        if name not in possible:
+            wanted = " or ".join(TABLES[name].branches)
+            raise ArgumentError(f"--table {name} measures the {wanted} branch, and this run has {', '.join(branches)}")
+    return [name for name in possible if name in (asked or possible)]
 
 
 def measure_ceilings(scale: Scale) -> dict[str, float]:
     """The rates of a large product in cuBLAS, and of a large copy."""
-    product, copy = Gemm(scale.ceiling, scale.ceiling, scale.ceiling, scale), copy_of_memory(scale, 0)
-    times = in_turns([(each.run, each.setting) for each in (*product.peers({}), copy)], scale.method)
-    rates = [(work or 0) / statistics.median(rounds) / 1e9 for work, rounds in zip((product.work, copy.work), times)]
-    return dict(zip(("TFLOP/s", "GB/s"), rates))
+    product = Gemm(scale.ceiling, scale.ceiling, scale.ceiling, scale)
+    (cublas,) = product.peers({}, branch="")
+    copy = copy_of_memory(scale, branch="", target=0)
+    product_ms, copy_ms = map(
+        statistics.median, in_turns([(each.run, each.setting) for each in (cublas, copy)], scale.method)
+    )
+    return {"TFLOP/s": product.work / product_ms / 1e9, "GB/s": (copy.work or 0) / copy_ms / 1e9}
 
 
 def measure(
@@ -111,13 +131,14 @@ def measure(
 ) -> Row:
     """One line of a table."""
     problem = entry.make()
-    contenders = [problem.ours(kernels, branch) for branch in branches] + problem.peers(kernels)
-    contenders += references.contenders(problem) if references else []
+    contenders = [problem.ours(kernels, branch) for branch in branches] + problem.peers(kernels, branches[0])
+    if references:
+        contenders += references.contenders(problem)
     return Row(table, entry.title, race(problem, contenders, scale.method))
 
 
 class Bench:
-    """Everything that can be refused is, before anything runs."""
+    """One run of `turnout bench`. Whatever can be refused is refused when it is made, before anything runs."""
 
     def __init__(
         self,
@@ -136,18 +157,36 @@ class Bench:
         if reference and not any(reference.glob("build/*.cubin")):
             raise ArgumentError(f"{reference} has no build/*.cubin; run its build.py first")
         self.kernels = tn.open_bundle(bundle)
-        if missing := sorted({TABLES[name][1] for name in self.tables} - self.kernels.keys()):
-            raise ArgumentError(f"{bundle} has no {missing[0]}; build it with `turnout bench --build`, or pass --table")
+        self._require_kernels()
         self.references = References(reference, self.branches) if reference else None
         on_hopper = torch.cuda.get_device_properties(0).major == 9
         self.report = Report(describe_machine(), self.branches, goals=GOALS if on_hopper else ())
+
+    def _require_kernels(self) -> None:
+        built = Bundle(self.bundle).kernels
+        for table in self.tables:
+            kernel = TABLES[table].kernel
+            if kernel not in built:
+                raise ArgumentError(
+                    f"{self.bundle} has no {kernel}; build it with `turnout bench --build`, or pass --table"
+                )
+            has = {str(variant.arch) for variant in built[kernel].variants}
+            for branch in self._branches_of(table):
+                if branch not in has and Branch[branch] not in DEFAULT_BRANCHES:
+                    raise ArgumentError(
+                        f"{self.bundle} has no {kernel} for {branch}; build it with `turnout bench --build`, "
+                        "or pass --table or --arch"
+                    )
+
+    def _branches_of(self, table: str) -> list[str]:
+        return [branch for branch in self.branches if branch in TABLES[table].branches]
 
     def run(self) -> Iterator[Row]:
         self.report.ceilings = measure_ceilings(self.scale)
         with mock.patch.dict(os.environ, TURNOUT_BUNDLE=self.bundle):  # for turnout.ops
             for table in self.tables:
-                branches = ["sm90"] if table in HOPPER_ONLY else self.branches
-                for entry in TABLES[table][0](self.scale, self.quick):
+                branches = self._branches_of(table)
+                for entry in TABLES[table].entries(self.scale, self.quick):
                     try:
                         row = measure(table, entry, branches, self.kernels, self.scale, self.references)
                     except torch.OutOfMemoryError:

@@ -32,7 +32,8 @@ class Rows:
     """Its work is one read and one write of the matrix."""
 
     def __init__(self, name: str, m: int, n: int, scale: Scale) -> None:
-        self.scale, (self.function, self.in_torch) = scale, ROW_FUNCTIONS[name]
+        self.scale = scale
+        self.function, self.in_torch = ROW_FUNCTIONS[name]
         self.inputs = (scale.randn(m, n), scale.randn(n), scale.randn(n))
         self.work = 2000.0 * self.inputs[0].nbytes
         self.outputs: list[torch.Tensor] = []
@@ -43,11 +44,13 @@ class Rows:
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         return on_branch(branch, partial(self.function, *self.inputs))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         x = self.inputs[0]
-        share = 0 if x.nbytes <= PAST_CACHES else 0.85 if x.shape[1] > NEEDS_A_CLUSTER else 0.95
+        target = 0.85 if x.shape[1] > NEEDS_A_CLUSTER else 0.95
+        if x.nbytes <= PAST_CACHES:  # A launch's fixed costs weigh more here than in the large copy.
+            target = 0
         in_torch = compiled("compile", self.in_torch, lambda function: function(*self.inputs), self.scale)
-        return [copy_of_memory(self.scale, share), dataclasses.replace(in_torch, rivals=("sm90",))]
+        return [copy_of_memory(self.scale, branch, target), dataclasses.replace(in_torch, rivals=(branch,))]
 
 
 class ChunkScan:
@@ -56,7 +59,8 @@ class ChunkScan:
     tolerance = 6e-3
 
     def __init__(self, scale: Scale) -> None:
-        self.scale, randn, (batch, length, heads) = scale, scale.randn, scale.scan
+        self.scale, randn = scale, scale.randn
+        batch, length, heads = scale.scan
         self.x, self.dt = randn(batch, length, heads, SCAN_HEAD_SIZE), randn(batch, length, heads)
         self.B, self.C = randn(2, batch, length, 1, SCAN_STATE_SIZE)
         self.A, self.D, self.bias = -randn(heads).float().abs(), randn(heads), randn(heads) - 3
@@ -77,9 +81,9 @@ class ChunkScan:
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         return on_branch(branch, partial(self.call, ops.mamba_chunk_scan_combined))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         in_triton = of_mamba("Triton", "triton.ssd_combined.mamba_chunk_scan_combined", self.call, self.scale)
-        return [in_triton, copy_of_memory(self.scale, 0.334)]
+        return [in_triton, copy_of_memory(self.scale, branch, 0.334)]
 
     def call(self, function: Callable[..., Any]) -> Any:
         options = {"chunk_size": 256, "D": self.D, "dt_bias": self.bias, "dt_softplus": True}
@@ -105,7 +109,7 @@ class Streamed:
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         return on_branch(branch, partial(self.function, *self.inputs))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         return [compiled("compile", self.plain, self.call, self.scale)]
 
     def call(self, function: Callable[..., Any]) -> Any:
@@ -115,7 +119,7 @@ class Streamed:
 class Recurrent(Streamed):
     """Plain torch would take a step at a time, so the peer is Mamba's own kernel, if that is installed."""
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         return [of_mamba("mamba", "selective_scan_interface.selective_scan_fn", self.call, self.scale)]
 
 
@@ -128,8 +132,8 @@ def _norm_gradient(x: Any, dy: Any) -> Any:
     return scale * (dy - x * scale**2 * (x * dy).mean(-1, keepdim=True))
 
 
-def _merged(parts: Any, levels: Any) -> Any:
-    return (parts * levels.softmax(0)[..., None]).sum(0)
+def _merged(parts: Any, lse: Any) -> Any:
+    return (parts * lse.softmax(0)[..., None]).sum(0)
 
 
 def _scanned(u: Any, delta: Any, A: Any, B: Any, C: Any) -> Any:
@@ -159,8 +163,8 @@ def _norm_backward(scale: Scale) -> Streamed:
 
 def _combine(scale: Scale) -> Streamed:
     shape = (8, 1, scale.streamed_rows // 8, 32)  # splits, batch, tokens and heads
-    parts, levels = scale.randn(*shape, 128).float(), scale.randn(*shape).float()
-    return Streamed(scale, lambda *given: ops.flash_attn_combine(*given)[0], _merged, parts, levels)
+    parts, lse = scale.randn(*shape, 128).float(), scale.randn(*shape).float()
+    return Streamed(scale, lambda *given: ops.flash_attn_combine(*given)[0], _merged, parts, lse)
 
 
 def _selective_scan(scale: Scale) -> Streamed:

@@ -29,10 +29,11 @@ def in_turns(calls: Sequence[tuple[Callable[[], object], Setting]], method: Meth
     """Each call's milliseconds in each round. Its setting is entered around a whole turn, and is not timed."""
     flush = torch.zeros(method.flush_bytes // 4, dtype=torch.float32, device=method.device)
     rounds: list[list[float]] = [[] for _ in calls]
-    for (run, setting), times in list(zip(calls, rounds)) * method.rounds:
-        time.sleep(method.pause_s)
-        with setting():
-            times.append(_milliseconds(run, flush, method))
+    for _ in range(method.rounds):
+        for (run, setting), times in zip(calls, rounds):
+            time.sleep(method.pause_s)
+            with setting():
+                times.append(_milliseconds(run, flush, method))
     return rounds
 
 

@@ -45,7 +45,7 @@ class Backward:
         keywords = {"dq_sum": lse.new_empty(forward.q.shape), "mask": forward.mask}
         return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
 
-    def peers(self, kernels: Mapping[str, tn.Kernel]) -> list[Contender]:
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         q, k, v = (x.detach().requires_grad_() for x in self.inputs)
 
         def backward(peer: Contender) -> Contender:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from on_card import variants as tested
 
 import turnout as tn
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.tools.bench.hooked import with_alibi
@@ -51,10 +52,10 @@ QUICK_CANDIDATES = [
 CANDIDATES = [
     # The tile that FlashAttention-3 chose on real cards, and those between it and ours.
     Candidates("attention", "sm90", "dtype=bf16,head_dim=128,mask=none,causal", ("tile=128x144,128x160,128x176",)),
-    Candidates("gemm", "sm80,sm86,sm90", _GEMM),
+    Candidates("gemm", "sm80,sm86,sm89,sm90,sm120", _GEMM),
     Candidates("attention", "sm90", "dtype=bf16,head_dim=64,128,256,mask=none,causal"),
     Candidates("attention_backward", "sm90", "dtype=bf16,head_dim=128,mask=causal"),
-    Candidates("attention", "sm80,sm86", "dtype=bf16,head_dim=128,mask=causal"),
+    Candidates("attention", "sm80,sm86,sm89,sm120", "dtype=bf16,head_dim=128,mask=causal"),
 ]
 
 
@@ -68,7 +69,8 @@ def variants_of(quick: bool) -> dict[tn.Kernel, Sets]:
 
 
 def build_bundles(folder: Path, quick: bool) -> None:
-    measured.build(folder / "bundle", variants_of(quick))
+    # To build in time, the quick kit leaves out the branches that are built only on request.
+    measured.build(folder / "bundle", variants_of(quick), DEFAULT_BRANCHES if quick else list(Branch))
     for number, each in enumerate(QUICK_CANDIDATES if quick else CANDIDATES):
         output = str(folder / "tuning" / f"{number:02}")
         build_schedules(each.kernel, output, [each.arch], [each.only], _LEFT_OUT[each.kernel], tries=list(each.tries))

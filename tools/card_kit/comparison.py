@@ -37,7 +37,10 @@ def beside_the_simulator(folder: Path) -> Iterator[list[Compared]]:
 
     def observe(planned: dispatch.Planned, tensors: dict[str, Any]) -> None:
         prepared = planned.prepared
-        if prepared and isinstance(card := prepared.context, Card) and not card.is_capturing(card.stream()):
+        if not prepared:
+            return
+        card = prepared.context
+        if isinstance(card, Card) and not card.is_capturing(card.stream()):
             folder.mkdir(exist_ok=True)
             calls.append(_compare(planned.kernel, prepared, card, tensors, folder / f"call{len(calls)}.pt"))
 
@@ -67,7 +70,8 @@ def _compare(kernel: str, prepared: Prepared, card: Card, tensors: dict[str, tor
     prepared.run(tuple(tensor.data_ptr() for tensor in on_card.values()))
     from_card = {name: _copy(on_card[name], geometries[name], "cpu") for name in tensors if name in prepared.written}
     try:
-        simulator = Simulator(variant.arch.value, card.multiprocessors)  # With as many, a launch has the same grid.
+        # With as many multiprocessors, a launch has the same grid.
+        simulator = Simulator(variant.arch.value, card.multiprocessors)
         again = Prepared(_loaded_on(simulator, prepared.loaded), Host(simulator), prepared.call, prepared.written)
         again.run(tuple(tensor.data_ptr() for tensor in simulated.values()))
     except DeviceError as fault:

@@ -131,7 +131,8 @@ class _Worker:
         while time.monotonic() < self.pool.deadline:
             with contextlib.suppress(queue.Empty):
                 return self.answers.get(timeout=POLL_SECONDS)
-            if (status := self.process.poll()) is not None:
+            status = self.process.poll()
+            if status is not None:
                 self.reader.join(1)  # for its last words
                 raise Silent(self._with_printed(CRASHED, f"its process ended with status {status}"))
             if time.monotonic() > limit:

@@ -33,5 +33,5 @@ class Job:
     unpacked: str  # the folder with `bundle` and `tuning`
     quick: bool  # The kit has only some variants.
     rehearsed: int  # the capability of the card that is stood in for, or 0 on a real one
-    branches: list[str] = field(default_factory=list)  # that the card can run, its own first
+    branches: list[str] = field(default_factory=list)  # that the kit has and the card can run, its own first
     scratch: str = ""  # the worker's own folder

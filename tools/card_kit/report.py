@@ -107,7 +107,8 @@ def _troubles(outcomes: Outcomes) -> Iterator[str]:
     skipped = Counter(outcome.detail for outcome in outcomes.values() if outcome.status == SKIPPED)
     yield from (f"{count} skipped: {reason}" for reason, count in skipped.items())
     if left := [name for name, outcome in outcomes.items() if outcome.status == NOT_RUN]:
-        yield f"Not run yet: {left[0]}" + f", and {len(left) - 1} more" * (len(left) > 1)
+        first, *others = left
+        yield f"Not run yet: {first}, and {len(others)} more" if others else f"Not run yet: {first}"
     for name, outcome in outcomes.items():
         if outcome.status in FAULTS:
             yield from ["", f"{outcome.status.upper()}: {name}", textwrap.indent(outcome.detail.strip(), "    ")]

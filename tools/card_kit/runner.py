@@ -22,16 +22,32 @@ SLOWER_ON_THE_SIMULATOR = 10  # by which a rehearsal's cases may take longer bef
 
 class Runner:
     def __init__(self, kit: Path, description: dict[str, Any], unpacked: Path, output: Path, rehearsed: int) -> None:
-        self.job = Job("machine", {}, str(kit / "tests"), str(unpacked), description["quick"], rehearsed)
+        self.job = Job(
+            suite="machine",
+            options={},
+            tests=str(kit / "tests"),
+            unpacked=str(unpacked),
+            quick=description["quick"],
+            rehearsed=rehearsed,
+        )
         self.environment = _environment(kit, unpacked, rehearsed)
         found = self._find_card()
         self.job = dataclasses.replace(self.job, branches=found["branches"])
+        self.environment["TURNOUT_TEST_BRANCHES"] = ",".join(self.job.branches)
         self.workers = workers_for(found["free_bytes"], len(os.sched_getaffinity(0)))
         self.results = Results(output, description, found["machine"], rehearsal=bool(rehearsed))
 
     def _find_card(self) -> dict[str, Any]:
         outcomes: list[Outcome] = []
-        pool = Pool(self.job, self.environment, [], 120, math.inf, list, lambda _, found, __: outcomes.append(found))
+        pool = Pool(
+            self.job,
+            self.environment,
+            wrapper=[],
+            case_seconds=120,
+            deadline=math.inf,
+            choose=list,
+            record=lambda case, outcome, inputs: outcomes.append(outcome),
+        )
         pool.run(1)
         if outcomes[0].status != PASSED:
             raise DeviceError(outcomes[0].detail)
@@ -123,7 +139,8 @@ def _environment(kit: Path, unpacked: Path, rehearsed: int) -> dict[str, str]:
 def _sanitizer(tool: str) -> list[str]:
     """The command that runs a worker under compute-sanitizer, or none if that is not there."""
     searched = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
-    if not (program := shutil.which("compute-sanitizer", path=searched)):
+    program = shutil.which("compute-sanitizer", path=searched)
+    if not program:
         return []
     # cuda.bindings asks the driver for functions that it may lack, which is no error. All our symbols end alike.
     return [program, "--tool", tool, "--report-api-errors", "no", "--kernel-name", "kns=_cutlass_0"]

@@ -32,7 +32,14 @@ STAGES = {
     "first": Stage(
         "every kernel on every branch beside the simulator, a model, and the headline benchmarks",
         (
-            Step("every kernel", "tests", {"marks": "first", "compared": True}, True, seconds=100, case_seconds=45),
+            Step(
+                "every kernel",
+                "tests",
+                {"marks": "first", "compared": True},
+                shares_the_card=True,
+                seconds=100,
+                case_seconds=45,
+            ),
             Step("headline", "benchmarks", {"tables": _PRODUCTS[:3], "headline": True}, case_seconds=30),
         ),
         seconds=160,
@@ -47,7 +54,7 @@ STAGES = {
     ),
     "products": Stage(
         "the benchmarks that tensor cores bound",
-        (Step("products", "benchmarks", {"tables": [*_PRODUCTS, "custom", "axes"]}),),
+        (Step("products", "benchmarks", {"tables": [*_PRODUCTS, "fp8", "custom", "axes"]}),),
     ),
     "memory": Stage(
         "the benchmarks that memory bounds, for sm90",

@@ -28,7 +28,8 @@ class Line:
 
     def _listen(self, descriptor: int) -> None:
         for line in os.fdopen(descriptor):
-            self.requests.put(request := json.loads(line))
+            request = json.loads(line)
+            self.requests.put(request)
             if request is None:
                 return
         os._exit(1)  # The runner was killed. A kernel that hangs must not keep the card.
@@ -51,7 +52,8 @@ class Line:
             outcome = Outcome(SKIPPED, "it needs more memory than the card has free")
         except Exception:
             outcome = Outcome(FAILED, traceback.format_exc())
-        if (cache := Path(os.environ["TURNOUT_CACHE"])).exists():  # This machine happens to have the compiler.
+        cache = Path(os.environ["TURNOUT_CACHE"])
+        if cache.exists():  # This machine happens to have the compiler.
             shutil.rmtree(cache)
             return Outcome(FAILED, "it compiled a variant that the kit's bundle lacks")
         return outcome

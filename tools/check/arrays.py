@@ -19,22 +19,32 @@ ULPS, LEAST_TOLERANCE = 8, 2e-4
 
 def geometry_for(tensor: TensorType, choice: Choice, shape: Sequence[int], padded: bool) -> Geometry:
     """With gaps between rows, if `padded`, and between elements too where the signature allows that."""
-    (unit, align), dtype = tensor.geometry(choice), chosen(tensor.dtype, choice)
-    order = sorted(range(len(shape)), key=lambda n: (n != unit, n if padded and unit is None else -n))
-    strides, step, row = [0] * len(shape), 2 if padded and unit is None else 1, align // dtype.bytes
+    dtype = chosen(tensor.dtype, choice)
+    contiguous, alignment = tensor.geometry(choice)
+    aligned_elements = alignment // dtype.bytes
+
+    # Dimensions in order of stride. If none must be contiguous, a padded array is also transposed.
+    is_scattered = padded and contiguous is None
+    order = sorted(range(len(shape)), key=lambda n: (n != contiguous, n if is_scattered else -n))
+
+    strides = [0] * len(shape)
+    step = 2 if is_scattered else 1
     for n in order:
-        strides[n], step = step, step * max(shape[n], 1)
-        step += -step % row + row * (padded and n == order[0])
+        strides[n] = step
+        step *= max(shape[n], 1)
+        step += -step % aligned_elements
+        if padded and n == order[0]:
+            step += aligned_elements
     return Geometry(tuple(shape), tuple(strides), dtype.name, "cpu", 0, tensor.role != "In")
 
 
 class Placed:
-    """`raw` has the array's bytes and its gaps. An input's gaps hold NaN."""
+    """An array in memory of its own. `raw` has the array's bytes and its gaps. An input's gaps hold NaN."""
 
     def __init__(self, geometry: Geometry, values: Array | None) -> None:
         memory = np.full(geometry.span + 32, UNWRITTEN if geometry.writable else NAN, np.uint8)
-        self.raw, size = memory[-memory.ctypes.data % 16 :][: geometry.span], geometry.dtype.bytes
-        strides = [int(stride) * size for stride in geometry.strides]
+        self.raw = memory[-memory.ctypes.data % 16 :][: geometry.span]
+        strides = [int(stride) * geometry.dtype.bytes for stride in geometry.strides]
         self.array: Array = np.ndarray(geometry.shape, geometry.dtype.numpy, self.raw, 0, strides)
         if values is not None:
             self.array[...] = values
@@ -48,28 +58,31 @@ def random_values(random: np.random.Generator, dtype: DType, shape: Sequence[int
 
 
 def tolerance(dtypes: set[DType]) -> float:
-    """For a program that rounds to these: a share of an element's size, plus of its tensor's."""
+    """By what share of its own size, plus of its tensor's, an element may differ if a program rounds to these types."""
     steps = [float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in dtypes if dtype.kind == "float"]  # type: ignore[no-untyped-call]
     return min(max([LEAST_TOLERANCE, *(ULPS * step / 2 for step in steps)]), 0.25)
 
 
 def difference(name: str, got: Placed, want: Placed, before: Placed, share: float) -> str | None:
+    """Describes the first element, or the first byte of a gap, in which `got` differs from `want` by too much."""
     ours, theirs = (each.array.astype(np.float64) for each in (got, want))
-    untouched = [_bits(each.array) == _bits(before.array) for each in (got, want)]
-    finite = np.isfinite(theirs) & ~untouched[1]
+    we_left, they_left = (_bits(each.array) == _bits(before.array) for each in (got, want))
+    finite = np.isfinite(theirs) & ~they_left
     scale = np.sqrt(np.mean(np.square(theirs[finite]))) if finite.any() else 0.0
-    share *= got.array.dtype.kind != "i"
+    if got.array.dtype.kind == "i":
+        share = 0
     wrong = ~np.isclose(ours, theirs, share, share * scale, equal_nan=True)
     if wrong.any():
         at = tuple(map(int, np.argwhere(wrong)[0]))
         element, count = f"{name}[{', '.join(map(str, at))}]", f"({wrong.sum():,} of {wrong.size:,} elements differ)"
-        if untouched[0][at]:
+        if we_left[at]:
             return f"the compiled code never writes {element}, which the reference sets to {theirs[at]:g} {count}"
-        if untouched[1][at]:
+        if they_left[at]:
             return f"the compiled code writes {ours[at]:g} to {element}, which the reference leaves alone {count}"
         return f"{element} is {ours[at]:g}, and the reference has {theirs[at]:g} {count}"
-    got.array[...] = want.array
-    if (stray := np.flatnonzero(got.raw != want.raw)).size:
+    got.array[...] = want.array  # Only the gaps can differ now.
+    stray = np.flatnonzero(got.raw != want.raw)
+    if stray.size:
         return f"the compiled code writes byte {stray[0]} from the start of {name}, which lies between its elements"
     return None
 

@@ -21,8 +21,9 @@ from turnout.runtime.manifest import Interface
 from turnout.tools.check.arrays import Array, geometry_for, random_values
 
 KINDS = ("ragged", "whole", "tiny", "ragged", "empty")
-MOST_LONG = 3  # cases in which one loop goes round its rings several times
+MOST_LONG = 3  # cases in which one loop goes round its pipeline's buffers several times
 TRIES, ENOUGH = 400, 40  # draws for one case, and how many that are allowed may be compared by their picks
+GIVEN_CHANCE = 0.6  # that an optional tensor is given
 MOST_ELEMENTS = 1 << 21  # in a tensor
 _REFUSALS = (ArgumentError, ArgumentTypeError, VariantError)
 
@@ -32,12 +33,30 @@ class Case(NamedTuple):
     contents: dict[str, Array | None]  # None for what must be left unwritten
 
 
+class Draw(NamedTuple):
+    """Arguments that the variant accepts, before its tensors are filled."""
+
+    call: Call
+    supplied: Mapping[str, Any]  # what the kernel's `check_inputs` gave
+    picks_missed: int  # on how many axes these arguments would choose another variant
+
+
 class Cases:
+    """The cases of one variant. Each is of one kind, which says how its sizes stand to the tiles that cover them:
+
+    ragged   a little more or less than a whole number of tiles
+    whole    one or two tiles
+    tiny     as small as alignment allows
+    empty    one size is 0, and the others are ragged
+    long     one size that a loop walks has over five tiles, and the others are ragged
+    """
+
     def __init__(self, definition: Definition, interface: Interface, program: Program, choice: Choice) -> None:
         self.definition, self.interface, self.program, self.choice = definition, interface, program, choice
         self.tensors = {p.name: p for p in interface.parameters if isinstance(p, TensorType)}
         self.scalars = {p.name: p for p in interface.parameters if isinstance(p, ScalarType)}
-        self.requirements, self.refusal = host.requirements(program), ""
+        self.requirements = host.requirements(program)
+        self.refusal = ""  # the reason for the last draw that was refused
         self.steps: dict[str, int] = {}  # what each named size must be a multiple of
         for tensor in self.tensors.values():
             unit, align = tensor.geometry(choice)
@@ -69,60 +88,80 @@ class Cases:
     def draw(self, seed: int) -> Iterator[Case]:
         """One of each kind, if there is one."""
         walked = sorted(self.walked, key=lambda name: (-self.tiles[name], name))[:MOST_LONG]
-        for number, (kind, long) in enumerate(
-            [*((kind, None) for kind in KINDS), *(("long", name) for name in walked)]
-        ):
+        kinds = [*((kind, None) for kind in KINDS), *(("long", name) for name in walked)]
+        for number, (kind, long) in enumerate(kinds):
             random = np.random.default_rng([seed, number])
-            found = []
-            for attempt in range(TRIES):
-                try:
-                    call, supplied, values = self.attempt(random, kind, long, attempt / TRIES)
-                except _REFUSALS as refusal:
-                    self.refusal = str(refusal)
-                    continue
-                found.append((self.picks_missed(values), attempt, call, supplied))
-                if not found[-1][0] or len(found) == ENOUGH:
-                    break
-            if found:
-                _, _, call, supplied = min(found)
-                yield Case(call, {name: self.contents(random, name, call, supplied) for name in call.given})
+            if best := self.best_draw(random, kind, long):
+                yield Case(best.call, {name: self.contents(random, name, best) for name in best.call.given})
 
-    def attempt(
-        self, random: np.random.Generator, kind: str, long: str | None, despair: float
-    ) -> tuple[Call, Any, dict[str, Any]]:
-        """As `despair` rises to 1, more of the sizes are of other kinds."""
+    def best_draw(self, random: np.random.Generator, kind: str, long: str | None) -> Draw | None:
+        """Prefers arguments that would pick this very variant, since it is those that it will meet."""
+        accepted: list[Draw] = []
+        for attempt in range(TRIES):
+            try:
+                accepted.append(self.attempt(random, kind, long, freedom=attempt / TRIES))
+            except _REFUSALS as refusal:
+                self.refusal = str(refusal)
+                continue
+            if accepted[-1].picks_missed == 0 or len(accepted) == ENOUGH:
+                break
+        return min(accepted, key=lambda draw: draw.picks_missed, default=None)
+
+    def attempt(self, random: np.random.Generator, kind: str, long: str | None, freedom: float) -> Draw:
+        """Raises what the kernel raises if it refuses. As `freedom` rises to 1, more sizes are of other kinds."""
         odd_one = long or random.choice(list(self.tiles) or [""])
-        sizes = {name: self.size(random, name, kind, name == odd_one, despair) for name in self.tiles}
+        sizes = {name: self.size(random, name, kind, name == odd_one, freedom) for name in self.tiles}
         supplied = self.supplied(random, sizes)
-        sizes |= {name: int(size) for name, size in supplied.items() if name in sizes and name not in self.tensors}
-        for name, tensor in self.tensors.items():
-            if isinstance(array := supplied.get(name), np.ndarray):
-                sizes |= {d: size for d, size in zip(tensor.dimensions, array.shape) if isinstance(d, str)}
+        sizes |= self.sizes_in(supplied)
+
         values: dict[str, Any] = {}
         for name, tensor in self.tensors.items():
-            if supplied.get(name, not tensor.optional or random.random() < 0.6 or None) is not None:
-                shape = [sizes[d] if isinstance(d, str) else int(chosen(d, self.choice)) for d in tensor.dimensions]
-                shape = list(np.shape(supplied[name])) if isinstance(supplied.get(name), np.ndarray) else shape
-                if math.prod(shape) > MOST_ELEMENTS:
-                    raise ArgumentError(f"{name} would have more than {MOST_ELEMENTS:,} elements")
+            # The chance is drawn even for a tensor that is supplied, so that supplying one changes no other.
+            by_chance = not tensor.optional or random.random() < GIVEN_CHANCE
+            is_given = supplied[name] is not None if name in supplied else by_chance
+            if is_given:
+                shape = self.shape(name, sizes, supplied.get(name))
                 values[name] = geometry_for(tensor, self.choice, shape, padded=kind != "whole")
         for name, scalar in self.scalars.items():
             values[name] = python_number(name, supplied[name] if name in supplied else _scalar(random, scalar))
+
         call = check_call(self.interface, self.program.arch, values, self.choice)
         self.requirements(call)
-        return call, supplied, values
+        return Draw(call, supplied, self.picks_missed(values))
 
-    def size(self, random: np.random.Generator, name: str, kind: str, is_odd_one: bool, despair: float) -> int:
+    def size(self, random: np.random.Generator, name: str, kind: str, is_odd_one: bool, freedom: float) -> int:
         tile, step = self.tiles[name], self.steps[name]
         if is_odd_one and kind in ("empty", "long"):
             return 0 if kind == "empty" else 5 * tile + step
-        if random.random() < despair:
+        if random.random() < freedom:
             return int(step * random.integers(1, 2 * tile // step + 3))
         if kind == "whole":
             return int(tile * random.integers(1, 3))
         if kind == "tiny":
             return step
-        return int(max(random.choice([tile - step, tile + step, 2 * tile + step][: 2 + (tile > step)]), step))
+        ragged = [tile - step, tile + step]
+        if tile > step:
+            ragged.append(2 * tile + step)
+        return int(max(random.choice(ragged), step))
+
+    def sizes_in(self, supplied: Mapping[str, Any]) -> dict[str, int]:
+        """Those that `check_inputs` sets, by name or by the shape of an array."""
+        sizes = {name: int(size) for name, size in supplied.items() if name in self.tiles and name not in self.tensors}
+        for name, tensor in self.tensors.items():
+            array = supplied.get(name)
+            if isinstance(array, np.ndarray):
+                sizes |= {d: size for d, size in zip(tensor.dimensions, array.shape) if isinstance(d, str)}
+        return sizes
+
+    def shape(self, name: str, sizes: dict[str, int], supplied: Any) -> list[int]:
+        if isinstance(supplied, np.ndarray):
+            shape = list(supplied.shape)
+        else:
+            dimensions = self.tensors[name].dimensions
+            shape = [sizes[d] if isinstance(d, str) else int(chosen(d, self.choice)) for d in dimensions]
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise ArgumentError(f"{name} would have more than {MOST_ELEMENTS:,} elements")
+        return shape
 
     def supplied(self, random: np.random.Generator, sizes: dict[str, int]) -> Mapping[str, Any]:
         given = self.definition.supplied({**sizes, "arch": self.program.arch, **self.choice, "random": random})
@@ -145,10 +184,11 @@ class Cases:
             return sum(picked[axis] != value for axis, value in self.choice.items())
         return len(self.choice)
 
-    def contents(self, random: np.random.Generator, name: str, call: Call, supplied: Any) -> Array | None:
-        if isinstance(array := supplied.get(name), np.ndarray):
+    def contents(self, random: np.random.Generator, name: str, draw: Draw) -> Array | None:
+        array = draw.supplied.get(name)
+        if isinstance(array, np.ndarray):
             return array
-        geometry = call.tensors[name]
+        geometry = draw.call.tensors[name]
         return None if self.tensors[name].role == "Out" else random_values(random, geometry.dtype, geometry.shape)
 
 

@@ -25,9 +25,9 @@ from turnout.tools.check.cases import Case, Cases
 
 
 class Verdict(NamedTuple):
-    cases: int  # those that passed
+    cases: int  # how many passed
     fault: str = ""
-    arguments: str = ""
+    arguments: str = ""  # those of the case that showed the fault
 
 
 class Expected(NamedTuple):
@@ -37,8 +37,14 @@ class Expected(NamedTuple):
     before: dict[str, Placed]
     after: dict[str, Placed]
 
+    @property
+    def writes_something(self) -> bool:
+        return any((self.after[name].raw != self.before[name].raw).any() for name in self.after)
+
 
 class Checker:
+    """Runs a variant's cases in the reference interpreter, once. Compiled code is then held to those results."""
+
     def __init__(
         self, definition: Definition, interface: Interface, program: Program, choice: Choice, seed: int
     ) -> None:
@@ -55,7 +61,7 @@ class Checker:
 
     def check(self, compiled: Compiled, locates: bool = True) -> Verdict:
         """Stops at the first fault. To locate one in the source takes another compile."""
-        if not any((e.after[name].raw != e.before[name].raw).any() for e in self.expected for name in e.after):
+        if not any(expected.writes_something for expected in self.expected):
             tried = "make it write nothing" if self.expected else f"are refused, as in: {self.refusal}"
             return Verdict(0, f"all the arguments that were tried {tried}. Supply some with check_inputs")
         loaded = None
@@ -99,9 +105,12 @@ class Checker:
             lines = source_lines(files["source"].decode(), gpu_arch, files["ptx"].decode())
         except CompilerError as error:
             return f"{message} (Its source lines are unknown: {error}.)"
-        return re.sub(
-            r"PTX line (\d+)", lambda at: f"{lines[n]}, {at[0]}" if (n := int(at[1])) in lines else at[0], message
-        )
+
+        def with_source(mention: re.Match[str]) -> str:
+            line = lines.get(int(mention[1]))
+            return f"{line}, {mention[0]}" if line else mention[0]
+
+        return re.sub(r"PTX line (\d+)", with_source, message)
 
 
 def _launch_named(message: str, launches: Sequence[Files]) -> Files | None:

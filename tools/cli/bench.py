@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from turnout.dsl.arch import parse_arch
+from turnout.dsl.arch import DEFAULT_BRANCHES, parse_arch
 from turnout.dsl.errors import ArgumentError, BundleError
 from turnout.dsl.switches import SEPARATORS
 from turnout.providers.outdated import other_compiler, other_shipped_source
@@ -56,7 +56,7 @@ def bench(
     if build:
         from turnout.tools.cli import measured
 
-        measured.build(bundle_folder(build), measured.with_branches(measured.MEASURED, branches))
+        measured.build(bundle_folder(build), measured.MEASURED, [*DEFAULT_BRANCHES, *branches])
         return
     require_packages("turnout bench", "torch")
     if plot:

@@ -26,6 +26,9 @@ from turnout.tools.cli.jobs import compile_all, job_count
 from turnout.tools.cli.targets import where_defined
 
 Sets = list[dict[str, Any]]
+"""Each maps an axis to one value or to several. A set that names no `arch` is for every branch that is built."""
+
+WITH_FP8 = tuple(branch for branch in Branch if branch.has("fp8"))
 
 _HOPPER: dict[str, Any] = {"arch": "sm90", "dtype": "bf16", "head_dim": 128}
 _FEATURES: Sets = [
@@ -33,7 +36,6 @@ _FEATURES: Sets = [
     {"paged_kv": ("boxes", "rows")},
     {"varlen": True, "append_kv": (False, True)},
     *({axis: True} for axis in ("softcap", "split", "pack_gqa", "cluster")),
-    {"dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)},
     {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
 ]
 _ROWS: Sets = [shape | {"arch": "sm90", "dtype": "bf16", "align": 16} for shape in PICKED]
@@ -45,6 +47,7 @@ MEASURED: dict[tn.Kernel, Sets] = {
     gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
     attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
     + [_HOPPER | {"head_dim": 64, "mask": "causal", "short": True}]
+    + [{"arch": WITH_FP8, "dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)}]
     + [_HOPPER | feature for feature in _FEATURES],
     attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}],
     hooked.with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
@@ -61,29 +64,24 @@ MEASURED: dict[tn.Kernel, Sets] = {
 }
 
 
-def with_branches(wanted: dict[tn.Kernel, Sets], branches: Sequence[Branch]) -> dict[tn.Kernel, Sets]:
-    """The same, but the sets that are for every default branch are for these branches too."""
-    every = [branch.name for branch in (*DEFAULT_BRANCHES, *branches)]
-    return {kernel: [{"arch": every} | each for each in sets] for kernel, sets in wanted.items()}
-
-
-def variants(kernel: tn.Kernel, sets: Sets) -> list[Any]:
+def variants(kernel: tn.Kernel, sets: Sets, branches: Sequence[Branch] = DEFAULT_BRANCHES) -> list[Any]:
     """Just these, where `turnout compile` would build every combination of their values."""
     definition = definition_of(kernel)
     assert definition is not None
     axes = definition.signature.axes
     found = []
-    for product in read_sets(sets, axes):
+    for product in read_sets([{"arch": tuple(Branch)} | each for each in sets], axes):
         only = [f"{name}={','.join(map(str, values))}" for name, values in product.items()]
         found += [variant for variant in Selection(only=only).variants(axes) if variant not in found]
-    return [(definition.trace(arch, choice), choice) for arch, choice in found]
+    return [(definition.trace(arch, choice), choice) for arch, choice in found if arch in branches]
 
 
-def build(folder: Path, wanted: dict[tn.Kernel, Sets]) -> None:
+def build(folder: Path, wanted: dict[tn.Kernel, Sets], branches: Sequence[Branch]) -> None:
     """Adds those variants of each kernel to the bundle in a folder."""
     for kernel, sets in wanted.items():
         definition = definition_of(kernel)
         assert definition is not None
         destination = Destination(folder, where_defined(definition), describe_interface(definition))
-        compiled, _ = compile_all(variants(kernel, sets), job_count(None))
-        destination.add(compiled, [], {})
+        if traced := variants(kernel, sets, branches):
+            compiled, _ = compile_all(traced, job_count(None))
+            destination.add(compiled, [], {})

@@ -1,11 +1,15 @@
-"""Random tensors on a card."""
+"""Which card and branches the GPU tests run on, and random tensors there."""
 
 import os
 
 import torch
 
+from turnout.dsl.arch import Branch
+
 REHEARSED = int(os.environ.get("TURNOUT_TEST_REHEARSAL") or 0)  # the capability of the card that is stood in for
 DEVICE = "cpu" if REHEARSED else "cuda:0"
+# A card kit names the branches that it has, which spares its workers the search for the others' cases.
+BRANCHES = os.environ.get("TURNOUT_TEST_BRANCHES", ",".join(map(str, Branch))).split(",")
 
 
 def randn(*shape, dtype=torch.bfloat16, device=DEVICE):

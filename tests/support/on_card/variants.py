@@ -1,10 +1,13 @@
-"""The variants that the GPU tests run, for the card kit's bundle. An axis that a set leaves out is off."""
+"""The variants that the GPU tests run, for the card kit's bundle.
+
+An axis that a set leaves out is off, and a set that names no `arch` is for every branch that the kit has.
+"""
 
 from attention_variants import covering, sample
 from problems.fp8_product import fp8_product
 from problems.rows import ON_CARDS
 
-from turnout.dsl.arch import DEFAULT_BRANCHES
+from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased import attention_biased
@@ -17,6 +20,7 @@ from turnout.kernels.rows.axes import SHAPES
 from turnout.kernels.rows.backward import norm_backward, softmax_backward
 from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
+from turnout.tools.cli.measured import WITH_FP8
 
 CAUSAL = {"dtype": "bf16", "head_dim": 128, "mask": "causal"}
 RAGGED = {"dtype": "bf16", "head_dim": 128, "varlen": True}
@@ -37,7 +41,7 @@ def quick():
             MODEL,
             MODEL | {"pack_gqa": True, "split": True},
             MODEL | {"arch": "sm90", "short": True, "pack_gqa": True, "split": (False, True)},
-            {"arch": "sm90", "dtype": "e4m3", "head_dim": 128},
+            {"arch": WITH_FP8, "dtype": "e4m3", "head_dim": 128},
             *({"arch": arch, **sample(arch)} for arch in DEFAULT_BRANCHES),
         ],
         attention_backward: [CAUSAL],
@@ -51,7 +55,7 @@ def quick():
         mamba_chunk_scan: [MAMBA | {"state_dim": 128}],
         selective_scan: [SCAN],
         selective_state_update: [UPDATE | {"state_dtype": "f32", "state_dim": 128}],
-        fp8_product: [{"arch": "sm90", "promoted": True}, {"arch": "sm90", "columns": 128}],
+        fp8_product: [{"arch": WITH_FP8, "promoted": True}, {"arch": WITH_FP8, "columns": 128}],
     }
 
 
@@ -67,11 +71,11 @@ def others():
         gemm: [{}],
         attention: [
             {"dtype": ("f16", "bf16"), "mask": ("none", "causal")},
-            {"arch": "sm90", "dtype": "e4m3"},
+            {"arch": WITH_FP8, "dtype": "e4m3"},
             RAGGED | {"mask": ("none", "causal")},
             RAGGED | {"paged_kv": "boxes", "append_kv": True, "pack_gqa": True, "split": (False, True)},
             MODEL | {"arch": "sm90", "short": True, "split": (False, True)},
-            *({"arch": arch, **choice} for arch in DEFAULT_BRANCHES for choice in covering(arch)),
+            *({"arch": arch, **choice} for arch in Branch for choice in covering(arch)),
         ],
         attention_backward: [
             {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},

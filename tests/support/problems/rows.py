@@ -17,6 +17,7 @@ ON_CARDS = [
     for number, width in enumerate(SHAPES)
     for arch in (("sm90", "sm80", "sm86") if width > MOST_IN_A_BLOCK else [("sm80", "sm86", "sm90")[number % 3]])
 ]
+ON_CARDS += [(later, *case) for arch, *case in ON_CARDS if arch == "sm86" for later in ("sm89", "sm120")]
 
 
 def assert_rounded(got, want, dtype, atol=SLACK["atol"]):

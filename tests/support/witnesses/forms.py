@@ -67,7 +67,8 @@ class Origins:
 
     def of(self, operand, reader):
         """A literal comes as an integer. A symbol, or a register that is computed in some other way, as its name."""
-        if (literal := integer(operand)) is not None:
+        literal = integer(operand)
+        if literal is not None:
             return [literal]
         if operand.startswith("{"):
             return [literal << 32 for literal in _literals(self.of(_last_register(operand), reader))]

@@ -75,7 +75,9 @@ def test_a_contender_is_timed_only_if_it_writes_every_output_right(card, bundle)
 
     wrong = {"idle": lambda: None, "no lse": only_out, "off": lambda: problem.exact()[0].bfloat16() * 1.01}
     others = [Contender(*each) for each in [*wrong.items(), ("broken", broken)]]
-    results = race(problem, [problem.ours(tn.open_bundle(bundle), "sm90"), *others, *problem.peers({})], TINY.method)
+    results = race(
+        problem, [problem.ours(tn.open_bundle(bundle), "sm90"), *others, *problem.peers({}, "sm90")], TINY.method
+    )
     assert [name for name, result in results.items() if result.speed] == ["sm90", "FA2"]
     assert all(results[name].fault.startswith("wrong") for name in wrong)
     assert results["broken"].fault.startswith("failed: AssertionError")
@@ -126,6 +128,7 @@ def test_the_verdict(rounds, fault, passed, text):
         (75, [], "can run are: none"),
         (86, ["--arch", "sm90"], "can run are: sm86"),
         (89, ["--arch", "sm89"], "can run are: sm86"),
+        (89, ["--table", "fp8"], "--table fp8 measures the sm89 or sm90 or sm120 branch, and this run has sm86"),
         (90, ["--bundle", ""], "name a bundle"),
         (90, ["--table", "flash"], "there is no table 'flash'"),
         (90, ["--plot", "speed.txt"], "ends in .svg"),
@@ -155,13 +158,13 @@ class Untouched(scale.Scale):
         return torch.frombuffer(pages, dtype=torch.bfloat16).view(shape)
 
 
-@pytest.mark.parametrize("table", ["attention", "gemm", "skinny", "custom", "axes", "decoding", "rows"])
+@pytest.mark.parametrize("table", ["attention", "gemm", "skinny", "fp8", "custom", "axes", "decoding", "rows"])
 @pytest.mark.long
 def test_the_bundle_has_the_very_variants_that_an_h100_picks_at_full_size(table, reference):
     """In these tables sizes pick variants, so a rehearsal's small ones show nothing. A fallback would be slower."""
     kernels = {kernel.__name__: kernel for kernel in measured.MEASURED}
     with variants_that_run(runs=False) as picked:
-        for entry in TABLES[table][0](Untouched(Method(device="cpu")), False):
+        for entry in TABLES[table].entries(Untouched(Method(device="cpu")), False):
             entry.make().ours(kernels, "sm90").run()
     for name in dict(picked):
         variants = measured.variants(kernels[name], measured.MEASURED[kernels[name]])

@@ -1,1 +1,1 @@
-"""What a worker can run. Each module has a `serve(job)`, which lists its cases and runs those that it is handed."""
+"""What a worker can run. Each module's `serve(job, line)` lists its cases, and runs those that it is handed."""

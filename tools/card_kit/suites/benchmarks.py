@@ -11,7 +11,7 @@ from pathlib import Path
 import turnout as tn
 from turnout.tools.bench.problems import Entry
 from turnout.tools.bench.scale import Scale
-from turnout.tools.bench.speed import HOPPER_ONLY, TABLES, measure, measure_ceilings
+from turnout.tools.bench.speed import TABLES, measure, measure_ceilings
 from turnout.tools.card_kit.protocol import FAILED, PASSED, Job, Outcome
 from turnout.tools.card_kit.worker import Line, on_card
 
@@ -24,7 +24,7 @@ def serve(job: Job, line: Line) -> None:
         cases: dict[str, Callable[[], Outcome]] = {}
         for branch in branches:
             for table in job.options["tables"]:
-                for entry in TABLES[table][0](scale, quick):
+                for entry in TABLES[table].entries(scale, quick):
                     if _is_measured(table, entry, branch, quick):
                         cases[f"{branch} {table} {entry.title}"] = partial(_race, table, entry, branch, kernels, scale)
         ceilings = {"ceilings": lambda: Outcome(PASSED, data={"ceilings": measure_ceilings(scale)})}
@@ -32,11 +32,11 @@ def serve(job: Job, line: Line) -> None:
 
 
 def _is_measured(table: str, entry: Entry, branch: str, quick: bool) -> bool:
-    if branch == "sm90":
-        return True
-    # To build in time, the quick kit has one head size for the older branches.
+    if branch not in TABLES[table].branches:
+        return False
+    # To build in time, the quick kit has more than one head size only for sm90.
     other_head_size = entry.title.startswith("d=") and not entry.title.startswith("d=128 ")
-    return table not in HOPPER_ONLY and not (quick and other_head_size)
+    return branch == "sm90" or not (quick and other_head_size)
 
 
 def _race(table: str, entry: Entry, branch: str, kernels: Mapping[str, tn.Kernel], scale: Scale) -> Outcome:
