@@ -1,17 +1,18 @@
 """A kit's `run` command. It exits with 1 for a fault or an unfinished stage, and with 2 if it cannot start."""
 
 import argparse
-import importlib.metadata
 import json
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
+from turnout.dsl.errors import Error
+from turnout.tools.card_kit import report
+from turnout.tools.card_kit.results import REPORT
+from turnout.tools.card_kit.runner import Runner
 from turnout.tools.card_kit.stages import STAGES
 
-# What the kit leaves to the machine, and the least version of each.
-NEEDED = {"torch": "2.11", "numpy": "2.0", "ml_dtypes": "0.5", "cuda-bindings": "12.9"}
 CAPABILITIES = {"8.0": 80, "8.6": 86, "8.7": 87, "8.9": 89, "9.0": 90, "10.0": 100, "12.0": 120}
 
 
@@ -35,32 +36,8 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _lacking() -> list[str]:
-    from packaging.version import Version
-
-    lacking = []
-    for name, least in NEEDED.items():
-        try:
-            version = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            lacking.append(f"{name}>={least}")
-            continue
-        if Version(version).release < Version(least).release:  # A nightly build counts as its release.
-            lacking.append(f"{name}>={least} (it has {version})")
-    return lacking
-
-
 def main(kit_folder: str) -> int:
     arguments, kit = _arguments(), Path(kit_folder)
-    if lacking := _lacking():
-        print(f"error: {sys.executable} lacks {', '.join(lacking)}", file=sys.stderr)
-        return 2
-    # These need the packages above.
-    from turnout.dsl.errors import Error
-    from turnout.tools.card_kit import report
-    from turnout.tools.card_kit.results import REPORT
-    from turnout.tools.card_kit.runner import Runner
-
     rehearsed = CAPABILITIES[arguments.capability or "9.0"] if arguments.rehearse else 0
     output = Path(arguments.output or kit / ("rehearsal" if rehearsed else "results")).expanduser().absolute()
     names = list(dict.fromkeys(arguments.stages or STAGES))
