@@ -64,7 +64,9 @@ def _without_promotion(kernel: tn.Kernel) -> tn.Kernel:
     assert definition is not None
 
     def schedule(arch: tn.Arch, **choice: Any) -> tn.Schedule:
-        return dataclasses.replace(definition.plan(arch, choice), promote_every=0)
+        own = definition.schedule
+        plan = own(arch=arch, **choice) if callable(own) else own
+        return dataclasses.replace(plan, promote_every=0)
 
     # A schedule is given the axes that its signature names.
     names = ("arch", *definition.signature.axes)
