@@ -1,4 +1,8 @@
-"""The element types of tensors, tiles and scalars. Each is one row, with every name that other software has for it."""
+"""The element types of tensors, tiles and scalars. Each is one row, with every name that other software has for it.
+
+The rest of the language, and `custom_op`, know a dtype only by its row. To add one, write the row here and export it
+from `turnout`. It then traces, and runs in the reference interpreter.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -13,7 +13,7 @@ from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
 from turnout.dsl.operations import OPERATIONS, saturated
 
 Array = np.ndarray[Any, Any]
-_FOLDS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
+_REDUCTIONS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
 
 
 def interpret(program: ir.Program, arguments: Mapping[str, Any]) -> None:
@@ -23,6 +23,7 @@ def interpret(program: ir.Program, arguments: Mapping[str, Any]) -> None:
 
 
 def _typed(value: Any, dtype: DType) -> Array:
+    """Converts as the hardware does."""
     if dtype.kind == "int" and np.asarray(value).dtype.kind == "f":  # The hardware saturates, and NaN gives 0.
         limits = np.iinfo(dtype.numpy)
         value = np.clip(np.nan_to_num(np.float64(value)), limits.min, limits.max)
@@ -30,6 +31,8 @@ def _typed(value: Any, dtype: DType) -> Array:
 
 
 class _Machine:
+    """Runs statements one after another. Each value of the program is one array, of its tile's shape."""
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.arguments = arguments
         self.values: dict[Value, Array] = {}
@@ -45,21 +48,14 @@ class _Machine:
                 pass
             case ir.Assign() | ir.Share() | ir.Total():
                 self.set(stmt.target, self.evaluate(stmt.value))
-            case ir.Load(target=target, access=access):
-                point, inside = self.locate(access)
-                tile = np.full(target.shape, self.evaluate(stmt.fill) if stmt.fill else 0, target.dtype.numpy)
-                tile[inside] = self.arguments[access.tensor.name][point]
-                self.set(target, tile)
-            case ir.Store(access=access, value=value):
-                point, inside = self.locate(access)
-                if stmt.add and inside.any():
-                    np.add.at(self.arguments[access.tensor.name], point, self.evaluate(value)[inside].squeeze())
-                elif inside.any():
-                    self.arguments[access.tensor.name][point] = self.evaluate(value)[inside].squeeze()
+            case ir.Load():
+                self.load(stmt)
+            case ir.Store():
+                self.store(stmt)
             case ir.Matmul(target=target, a=a, b=b):
                 self.set(target, self.evaluate(a).astype(np.float32) @ self.evaluate(b).astype(np.float32))
             case ir.Reduce(target=target, op=op, value=value, axis=axis):
-                self.set(target, _FOLDS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
+                self.set(target, _REDUCTIONS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
             case ir.Scan():
                 self.scan(stmt)
             case ir.Print(parts=parts):
@@ -85,9 +81,29 @@ class _Machine:
             case _:
                 raise AssertionError(f"{type(stmt).__name__} is not a statement of the language")
 
+    def load(self, stmt: ir.Load) -> None:
+        point, inside = self.locate(stmt.access)
+        fill = self.evaluate(stmt.fill) if stmt.fill else 0
+        tile = np.full(stmt.target.shape, fill, stmt.target.dtype.numpy)
+        tile[inside] = self.arguments[stmt.access.tensor.name][point]
+        self.set(stmt.target, tile)
+
+    def store(self, stmt: ir.Store) -> None:
+        point, inside = self.locate(stmt.access)
+        if not inside.any():
+            return
+        tensor = self.arguments[stmt.access.tensor.name]
+        values = self.evaluate(stmt.value)[inside].squeeze()
+        if stmt.add:
+            np.add.at(tensor, point, values)  # Unlike +=, it counts a coordinate that comes twice.
+        else:
+            tensor[point] = values
+
     def scan(self, stmt: ir.Scan) -> None:
+        """Combines one element after another along the axis, in place, through views that have that axis first."""
         results = [self.evaluate(value).copy() for value in stmt.values]
-        lines = [np.moveaxis(result, stmt.axis, 0)[:: -1 if stmt.reverse else 1] for result in results]
+        direction = -1 if stmt.reverse else 1
+        lines = [np.moveaxis(result, stmt.axis, 0)[::direction] for result in results]
         for n in range(1, len(lines[0])):
             self.operands = [line[at].copy() for at in (n - 1, n) for line in lines]
             for line, combine in zip(lines, stmt.combine):

@@ -2,6 +2,10 @@
 
 The reference interpreter, the constant folder and the runtime's formulas all evaluate through this table. Each
 function takes Python numbers, NumPy scalars or arrays.
+
+A function that can be written with these needs no row: add it to `tracing/maths.py`, as `sigmoid` is, and export it
+from `turnout`. One that is an instruction of its own also needs a row here, and its spelling in
+`lowering/emit/expressions.py`.
 """
 
 import math
@@ -29,6 +33,11 @@ def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
     return np.float32(np.float64(a) * b + c)
 
 
+def _divide_by_reciprocal(value: Any, reciprocal: Any, shift: Any) -> Any:
+    """A division as a multiplication and a shift. The reciprocal is unsigned, and comes as the i32 of its bits."""
+    return (value * (reciprocal + 2**32)) >> (31 + shift)
+
+
 COMPARISONS = {
     "lt": Operation(operator.lt, 2, NUMBERS, "<"),
     "le": Operation(operator.le, 2, NUMBERS, "<="),
@@ -44,16 +53,7 @@ OPERATIONS = COMPARISONS | {
     "div": Operation(np.divide, 2, ("float",), "/"),
     "floordiv": Operation(operator.floordiv, 2, ("int",), "//"),
     "mod": Operation(operator.mod, 2, ("int",), "%"),
-    # The same two, where the compiler has proved that neither operand is negative.
-    "udiv": Operation(operator.floordiv, 2, ("int",)),
-    "umod": Operation(operator.mod, 2, ("int",)),
-    "by_reciprocal": Operation(lambda value, bits, shift: value * (bits + 2**32) >> 31 + shift, 3, ("int",)),
-    "rounded_mul": Operation(operator.mul, 2, ("float",)),
-    "at_run_time": Operation(lambda value: value, 1, ("int",)),
-    "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
-    "bit_length": Operation(int.bit_length, 1, ("int",)),
-    "unsigned_min": Operation(lambda a, b: np.where((a < 0) | (a > b), b, a), 2, ("int",)),  # `b` is not negative.
-    "gcd": Operation(math.gcd, 2, ("int",)),
+    "rounded_mul": Operation(operator.mul, 2, ("float",)),  # never fused into a sum
     "shl": Operation(operator.lshift, 2, ("int",), "<<"),
     "shr": Operation(operator.rshift, 2, ("int",), ">>"),
     "and": Operation(operator.and_, 2, BITS, "&"),
@@ -79,10 +79,25 @@ OPERATIONS = COMPARISONS | {
     "reciprocal": Operation(np.reciprocal, 1, ("float",)),
     "sin": Operation(np.sin, 1, ("float",)),
     "cos": Operation(np.cos, 1, ("float",)),
+    # Only lowering makes the rest.
+    # "floordiv" and "mod", where it has proved that neither operand is negative.
+    "udiv": Operation(operator.floordiv, 2, ("int",)),
+    "umod": Operation(operator.mod, 2, ("int",)),
+    "by_reciprocal": Operation(_divide_by_reciprocal, 3, ("int",)),
+    # Its operand, as a run-time value even where Python knows it while CuTe traces.
+    "at_run_time": Operation(lambda value: value, 1, ("int",)),
+    # The sign bit, in a form that the backend cannot see through, and so cannot hoist out of a loop.
+    "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
+    # The lesser if both are read as unsigned. The second is not negative.
+    "unsigned_min": Operation(lambda a, b: np.where((a < 0) | (a > b), b, a), 2, ("int",)),
+    # These two run only on the host.
+    "bit_length": Operation(int.bit_length, 1, ("int",)),
+    "gcd": Operation(math.gcd, 2, ("int",)),
 }
 
 
 def integer_range(dtype: DType) -> range:
+    """The values that an integer dtype holds."""
     count = 1 << dtype.bits
     return range(-count // 2, count // 2) if dtype.signed else range(count)
 
@@ -99,7 +114,7 @@ def exact_integer(op: str, dtype: DType, operands: Sequence[Any]) -> int:
     if op in ("floordiv", "mod", "udiv", "umod") and last == 0:
         return 0
     if op in ("shl", "shr") and not 0 <= last < dtype.bits:
-        return -int(op == "shr" and operands[0] < 0)
+        return -1 if op == "shr" and operands[0] < 0 else 0  # Every bit is shifted out.
     if op == "cast" and isinstance(last, np.floating):  # As on the card, it saturates, and NaN gives 0.
         held = integer_range(dtype)
         return max(held[0], min(int(np.nan_to_num(last)), held[-1]))
@@ -107,7 +122,7 @@ def exact_integer(op: str, dtype: DType, operands: Sequence[Any]) -> int:
 
 
 def saturated(value: Any, dtype: DType) -> Any:
-    """What a conversion to `dtype` rounds."""
+    """A value cut to the dtype's largest number, if conversions to that dtype saturate. It is not yet rounded."""
     limit = dtype.saturates_at
     return np.clip(np.float32(value), -limit, limit) if limit else value
 

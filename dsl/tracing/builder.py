@@ -98,7 +98,9 @@ class Builder:
         try:
             yield self.scopes[0].block
         except LayoutError as fault:
-            *_, (frame, line) = (entry for entry in traceback.walk_tb(fault.__traceback__) if _is_users(entry[0]))
+            # The layout algebra knows nothing of traces, so its errors get the user's line here.
+            users_lines = [(frame, line) for frame, line in traceback.walk_tb(fault.__traceback__) if _is_users(frame)]
+            frame, line = users_lines[-1]
             raise mistake(Source(frame.f_code.co_filename, line), str(fault)) from None
         finally:
             _active.reset(token)
@@ -161,12 +163,13 @@ class Builder:
         frame, last = _user_frame(), self.frame
         self.frame = frame
         frames = [frame] if frame is last else users_frames()  # A caller's variables rest while its helper runs.
-        for name, held in (pair for each in frames for pair in each.f_locals.items()):
-            if isinstance(held, Traced):
-                held.value.name = held.value.name or name
-                self.names.setdefault(name, set()).add(held.value)
-            elif name == "self":
-                self._name_variables_of(held)
+        for each in frames:
+            for name, held in each.f_locals.items():
+                if isinstance(held, Traced):
+                    held.value.name = held.value.name or name
+                    self.names.setdefault(name, set()).add(held.value)
+                elif name == "self":
+                    self._name_variables_of(held)
 
     def _name_variables_of(self, helper: object) -> None:
         """A helper class keeps its state in attributes, as in `self.total = tn.var(0)`. Those name it too."""

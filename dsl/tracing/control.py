@@ -80,7 +80,9 @@ def _traced_twice(region: Region, item: object) -> Iterator[Any]:
         yield item
         trace.close(last)
         if _canonical(first.block) != _canonical(last.block):
-            raise next((error for n, error in trace.doubts.refusals.items() if n > number), _differs(located))
+            # If a block inside the loop changed Python's state, its error is the more exact.
+            inner = [refusal for block, refusal in trace.doubts.refusals.items() if block > number]
+            raise inner[0] if inner else _differs(located)
         between.refuse_counting(last, _RECORDED_ONCE)
     if before:
         before.doubt_changes(last, number, _MAY_NOT_RUN)

@@ -25,7 +25,7 @@ def refuse_lost_update(symbol: str) -> None:
 
 
 class Names:
-    """Made along with a variable."""
+    """Remembers where a variable was made, to tell later which of its names are its own."""
 
     def __init__(self) -> None:
         self.made_at = {frame: Position(frame) for frame in users_frames()}
@@ -62,5 +62,9 @@ class Names:
         first = names & self.made_at[frame].assigned_names() if frame in self.made_at else set()
         given = {name for name in names if position.is_parameter(name) or name in frame.f_code.co_freevars}
         # A variable that comes in twice has one own name: the one that changes it.
-        own = first | (given & used or given) or set(filter(position.is_unpacked, names))
-        return names - own if own & used else names - own - used
+        own = first | (given & used or given)
+        if not own:
+            own = set(filter(position.is_unpacked, names))
+        if own & used:
+            return names - own
+        return names - own - used

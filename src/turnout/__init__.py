@@ -95,7 +95,9 @@ f32: Any = _dtypes.f32
 i32: Any = _dtypes.i32
 boolean: Any = _dtypes.boolean
 
-sm80, sm86, sm90 = Arch.sm80, Arch.sm86, Arch.sm90
+sm80 = Arch.sm80
+sm86 = Arch.sm86
+sm90 = Arch.sm90
 
 __all__ = [  # noqa: RUF022
     # Kernels, their signatures, axes and schedules
