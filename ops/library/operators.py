@@ -167,7 +167,8 @@ class Operator:
                 raise TypeError(f"{self.op.title} has no more arguments, but got {', '.join(keywords)}")
         if torch.compiler.is_compiling() or is_watched() or is_forward_mode():
             return self.op(*arguments)
-        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        # For anything but a tensor `isinstance` is slow, and most arguments of some operators are None.
+        tensors = [each for each in arguments if each is not None and isinstance(each, Tensor)]
         if any(map(is_wrapper, tensors)):  # Those that `torch.func.vjp` saves outlive their transform.
             return self.op(*arguments)
         if not needs_gradients(tensors):

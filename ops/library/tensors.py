@@ -68,6 +68,8 @@ def is_readable(tensor: torch.Tensor, unit: int) -> bool:
     row = ROW_BYTES // tensor.itemsize  # in elements
     if strides[unit] != 1 or shape[unit] % row or tensor.data_ptr() % ROW_BYTES or tensor.is_neg():
         return False
+    if unit == -1 and tensor.is_contiguous() and 0 not in shape:  # the usual case, which must be quick
+        return True
     unit %= len(shape)
     return not [n for n, stride in enumerate(strides) if stride % row and n != unit and shape[n] > 1]
 
