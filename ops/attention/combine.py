@@ -17,7 +17,9 @@ def flash_attn_combine(
     Returns the output, by default in the parts' dtype, and its log-sum-exp (batch, seq, heads).
     """
     name = "flash_attn_combine"
-    tensors = {"out_partial": out_partial, "lse_partial": lse_partial} | ({} if out is None else {"out": out})
+    tensors = {"out_partial": out_partial, "lse_partial": lse_partial}
+    if out is not None:
+        tensors["out"] = out
     for argument, tensor in tensors.items():
         check_tensor(name, argument, tensor, FLOATS)
     check_devices(name, **tensors)
@@ -39,12 +41,16 @@ def flash_attn_combine(
     return out, _merged_into(out_partial, lse_partial, out)
 
 
+# Two operators, since a schema must say whether an argument is written. In both, `levels` is the parts' log-sum-exps.
+
+
 def _run(parts: Tensor, levels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return _combine(parts, levels, None, dtype)
 
 
 def _run_into(parts: Tensor, levels: Tensor, out: Tensor) -> Tensor:
-    return _combine(parts, levels, out, out.dtype)[1]
+    _, lse = _combine(parts, levels, out, out.dtype)
+    return lse
 
 
 def _lse(parts: Tensor, levels: Tensor, *_: object) -> Tensor:
@@ -59,14 +65,21 @@ _merged = Operator("flash_attn_combine", _run, _results)
 _merged_into = Operator("flash_attn_combine_into", _run_into, _lse, mutates=("out",))
 
 
-def _combine(parts: Tensor, levels: Tensor, out: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    parts, levels, d = parts.float(), levels.float(), parts.shape[-1]
-    shape = (*parts.shape[1:-1], padded(max(d, 1), dtype))
-    if shape[-1] != d or not is_readable(parts, -1):
-        parts = copied(parts, (parts.shape[0], *shape))
-    result = out if out is not None and d and is_readable(out, -1) else parts.new_empty(shape, dtype=dtype)
-    lse = levels.new_empty(levels.shape[1:])
-    attention_combine(parts, levels, result, lse)
+def _combine(parts: Tensor, part_lse: Tensor, out: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Calls the kernel, which takes float32 parts, and rows that start and end on 16 bytes. Others are copied."""
+    splits, *tokens, head_size = parts.shape
+    padded_shape = (*tokens, padded(max(head_size, 1), dtype))
+    parts, part_lse = parts.float(), part_lse.float()
+    if padded_shape[-1] != head_size or not is_readable(parts, -1):
+        parts = copied(parts, (splits, *padded_shape))
+    if out is not None and head_size and is_readable(out, -1):
+        result = out
+    else:
+        result = parts.new_empty(padded_shape, dtype=dtype)
+    lse = part_lse.new_empty(tokens)
+    attention_combine(parts=parts, part_lse=part_lse, out=result, lse=lse)
     if out is None:
-        return result[..., :d].contiguous(), lse
-    return out if result is out else out.copy_(result[..., :d]), lse
+        return result[..., :head_size].contiguous(), lse
+    if result is not out:
+        out.copy_(result[..., :head_size])
+    return out, lse

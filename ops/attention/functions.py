@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError
-from turnout.ops.attention.call import attend
+from turnout.ops.attention.operators import attend, attend_over_cache
 from turnout.ops.attention.options import read_options, whole_number
 from turnout.ops.attention.tensors import DTYPES, Tensors
 from turnout.ops.library.replay import replayed
@@ -42,10 +42,20 @@ def flash_attn_func(
     """
     name = "flash_attn_func"
     options = read_options(
-        name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
+        name,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        qv=qv,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa,
+        sm_margin=sm_margin,
     )
-    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options, deterministic=deterministic)
-    return results[:2] if return_attn_probs else results[0]
+    tensors = Tensors(q=q, k=k, v=v, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    out, lse = attend(name, tensors, options, deterministic=deterministic)
+    return (out, lse) if return_attn_probs else out
 
 
 @replayed
@@ -80,11 +90,31 @@ def flash_attn_varlen_func(
     """
     name = "flash_attn_varlen_func"
     options = read_options(
-        name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
+        name,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        qv=qv,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa,
+        sm_margin=sm_margin,
     )
-    tensors = Tensors(q, k, v, q_descale, k_descale, v_descale, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    results = attend(name, tensors, options, deterministic=deterministic)
-    return results[:2] if return_attn_probs else results[0]
+    tensors = Tensors(
+        q=q,
+        k=k,
+        v=v,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+    )
+    out, lse = attend(name, tensors, options, deterministic=deterministic)
+    return (out, lse) if return_attn_probs else out
 
 
 @replayed
@@ -126,18 +156,27 @@ def flash_attn_with_kvcache(
     """
     name = "flash_attn_with_kvcache"
     options = read_options(
-        name, softmax_scale, causal, qv, window_size, attention_chunk, softcap, num_splits, pack_gqa, sm_margin
+        name,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        qv=qv,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        num_splits=num_splits,
+        pack_gqa=pack_gqa,
+        sm_margin=sm_margin,
     )
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         cache_seqlens = whole_number(name, "cache_seqlens", cache_seqlens)
     tensors = Tensors(
-        q,
-        k_cache,
-        v_cache,
-        q_descale,
-        k_descale,
-        v_descale,
-        cu_seqlens_q,
+        q=q,
+        k=k_cache,
+        v=v_cache,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        cu_seqlens_q=cu_seqlens_q,
         seqused_k=cache_seqlens,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
@@ -150,8 +189,10 @@ def flash_attn_with_kvcache(
         rotary_seqlens=rotary_seqlens,
         is_cache=True,
     )
-    results = attend(name, tensors, options, bool(rotary_interleaved), shows_parts=return_softmax_lse)
-    return results if return_softmax_lse else results[0]
+    out, lse, out_parts, lse_parts = attend_over_cache(
+        name, tensors, options, interleaved=bool(rotary_interleaved), shows_parts=return_softmax_lse
+    )
+    return (out, lse, out_parts, lse_parts) if return_softmax_lse else out
 
 
 @replayed
@@ -177,15 +218,25 @@ def flash_attn_qkvpacked_func(
     if qkv.dim() == 5 and qkv.shape[2] == 3 and heads in (None, qkv.shape[3]):
         q, k, v = qkv.unbind(2)
     elif qkv.dim() == 4 and heads is not None and heads < qkv.shape[2] and (qkv.shape[2] - heads) % 2 == 0:
-        q, (k, v) = qkv[:, :, :heads], qkv[:, :, heads:].chunk(2, dim=2)
+        q = qkv[:, :, :heads]
+        k, v = qkv[:, :, heads:].chunk(2, dim=2)
     else:
         raise ArgumentError(
             f"{name}: qkv must be (batch, seq, 3, heads, d), or (batch, seq, num_heads_q + 2 * kv_heads, d), "
             f"but it is {tuple(qkv.shape)} and num_heads_q is {num_heads_q}"
         )
-    options = read_options(name, softmax_scale, causal, None, window_size, attention_chunk, softcap, 1, None, sm_margin)
-    results = attend(name, Tensors(q, k, v, q_descale, k_descale, v_descale), options, deterministic=deterministic)
-    return results[:2] if return_attn_probs else results[0]
+    options = read_options(
+        name,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        sm_margin=sm_margin,
+    )
+    tensors = Tensors(q=q, k=k, v=v, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    out, lse = attend(name, tensors, options, deterministic=deterministic)
+    return (out, lse) if return_attn_probs else out
 
 
 def get_scheduler_metadata(

@@ -1,48 +1,107 @@
 """The backward pass of `flash_attn_func` and its kin, over the attention_backward kernel."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.backward_rows import sums_capacity
-from turnout.ops.library.operators import Operator, no_backward
+from turnout.ops.library.operators import Operator, by_name, no_backward
 from turnout.ops.library.tensors import HALVES, cropped, in_rows, readable
 
 
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor,
-    cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None,
-    scale: float | None, left: int, right: int, chunk: int, cap: float, deterministic: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    d, lengths = q.shape[-1], (cu_q, cu_k, used_q, used_k)
-    inputs = [readable(x) for x in (q, k, v)]
-    is_empty = not (q.numel() and k.numel()) or any(x is not None and len(x) < 2 for x in (cu_q, cu_k))
-    results = [x.new_zeros(x.shape) if is_empty else x.new_empty(x.shape) for x in inputs]
-    if not is_empty:
-        tensors = [in_rows(x) for x in (*inputs, readable(out), readable(dout), *results)]
-        lse, dlse = in_rows(lse, 3), in_rows(dlse, 3)
-        sums = lse.new_empty((2, *lse.shape[:2], sums_capacity(lse.shape[2], 0 if cu_q is None else len(cu_q))))
-        in_order = deterministic or torch.are_deterministic_algorithms_enabled()
-        dq_sum = None if in_order else lse.new_empty(tensors[0].shape)
-        batch = len(q) if cu_q is None else len(cu_q) - 1
-        is_large = lse.new_empty((batch, lse.shape[1]), dtype=torch.int32)
-        scalars = d**-0.5 if scale is None else scale, left, right, chunk, cap
-        attention_backward(*tensors[:4], lse, *tensors[4:], sums, *scalars, *lengths, dlse, dq_sum, is_large)
-    dq, dk, dv = (cropped(x, d) for x in results)
-    return dq, dk, dv
+class Saved(NamedTuple):
+    """What the backward pass needs of the forward pass, under the names that both operators have for it."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor
+    cu_q: Tensor | None
+    cu_k: Tensor | None
+    used_q: Tensor | None
+    used_k: Tensor | None
+    scale: float | None
+    left: int
+    right: int
+    chunk: int
+    cap: float
+    deterministic: bool
 
 
-_backward = Operator("flash_attn_backward", _run, lambda *given: tuple(x.new_empty(x.shape) for x in given[:3]))
+def gradients_of(saved: Saved, dout: Tensor, dlse: Tensor) -> Sequence[Tensor]:
+    """Those of q, k and v, from those of the output and the log-sum-exp."""
+    if saved.q.dtype not in HALVES:
+        return [no_backward(dout, x, "attention in FP8") for x in (saved.q, saved.k, saved.v)]
+    gradients: Sequence[Tensor] = _backward(dout=dout, dlse=dlse, **saved._asdict())
+    return gradients
 
 
-def kept(inputs: Sequence[Any], output: Sequence[Tensor]) -> list[Any]:
-    return [*inputs[:3], *output, *inputs[6:15], inputs[-1]]
+def _run_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    used_q: Tensor | None,
+    used_k: Tensor | None,
+    scale: float | None,
+    left: int,
+    right: int,
+    chunk: int,
+    cap: float,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    head_size = q.shape[-1]
+    has_no_sequence = any(starts is not None and len(starts) < 2 for starts in (cu_q, cu_k))
+    if has_no_sequence or not (q.numel() and k.numel()):
+        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+
+    q, k, v = readable(q), readable(k), readable(v)
+    dq, dk, dv = gradients_for(q, k, v)
+    lse = in_rows(lse, 3)
+    rows, heads, seq_q = lse.shape
+    starts = 0 if cu_q is None else len(cu_q)
+    batch = rows if cu_q is None else starts - 1
+    is_deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    attention_backward(
+        q=in_rows(q),
+        k=in_rows(k),
+        v=in_rows(v),
+        out=in_rows(readable(out)),
+        lse=lse,
+        dout=in_rows(readable(dout)),
+        dlse=in_rows(dlse, 3),
+        dq=in_rows(dq),
+        dk=in_rows(dk),
+        dv=in_rows(dv),
+        scale=head_size**-0.5 if scale is None else scale,
+        left=left,
+        right=right,
+        chunk=chunk,
+        cap=cap,
+        cu_q=cu_q,
+        cu_k=cu_k,
+        used_q=used_q,
+        used_k=used_k,
+        # Working memory. Without `dq_sum`, the kernel takes its deterministic variant.
+        sums=lse.new_empty((2, rows, heads, sums_capacity(seq_q, starts))),
+        dq_sum=None if is_deterministic else lse.new_empty((rows, seq_q, heads, q.shape[-1])),
+        is_large=lse.new_empty((batch, heads), dtype=torch.int32),
+    )
+    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, head_size)
 
 
-def gradients(needed: Sequence[bool], given: Sequence[Tensor], *saved: Any) -> Sequence[Tensor]:
-    if saved[0].dtype not in HALVES:
-        return [no_backward(given[0], x, "attention in FP8") for x in saved[:3]]
-    return _backward(*saved[:5], *given, *saved[5:])  # type: ignore[no-any-return]
+def gradients_for(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Allocates the three gradients."""
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+_backward = Operator("flash_attn_backward", _run_backward, by_name(gradients_for, _run_backward))

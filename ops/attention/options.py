@@ -14,28 +14,32 @@ LEAST_CAP = 1e-20  # The scale over it must stay finite.
 
 
 class Options(NamedTuple):
-    scale: float | None
+    """Plain Python numbers, under the names that the operators have for them."""
+
+    scale: float | None  # None for 1 / sqrt(head size)
     left: int  # -1 for no bound
-    right: int
-    chunk: int
-    cap: float
+    right: int  # 0 for a causal mask
+    chunk: int  # 0 for none
+    cap: float  # 0 for none
     splits: int  # 0 to choose
-    pack_gqa: bool | None
-    sm_margin: int
+    pack_gqa: bool | None  # None to choose
+    margin: int  # the multiprocessors to leave free
 
 
 def read_options(
     function: str,
-    softmax_scale: Any,
-    causal: Any,
-    qv: Any,
-    window_size: Any,
-    attention_chunk: Any,
-    softcap: Any,
-    num_splits: Any,
-    pack_gqa: Any,
-    sm_margin: Any,
+    *,
+    softmax_scale: object = None,
+    causal: object = False,
+    qv: object = None,
+    window_size: object = None,
+    attention_chunk: object = 0,
+    softcap: object = None,
+    num_splits: object = 1,
+    pack_gqa: object = None,
+    sm_margin: object = 0,
 ) -> Options:
+    """Checks the arguments of these names. Callers pass NumPy's numbers and torch's scalars too."""
     if isinstance(causal, float):
         raise ArgumentTypeError(
             f"{function}: causal must be True or False, not {causal}. FlashAttention-3 has no dropout_p, so "
@@ -54,19 +58,21 @@ def read_options(
         raise ArgumentError(f"{function}: num_splits must be at most {MAX_SPLITS}, or 0 to choose, not {splits}")
     left, right = _window(function, window_size)
     return Options(
-        scale,
-        left,
-        0 if causal else right,
-        whole_number(function, "attention_chunk", attention_chunk),
-        cap if 0 < cap < F32_LIMIT else 0.0,
-        splits,
-        None if pack_gqa is None else bool(pack_gqa),
-        whole_number(function, "sm_margin", sm_margin),
+        scale=scale,
+        left=left,
+        right=0 if causal else right,
+        chunk=whole_number(function, "attention_chunk", attention_chunk),
+        cap=cap if 0 < cap < F32_LIMIT else 0.0,  # A cap that no score can come near changes nothing.
+        splits=splits,
+        pack_gqa=None if pack_gqa is None else bool(pack_gqa),
+        margin=whole_number(function, "sm_margin", sm_margin),
     )
 
 
 def whole_number(function: str, name: str, given: Any, least: float = 0) -> int:
     """From an integer of any kind. One past any size that a tensor can have is as good as the largest."""
+    if type(given) is int and least <= given <= I32_MAX:  # the usual case, which must be quick
+        return given
     try:
         number = operator.index(given)
     except TypeError:
@@ -77,17 +83,24 @@ def whole_number(function: str, name: str, given: Any, least: float = 0) -> int:
 
 
 def _number(function: str, name: str, given: Any) -> float:
-    if not (isinstance(given, float | numbers.Real) or getattr(given, "ndim", None) == 0):
+    if not (isinstance(given, (float, numbers.Real)) or getattr(given, "ndim", None) == 0):
         raise ArgumentTypeError(f"{function}: {name} must be a number, not {given!r}")
     return float(given)
 
 
 def _window(function: str, given: Any) -> tuple[int, int]:
+    """The left and the right side, each -1 if it has no bound."""
     try:
         sides = [-1, -1] if given is None else list(given)
     except TypeError:
         sides = []
     if len(sides) != 2:
         raise ArgumentError(f"{function}: window_size must be (left, right), not {given!r}")
-    left, right = [-1 if side is None else whole_number(function, "window_size", side, -math.inf) for side in sides]
-    return max(left, -1), max(right, -1)
+    left, right = sides
+    return _side(function, left), _side(function, right)
+
+
+def _side(function: str, given: object) -> int:
+    if given is None or (type(given) is int and given < 0):
+        return -1
+    return max(whole_number(function, "window_size", given, least=-math.inf), -1)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from turnout.kernels.attention.biased import attention_biased
-from turnout.ops.attention.call import attend, results_for
+from turnout.ops.attention.call import results_for
+from turnout.ops.attention.operators import attend
 from turnout.ops.attention.options import read_options
 from turnout.ops.attention.tensors import Tensors, checked
 from turnout.ops.library.operators import Operator, autocast
@@ -48,24 +49,30 @@ def scaled_dot_product_attention(
         raise ArgumentError(f"{NAME}: give is_causal or attn_mask, not both")
     check_alike(NAME, HALVES, query=query, key=key, value=value)
     batch, heads, kv_heads = _leading(query, key, value, enable_gqa)
-    q, k, v = (_by_tokens(x, batch, n) for x, n in ((query, heads), (key, kv_heads), (value, kv_heads)))
+    q = _by_tokens(query, batch, heads)
+    k = _by_tokens(key, batch, kv_heads)
+    v = _by_tokens(value, batch, kv_heads)
     queries, keys = q.shape[1], k.shape[1]
     window = (-1, -1)
     if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias is a tensor whose elements mean nothing.
-        is_causal, attn_mask, window = _is_upper_left(attn_mask, queries, keys), None, (-1, 0)
+        is_causal = _is_upper_left(attn_mask, queries, keys)
+        attn_mask = None
+        window = (-1, 0)  # The kernel's own causal mask, which is torch's lower right.
     if is_causal:
         window = (-1, max(queries - keys, 0))
         if keys > queries:  # The kernel's diagonal ends at the last key, so drop those that no query sees.
             k, v = k[:, :queries], v[:, :queries]
-    options = read_options(NAME, scale, False, None, window, 0, 0.0, 1, None, 0)
-    tensors = Tensors(q, k, v, None, None, None)
+    options = read_options(NAME, softmax_scale=scale, window_size=window)
+    tensors = Tensors(q=q, k=k, v=v)
     if attn_mask is None:
-        out = attend(NAME, tensors, options)[0]
+        out, _ = attend(NAME, tensors, options)
     else:
         checked(NAME, tensors)
-        out = biased(q, k, v, _bias(attn_mask, q, (*batch, heads, queries, keys)), options.scale, 0.0)[0]
-    rank = max(query.dim(), key.dim(), value.dim())
-    return out.transpose(1, 2).reshape((*batch, heads, queries, out.shape[-1])[-rank:])
+        bias = _bias(attn_mask, q, (*batch, heads, queries, keys))
+        out, _ = biased(q, k, v, bias=bias, scale=options.scale, cap=0.0)
+    shape = (*batch, heads, queries, out.shape[-1])
+    rank = max(query.dim(), key.dim(), value.dim())  # Matrices have no dimension of heads, and nor does their result.
+    return out.transpose(1, 2).reshape(shape[-rank:])
 
 
 def _leading(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[tuple[int, ...], int, int]:
@@ -80,7 +87,7 @@ def _leading(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[
     elif key.shape[-2] != value.shape[-2]:
         fault = "key and value must agree in sequence"
     elif (k_heads != v_heads and min(k_heads, v_heads) != 1) or not (grouped or kv_heads == 1 or kv_heads == heads):
-        fault = "their heads must agree" + ", unless enable_gqa=True" * (not grouped)
+        fault = "their heads must agree" if grouped else "their heads must agree, unless enable_gqa=True"
     else:
         try:
             return tuple(torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))), heads, kv_heads  # type: ignore[no-untyped-call]
@@ -101,11 +108,13 @@ def _is_upper_left(bias: Any, queries: int, keys: int) -> bool:
 
 
 def _by_tokens(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """From torch's (..., heads, sequence, head size) to the kernel's (batch, sequence, heads, head size)."""
     shape = (heads, *x.shape[-2:])
     return x.expand(*batch, *shape).reshape(math.prod(batch), *shape).transpose(1, 2)
 
 
 def _bias(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The mask as a term to add to the scores, of (batch, heads, queries, keys). `shape` is that of torch's scores."""
     check_tensor(NAME, "attn_mask", mask, (torch.bool, *FLOATS))
     check_devices(NAME, query=q, attn_mask=mask)
     if mask.dim() > len(shape) or any(n != 1 and n != want for n, want in zip(mask.shape[::-1], shape[::-1])):
@@ -114,21 +123,24 @@ def _bias(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask becomes 0 where it is true and -inf elsewhere. Any other is a bias already."""
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf) if mask.dtype is torch.bool else mask
 
 
 def _run_biased(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None, cap: float
 ) -> tuple[Tensor, Tensor]:
-    d = q.shape[-1]
-    scale = d**-0.5 if scale is None else scale
-    out, lse = results_for(q := readable(q if scale >= 0 else -q))
+    head_size = q.shape[-1]
+    scale = head_size**-0.5 if scale is None else scale
+    q = readable(q if scale >= 0 else -q)  # The kernel takes no negative scale.
+    out, lse = results_for(q)
     if q.numel() and k.numel():
-        offset = k.shape[1] - q.shape[1]
-        attention_biased(q, readable(k), readable(v), out, lse, abs(scale), cap=cap, bias=bias, first_query=offset)
+        k, v, first_query = readable(k), readable(v), k.shape[1] - q.shape[1]
+        attention_biased(q, k, v, out, lse, scale=abs(scale), cap=cap, bias=bias, first_query=first_query)
     else:
-        out.zero_(), lse.fill_(-math.inf)
-    return cropped(out, d), lse
+        out.zero_()
+        lse.fill_(-math.inf)
+    return cropped(out, head_size), lse
 
 
 biased = Operator("attention_with_attn_mask", _run_biased, results_for)

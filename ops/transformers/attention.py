@@ -22,11 +22,11 @@ from turnout.ops.transformers.spans import (
     Options,
     Results,
     in_passes,
-    over_spans,
     passes_of,
     reading_of,
     trains,
     under_a_bias,
+    within_spans,
 )
 
 
@@ -40,9 +40,10 @@ def attend(
     check_keywords(module, given)
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     _check_tensors(q, k, v)
-    read = read_options(NAME, given.get("scaling"), False, None, None, 0, given.get("softcap"), 1, None, 0)
-    options = Options(read.scale, read.cap, bool(given.get("deterministic")))
-    causal, bias = _is_causal(module, given), given.get("position_bias")
+    read = read_options(NAME, softmax_scale=given.get("scaling"), softcap=given.get("softcap"))
+    options = Options(scale=read.scale, cap=read.cap, deterministic=bool(given.get("deterministic")))
+    causal = _is_causal(module, given)
+    bias = given.get("position_bias")
     window = _window(module, given, causal, k.shape[1])
     mask = None if attention_mask is None else _fitted("attention_mask", attention_mask, q, k)
     bias = None if bias is None else _fitted("position_bias", bias, q, k)
@@ -54,13 +55,23 @@ def attend(
         mask = _kept_apart(mask, documents.same_document(k.shape[1]).to(q.device))
 
     if bias is not None:
-        out, lse = under_a_bias(q, k, v, mask, bias, options)
+        out, lse = under_a_bias(q, k, v, mask=mask, bias=bias, options=options)
     elif mask is not None:
         out, lse = _under_a_mask(q, k, v, mask, options)
     elif documents is not None:
         out, lse = _within_documents(q, k, v, documents, causal, options)
     else:
-        out, lse = flash_attn_func(q, k, v, causal=causal, num_splits=0, return_attn_probs=True, **options._asdict())
+        out, lse = flash_attn_func(
+            q,
+            k,
+            v,
+            softmax_scale=options.scale,
+            softcap=options.cap,
+            causal=causal,
+            num_splits=0,
+            deterministic=options.deterministic,
+            return_attn_probs=True,
+        )
 
     is_additive = bias is not None or (mask is not None and mask.is_floating_point())
     if is_additive and q.shape[1] > 1 and k.shape[1] > 0:
@@ -80,7 +91,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             f"{NAME} needs one head size, of at most {max(SIZES)}, and the model has {q.shape[-1]} for its queries and "
             f"{v.shape[-1]} for its values; {USE_EAGER}"
         )
-    checked(NAME, Tensors(q, k, v, None, None, None))
+    checked(NAME, Tensors(q=q, k=k, v=v))
 
 
 def _is_causal(module: torch.nn.Module, given: dict[str, Any]) -> bool:
@@ -109,7 +120,7 @@ def _fitted(name: str, term: Any, q: Tensor, k: Tensor) -> Tensor:
         raise ArgumentTypeError(f"{NAME}: {name} must reach attention as a boolean or a float tensor, not {kind}")
     shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
     fitted = term if term.dim() >= 4 else term[(None,) * (4 - term.dim())]
-    if fitted.shape[-1] > shape[-1]:  # It may cover all the room of a cache.
+    if fitted.shape[-1] > shape[-1]:  # It may cover the whole capacity of a cache.
         fitted = fitted[..., : shape[-1]]
     if fitted.dim() > 4 or any(size != 1 and size != wanted for size, wanted in zip(fitted.shape, shape)):
         raise ArgumentError(f"{NAME}: {name} has shape {tuple(term.shape)}, which does not broadcast to {shape}")
@@ -118,14 +129,15 @@ def _fitted(name: str, term: Any, q: Tensor, k: Tensor) -> Tensor:
 
 def _documents_of(given: dict[str, Any], q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Documents | None:
     """The packed documents that the mask does not yet keep apart."""
-    (batch, queries), keys = q.shape[:2], k.shape[1]
-    if (reading := reading_of(mask)) is not None and reading.has_documents:
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    reading = reading_of(mask)
+    if reading is not None and reading.has_documents:
         return None
     documents: Documents | None
     if KEYWORD in given:
         documents = given[KEYWORD]
     else:
-        documents = _documents_in_keywords(given, batch, queries, keys, mask, causal)
+        documents = _documents_in_keywords(given, mask, batch=batch, queries=queries, keys=keys, causal=causal)
     if documents is None:
         return None
     if documents.starts.shape != (batch, queries) or keys < queries or (mask is None and keys != queries):
@@ -137,7 +149,7 @@ def _documents_of(given: dict[str, Any], q: Tensor, k: Tensor, mask: Tensor | No
 
 
 def _documents_in_keywords(
-    given: dict[str, Any], batch: int, queries: int, keys: int, mask: Tensor | None, causal: bool
+    given: dict[str, Any], mask: Tensor | None, *, batch: int, queries: int, keys: int, causal: bool
 ) -> Documents | None:
     """For a layer that is not handed its call's documents: those that the keywords of attention itself state."""
     call = current_call()
@@ -150,7 +162,7 @@ def _documents_in_keywords(
     real = None if mask is None or mask.shape[2:] != (queries, queries) else real_tokens(mask).expand(batch, queries)
     if keys != queries and mask is not None:
         stated = stated | {"position_ids": None}  # Which of these tokens are padding is not known.
-    starts = find_starts(stated, batch, queries, real, keys - queries)
+    starts = find_starts(stated, batch=batch, tokens=queries, real=real, cached=keys - queries)
     if starts is None:
         return None
     if keys != queries:
@@ -176,6 +188,7 @@ def _band(q: Tensor, k: Tensor, causal: bool, window: int | None) -> Tensor:
 
 
 def _kept_apart(mask: Tensor | None, same_document: Tensor) -> Tensor:
+    """The mask, with the keys of other documents hidden too."""
     if mask is None:
         return same_document
     return mask & same_document if mask.dtype is torch.bool else torch.where(same_document, mask, -torch.inf)
@@ -188,19 +201,20 @@ def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Option
     can_have_spans = mask.shape[1] == 1 and q.numel() > 0 and k.numel() > 0 and not trains(mask)
     if can_have_spans and (reading is not None or trains(q, k, v)) and not is_capturing(mask):
         if torch.compiler.is_compiling():  # The compiler merges the layers' readings of one mask.
-            return over_spans(q, k, v, spans_of(mask, *sizes).cpu(), mask, *options)  # type: ignore[no-any-return]
+            return within_spans(q, k, v, spans=spans_of(mask, *sizes).cpu(), mask=mask, options=options)
         known = {} if reading is None else reading.passes
         if sizes not in known:
             known[sizes] = passes_of(spans_of(mask, *sizes), k)
-        if passes := known[sizes]:
+        passes = known[sizes]
+        if passes:
             return in_passes(q, k, v, passes, options)
-    return under_a_bias(q, k, v, mask, None, options)
+    return under_a_bias(q, k, v, mask=mask, bias=None, options=options)
 
 
 def _within_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents, causal: bool, options: Options) -> Results:
     """Plain attention within each document, with no mask in memory."""
     if torch.compiler.is_compiling():
-        return over_spans(q, k, v, documents.spans(causal).cpu(), None, *options)  # type: ignore[no-any-return]
+        return within_spans(q, k, v, spans=documents.spans(causal).cpu(), mask=None, options=options)
     if (causal, k.device) not in documents.passes:
         documents.passes[causal, k.device] = passes_of(documents.spans(causal), k)
     passes = documents.passes[causal, k.device]

@@ -122,7 +122,8 @@ def _watched(run: Callable[..., Any], model: Any, args: tuple[Any, ...], keyword
     outer = current_call()
     documents = _documents_of(model, given, outer)
     _check_cache_is_not_packed(given)
-    if documents is not None and holds_numbers(numbers := given.get("attention_mask")):
+    numbers = given.get("attention_mask")
+    if documents is not None and holds_numbers(numbers):
         # Models count and multiply by the mask, so they get it as zeros and ones.
         ones = (numbers != 0).to(numbers.dtype)
         args = tuple(ones if each is numbers else each for each in args)
@@ -132,7 +133,10 @@ def _watched(run: Callable[..., Any], model: Any, args: tuple[Any, ...], keyword
         keywords[KEYWORD] = documents
         if documents is not None and (torch.compiler.is_compiling() or getattr(model, "gradient_checkpointing", False)):
             documents.are_kept_apart = True  # A compiled layer cannot report it from inside a checkpoint.
-    _this_thread.innermost.call = Call(model, documents, passes_keywords, bool(given.get("output_attentions")))
+    wants_weights = bool(given.get("output_attentions"))
+    _this_thread.innermost.call = Call(
+        model=model, documents=documents, passes_keywords=passes_keywords, wants_weights=wants_weights
+    )
     try:
         result = run(*args, **keywords)
     finally:
@@ -176,7 +180,8 @@ def _shape_of_tokens(model: Any, given: dict[str, Any]) -> tuple[int, int] | Non
     """(batch, tokens), or None for a model of images or sound, whose positions and masks mean other things."""
     if "input_ids" in models.parameters_of(type(model)):
         for name, rank in (("input_ids", 2), ("inputs_embeds", 3)):
-            if isinstance(tokens := given.get(name), Tensor) and tokens.dim() >= rank:
+            tokens = given.get(name)
+            if isinstance(tokens, Tensor) and tokens.dim() >= rank:
                 return tokens.shape[0], tokens.shape[1]
     return None
 
@@ -199,7 +204,7 @@ def _stated_starts(given: dict[str, Any], batch: int, tokens: int) -> Tensor | N
         given = given | {"position_ids": None}
     cache = _cache_in(given)
     cached = 0 if cache is None or given.get("cu_seq_lens_k") is None else cache.get_seq_length()
-    return find_starts(given, batch, tokens, real, cached)
+    return find_starts(given, batch=batch, tokens=tokens, real=real, cached=cached)
 
 
 def _refuse_packing(model: Any, starts: Tensor, reason: str) -> None:
@@ -224,8 +229,9 @@ def _finish_packed_call(model: Any, documents: Documents, result: Any) -> None:
     if not documents.are_kept_apart:
         _refuse_packing(model, documents.starts, "its layers got neither a mask of Turnout's nor the call's keywords")
         return
-    parts = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else ()
-    for part in parts:
+    if not isinstance(result, (dict, tuple)):
+        return
+    for part in result.values() if isinstance(result, dict) else result:
         if isinstance(part, Cache):
             part.turnout_is_packed = documents.starts.any()
 

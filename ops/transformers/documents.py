@@ -63,7 +63,7 @@ def refuse_if(fault: Tensor, message: str, kind: type[Exception] = ArgumentError
 
 
 def find_starts(
-    stated: Mapping[str, Any], batch: int, tokens: int, real: Tensor | None, cached: int | Tensor
+    stated: Mapping[str, Any], *, batch: int, tokens: int, real: Tensor | None, cached: int | Tensor
 ) -> Tensor | None:
     """(batch, tokens): true at the first token of each document but a row's first. None if no row is packed.
 
@@ -78,7 +78,8 @@ def find_starts(
         _from_numbers("seq_idx", stated.get("seq_idx"), batch, tokens, real),
         _from_positions(stated.get("position_ids"), batch, tokens, real),
     ]
-    if holds_numbers(mask := stated.get("attention_mask")):
+    mask = stated.get("attention_mask")
+    if holds_numbers(mask):
         found.append(_from_numbers("attention_mask", mask[:, -tokens:], batch, tokens, real))
     starts = None
     for each in found:

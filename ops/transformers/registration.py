@@ -4,14 +4,14 @@ A model's call passes through these files, in this order:
 
 | File | Job |
 |---|---|
-| `_transformers_calls` | sees the arguments of the call, and refuses packing that the model cannot keep apart |
-| `_transformers_documents` | reads the packed documents from those arguments |
-| `_transformers_masks` | the mask function |
-| `_transformers_attention` | the attention function |
-| `_transformers_keywords` | refuses the keywords that the attention function cannot honour |
-| `_transformers_spans`, `_transformers_runs` | run a mask as packed sequences |
+| `calls.py` | sees the arguments of the call, and refuses packing that the model cannot keep apart |
+| `documents.py` | reads the packed documents from those arguments |
+| `masks.py` | the mask function |
+| `attention.py` | the attention function |
+| `keywords.py` | refuses the keywords that the attention function cannot honour |
+| `spans.py`, `runs.py` | run a mask as packed sequences |
 
-`_transformers_models` tells them what they need to know about a model's code.
+`models.py` tells them what they need to know about a model's code.
 """
 
 from turnout.ops.transformers.names import IMPLEMENTATION

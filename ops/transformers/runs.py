@@ -2,7 +2,15 @@
 
 It starts from each query's span: the first key that it sees, and the one after its last. A run is a stretch of
 queries whose spans move as those of one sequence do. In a causal run each span ends one key later than the one before.
-In any other, all end at the same key. The spans' starts stay in place, and may then slide under a window.
+In any other, all end at the same key. The spans' starts stay in place, and may then slide under a window. This mask, of
+two packed documents and a token of padding, has three runs:
+
+    x . . . . .     a causal run
+    x x . . . .
+    . . x . . .     a causal run under a window of 2, whose last span has slid
+    . . x x . .
+    . . . x x .
+    x x x x x .     a run of one query, whose keys are those of the other runs too
 
 A pass is one launch. Its runs share their options, and no two of them share a key. Most masks take one pass. Padding on
 the right takes a second, since it sees the keys of the tokens before it.
@@ -101,7 +109,8 @@ def find_passes(spans: NDArray[np.int64], keys: int, device: torch.device) -> li
         if group is None:
             if len(groups) == batch + SPARE_PASSES:
                 return None
-            groups.append(group := _Group([]))
+            group = _Group(runs=[])
+            groups.append(group)
         group.add(run)
     return [_as_pass(group, batch, queries, keys, device) for group in groups]
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from turnout.dsl.errors import UnsupportedError
-from turnout.ops.attention import gradients
 from turnout.ops.attention.call import results_for
 from turnout.ops.attention.functions import flash_attn_varlen_func, flash_attn_with_kvcache
+from turnout.ops.attention.gradients import Saved, gradients_for, gradients_of
 from turnout.ops.attention.sdpa import as_bias, biased
-from turnout.ops.library.operators import Operator, differentiate
+from turnout.ops.library.operators import Operator, by_name, differentiate
 from turnout.ops.library.tensors import readable
 from turnout.ops.transformers.names import NAME, USE_EAGER
 from turnout.ops.transformers.runs import Pass, find_passes, is_hidden
@@ -27,10 +27,10 @@ Results = tuple[Tensor, Tensor]
 
 
 class Options(NamedTuple):
-    """What attention takes besides its mask, under the names that `flash_attn_func` has for it."""
+    """What attention takes besides its mask, under the names that the operators below have for it."""
 
-    softmax_scale: float | None
-    softcap: float
+    scale: float | None
+    cap: float
     deterministic: bool
 
 
@@ -75,14 +75,14 @@ def _passes_of_bytes(spans: bytes, shape: tuple[int, ...], keys: int, device: to
 
 
 def under_a_bias(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, options: Options
+    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None, bias: Tensor | None, options: Options
 ) -> Results:
     """Reads the mask and the bias an element at a time. There is no backward pass."""
     terms = [_as_term(term, q.dtype) for term in (mask, bias) if term is not None]
     total = sum(terms[1:], start=terms[0])
     if trains(q, k, v, total):  # This operator's backward pass says what a user of transformers can do about it.
         no_spans = torch.full((1, 1, 2), -1, device="cpu")
-        return over_spans(q, k, v, no_spans, total, *options)  # type: ignore[no-any-return]
+        return within_spans(q, k, v, spans=no_spans, mask=total, options=options)
     return _with_added(q, k, v, total, options)
 
 
@@ -92,9 +92,11 @@ def _as_term(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _with_added(q: Tensor, k: Tensor, v: Tensor, term: Tensor, options: Options) -> Results:
-    (batch, queries, heads, _), keys = q.shape, k.shape[1]
-    term = term.expand(batch, heads, queries, keys)
-    return biased(q, k, v, term, options.softmax_scale, options.softcap)  # type: ignore[no-any-return]
+    """Attention with `term` added to its scores."""
+    batch, queries, heads, _ = q.shape
+    bias = term.expand(batch, heads, queries, k.shape[1])
+    results: Results = biased(q, k, v, bias=bias, scale=options.scale, cap=options.cap)
+    return results
 
 
 def in_passes(q: Tensor, k: Tensor, v: Tensor, passes: list[Pass], options: Options) -> Results:
@@ -109,16 +111,39 @@ def in_passes(q: Tensor, k: Tensor, v: Tensor, passes: list[Pass], options: Opti
 
 
 def _one_pass(q: Tensor, k: Tensor, v: Tensor, runs: Pass, options: Options) -> Results:
-    keywords: dict[str, Any] = {"softmax_scale": options.softmax_scale, "softcap": options.softcap}
-    keywords |= {"causal": runs.causal, "window_size": (runs.left, -1)}
+    """One launch, with a sequence for each of the pass's runs."""
+    common: dict[str, Any] = {
+        "softmax_scale": options.scale,
+        "softcap": options.cap,
+        "causal": runs.causal,
+        "window_size": (runs.left, -1),
+    }
     if runs.by_rows and not trains(q, k, v) and q.shape[-1] % 8 == 0:  # The cache is read where it lies.
         first = runs.cu_k[:-1] % k.shape[1]
-        keywords |= {"cache_leftpad": first, "cache_seqlens": first + runs.used_k, "return_softmax_lse": True}
-        out, lse, *_ = flash_attn_with_kvcache(q, readable(k), readable(v), **keywords)
+        out, lse, _, _ = flash_attn_with_kvcache(
+            q,
+            k_cache=readable(k),
+            v_cache=readable(v),
+            cache_leftpad=first,
+            cache_seqlens=first + runs.used_k,
+            return_softmax_lse=True,
+            **common,
+        )
         return out, lse
-    keywords |= {"seqused_q": runs.used_q, "seqused_k": runs.used_k}
-    keywords |= {"deterministic": options.deterministic, "return_attn_probs": True}
-    out, lse = flash_attn_varlen_func(_flat(q), _flat(k), _flat(v), runs.cu_q, runs.cu_k, None, None, **keywords)
+    out, lse = flash_attn_varlen_func(
+        _flat(q),
+        _flat(k),
+        _flat(v),
+        cu_seqlens_q=runs.cu_q,
+        cu_seqlens_k=runs.cu_k,
+        max_seqlen_q=None,
+        max_seqlen_k=None,
+        seqused_q=runs.used_q,
+        seqused_k=runs.used_k,
+        deterministic=options.deterministic,
+        return_attn_probs=True,
+        **common,
+    )
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
 
@@ -127,16 +152,33 @@ def _flat(x: Tensor) -> Tensor:
     return x.flatten(0, 1)
 
 
+def _flat_lse(lse: Tensor) -> Tensor:
+    """The same for (batch, heads, tokens), which becomes (heads, all tokens)."""
+    return lse.transpose(0, 1).flatten(1)
+
+
 # A compiled graph cannot hold the passes, since their number and sizes depend on the mask's values. These two operators
 # find them when the graph runs, from spans that are on the host. A CUDA graph must therefore leave them out.
 
 
-def _run_over_spans(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, mask: Tensor | None,
-    scale: float | None, cap: float, deterministic: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+def within_spans(q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor, mask: Tensor | None, options: Options) -> Results:
     """`mask` is what the spans were read from. It serves as a bias if they give no passes."""
-    passes, options = passes_of(spans, k), Options(scale, cap, deterministic)
+    results: Results = over_spans(q, k, v, spans=spans, mask=mask, **options._asdict())
+    return results
+
+
+def _run_over_spans(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    cap: float,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]:
+    options = Options(scale=scale, cap=cap, deterministic=deterministic)
+    passes = passes_of(spans, k)
     if passes is None:
         assert mask is not None, "documents share no key, so they take one pass"
         return _with_added(q, k, v, _as_term(mask, q.dtype), options)
@@ -144,9 +186,18 @@ def _run_over_spans(
 
 
 def _run_backward(
-    dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
-    spans: Tensor, scale: float | None, cap: float, deterministic: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    dout: Tensor,
+    dlse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: Tensor,
+    scale: float | None,
+    cap: float,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
     """The sum of each pass's gradients. A pass gives zeros for the tokens that it does not cover."""
     passes = passes_of(spans, k)
     if passes is None:
@@ -154,29 +205,38 @@ def _run_backward(
             f"{NAME} has no backward pass under a position bias, or a mask with weights, gaps or many overlapping "
             f"blocks; pad only at the ends of a row, or {USE_EAGER}"
         )
-    given = _flat(dout), dlse.transpose(0, 1).flatten(1)
-    saved = _flat(q), _flat(k), _flat(v), _flat(out), lse.transpose(0, 1).flatten(1)
+    packed = {"q": _flat(q), "k": _flat(k), "v": _flat(v), "out": _flat(out), "lse": _flat_lse(lse)}
+    packed_dout, packed_dlse = _flat(dout), _flat_lse(dlse)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for each in passes:
-        lengths = each.cu_q, each.cu_k, each.used_q, each.used_k
-        right, chunk = 0 if each.causal else -1, 0
-        options = scale, each.left, right, chunk, cap, deterministic
-        parts = gradients.gradients((True,) * 3, given, *saved, *lengths, *options)
-        for total, part in zip((dq, dk, dv), parts):
+    for runs in passes:
+        saved = Saved(
+            **packed,
+            cu_q=runs.cu_q,
+            cu_k=runs.cu_k,
+            used_q=runs.used_q,
+            used_k=runs.used_k,
+            scale=scale,
+            left=runs.left,
+            right=0 if runs.causal else -1,
+            chunk=0,
+            cap=cap,
+            deterministic=deterministic,
+        )
+        for total, part in zip((dq, dk, dv), gradients_of(saved, packed_dout, packed_dlse)):
             total += part.view(total.shape)
     return dq, dk, dv
 
 
-def _kept(inputs: Sequence[Any], output: Sequence[Tensor]) -> list[Any]:
-    q, k, v, spans, _mask, *options = inputs
-    return [q, k, v, *output, spans, *options]
-
-
-def _gradients_for(dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in (q, k, v))
+def _save_for_backward(inputs: Sequence[Any], output: Sequence[Tensor]) -> list[Any]:
+    """All that the backward operator takes but for the two gradients, in its order."""
+    out, lse = output
+    named = dict(zip(over_spans.names, inputs), out=out, lse=lse)
+    return [named[name] for name in _backward.names if name not in ("dout", "dlse")]
 
 
 _READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
 over_spans = Operator("attention_over_spans", _run_over_spans, results_for, tags=_READS_THE_HOST)
-_backward = Operator("attention_over_spans_backward", _run_backward, _gradients_for, tags=_READS_THE_HOST)
-differentiate(over_spans.op, lambda needed, given, *kept: _backward(*given, *kept), _kept)
+_backward = Operator(
+    "attention_over_spans_backward", _run_backward, by_name(gradients_for, _run_backward), tags=_READS_THE_HOST
+)
+differentiate(over_spans.op, lambda needed, given, *saved: _backward(*given, *saved), _save_for_backward)

@@ -38,7 +38,8 @@ def existing(arch):
     for values in itertools.product(*(axis.values for axis in AXES.values())):
         choice = dict(zip(AXES, values))
         try:
-            schedule(arch, **choice)
+            with arch.as_arch() as seen:
+                schedule(seen, **choice)
         except RuledOut:
             continue
         found.append(choice)
