@@ -9,9 +9,14 @@ from turnout.kernels.attention import attention
 
 
 def alibi(
-    score: tn.Tile, batch: tn.Index, head: tn.Tile, query: tn.Tile, key: tn.Tile,
-    *, slopes: Annotated[tn.In, tn.f32, "heads"],
-) -> tn.Tile:  # fmt: skip
+    score: tn.Tile,
+    batch: tn.Index,
+    head: tn.Tile,
+    query: tn.Tile,
+    key: tn.Tile,
+    *,
+    slopes: Annotated[tn.In, tn.f32, "heads"],
+) -> tn.Tile:
     """Each head forgets at its own rate. `slopes` becomes an argument of the kernel."""
     return score - tn.load(slopes[head]) * (query - key)
 

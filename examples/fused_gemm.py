@@ -14,7 +14,7 @@ Result = Annotated[tn.Out, DTYPE, "m", "n"]
 
 
 def schedule(arch: tn.Arch) -> tn.Schedule:
-    if arch == tn.sm90:
+    if arch.has("wgmma"):
         return tn.Schedule(tile=(128, 128, 64), warps=(8, 1), depth=4, persistent=True, group=16)
     return tn.Schedule(tile=(128, 64, 64), warps=(2, 2), depth=3, group=16)
 

@@ -11,7 +11,7 @@ DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 
 
 def schedule(arch: tn.Arch) -> tn.Schedule:
-    if arch == tn.sm90:
+    if arch.has("wgmma"):
         return tn.Schedule(tile=(128, 256, 64), warps=(8, 1), depth=4, persistent=True, group=16)
     return tn.Schedule(tile=(128, 128, 64), warps=(2, 2), depth=3, group=16)
 
@@ -25,7 +25,8 @@ def grouped_gemm(
     y: Annotated[tn.Out, DTYPE, "tokens", "n"],
 ) -> None:
     """Rows starts[e] to starts[e + 1] of y are those of x times w[e].T. The host never reads `starts`."""
-    (bm, bn, bk), (experts, n, depth) = plan.tile, w.shape
+    bm, bn, bk = plan.tile
+    experts, n, depth = w.shape
     tn.require(starts.shape[0] == experts + 1, "starts needs an entry for each expert, and one for the end")
 
     def first_slot(expert: tn.Index) -> tn.Tile:
@@ -36,7 +37,9 @@ def grouped_gemm(
         expert = tn.var(0)
         for later in tn.loop(1, experts):
             expert += first_slot(later) <= slot
-        first, end, i = tn.maximum(tn.load(starts[expert]), 0), tn.load(starts[expert + 1]), slot - first_slot(expert)
+        first = tn.maximum(tn.load(starts[expert]), 0)
+        end = tn.load(starts[expert + 1])
+        i = slot - first_slot(expert)  # which of the expert's tiles this is
         with tn.when(first + i * bm < end):
             xs, ws = x[first:end].tiled(bm, bk), w[expert].tiled(bn, bk)
             acc = tn.var(tn.zeros((bm, bn)))
@@ -46,7 +49,8 @@ def grouped_gemm(
 
 
 def main() -> None:
-    rng, starts = np.random.default_rng(0), np.cumsum([0, 130, 0, 5, 127, 1], dtype=np.int32)
+    rng = np.random.default_rng(0)
+    starts = np.cumsum([0, 130, 0, 5, 127, 1], dtype=np.int32)
     x, w = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((starts[-1], 72), (5, 136, 72)))
     y = np.empty((len(x), 136), np.float16)
     grouped_gemm(x, w, starts, y)

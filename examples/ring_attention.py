@@ -15,7 +15,8 @@ from turnout import ops
 def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """Each tensor is (batch, sequence, heads, head size), and rank r has part r of the sequence."""
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    held, outs, levels = torch.stack([k, v]), [], []
+    held = torch.stack([k, v])
+    outs, lses = [], []
     for step in range(ranks):
         coming, transfers = torch.empty_like(held), []
         if step < ranks - 1:
@@ -25,11 +26,11 @@ def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.T
         if step <= rank:  # After that, the keys come from later in the sequence.
             out, lse = ops.flash_attn_func(q, *held, causal=step == 0, return_attn_probs=True)
             outs.append(out.float())
-            levels.append(lse.transpose(1, 2))
+            lses.append(lse.transpose(1, 2))
         for transfer in transfers:
             transfer.wait()
         held = coming
-    return ops.flash_attn_combine(torch.stack(outs), torch.stack(levels), out_dtype=q.dtype)[0]
+    return ops.flash_attn_combine(torch.stack(outs), torch.stack(lses), out_dtype=q.dtype)[0]
 
 
 def check(device: torch.device) -> None:

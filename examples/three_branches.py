@@ -23,10 +23,9 @@ BUILDS = {
 
 def errors(device: str) -> dict[str, float]:
     torch.manual_seed(0)
-    a, b, q, k, v = (
-        torch.randn(shape, device=device, dtype=torch.bfloat16)
-        for shape in [(300, 200), (200, 520), *[(1, 256, 2, 128)] * 3]
-    )
+    a = torch.randn(300, 200, device=device, dtype=torch.bfloat16)
+    b = torch.randn(200, 520, device=device, dtype=torch.bfloat16)
+    q, k, v = torch.randn(3, 1, 256, 2, 128, device=device, dtype=torch.bfloat16)
     heads_first = (x.double().transpose(1, 2) for x in (q, k, v))
     exact = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
     pairs = {

@@ -42,6 +42,7 @@ def test_three_branches(tmp_path):
 @pytest.mark.parametrize(
     ("name", "output"),
     [
+        ("flash_attention.py", "causal attention matches NumPy\n"),
         ("fused_gemm.py", "linear_gelu matches NumPy\nswiglu matches NumPy\n"),
         ("grouped_gemm.py", "263 tokens through 5 experts match NumPy\n"),
         ("custom_attention.py", "ALiBi in 3 documents matches NumPy\n"),

@@ -35,6 +35,11 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, arch):
     runpy.run_path(str(tmp_path / "tutorial.py"))
 
 
+def test_the_tutorial_s_attention_is_the_example_s():
+    example = (ROOT / "examples/flash_attention.py").read_text()
+    assert example[example.index("Heads = ") : example.index("if __name__")] in (ROOT / "docs/tutorial.md").read_text()
+
+
 def test_links():
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\[[^\]]+\]\(([\w./]*[./]\w+|LICENSE|examples)[#)]", page.read_text()):

@@ -1,8 +1,10 @@
 """The unmasked main loops are as tight as those of hand-written CuTe schedules, at the same tiles."""
 
+import runpy
+
 import pytest
 from attention_variants import PLAIN
-from plain_attention import attention as plain_attention
+from checkout import ROOT
 from rescheduled import rescheduled
 
 import turnout as tn
@@ -110,8 +112,9 @@ def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask
 
 
 def test_a_user_s_own_attention_is_as_tight():
-    choice = {"head_dim": 128, "mask": "causal"}
-    assert_tight(plain_attention, Branch.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
+    example = runpy.run_path(str(ROOT / "examples/flash_attention.py"))["attention"]
+    choice = {"head_dim": 128, "causal": True}
+    assert_tight(example, Branch.sm90, choice, (128, 128), 496, 0, {hgmma(128): 16})
 
 
 @pytest.mark.parametrize(("mask", "instructions"), [("none", 416), ("causal", 423)])

@@ -11,7 +11,7 @@ import turnout as tn
 from turnout._kernel import definition_of, interface_of
 from turnout.dsl.arch import Branch
 from turnout.dsl.errors import KernelError
-from turnout.dsl.ir.printer import fingerprint
+from turnout.dsl.ir.printer import fingerprint, show
 
 Vector = Annotated[tn.In, tn.f32, "n"]
 Result = Annotated[tn.Out, tn.f32, "n"]
@@ -118,6 +118,32 @@ def test_a_group_that_a_kernel_makes_itself_needs_its_tensors():
         Gain()
     with pytest.raises(TypeError, match="group Clip has no field 'least'"):
         Clip(least=0, clips=True)
+
+
+def test_a_helper_s_variable_is_named_after_its_attribute(vectors):
+    class Sum:
+        def __init__(self):
+            self.running = tn.var(0.0)
+
+        def add(self, x):
+            self.running += x
+
+    def elements(x):
+        for i in tn.loop(x.shape[0]):
+            yield tn.load(x[i])
+
+    @tn.kernel
+    def summed(x: Vector, y: Result):
+        for _ in tn.tiles(1):
+            helper = Sum()
+            for element in elements(x):
+                helper.add(element)
+            tn.store(y[0], helper.running)
+
+    x, y = vectors
+    summed(x, y)
+    assert y[0] == 45
+    assert "running: f32 = declare()" in show(definition_of(summed).trace(Branch.sm80, {}))
 
 
 @pytest.mark.parametrize("first_line", ["", "from __future__ import annotations"])
