@@ -118,7 +118,7 @@ def _check(holds: bool, name: str, value: object, wanted: str) -> None:
 
 
 def changed(plan: Schedule, changes: Mapping[str, Any]) -> Schedule:
-    """With the values that tuning gives some fields. A number for a dict of depths sets its deepest rings."""
+    """With the values that tuning gives some fields. A number for a dict of depths sets its deepest pipelines."""
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()
     }

@@ -1,13 +1,17 @@
-"""The passes, in order. The verifier runs after the last or, in tests, after each."""
+"""The passes, in order. Each has a file under `passes/`, which starts with what it does."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 
-from turnout.dsl.ir.statements import Program, Tiles, writes
+from turnout.dsl.errors import KernelError
+from turnout.dsl.ir.statements import Block, Program, Tiles, writes
 from turnout.dsl.ir.verifier import verify
-from turnout.lowering.ir.launch import BUILT_IN, Launch
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.values import BUILT_IN
 from turnout.lowering.passes.cleanup.common_subexpressions import common_subexpressions
 from turnout.lowering.passes.cleanup.hoist_broadcasts import hoist_broadcasts
 from turnout.lowering.passes.cleanup.simplify import simplify
+from turnout.lowering.passes.contracts import Pass
 from turnout.lowering.passes.layout.bound_indices import bound_indices
 from turnout.lowering.passes.layout.check_schedule import check_schedule
 from turnout.lowering.passes.layout.distribute_indices import distribute_indices
@@ -16,6 +20,7 @@ from turnout.lowering.passes.layout.finish_reductions import finish_reductions
 from turnout.lowering.passes.layout.fuse_accumulations import fuse_accumulations
 from turnout.lowering.passes.layout.fuse_multiply_adds import fuse_multiply_adds
 from turnout.lowering.passes.layout.infer_layouts import infer_layouts
+from turnout.lowering.passes.layout.join_pipelines import join_pipelines
 from turnout.lowering.passes.layout.pad_clusters import pad_clusters
 from turnout.lowering.passes.layout.permute_k import permute_k
 from turnout.lowering.passes.layout.promote_to_shared import promote_to_shared
@@ -23,6 +28,7 @@ from turnout.lowering.passes.layout.read_shared import read_shared
 from turnout.lowering.passes.layout.rebuild_indices import rebuild_indices
 from turnout.lowering.passes.layout.round_products import round_products
 from turnout.lowering.passes.layout.route_stores import route_stores
+from turnout.lowering.passes.layout.select_atoms import select_atoms
 from turnout.lowering.passes.overlap.check_registers import check_registers
 from turnout.lowering.passes.overlap.expand_matmuls import expand_matmuls
 from turnout.lowering.passes.overlap.pipeline_cp_async import pipeline_cp_async
@@ -33,9 +39,12 @@ from turnout.lowering.passes.overlap.software_pipeline import software_pipeline
 from turnout.lowering.passes.overlap.specialise_warps import specialise_warps
 from turnout.lowering.passes.overlap.split_loops import check_splits, split_loops
 from turnout.lowering.passes.sync.allocate_shared import allocate_shared
+from turnout.lowering.passes.sync.assign_barriers import assign_barriers
+from turnout.lowering.passes.sync.expand_staging import expand_staging
 from turnout.lowering.passes.sync.multi_buffer import multi_buffer
 from turnout.lowering.passes.sync.ping_pong import ping_pong
 from turnout.lowering.passes.sync.place_barriers import place_barriers
+from turnout.lowering.passes.sync.place_fences import place_fences
 from turnout.lowering.passes.sync.place_waits import place_waits
 from turnout.lowering.passes.sync.stage_additions import stage_additions
 from turnout.lowering.passes.thread.address_accesses import address_accesses
@@ -45,10 +54,11 @@ from turnout.lowering.passes.thread.guard_integers import guard_integers
 from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
 from turnout.lowering.targets.archs import TARGETS
 
-VERIFIES_EACH_PASS = False  # It names the pass at fault, and takes a quarter of the time.
+VERIFIES_EACH_PASS = False
+"""Tests set this. It checks every contract, and names the pass at fault, but takes a third of the time."""
 
-PASSES: tuple[Callable[[Launch], None], ...] = (
-    # Tiles: where each lies, and in what layout.
+PASSES: tuple[Pass, ...] = (
+    # Layout: where each tile lies, and in what order.
     fuse_multiply_adds,
     pad_clusters,
     bound_indices,
@@ -57,7 +67,9 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     check_splits,
     fuse_accumulations,
     round_products,
+    select_atoms,
     promote_to_shared,
+    join_pipelines,
     read_shared,
     infer_layouts,
     permute_k,
@@ -65,8 +77,8 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     expand_scans,
     route_stores,
     distribute_indices,
+    # Overlap: what runs at the same time as what.
     skip_if_one,
-    # Time: what overlaps with what.
     software_pipeline,
     simplify,
     pipeline_cp_async,
@@ -77,14 +89,17 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
     specialise_warps,
     check_registers,
     promote_sums,
-    # Order: the memory, barriers and waits that make the overlap safe.
+    # Sync: the memory, barriers, waits and fences that make the overlap safe.
     multi_buffer,
     stage_additions,
     allocate_shared,
     place_barriers,
     place_waits,
     ping_pong,
-    # Threads: addresses, masks and work items.
+    expand_staging,
+    place_fences,
+    assign_barriers,
+    # Thread: addresses, masks and work items.
     address_accesses,
     guard_integers,
     choose_divisions,
@@ -96,23 +111,47 @@ PASSES: tuple[Callable[[Launch], None], ...] = (
 )
 
 
-def lower(program: Program) -> list[Launch]:
+def pass_names() -> list[str]:
+    """A name for each place in `PASSES`. The second run of `simplify` is `simplify:2`."""
+    runs: Counter[str] = Counter()
+    names = []
+    for step in PASSES:
+        runs[step.name] += 1
+        names.append(step.name if runs[step.name] == 1 else f"{step.name}:{runs[step.name]}")
+    return names
+
+
+def lower(program: Program, passes: Sequence[Pass] = PASSES) -> list[Launch]:
     """Lowers each of a program's launches. They share one list of host statements."""
-    target = TARGETS[program.arch]
-    check_schedule(program, target)
+    check_schedule(program, TARGETS[program.arch])
     host = [stmt for stmt in program.body if not isinstance(stmt, Tiles)]
-    launches = [
-        Launch(program.name, target, stmt.schedule or program.schedule, program.tensors, host, [stmt], stmt.source)
-        for stmt in program.body
-        if isinstance(stmt, Tiles)
-    ]
-    outer, verified = set(BUILT_IN), 0
-    for launch in launches:
-        for step in PASSES:
-            step(launch)
-            if not (VERIFIES_EACH_PASS or step is PASSES[-1]):
-                continue
-            added, verified = host[verified:], len(host)  # Passes only append to it.
-            verify([*added, *launch.body], step.__name__, outer)
-            outer |= writes(added)
-    return launches
+    return [_lower_launch(program, work, host, passes) for work in program.body if isinstance(work, Tiles)]
+
+
+def _lower_launch(program: Program, work: Tiles, host: Block, passes: Sequence[Pass]) -> Launch:
+    """A launch that is refused is tried again without its target's optional atoms. The first refusal is reported."""
+    best, host_length = TARGETS[program.arch], len(host)
+    refusals = []
+    for target in (best, *best.fallbacks()):
+        schedule = work.schedule or program.schedule
+        launch = Launch(program.name, target, schedule, program.tensors, host, [work], work.source)
+        try:
+            _run(launch, passes)
+            return launch
+        except KernelError as refusal:
+            refusals.append(refusal)
+            del host[host_length:]
+    raise refusals[0]
+
+
+def _run(launch: Launch, passes: Sequence[Pass]) -> None:
+    in_scope, verified = {*BUILT_IN, *writes(launch.host)}, len(launch.host)
+    for step in passes:
+        if VERIFIES_EACH_PASS:
+            step.run_verified(launch)
+        else:
+            step.run(launch)
+        if VERIFIES_EACH_PASS or step is PASSES[-1]:
+            added, verified = launch.host[verified:], len(launch.host)
+            verify([*added, *launch.body], step.name, in_scope)
+            in_scope |= writes(added)

@@ -70,6 +70,11 @@ class Value(Expr):
     mutable: bool = False
     shared: bool = False  # It lies in shared memory, and belongs to no thread.
 
+    @property
+    def place(self) -> str:
+        """What the printed IR says of its layout, once lowering has given it one."""
+        return ""
+
 
 @dataclass(frozen=True)
 class Const(Expr):
@@ -182,13 +187,25 @@ def rearranged(expr: Expr) -> tuple[Expr, tuple[int | None, ...]]:
     return expr, tuple(range(len(expr.shape)))
 
 
+def is_power_of_two(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.value > 0 and expr.value.bit_count() == 1
+
+
 def is_op(expr: object, *ops: str) -> bool:
     return isinstance(expr, Apply) and expr.op in ops
 
 
 # Operation -> the constant that leaves the other operand unchanged, and whether it may stand on the left.
-_NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "floordiv": (1, False), "shl": (0, False),
-            "shr": (0, False), "or": (0, True), "xor": (0, True)}  # fmt: skip
+_NEUTRAL = {
+    "add": (0, True),
+    "sub": (0, False),
+    "mul": (1, True),
+    "floordiv": (1, False),
+    "shl": (0, False),
+    "shr": (0, False),
+    "or": (0, True),
+    "xor": (0, True),
+}
 
 
 def _folded(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:

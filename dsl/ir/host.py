@@ -22,7 +22,9 @@ class HostProgram:
             if isinstance(stmt, Require):
                 self.steps.append({"require": self.formula(stmt.condition), "message": stmt.message})
             elif isinstance(stmt, Assign) and stmt.target in live and not self.address(stmt.target):
-                name = stmt.target.name + f"%{len(taken)}" * (stmt.target.name in taken)
+                name = stmt.target.name
+                if name in taken:
+                    name += f"%{len(taken)}"
                 self.steps.append({"let": name, "be": self.formula(stmt.value)})
                 self.names[stmt.target] = name
                 taken.add(name)

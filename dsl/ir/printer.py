@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections import Counter
 
 from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Input, Value
@@ -59,11 +60,15 @@ class _Printer:
     def statement(self, stmt: Stmt) -> str:
         targets = ", ".join(self.typed(v) if v in stmt.defines else self.item(v) for v in stmt.writes)
         text = self.item(stmt.value) if isinstance(stmt, Assign) else self.node(stmt)
-        stage = f"  [{stmt.stage}]" if stmt.stage else ""
-        return (f"{targets} = " if targets else "") + text + ":" * isinstance(stmt, Region) + stage
+        if targets:
+            text = f"{targets} = {text}"
+        if isinstance(stmt, Region):
+            text += ":"
+        return f"{text}  [{stmt.stage}]" if stmt.stage else text
 
     def typed(self, value: Value) -> str:
-        return f"{self.item(value)}: {'shared ' * value.shared}{value.dtype}{list(value.shape) or ''}"
+        space = "shared " if value.shared else ""
+        return f"{self.item(value)}: {space}{value.dtype}{list(value.shape) or ''}{value.place}"
 
     def node(self, node: Node) -> str:
         parts = []
@@ -73,10 +78,12 @@ class _Printer:
                 continue
             label = "" if field.default is dataclasses.MISSING else f"{field.name}="
             parts.append(label + self.item(item))
-        return f"{type(node).__name__.lower()}({', '.join(parts)})"
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(node).__name__).lower()
+        return f"{name}({', '.join(parts)})"
 
     def box(self, box: Box) -> str:
-        parts = [self.item(at) + f":+{box.size(n)}" * (n in box.dimensions) for n, at in enumerate(box.origin)]
+        parts = [self.item(start) for start in box.origin]
+        parts = [f"{start}:+{box.size(n)}" if n in box.dimensions else start for n, start in enumerate(parts)]
         walked = [n for n in box.dimensions if n is not None]
         order = "" if box.is_dense and walked == sorted(walked) else f".permute{box.dimensions}"
         windows = "".join(f" in {self.node(window)}" for window in box.windows)
@@ -104,7 +111,8 @@ class _Printer:
         if isinstance(expr, Const):
             return repr(expr.value)
         if isinstance(expr, Input):
-            return f"{expr.kind}({expr.argument}{f', {expr.dimension}' * (expr.kind in ('extent', 'stride'))})"
+            dimension = f", {expr.dimension}" if expr.kind in ("extent", "stride") else ""
+            return f"{expr.kind}({expr.argument}{dimension})"
         assert isinstance(expr, Apply)
         symbol = OPERATIONS[expr.op].symbol if expr.op in OPERATIONS else ""
         args = [self.item(arg, nested=bool(symbol)) for arg in expr.args]
@@ -112,4 +120,6 @@ class _Printer:
             text = f" {symbol} ".join(args) if len(args) == 2 else symbol + args[0]
             return f"({text})" if nested else text
         name = expr.dtype.name if expr.op == "cast" else expr.op
-        return f"{name}({', '.join(args + [self.item(expr.detail)] * (expr.detail is not None))})"
+        if expr.detail is not None:
+            args.append(self.item(expr.detail))
+        return f"{name}({', '.join(args)})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -188,7 +189,8 @@ class Matmul(Stmt):
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
-        return (*values_in(self.a), *values_in(self.b), *[self.target] * self.accumulate)
+        operands = (*values_in(self.a), *values_in(self.b))
+        return (*operands, self.target) if self.accumulate else operands
 
     @property
     def result_shape(self) -> Shape:
@@ -318,6 +320,10 @@ def reads(block: Iterable[Stmt]) -> set[Value]:
 
 def writes(block: Iterable[Stmt]) -> set[Value]:
     return {value for stmt in walk(block) for value in stmt.writes}
+
+
+def count_uses(block: Iterable[Stmt]) -> Counter[Value]:
+    return Counter(value for stmt in walk(block) for value in stmt.reads)
 
 
 def stored_tensors(block: Iterable[Stmt]) -> set[Tensor]:

@@ -1,35 +1,40 @@
-"""How attention's backward pass runs on each architecture."""
+"""How attention's backward pass runs on each card."""
 
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 import turnout as tn
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(tn.Schedule):
-    """Its own fields are for the walk over queries. Each tile is (held tokens, walked tokens)."""
+    """For the launch that holds a tile of keys and walks over the queries. Its tile is (keys, queries)."""
 
-    for_dq: tn.Schedule  # the walk over keys, which only a deterministic pass takes
+    for_dq: tn.Schedule
+    """For the launch that holds queries and walks over the keys, which only a deterministic pass has."""
 
 
 def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, deterministic: bool) -> Plan:
-    wide, hopper = head_dim > 128, arch == tn.sm90
-    queries = 128 if hopper else 64
+    is_wide, has_wgmma = head_dim > 128, arch.has("wgmma")
+    is_short_of_memory = arch == tn.sm86
+
+    queries = 128 if has_wgmma else 64
     for_dq = tn.Schedule(
-        tile=(queries, 32 if wide else 64),
+        tile=(queries, 32 if is_wide else 64),
         warps=(queries // 16, 1),
-        depth={"q": 1, "dout": 1, ...: 1 if wide and not hopper else 2},
+        depth={"q": 1, "dout": 1, ...: 1 if is_wide and not has_wgmma else 2},
         last_first=True,
     )
-    # Past 128 channels, dk and dv fit in registers only if warps share their columns.
-    if wide:
-        tile, warps = ((32, 32), (2, 2)) if arch == tn.sm86 else ((64, 64), (4, 2))
-    elif arch == tn.sm86:
+
+    if is_wide:  # Past 128 channels, dk and dv fit in registers only if warps share their columns.
+        tile, warps = ((32, 32), (2, 2)) if is_short_of_memory else ((64, 64), (4, 2))
+    elif is_short_of_memory:
         tile, warps = (64, 64), (4, 1)
     else:
-        has_room = hopper and head_dim == 64 and mask != "local" and not softcap
-        tile, warps = (128, 128 if has_room else 64), (8, 1)
-    deep = 1 if wide or (arch == tn.sm86 and head_dim > 96) else 2
-    depth: Any = dict.fromkeys(("q", "dout", "sums"), deep) | ({"ds": deep} if hopper and not deterministic else {})
+        has_spare_registers = has_wgmma and head_dim == 64 and mask != "local" and not softcap
+        tile, warps = (128, 128 if has_spare_registers else 64), (8, 1)
+    slots = 1 if is_wide or (is_short_of_memory and head_dim > 96) else 2
+    depth: dict[str | EllipsisType, int] = {"q": slots, "dout": slots, "sums": slots}
+    if has_wgmma and not deterministic:
+        depth["ds"] = slots
     return Plan(tile=tile, warps=warps, depth=depth, for_dq=for_dq)

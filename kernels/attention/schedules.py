@@ -1,77 +1,169 @@
-"""How attention runs on each architecture. docs/performance.md says where the numbers come from."""
+"""How attention runs on each card. docs/performance.md says where the numbers come from.
 
-from dataclasses import dataclass
-from typing import Any
+There are three plans, by what the card has: wgmma; TMA beside mma.sync; or mma.sync alone.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import turnout as tn
+
+L2_SHARE = 32 << 20
+SHARED_FOR_TILES = 96 << 10  # of the 99 KB that a block has on the cards with TMA but no wgmma
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(tn.Schedule):
-    slack: float = 8.0  # Powers of two by which the running maximum may lag. Most blocks then need no rescale.
-    l2_share: int = 0  # Bytes of keys and values that may stay in L2. That many heads are taken together.
-    skips_empty: bool = False  # A tile that sees no key branches past the loop. The join would wait for wgmma early.
+    """Its tile is (queries, keys)."""
+
+    slack: float = 8.0
+    """The powers of two by which the running maximum may lag behind the true one. Most blocks then need no rescale."""
+    l2_share: int = 0
+    """The bytes of keys and values that may stay in L2. As many heads as fit there are worked on together."""
+    skips_empty: bool = False
+    """Whether a tile that sees no key branches past the loop. With wgmma, the join would wait for it too early."""
 
 
-def schedule(arch: tn.Arch, dtype: Any, head_dim: int, mask: str, softcap: bool, varlen: bool, paged_kv: Any,
-    append_kv: bool, pack_gqa: bool, split: bool, short: bool, cluster: bool, v_colmajor: bool) -> Plan:  # fmt: skip
-    fp8, hopper, decoding = dtype is tn.e4m3, arch == tn.sm90, split and pack_gqa
-    tn.require(hopper or not fp8, "dtype e4m3 (FP8) needs sm90")
+@dataclass(frozen=True)
+class Variant:
+    """The axes that a plan depends on."""
+
+    is_fp8: bool
+    head_dim: int
+    mask: str
+    softcap: bool
+    varlen: bool
+    paged_kv: str | bool
+    pack_gqa: bool
+    is_decoding: bool
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+
+
+def schedule(
+    arch: tn.Arch,
+    dtype: tn.DType,
+    head_dim: int,
+    mask: str,
+    softcap: bool,
+    varlen: bool,
+    paged_kv: str | bool,
+    append_kv: bool,
+    pack_gqa: bool,
+    split: bool,
+    short: bool,
+    cluster: bool,
+    v_colmajor: bool,
+) -> Plan:
+    is_fp8 = dtype is tn.e4m3
+    tn.require(arch.has("fp8") or not is_fp8, "dtype e4m3 (FP8) needs sm89, sm90 or sm120")
     tn.require(varlen or not append_kv, "append_kv needs varlen, for the cache's lengths")
-    tn.require(not v_colmajor or (fp8 and not varlen and not paged_kv), "v_colmajor needs e4m3, and no varlen or pages")
-    tn.require(not short or (hopper and head_dim == 64), "short needs sm90 and head size 64")
-    same_keys = mask == "none" and not varlen and paged_kv != "rows"
-    tn.require(not cluster or (hopper and same_keys), "cluster needs sm90, and no mask, varlen or gathered pages")
-    if not hopper:
-        return _ampere(arch, head_dim, decoding, bool(paged_kv) or (head_dim == 96 and (varlen or mask == "local")))
-    lean = head_dim == 64 and not (pack_gqa or softcap or paged_kv == "rows" or fp8)  # in 160 registers
-    rows = 64 if decoding else 192 if lean and not short else 128
-    keys = 128 if head_dim <= 128 else 64 if paged_kv or (head_dim == 256 and not fp8) else 96
-    gathers = (pack_gqa or paged_kv == "rows") and not decoding  # The producer then takes more of the registers.
-    crowded = fp8 and (head_dim > 128 or (head_dim == 128 and gathers))  # FP8's output needs a partial sum as well.
-    turns = () if decoding else ("scores",) if crowded else ("scores", "output")
-    return Plan(
-        tile=(rows, keys),
-        warps=(rows // 16, 1),
-        depth={"q": 1, ...: 3 if decoding and head_dim <= 128 else 2},
-        order=_order(head_dim, mask, fp8, crowded),
+    if v_colmajor:
+        tn.require(is_fp8 and not varlen and not paged_kv, "v_colmajor needs e4m3, and no varlen or pages")
+    if short:
+        tn.require(arch.has("wgmma") and head_dim == 64, "short needs sm90 and head size 64")
+    if cluster:
+        all_see_the_same_keys = mask == "none" and not varlen and paged_kv != "rows"
+        message = "cluster needs sm90, and no mask, varlen or gathered pages"
+        tn.require(arch.has("clusters") and all_see_the_same_keys, message)
+
+    variant = Variant(is_fp8, head_dim, mask, softcap, varlen, paged_kv, pack_gqa, is_decoding=split and pack_gqa)
+    if arch.has("wgmma"):
+        return _with_wgmma(variant, short, cluster)
+    if arch.has("tma"):
+        return _with_tma(arch, variant)
+    return _with_mma_sync(variant, _tiling(arch, variant))
+
+
+def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
+    """FlashAttention-3's schedule: a producer, ping-pong between warpgroups, and the output under the softmax."""
+    head_dim, is_fp8 = variant.head_dim, variant.is_fp8
+    gathers = variant.pack_gqa or variant.paged_kv == "rows"  # The producer then takes more of the registers.
+    fits_160_registers = head_dim == 64 and not (gathers or variant.softcap or is_fp8)
+    queries = 128
+    if variant.is_decoding:
+        queries = 64
+    elif fits_160_registers and not short:
+        queries = 192
+    keys = 128
+    if head_dim > 128:
+        keys = 64 if variant.paged_kv or (head_dim == 256 and not is_fp8) else 96
+    # FP8's output needs registers for a partial sum as well.
+    is_crowded = is_fp8 and (head_dim > 128 or (head_dim == 128 and gathers and not variant.is_decoding))
+    turns: tuple[str, ...] = ()
+    if not variant.is_decoding:
+        turns = ("scores",) if is_crowded else ("scores", "output")
+    lags = head_dim > 64 and not is_fp8  # FP8's weights have no room above 256.
+    plan = Plan(
+        tile=(queries, keys),
+        warps=(queries // 16, 1),
+        depth={"q": 1, ...: 3 if variant.is_decoding and head_dim <= 128 else 2},
         turns=turns,
-        slack=8.0 if head_dim > 64 and not fp8 else 0.0,  # FP8's weights have no room above 256.
-        skip_if_one=("rescale",) if head_dim > 64 and not fp8 else (),
+        slack=8.0 if lags else 0.0,
+        skip_if_one=("rescale",) if lags else (),
         persistent=True,
         balance=not cluster,
         cluster=(2 if cluster else 1, 1),
-        last_first=True,  # Under a causal mask, late query blocks see the most keys.
-        l2_share=32 << 20 if mask != "none" else 0,
+        last_first=True,  # Under a causal mask, late blocks of queries see the most keys.
+        l2_share=L2_SHARE if variant.mask != "none" else 0,
+    )
+    if is_crowded:  # The output's partial sum takes the registers of the scores, so nothing can overlap.
+        return replace(plan, order=("scores", "peak", "weights", "narrow", "rescale", "output"))
+    # A late rescale runs under the next block's scores. In FP8 it joins the addition of the partial sum, for free.
+    if is_fp8 or (head_dim == 256 and variant.mask != "none"):
+        return replace(plan, order=("scores", tn.lag("rescale"), tn.lag("output"), "peak", "weights", "narrow"))
+    return replace(plan, order=("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale"))
+
+
+def _with_tma(arch: tn.Arch, variant: Variant) -> Plan:
+    """A producer loads the next item's tiles during this one's epilogue, since no second block fits beside it."""
+    queries, keys, _ = _tiling(arch, variant)
+    row_bytes = variant.head_dim * (1 if variant.is_fp8 else 2)
+    two_slots_fit = (queries + 4 * keys) * row_bytes <= SHARED_FOR_TILES
+    return replace(
+        _with_mma_sync(variant, Tiling(queries, keys, warps=queries // 16)),
+        depth={"q": 1, ...: 2 if two_slots_fit else 1},
+        persistent=True,
+        balance=True,
+        l2_share=L2_SHARE if variant.mask != "none" else 0,
     )
 
 
-def _order(head_dim: int, mask: str, fp8: bool, crowded: bool) -> tuple[Any, ...]:
-    """The last block's output runs under this block's softmax, if there are registers for both."""
-    if crowded:  # The output's partial sum takes the registers of the scores.
-        return "scores", "peak", "weights", "narrow", "rescale", "output"
-    # A late rescale runs under the next block's scores. In FP8 it joins the addition of the partial sum, for free.
-    if fp8 or (head_dim == 256 and mask != "none"):
-        return "scores", tn.lag("rescale"), tn.lag("output"), "peak", "weights", "narrow"
-    return "scores", tn.lag("output"), "peak", "weights", "narrow", "rescale"
-
-
-def _ampere(arch: tn.Arch, head_dim: int, decoding: bool, busy: bool) -> Plan:
-    shapes = {64: (128, 128, 4), 96: (128, 64, 4), 128: (128, 64, 4), 192: (128, 64, 8), 256: (128, 64, 8)}
-    if arch == tn.sm86:  # Two blocks of 4 warps share an sm80 multiprocessor. From head size 96 on, only one fits here.
-        shapes |= {96: (128, 128, 8), 128: (128, 128, 8), 256: (128, 32, 8)}
-    rows, keys, warps = (64, 64 if head_dim < 256 else 32, 4) if decoding else shapes[head_dim]
-    if busy:  # Addresses and masks need the registers.
-        keys, warps = min(keys, 64), rows // 16
-    # After the rescale's branch the exponentials interleave with the output's matmul, unless that would spill.
-    crowded = (head_dim, rows // warps) == (128, 32)
-    middle = ("weights", "narrow", "rescale") if crowded else ("rescale", "weights", "narrow")
+def _with_mma_sync(variant: Variant, tiling: Tiling) -> Plan:
+    """FlashAttention-2's schedule: values arrive during the scores, and the next keys during the output."""
+    rows_of_a_warp = tiling.queries // tiling.warps
+    # After the rescale's branch, the exponentials interleave with the output's matmul, unless that would spill.
+    is_crowded = (variant.head_dim, rows_of_a_warp) == (128, 32)
+    middle = ("weights", "narrow", "rescale") if is_crowded else ("rescale", "weights", "narrow")
     return Plan(
-        tile=(rows, keys),
-        warps=(warps, 1),
-        in_registers=("q",) if rows // warps == 16 and head_dim <= 128 else (),
+        tile=(tiling.queries, tiling.keys),
+        warps=(tiling.warps, 1),
+        in_registers=("q",) if rows_of_a_warp == 16 and variant.head_dim <= 128 else (),
         order=("scores", "peak", *middle, "output"),
+        slack=0.0 if variant.is_fp8 else 8.0,  # FP8's weights have no room above 256.
         skip_if_one=("rescale",),
         skips_empty=True,
         last_first=True,
     )
+
+
+def _tiling(arch: tn.Arch, variant: Variant) -> Tiling:
+    head_dim = variant.head_dim
+    if variant.is_decoding:
+        tiling = Tiling(64, 64 if head_dim < 256 else 32, warps=4)
+    elif variant.is_fp8:
+        tiling = Tiling(128, 128 if head_dim <= 128 else 64, warps=8)
+    elif head_dim == 64:
+        tiling = Tiling(128, 128, warps=4)
+    elif arch == tn.sm80:  # Two blocks of 4 warps share a multiprocessor.
+        tiling = Tiling(128, 64, warps=4 if head_dim <= 128 else 8)
+    else:  # In 99 KB only one block fits.
+        tiling = Tiling(128, {96: 128, 128: 128, 192: 64, 256: 32}[head_dim], warps=8)
+    if variant.paged_kv or (head_dim == 96 and (variant.varlen or variant.mask == "local")):
+        # Addresses and masks need the registers.
+        return Tiling(tiling.queries, min(tiling.keys, 64), warps=tiling.queries // 16)
+    return tiling

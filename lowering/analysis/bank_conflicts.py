@@ -11,10 +11,10 @@ import numpy as np
 from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value
 from turnout.dsl.operations import OPERATIONS
-from turnout.lowering.ir.machine import GROUP, THREAD, WARP_INDEX
-from turnout.lowering.targets.archs import WARP, WARPGROUP
+from turnout.lowering.ir.values import GROUP, THREAD, WARP_INDEX
+from turnout.lowering.targets.limits import WARP, WARPGROUP, WORD_BYTES
 
-BANKS, WORD_BYTES = 32, 4
+BANKS = 32
 Array = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
 
 

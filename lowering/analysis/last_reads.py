@@ -1,4 +1,4 @@
-"""Where all compute threads are known to be done with the tiles that they read from shared memory themselves."""
+"""Finds where a block is finished with some shared tiles, so that their slots may be filled again."""
 
 from collections.abc import Collection
 
@@ -6,14 +6,25 @@ from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Block, Matmul, Share, reads
 
 
-def met_after(body: Block, tiles: Collection[Value]) -> int | None:
-    """The first matmul with an operand that is shared after their last such read. A barrier and a fence precede it."""
-    found, shared = None, set[Value]()
+def done_reading_at(body: Block, tiles: Collection[Value]) -> int | None:
+    """The index of a matmul before which all threads have made their own last reads of the tiles, if there is one.
+
+    It is the first with an operand that was put in shared memory after those reads. A barrier must stand between that
+    `tn.shared` and the matmul, so it comes for free.
+    """
+    found = None
+    shared_since: set[Value] = set()
     for n, stmt in enumerate(body):
         if isinstance(stmt, Matmul):
-            found = n if found is None and not shared.isdisjoint(stmt.reads) else found
+            if found is None and not shared_since.isdisjoint(stmt.reads):
+                found = n
         elif not reads([stmt]).isdisjoint(tiles):
-            found, shared = None, set()
+            found, shared_since = None, set()
         if isinstance(stmt, Share):
-            shared.add(stmt.target)
+            shared_since.add(stmt.target)
     return found
+
+
+def last_reader(body: Block, tiles: Collection[Value]) -> int:
+    """The index of the last statement that reads any of the tiles, itself or in its own body."""
+    return next(n for n in reversed(range(len(body))) if not reads([body[n]]).isdisjoint(tiles))

@@ -1,7 +1,7 @@
 """Which register tiles hold a value that a later statement may read."""
 
 from turnout.dsl.ir.statements import Block, Region, Stmt, When
-from turnout.lowering.ir.machine import Registers
+from turnout.lowering.ir.values import Registers
 
 Live = frozenset[Registers]
 

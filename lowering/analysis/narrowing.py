@@ -8,14 +8,14 @@ from turnout.dsl.dtypes import I32_RANGE, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, apply, cast, wide, with_args
 from turnout.dsl.ir.statements import Assign, Block
 from turnout.dsl.operations import COMPARISONS
-from turnout.lowering.analysis.ranges import Facts
+from turnout.lowering.analysis.ranges import RangeAnalysis
 
 _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "not", "rearrange")
 
 
 class Narrowing:
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, ranges: RangeAnalysis) -> None:
+        self.ranges = ranges
         self.twins: dict[Value, Expr] = {}  # i64 value -> its low 32 bits
         self.unnamed: set[Expr] = set()  # the twins that this made
 
@@ -38,14 +38,14 @@ class Narrowing:
 
     def cheapest(self, expr: Expr) -> Expr:
         """The same value, with as little of it in 64 bits as can be."""
-        if expr.dtype is i64 and self.facts.fits(expr):
+        if expr.dtype is i64 and self.ranges.fits(expr):
             return wide(self.low_bits(expr))
         if not isinstance(expr, Apply) or not expr.args:
             return expr
         if expr.args[0].dtype is i64:
             if expr.op == "cast":
                 return self.low_bits(expr.args[0])
-            if expr.op in COMPARISONS and all(map(self.facts.fits, expr.args)):
+            if expr.op in COMPARISONS and all(map(self.ranges.fits, expr.args)):
                 return apply(expr.op, *map(self.low_bits, expr.args))
         return with_args(expr, tuple(map(self.cheapest, expr.args)))
 
@@ -58,8 +58,8 @@ class Narrowing:
             return self.cheapest(first)
         if expr.op == "where":
             return apply("where", self.cheapest(first), *map(self.low_bits, expr.args[1:]))
-        if expr.op == "min" and last == Const(I32_RANGE[-1], i64) and self.facts.fits(first):
+        if expr.op == "min" and last == Const(I32_RANGE[-1], i64) and self.ranges.fits(first):
             return self.low_bits(first)
-        if expr.op in _MODULAR or all(map(self.facts.fits, expr.args)):
+        if expr.op in _MODULAR or all(map(self.ranges.fits, expr.args)):
             return with_args(expr, tuple(map(self.low_bits, expr.args)))
         return cast(with_args(expr, tuple(map(self.cheapest, expr.args))), i32)

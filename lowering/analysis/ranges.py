@@ -1,4 +1,4 @@
-"""What is known about a program's integers: their signs, bounds and divisors.
+"""Range analysis: what can be proved about the signs, bounds and divisors of a program's integers.
 
 An integer is a linear form over atoms, which are the values and operations that are not linear. To prove a form
 non-negative, the newest atom is replaced by one of its bounds, until a constant is left.
@@ -56,15 +56,17 @@ class _Atom:
     most: int = 2**127
 
 
-class Facts:
-    def __init__(self, host: Block, body: Block, tensors: tuple[Tensor, ...], ranges: dict[Value, int]) -> None:
-        """`ranges` gives the number of values that some built-in indices take."""
+class RangeAnalysis:
+    """Answers questions about one program's integers. What it cannot prove may still be true."""
+
+    def __init__(self, host: Block, body: Block, tensors: tuple[Tensor, ...], counts: dict[Value, int]) -> None:
+        """`counts` gives the number of values that some built-in indices take."""
         self.atoms = [_Atom(least=1, most=1)]
         self.numbers: dict[Hashable, int] = {}
         self.residues: dict[Value, Form] = {}
         self.settled: dict[Hashable, Form] = {}  # residue -> the value of an i32 that has it
         self.definitions: dict[Value, Expr] = {}
-        self.counts = ranges
+        self.counts = counts
         self.loops: dict[Value, Loop] = {}
         self.extents: dict[Value, Expr] = {}  # of work items' coordinates
         self.crossed: list[tuple[Value, Expr]] = []  # each coordinate, with each other one's extent

@@ -1,14 +1,15 @@
-"""Which values can be worked out again: by another warp, or for another trip."""
+"""Program slices: what a value comes from, and so whether another warp, or an earlier trip, can work it out too."""
 
 from collections.abc import Iterable
 
 from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Assign, Block, Load, Region, Stmt, Tensor, each, stored_tensors, writes
-from turnout.lowering.ir.machine import TmaStore
+from turnout.dsl.ir.statements import Assign, Block, Load, Region, Stmt, Tensor, each, stored_tensors, walk, writes
+from turnout.lowering.ir.pipelines import Fill, SharedLoad, TmaLoad
+from turnout.lowering.ir.tiles import StagedStore
 
 
 def written_tensors(block: Block) -> set[Tensor]:
-    return stored_tensors(block) | {store.tensor_map.tensor for store in each(TmaStore, block)}
+    return stored_tensors(block) | {store.tensor_map.tensor for store in each(StagedStore, block)}
 
 
 def is_pure(stmt: Stmt, written: set[Tensor]) -> bool:
@@ -54,3 +55,17 @@ class Sources:
                 for writer in found[value]:
                     queue += [v for stmt in (writer, *self.around[writer] * value.mutable) for v in stmt.reads]
         return found
+
+
+def loaded_tensors(block: Block) -> set[Tensor]:
+    """The tensors that a block reads, by any kind of load."""
+    tensors = set()
+    for stmt in walk(block):
+        match stmt:
+            case Load(access=box) | Fill(box=box):
+                tensors.add(box.tensor)
+            case SharedLoad():
+                tensors.update(box.tensor for box in stmt.boxes)
+            case TmaLoad():
+                tensors.add(stmt.tensor_map.tensor)
+    return tensors

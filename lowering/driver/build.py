@@ -15,7 +15,7 @@ from turnout.lowering.driver.ptx_versions import with_lowest_version
 from turnout.lowering.driver.toolchain import Binary, options_for
 from turnout.lowering.emit.module import Emitted, emit
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import TensorMap
+from turnout.lowering.ir.values import TensorMap
 from turnout.lowering.pipeline import lower
 from turnout.runtime import manifest
 from turnout.runtime.bundle import Compiled
@@ -32,32 +32,52 @@ class Lowered:
     launches: list[tuple[Launch, Emitted]]
 
     def is_cached(self) -> bool:
-        return all(cache.cached(code.source, options_for(launch.target.gpu_arch)) for launch, code in self.launches)
+        return all(cache.cached(code.source, options_for(launch.target.branch)) for launch, code in self.launches)
 
     def compile(self) -> Compiled:
+        host, program = self._host_program(), self.program
+        counters = [launch.counter for launch, _ in self.launches if launch.counter]
+        described, files = [], []
+        for launch, code in self.launches:
+            assert launch.blocks is not None
+            binary = cache.compile_cached(code.source, options_for(launch.target.branch))
+            parameters = [_parameter(thing, host, counters) for thing in code.parameters]
+            sizes = manifest.parameter_sizes(parameters)
+            _check_registers(launch, binary)
+            described.append(
+                manifest.Launch(
+                    symbol=_checked_symbol(launch, binary, sizes),
+                    threads=launch.block_threads,
+                    shared_bytes=launch.shared_bytes,
+                    cluster=launch.cluster,
+                    blocks=host.formula(launch.blocks),
+                    parameters=parameters,
+                    registers=binary.registers,
+                    spilled_bytes=binary.spilled_bytes,
+                    notices=binary.notices,
+                )
+            )
+            ptx = with_lowest_version(binary.ptx, sum(sizes))
+            files.append({"cubin": binary.cubin, "ptx": ptx.encode(), "source": code.source.encode()})
+        stored = stored_tensors(program.body)
+        variant = manifest.Variant(
+            arch=program.arch,
+            choice=self.choice,
+            fingerprint=fingerprint(program),
+            steps=host.steps,
+            workspace=COUNTER_BYTES * len(counters),
+            launches=described,
+            only_read=[tensor.name for tensor in program.tensors if tensor not in stored],
+            changes=program.changes,
+        )
+        return Compiled(variant, files)
+
+    def _host_program(self) -> HostProgram:
         grids = [launch.blocks for launch, _ in self.launches if launch.blocks]
         scalars = [thing for _, code in self.launches for thing in code.parameters if isinstance(thing, Value)]
         # The passes took it that none of these overflows, even one that they then dropped. The host must check that.
         relied_on = [value for stmt in walk(each(Tiles, self.program.body)) for value in stmt.reads]
-        host = HostProgram(self.launches[0][0].host, [*grids, *scalars, *relied_on])
-        described, files = [], []
-        counters = [launch.counter for launch, _ in self.launches if launch.counter]
-        for (launch, code), blocks in zip(self.launches, grids):
-            binary = cache.compile_cached(code.source, options_for(launch.target.gpu_arch))
-            parameters = [_parameter(thing, host, counters) for thing in code.parameters]
-            sizes = manifest.parameter_sizes(parameters)
-            symbol = _checked_symbol(launch, binary, sizes)
-            shape = (launch.block_threads, launch.shared_bytes, launch.cluster, host.formula(blocks))
-            report = (binary.registers, binary.spilled_bytes, binary.notices)
-            described.append(manifest.Launch(symbol, *shape, parameters, *report))
-            ptx = with_lowest_version(binary.ptx, sum(sizes))
-            files.append({"cubin": binary.cubin, "ptx": ptx.encode(), "source": code.source.encode()})
-        arch, mark = self.program.arch, fingerprint(self.program)
-        stored = stored_tensors(self.program.body)
-        only_read = [tensor.name for tensor in self.program.tensors if tensor not in stored]
-        workspace = COUNTER_BYTES * len(counters)
-        whole = (arch, self.choice, mark, host.steps, workspace, described, only_read, self.program.changes)
-        return Compiled(manifest.Variant(*whole), files)
+        return HostProgram(self.launches[0][0].host, [*grids, *scalars, *relied_on])
 
 
 def lower_variant(program: Program, choice: Choice) -> Lowered:
@@ -67,10 +87,15 @@ def lower_variant(program: Program, choice: Choice) -> Lowered:
 
 def _parameter(thing: TensorMap | Value, host: HostProgram, counters: list[Value]) -> manifest.Json:
     if isinstance(thing, TensorMap):
-        box = {"dimensions": list(thing.dimensions), "box": list(thing.box), "swizzle": thing.swizzle}
-        return {"kind": "tensor_map", "tensor": thing.tensor.name, **box} | (
-            {} if thing.end is None else {"end": thing.end, "folded": thing.folded}
-        )
+        described: manifest.Json = {
+            "kind": "tensor_map",
+            "tensor": thing.tensor.name,
+            "dimensions": list(thing.dimensions),
+        }
+        described |= {"box": list(thing.box), "swizzle": thing.swizzle}
+        if thing.end is not None:
+            described |= {"end": thing.end, "folded": thing.folded}
+        return described
     if thing in counters:
         return {"kind": "workspace", "offset": COUNTER_BYTES * counters.index(thing)}
     if address := host.address(thing):
@@ -87,8 +112,11 @@ def _checked_symbol(launch: Launch, binary: Binary, sizes: list[int]) -> str:
         raise CompilerError(
             f"{launch.name} was compiled with parameters of {found} bytes, not {sizes}: a bug in Turnout"
         )
-    split = register_split(launch)
-    if split and split[0] + split[1] * launch.groups > binary.registers * (launch.groups + 1):
-        # The compute warps would wait for ever for registers that the block never had.
-        raise CompilerError(f"{launch.name} starts with {binary.registers} registers, too few to share out as {split}")
     return entry[1]
+
+
+def _check_registers(launch: Launch, binary: Binary) -> None:
+    """The compute warps would wait for ever for registers that the block never had."""
+    split = register_split(launch)
+    if split and split.producer + split.compute * launch.groups > binary.registers * (launch.groups + 1):
+        raise CompilerError(f"{launch.name} starts with {binary.registers} registers, too few to share out as {split}")

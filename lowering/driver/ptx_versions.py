@@ -13,6 +13,9 @@ _SMALL_PARAMETERS = 4352  # The most bytes of them that ptxas takes before 8.1.
 # What the compiler can emit that came later, and the version that brought it.
 _FEATURES = {
     r"^\.target sm_90a": (8, 0),
+    r"^\.target sm_120a": (8, 7),
+    r"^\.target sm_89\b[\s\S]*\bcvt\.\S*e[45]m[23]x2": (8, 1),
+    r"\bmma\.sync\.\S*\.e[45]m[23]\b": (8, 4),
     r"\b(?:red|atom)\.\S*\.v[248]\.": (8, 1),
     r"\.b128\b": (8, 3),
     r"\bcp\.async\.bulk\.\S*shared::cta\.global": (8, 6),

@@ -14,6 +14,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnout.dsl.arch import Branch
 from turnout.dsl.errors import CompilerError
 
 PACKAGE, VERSION = "nvidia-cutlass-dsl", "4.9.0"
@@ -30,8 +31,8 @@ class Binary:
     notices: list[str]
 
 
-def options_for(gpu_arch: str) -> str:
-    return f"--gpu-arch {gpu_arch} --divmod-semantics=python"
+def options_for(branch: Branch) -> str:
+    return f"--gpu-arch {branch.cards.gpu_arch} --divmod-semantics=python"
 
 
 def require_compiler() -> None:

@@ -32,10 +32,8 @@ def compile_source(source: str, options: str) -> dict[str, Any]:
     # takes half of a compile, and changes no byte of the result. The hooks are private, and the version is pinned.
     dsl._set_enable_frame_filtering = lambda enable: None
     op._set_enable_frame_filtering(LINE_INFO in options)
-    if LINE_INFO in options:  # It would name the helper's own line.
-        helpers = re.split(r"^def (?:produce|transpose|compute)\(", source, maxsplit=1, flags=re.MULTILINE)[0].count(
-            "\n"
-        )
+    if LINE_INFO in options:  # It would name a helper's own line. They all stand before the first role.
+        helpers = source.partition("\n@cute.jit")[0].count("\n")
         op._is_framework_stack_frame = lambda frame: frame.f_code.co_filename != FILE_NAME or frame.f_lineno <= helpers
 
     module = types.ModuleType("kernel")

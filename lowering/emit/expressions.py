@@ -1,18 +1,15 @@
 """Expressions as CuTe DSL code, for one element of a thread's part of a tile."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from turnout.dsl.core import Layout
-from turnout.dsl.dtypes import DType, bf16, boolean, e4m3, f16, f32, i32, i64
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, nodes
+from turnout.dsl.dtypes import DType, boolean, f32, i32, i64
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, is_power_of_two, nodes
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 from turnout.lowering.emit.writer import Names
-from turnout.lowering.passes.thread.choose_divisions import is_power_of_two
 
-TYPES = {f16: "Float16", bf16: "BFloat16", f32: "Float32", i32: "Int32", i64: "Int64", boolean: "Boolean"}
-TYPES[e4m3] = "Uint8"  # CuTe has no arithmetic on single ones, so they are held as their bits.
-
+# The operations that are spelled as calls. The others are Python's operators. Plain names are in `device/scalars.py`.
 _FLOAT_CALLS = {
     "div": "cute.math.div({}, full=True)",  # An exactly rounded one is a subroutine, which serialises every wgmma.
     "rounded_mul": "rounded_mul({})",
@@ -50,6 +47,16 @@ _BINDING = {"*": 7, "//": 7, "%": 7, "+": 6, "-": 6, "<<": 5, ">>": 5, "&": 4, "
 _BINDING |= {operation.symbol: 1 for operation in COMPARISONS.values()}
 
 Code = tuple[str, int]
+"""Some Python, and how tightly its outermost operator binds."""
+
+
+def held_as(dtype: DType) -> str:
+    """The CuTe type of one element. CuTe has no arithmetic on single 8-bit floats, so those are held as their bits."""
+    return "Uint8" if dtype.is_fp8 else dtype.cute
+
+
+def converted(code: str, dtype: DType) -> str:
+    return f'to_fp8("{dtype.ptx}", {code})' if dtype.is_fp8 else f"{dtype.cute}({code})"
 
 
 def combiner(op: str, dtype: DType) -> str:
@@ -64,10 +71,10 @@ def layout_code(layout: Layout) -> str:
 
 
 def _literal(value: Const) -> Code:
-    if value.dtype is e4m3:
-        return hex(e4m3.numpy.type(value.value).tobytes()[0]), _ATOM
+    if value.dtype.is_fp8:
+        return hex(value.dtype.numpy.type(value.value).tobytes()[0]), _ATOM
     if value.is_negative_zero:  # CuTe caches its constants by Python's ==, so it has one zero for both signs.
-        return f"-at_run_time({TYPES[value.dtype]}(0.0))", _UNARY
+        return f"-at_run_time({held_as(value.dtype)}(0.0))", _UNARY
     text = repr(value.value) if math.isfinite(value.value) else f'float("{value.value}")'
     return text, _UNARY if text.startswith("-") else _ATOM
 
@@ -96,13 +103,14 @@ def _steps(layout: Layout, index: str) -> Code:
     modes, below = layout.flat_modes, 1
     for n, (size, stride) in enumerate(modes):
         term: Code = index, _ATOM if index.isidentifier() else 0
-        for symbol, operand, needed in (
-            ("//", below, below > 1),
-            ("%", size, n < len(modes) - 1),
-            ("*", stride, stride != 1),
-        ):
-            term = _binary(term, symbol, (str(operand), _ATOM)) if needed else term
-        total, below = _binary(total, "+", term) if total else term, below * size
+        if below > 1:
+            term = _binary(term, "//", (str(below), _ATOM))
+        if n < len(modes) - 1:
+            term = _binary(term, "%", (str(size), _ATOM))
+        if stride != 1:
+            term = _binary(term, "*", (str(stride), _ATOM))
+        total = _binary(total, "+", term) if total else term
+        below *= size
     assert total is not None
     return total
 
@@ -118,13 +126,16 @@ class Expressions:
     def __call__(self, expr: Expr, index: Sequence[str] = ()) -> str:
         return self.code(expr, index)[0]
 
+    def listed(self, exprs: Iterable[Expr]) -> str:
+        return f"[{', '.join(map(self, exprs))}]"
+
     def typed(self, expr: Expr, index: Sequence[str] = ()) -> str:
         """Never a bare Python number."""
         return self._typed(expr, index)[0]
 
     def _typed(self, expr: Expr, index: Sequence[str]) -> Code:
         code = self.code(expr, index)
-        return (f"{TYPES[expr.dtype]}({code[0]})", _ATOM) if _is_static(expr) else code
+        return (f"{held_as(expr.dtype)}({code[0]})", _ATOM) if _is_static(expr) else code
 
     def code(self, expr: Expr, index: Sequence[str]) -> Code:
         if isinstance(expr, Const):
@@ -133,7 +144,7 @@ class Expressions:
             at = ", ".join(i if size > 1 else "0" for i, size in zip(index, expr.shape))
             return self.name(expr) + (f"[{at}]" if expr.shape else ""), _ATOM
         assert isinstance(expr, Apply)
-        op, args, kind = expr.op, expr.args, TYPES[expr.dtype]
+        op, args, kind = expr.op, expr.args, held_as(expr.dtype)
         if op in ("steps", "rearrange"):
             assert isinstance(expr.detail, tuple)
             if op == "steps":
@@ -145,13 +156,8 @@ class Expressions:
                 return f"unsigned({self(narrow, index)})", _ATOM
         if op == "where":
             return f"where({', '.join(self(arg, index) for arg in args)}, {kind})", _ATOM
-        if op == "cast" and expr.dtype is i32 and args[0].dtype is f32:
-            return f"truncate({self.typed(args[0], index)})", _ATOM
-        if op == "cast" and e4m3 in (expr.dtype, args[0].dtype):
-            return f"{'to' if expr.dtype is e4m3 else 'from'}_e4m3({self.typed(args[0], index)})", _ATOM
         if op == "cast":
-            static = expr.dtype is i64 and _is_static(expr)
-            return self.code(args[0], index) if static else (f"{kind}({self(args[0], index)})", _ATOM)
+            return self._cast(args[0], expr.dtype, index)
         if call := (_FLOAT_CALLS if expr.dtype is f32 else _INTEGER_CALLS).get(op):
             return call.format(", ".join(self.typed(arg, index) for arg in args)), _ATOM
         if op in _ANY_SIGNS and not (isinstance(args[1], Const) and args[1].value > 0):
@@ -166,3 +172,12 @@ class Expressions:
             symbol, operand = (">>", by.value.bit_length() - 1) if op == "floordiv" else ("&", by.value - 1)
             return _binary(left, symbol, (str(operand), _ATOM))
         return _binary(left, OPERATIONS[op].symbol, self.code(args[1], index))
+
+    def _cast(self, value: Expr, dtype: DType, index: Sequence[str]) -> Code:
+        if dtype is i32 and value.dtype is f32:
+            return f"truncate({self.typed(value, index)})", _ATOM
+        if value.dtype.is_fp8:
+            return f'from_fp8("{value.dtype.ptx}", {self.typed(value, index)})', _ATOM
+        if dtype is i64 and _is_static(value):  # Python's own integers are wide enough.
+            return self.code(value, index)
+        return converted(self.typed(value, index) if dtype.is_fp8 else self(value, index), dtype), _ATOM

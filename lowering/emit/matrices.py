@@ -1,32 +1,20 @@
-"""Statements that go through CuTe's MMA and copy atoms: ldmatrix, stmatrix, mma.sync, wgmma and the TMA store."""
+"""Statements that go through CuTe's MMA and copy atoms: ldmatrix, stmatrix, mma.sync and wgmma."""
 
 from turnout.dsl.core import Layout, concatenate
-from turnout.dsl.dtypes import DType, e4m3
-from turnout.dsl.ir.expressions import Expr, apply
-from turnout.dsl.ir.statements import Matmul
-from turnout.dsl.schedule import FP8_STEP
-from turnout.lowering.emit.expressions import TYPES, layout_code
-from turnout.lowering.emit.tiles import TileEmitter, counts_of
+from turnout.dsl.dtypes import DType
+from turnout.dsl.ir.expressions import Expr
+from turnout.dsl.ir.statements import Stmt
+from turnout.lowering.emit.expressions import layout_code
+from turnout.lowering.emit.tiles import TileEmitter
+from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices, TransposeMatrices
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import (
-    GROUP,
-    SHARED_BASE,
-    THREAD,
-    Buffer,
-    LoadMatrices,
-    MatmulSlice,
-    Mma,
-    Shared,
-    StoreMatrices,
-    TmaAdd,
-    TmaStore,
-    TransposeMatrices,
-    Unweave,
-)
-from turnout.lowering.layouts import matmuls, shared_layouts
-from turnout.lowering.targets.archs import WARPGROUP
-
-FIRST_STORE_BARRIER = 2  # 0 joins the block, and 1 the compute warps.
+from turnout.lowering.ir.products import Mma, PermuteK, Product, ProductSlice
+from turnout.lowering.ir.values import GROUP, SHARED_BASE, THREAD, Buffer, Shared, Side
+from turnout.lowering.layouts import matmuls
+from turnout.lowering.layouts.matmuls import SharedOperand
+from turnout.lowering.targets.copy_atoms import CopyAtom
+from turnout.lowering.targets.limits import WARP, WARPGROUP
+from turnout.lowering.targets.mma_atoms import MMA_SYNC, MmaAtom
 
 
 class MatrixEmitter:
@@ -34,128 +22,121 @@ class MatrixEmitter:
         self.launch, self.tiles, self.out, self.code = launch, tiles, tiles.out, tiles.code
         self.slots: dict[Shared, Expr] = {}
 
-    def tensor(self, buffer: Buffer, transposed: bool = False, start: Expr | None = None, depth: int = 0) -> str:
-        """A buffer as a (rows, columns, slot) CuTe tensor."""
-        swizzle, (rows, columns) = buffer.byte_swizzle, buffer.layout.layout
-        slots = Layout(depth or buffer.depth, buffer.slot_bytes // buffer.dtype.bytes)
-        layout = self.out.once(f"{buffer.name}_layout", layout_code(concatenate(rows, columns, slots)))
-        address = self.code(start or SHARED_BASE + buffer.offset)
-        pattern = f"cute.make_swizzle({swizzle.bits}, {swizzle.base}, {swizzle.shift})"
-        code = f"shared_tensor({address}, {_operand_type(buffer.dtype)}, {pattern}, {layout}, {buffer.alignment})"
-        name = self.out.once(f"{buffer.name}_shared", code)
-        return f"transposed({name})" if transposed else name
+    def emit(self, stmt: Stmt) -> bool:
+        """Returns whether the statement is of one of these kinds."""
+        name = self.code.name
+        match stmt:
+            case LoadMatrices():
+                self.load(stmt)
+            case StoreMatrices():
+                blocks = self.blocks(stmt.value, stmt.address)
+                self.out.line(f"stmatrix({self.copy_op(stmt.atom)}, {name(stmt.value)}, {blocks})")
+            case TransposeMatrices():
+                origin, destination = (f"lambda r, c: {self.code(at, 'rc')}" for at in (stmt.origin, stmt.destination))
+                self.out.line(f"transpose_bytes({list(stmt.counts)}, {origin}, {destination})")
+            case StagePanel():
+                self.stage_panel(stmt)
+            case PermuteK():
+                self.tiles.start(stmt.target)
+                self.out.line(f"permute_k({name(stmt.target)}, {name(stmt.value)})")
+            case Mma():
+                self.mma_step(stmt)
+            case Product():
+                self.wgmma(stmt)
+            case _:
+                return False
+        return True
 
-    def in_slot(self, partition: str, tile: Shared) -> str:
-        return f"{partition}[None, None, None, {self.code(self.slots[tile])}]"
+    def copy_op(self, atom: CopyAtom) -> str:
+        wish = "ldmatrix_x4" if atom.destination == "registers" else "stmatrix_x4"
+        return self.out.once(f"{wish}_trans" if atom.transposes else wish, f"{atom.spelling}({atom.transposes}, 4)")
 
-    def mma(self, dtype: DType, warps: tuple[int, int] | None = None) -> str:
-        return self.out.once("mma", f"tiled_mma({TYPES[dtype]}, {warps or self.launch.schedule.warps})")
+    def blocks(self, tile: Expr, address: Expr) -> str:
+        """The name of a function from the number of a block of a tile to the address that this lane gives for it."""
+        wish = f"{self.code.name(tile).removesuffix('_fragment')}_block"
+        return self.out.once_in_block(wish, f"lambda r, c: {self.code(address, 'rc')}")
 
-    def move(self, stmt: LoadMatrices | StoreMatrices) -> None:
-        address = f"lambda r, c: {self.code(stmt.address, 'rc')}"
-        if isinstance(stmt, StoreMatrices):
-            self.out.line(f"stmatrix({self.code.name(stmt.value)}, {stmt.transposed}, {address})")
-            return
-        self.tiles.start(stmt.target)
-        step = "" if stmt.step is None else f", step={stmt.step}"
-        self.out.line(f"ldmatrix({self.code.name(stmt.target)}, {stmt.transposed}, {address}{step})")
+    def load(self, stmt: LoadMatrices) -> None:
+        tile = stmt.target
+        self.tiles.start(tile)
+        arguments = [self.copy_op(stmt.atom), self.code.name(tile), self.blocks(tile, stmt.address)]
+        if stmt.step is not None:
+            arguments.append(f"step={stmt.step}")
+        if stmt.atom.transposes and tile.dtype.bytes == 1:
+            self.out.line(f"ldmatrix_bytes({', '.join(arguments)}, permuted_k={stmt.permuted_k})")
+        else:
+            self.out.line(f"ldmatrix({', '.join(arguments)})")
 
-    def transpose(self, stmt: TransposeMatrices) -> None:
-        origin, destination = (f"lambda r, c: {self.code(at, 'rc')}" for at in (stmt.origin, stmt.destination))
-        self.out.line(f"transpose_bytes({list(stmt.counts)}, {origin}, {destination})")
-
-    def unweave(self, stmt: Unweave) -> None:
-        self.tiles.start(stmt.target)
-        self.out.line(f"unweave({self.code.name(stmt.target)}, {self.code.name(stmt.value)})")
+    def tiled_mma(self, atom: MmaAtom, dtype: DType, warps: tuple[int, int]) -> str:
+        op = atom.cute.format(operands=dtype.cute, accumulator=atom.accumulator.cute, shape=atom.shape)
+        return self.out.once("mma", f"tiled_mma({op}, {warps})")
 
     def mma_step(self, stmt: Mma) -> None:
-        accumulator, a, b = map(self.code.name, (stmt.target, stmt.a, stmt.b))
-        self.out.line(f"mma_step({self.mma(stmt.a.dtype)}, {accumulator}, {a}, {b}, {stmt.step})")
+        mma = self.tiled_mma(stmt.atom, stmt.a.dtype, self.launch.schedule.warps)
+        arguments = [mma, *map(self.code.name, (stmt.target, stmt.a, stmt.b)), f"step={stmt.step}"]
+        self.out.line(f"{'promoted_mma_step' if stmt.promoted else 'mma_step'}({', '.join(arguments)})")
 
-    def wgmma(self, stmt: Matmul) -> None:
-        down, across = self.launch.for_product(stmt.target.shape[0]).warps
-        operands = {side: matmuls.shared_operand(operand, side) for side, operand in (("A", stmt.a), ("B", stmt.b))}
-        source = f"warpgroup.OperandSource.{'SMEM' if operands['A'] else 'RMEM'}"
-        majors = ", ".join(
-            f"OperandMajorMode.{'MN' if found and _is_across(*found) else 'K'}" for found in operands.values()
+    def tensor(self, buffer: Buffer, start: Expr, slots: int) -> str:
+        """Some of a buffer's slots, as a (row, column, slot) tensor of CuTe's."""
+        rows, columns = buffer.layout.layout
+        whole = concatenate(rows, columns, Layout(slots, buffer.slot_bytes // buffer.dtype.bytes))
+        layout = self.out.once(f"{buffer.name}_layout", layout_code(whole))
+        swizzle = buffer.byte_swizzle
+        pattern = f"cute.make_swizzle({swizzle.bits}, {swizzle.base}, {swizzle.shift})"
+        code = f"shared_tensor({self.code(start)}, {buffer.dtype.cute}, {pattern}, {layout}, {buffer.alignment})"
+        return self.out.once(f"{buffer.name}_shared", code)
+
+    def tiled_wgmma(self, product: Product) -> str:
+        atom = product.atom
+        rows, columns = product.target.shape
+        down, across = self.launch.for_product(rows).warps
+        a, b = matmuls.shared_operand(product, "A"), matmuls.shared_operand(product, "B")
+        op = atom.cute.format(
+            operands=product.a.dtype.cute,
+            accumulator=atom.accumulator.cute,
+            shape=(atom.shape[0], columns // across, atom.k),
+            a_source=f"warpgroup.OperandSource.{'SMEM' if a else 'RMEM'}",
+            a_major=_major_mode(a),
+            b_major=_major_mode(b),
         )
-        shape = f"{(down // 4, across)}, {stmt.target.shape[1] // across}"
-        mma = self.out.once("wgmma", f"tiled_wgmma({_operand_type(stmt.a.dtype)}, {shape}, {source}, {majors})")
-        arguments = []
-        for side, found in operands.items():
-            if found is None:
-                view = "as_byte_operand" if stmt.a.dtype is e4m3 else "as_operand"
-                arguments.append(f"{view}({self.code.name(stmt.a)})")
-                continue
-            tile, reversed_axes = found
-            tiles = self.tensor(tile.buffer, reversed_axes)
-            if side == "B" and isinstance(stmt, MatmulSlice) and stmt.target.shape[1] < stmt.b.shape[1]:
-                own = f"{stmt.columns.start}, {len(stmt.columns)}, {stmt.groups_across}"
-                tiles = f"some_columns({tiles}, {own})"
-            part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({tiles})"
-            arguments.append(
-                self.in_slot(self.out.once(f"{tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})"), tile)
-            )
-        self.tiles.start(stmt.target)
-        accumulator = f"as_wgmma_accumulator({self.code.name(stmt.target)})"
-        arguments.append(f"accumulate={stmt.accumulate}")
-        if isinstance(stmt, MatmulSlice) and len(stmt.terms) < stmt.a.shape[1]:
-            arguments.append(f"steps=range({stmt.terms.start // FP8_STEP}, {stmt.terms.stop // FP8_STEP})")
-        self.out.line(f"start_wgmma({mma}, {accumulator}, {', '.join(arguments)})")
+        return self.out.once("wgmma", f"tiled_wgmma({op}, {(down // atom.warps, across)})")
 
-    def leader(self) -> str:
-        return self.out.once("is_leader", self.code(apply("eq", THREAD % WARPGROUP, 0)))
+    def wgmma_operand(self, product: Product, side: Side, mma: str) -> str:
+        operand = matmuls.shared_operand(product, side)
+        if operand is None:
+            return f"as_a_operand({self.code.name(product.a)}, {product.a.dtype.cute})"
+        buffer = operand.tile.buffer
+        tiles = self.tensor(buffer, SHARED_BASE + buffer.offset, buffer.depth)
+        if operand.is_reversed:
+            tiles = f"transposed({tiles})"
+        if side == "B" and isinstance(product, ProductSlice) and product.target.shape[1] < product.b.shape[1]:
+            tiles = f"some_columns({tiles}, {product.columns.start}, {len(product.columns)}, {product.groups_across})"
+        part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({tiles})"
+        descriptors = self.out.once(f"{operand.tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})")
+        return f"{descriptors}[None, None, None, {self.code(self.slots[operand.tile])}]"
 
-    def group_barrier(self) -> str:
-        return self.code(GROUP + FIRST_STORE_BARRIER)
+    def wgmma(self, product: Product) -> None:
+        mma = self.tiled_wgmma(product)
+        operands = [self.wgmma_operand(product, side, mma) for side in matmuls.operands(product)]
+        arguments = [mma, self.code.name(product.target), *operands, f"accumulate={product.accumulate}"]
+        if isinstance(product, ProductSlice) and len(product.terms) < product.a.shape[1]:
+            k = product.atom.k
+            arguments.append(f"steps=range({product.terms.start // k}, {product.terms.stop // k})")
+        self.tiles.start(product.target)
+        self.out.line(f"start_wgmma({', '.join(arguments)})")
 
-    def tma_add(self, stmt: TmaAdd) -> None:
-        self.out.line(f"show_staging({self.group_barrier()})")
-        with self.out.block(f"if {self.leader()}"):
-            for offset, corner in stmt.boxes:
-                source = self.code(SHARED_BASE + stmt.tile.buffer.offset + offset)
-                at = ", ".join(map(self.code, corner))
-                self.out.line(f"tma_add({source}, {self.out.names(stmt.tensor_map, '')}, [{at}])")
-            self.out.line("cute.arch.cp_async_bulk_commit_group()")
-
-    def tma_store(self, stmt: TmaStore) -> None:
-        buffer, tile = stmt.buffer, stmt.value
-        down, across = self.launch.for_product(tile.shape[0]).warps
-        slots, width = buffer.depth // self.launch.groups, stmt.tensor_map.box[0]
-        start = SHARED_BASE + buffer.offset + GROUP * (slots * buffer.slot_bytes)
-        atom = f"cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), {TYPES[tile.dtype]})"
-        copy = self.out.once("panel_copy", f"cute.make_tiled_copy_C({atom}, {self.mma(tile.dtype, (4, 1))})")
-        part = (
-            f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({self.tensor(buffer, False, start, slots)})"
-        )
-        destination = self.out.once(f"{buffer.name}_destination", part)
-        leader, barrier = self.leader(), self.group_barrier()
-        columns, origin = tile.shape[1] // across, stmt.coordinates
-        group_row, group_column = matmuls.group_corner(self.launch, tile.shape)
-        column, row = self.code(origin[0] + group_column), self.code(origin[1] + group_row)
-        panels, repeats = columns // width, counts_of(tile)[0] // 2
-        if stmt.repeated:
-            self.out.line("cute.arch.cp_async_bulk_wait_group(0)")
-        with self.out.block(f"for panel in cutlass.range_constexpr({panels * repeats})"):
-            staged = f"{destination}[None, None, None, panel % {slots}]"
-            self.out.line(f"stage_panel({copy}, {self.code.name(tile)}, panel, {staged}, {slots}, {leader}, {barrier})")
-            with self.out.block(f"if {leader}"):
-                row = f"{_plus(row)}panel // {panels} * {16 * down}" if repeats > 1 else row
-                coordinates = ", ".join(
-                    [f"{_plus(column)}panel % {panels} * {width}", row, *map(self.code, origin[2:])]
-                )
-                source = f"{self.code(start)} + panel % {slots} * {buffer.slot_bytes}"
-                self.out.line(f"tma_store({source}, {self.out.names(stmt.tensor_map, '')}, [{coordinates}])")
+    def stage_panel(self, stmt: StagePanel) -> None:
+        dtype = stmt.value.dtype
+        # A warpgroup's accumulator lies as that of four mma.sync, one below the other.
+        mma = self.tiled_mma(MMA_SYNC, dtype, (WARPGROUP // WARP, 1))
+        atom = f"cute.make_copy_atom({self.copy_op(stmt.atom)}, {dtype.cute})"
+        copy = self.out.once("panel_copy", f"cute.make_tiled_copy_C({atom}, {mma})")
+        slots = self.tensor(stmt.buffer, stmt.start, stmt.slots)
+        own = f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({slots})"
+        destination = self.out.once(f"{stmt.buffer.name}_destination", own)
+        slot = f"{destination}[None, None, None, {stmt.panel % stmt.slots}]"
+        self.out.line(f"stage_panel({copy}, {self.code.name(stmt.value)}, {stmt.panel}, {slot})")
 
 
-def _operand_type(dtype: DType) -> str:
-    return "Float8E4M3FN" if dtype is e4m3 else TYPES[dtype]
-
-
-def _is_across(tile: Shared, reversed_axes: bool) -> bool:
-    """Whether the contiguous axis is the first of the two that CuTe sees."""
-    return (shared_layouts.major_axis(tile.buffer.layout, tile.dtype) == 1) == reversed_axes
-
-
-def _plus(code: str) -> str:
-    return "" if code == "0" else f"({code}) + "
+def _major_mode(operand: SharedOperand | None) -> str:
+    return "OperandMajorMode.K" if operand is None or operand.is_k_major else "OperandMajorMode.MN"

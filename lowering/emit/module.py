@@ -1,146 +1,162 @@
 """A whole emitted file: the helpers, a function for each role, the kernel, and an entry that only gets compiled."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from turnout.dsl.dtypes import e4m3
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Assign, each, walk
 from turnout.lowering.analysis.register_budget import register_split
-from turnout.lowering.emit.expressions import TYPES
+from turnout.lowering.emit.expressions import converted
 from turnout.lowering.emit.prelude import prelude
 from turnout.lowering.emit.roles import emit_role
-from turnout.lowering.emit.writer import Names, comment, identifier, wrap
-from turnout.lowering.ir.launch import BUILT_IN, Launch
-from turnout.lowering.ir.machine import (
-    BLOCK,
-    GROUP,
-    SHARED_BASE,
-    THREAD,
-    WARP_INDEX,
-    Role,
-    TensorMap,
-    TmaAdd,
-    TmaLoad,
-    TmaStore,
-)
-from turnout.lowering.targets.archs import WARP, WARPGROUP
+from turnout.lowering.emit.writer import Names, Writer, comment, identifier, wrap
+from turnout.lowering.ir.accesses import TmaStore
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.pipelines import TmaLoad
+from turnout.lowering.ir.values import BLOCK, BUILT_IN, GROUP, SHARED_BASE, THREAD, WARP_INDEX, TensorMap
+from turnout.lowering.ir.work import Role
+from turnout.lowering.layouts.shared_addresses import BASE_ALIGNMENT
+from turnout.lowering.targets.limits import WARP, WARPGROUP
+
+Parameter = TensorMap | Value
 
 
 @dataclass(frozen=True)
 class Emitted:
     source: str
-    parameters: list[TensorMap | Value]
+    parameters: list[Parameter]
 
 
 def emit(launch: Launch, title: str) -> Emitted:
     roles = each(Role, launch.body)
     needs = {role: _needs(launch, role) for role in roles}
-    on_host = [stmt.target for stmt in launch.host if isinstance(stmt, Assign)]
-    maps = list(dict.fromkeys(item for role in roles for item in needs[role] if isinstance(item, TensorMap)))
-    scalars = [value for value in on_host if any(value in needs[role] for role in roles)]
+    needed = {thing: None for role in roles for thing in needs[role]}
+    parameters: list[Parameter] = [thing for thing in needed if isinstance(thing, TensorMap)]
+    parameters += [stmt.target for stmt in each(Assign, launch.host) if stmt.target in needed]
     names = Names()
-    for value in BUILT_IN:
-        names(value, value.name)
-    things = {names(item, f"{item.tensor.name}_map"): item for item in maps} | {names(v, v.name): v for v in scalars}
+    for thing in (*BUILT_IN, *parameters):
+        names(thing, f"{thing.tensor.name}_map" if isinstance(thing, TensorMap) else thing.name)
 
-    functions = []
-    calls = {}
+    functions, calls = [], {}
     for role in roles:
-        taken = [names(v, "") for v in BUILT_IN if v in needs[role]]
-        taken += [name for name, thing in things.items() if thing in needs[role]]
-        # Each role counts its threads and warpgroups from 0.
-        firsts = {names(THREAD, ""): role.threads.start, names(GROUP, ""): role.threads.start // WARPGROUP}
-        passed = [f"{name} - {firsts[name]}" if firsts.get(name) else name for name in taken]
-        calls[role] = f"{role.name}({', '.join(passed)})"
-        header = wrap(f"def {role.name}({', '.join(taken)}):", 0)
+        taken = [thing for thing in (*BUILT_IN, *parameters) if thing in needs[role]]
+        calls[role] = f"{role.name}({', '.join(_argument(thing, role, names) for thing in taken)})"
+        header = wrap(f"def {role.name}({', '.join(names[thing] for thing in taken)}):", 0)
         functions.append("\n".join(["@cute.jit", header, *emit_role(launch, role, names)]))
-    functions += [_kernel(launch, things, calls, names), *_entry(launch, things)]
+    functions += [_kernel(launch, parameters, calls, names), _entry(launch, parameters, names)]
     code = "\n\n\n".join(functions)
     title = re.sub(r"(?<=coding)(?=[:=])", " ", title)  # Python would read what follows as the file's encoding.
     heading = [comment(title), comment("Emitted by Turnout. Its launcher packs the parameters; `entry` is never run.")]
-    return Emitted("\n".join(heading) + f"\n\n{prelude(code)}\n\n\n{code}\n", list(things.values()))
+    return Emitted("\n".join(heading) + f"\n\n{prelude(code)}\n\n\n{code}\n", parameters)
 
 
-def _needs(launch: Launch, role: Role) -> dict[TensorMap | Value, None]:
+def _needs(launch: Launch, role: Role) -> dict[Parameter, None]:
+    """What a role may use of the kernel's parameters and indices, in order."""
     statements = list(walk(role.body))
-    needs: list[TensorMap | Value] = [s.tensor_map for s in statements if isinstance(s, TmaLoad | TmaStore | TmaAdd)]
-    needs += [value for stmt in statements for value in stmt.reads] + [BLOCK, SHARED_BASE]
-    needs += [THREAD] * (len(role.threads) > 1) + [GROUP] * (role.name == "compute" and launch.wgmma)
-    if role.name == "produce":
-        needs += [WARP_INDEX] * (len(role.threads) > 1) + ([launch.counter] if launch.counter else [])
+    needs: list[Parameter] = [stmt.tensor_map for stmt in statements if isinstance(stmt, TmaLoad | TmaStore)]
+    needs += [value for stmt in statements for value in stmt.reads]
+    needs += [BLOCK, SHARED_BASE]
+    if len(role.threads) > 1:
+        needs.append(THREAD)
+    if role.name == "compute" and launch.may_have_producer:
+        needs.append(GROUP)
     return dict.fromkeys(needs)
 
 
-def _type(thing: TensorMap | Value) -> str:
-    if isinstance(thing, TensorMap):
-        return "cutlass.GridConstant[TensorMap]"
-    return TYPES[thing.dtype.carrier]
+def _argument(thing: Parameter, role: Role, names: Names) -> str:
+    """Each role counts its own threads and warpgroups from 0."""
+    firsts: dict[Parameter, int] = {THREAD: role.threads.start, GROUP: role.threads.start // WARPGROUP}
+    return f"{names[thing]} - {firsts[thing]}" if firsts.get(thing) else names[thing]
 
 
-def _kernel(launch: Launch, things: dict[str, TensorMap | Value], calls: dict[Role, str], names: Names) -> str:
-    thread, group, block, base = (names(value, "") for value in (THREAD, GROUP, BLOCK, SHARED_BASE))
-    kept = [name + ".get_ptr()" * isinstance(thing, TensorMap) for name, thing in things.items()]
-    lines = [(1, f"keep({', '.join(kept)})")]
-    carried = {name: x.dtype for name, x in things.items() if isinstance(x, Value) and x.dtype.carrier is not x.dtype}
-    lines += [(1, f"{name} = {'to_e4m3' if kind is e4m3 else TYPES[kind]}({name})") for name, kind in carried.items()]
-    lines += [
-        (1, f"{base} = cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()"),
-        (1, f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]"),
-    ]
-    if launch.wgmma:
-        lines.append((1, f"{group} = cute.arch.make_warp_uniform({thread} // {WARPGROUP})"))
-    *helpers, compute = calls
-    if any(len(role.threads) > 1 for role in helpers):
-        lines.append((1, f"{names(WARP_INDEX, '')} = cute.arch.make_warp_uniform({thread} // {WARP})"))
-    if (blocks := launch.schedule.blocks) > 1:
-        lines += [(1, f"{thread} += umod({block}, {blocks}) * {launch.schedule.threads}"), (1, "meet_cluster()")]
-    if not launch.rings:
-        lines.append((1, calls[compute]))
+def _type(parameter: Parameter) -> str:
+    return "cutlass.GridConstant[TensorMap]" if isinstance(parameter, TensorMap) else parameter.dtype.carrier.cute
+
+
+def _kernel(launch: Launch, parameters: list[Parameter], calls: dict[Role, str], names: Names) -> str:
+    out = Writer(names)
+    thread, block = names[THREAD], names[BLOCK]
+    kept = [f"{names[thing]}.get_ptr()" if isinstance(thing, TensorMap) else names[thing] for thing in parameters]
+    out.line(f"keep({', '.join(kept)})")
+    for value in parameters:
+        if isinstance(value, Value) and value.dtype.carrier is not value.dtype:
+            out.line(f"{names[value]} = {converted(names[value], value.dtype)}")
+    out.line(f"{names[SHARED_BASE]} = cute.arch.get_dyn_smem(Uint8, alignment={BASE_ALIGNMENT}).toint()")
+    out.line(f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]")
+    if launch.may_have_producer:
+        out.line(f"{names[GROUP]} = cute.arch.make_warp_uniform({thread} // {WARPGROUP})")
+    if launch.schedule.blocks > 1:
+        out.line(f"{thread} += umod({block}, {launch.schedule.blocks}) * {launch.schedule.threads}")
+        out.line("await_cluster_start()")
+    if launch.pipelines:
+        _specialised(launch, calls, out)
     else:
-        split = register_split(launch)
-        sync = "sync_cluster()" if launch.cluster > 1 else "cute.arch.sync_threads()"
-        lines.append((1, f"if {thread} == 0:"))
-        for ring in launch.rings:
-            counts = f"{ring.depth}, {ring.writers}, {ring.readers}"
-            lines.append((2, f"init_ring(barriers({base} + {ring.offset}), {counts})"))
-        lines += [(2, "cute.arch.mbarrier_init_fence()"), (1, sync), (1, f"if {group} == 0:")]
-        lines += [(2, f"cute.arch.setmaxregister_decrease({split[0]})")] if split else []
-        for role in helpers:
+        out.line(calls[launch.compute])
+    signature = ", ".join(f"{names[parameter]}: {_type(parameter)}" for parameter in parameters)
+    return "\n".join(["@cute.kernel", wrap(f"def kernel({signature}):", 0), *out.lines])
+
+
+def _specialised(launch: Launch, calls: dict[Role, str], out: Writer) -> None:
+    """Sets the pipelines up, and sends each warp to its role."""
+    names, split = out.names, register_split(launch)
+    producers = [role for role in calls if role is not launch.compute]
+    if any(len(role.threads) > 1 for role in producers):
+        out.line(f"{names[WARP_INDEX]} = cute.arch.make_warp_uniform({names[THREAD]} // {WARP})")
+    with out.block(f"if {names[THREAD]} == 0"):
+        for pipeline in launch.pipelines:
+            barriers = f"barriers({names[SHARED_BASE]} + {pipeline.offset})"
+            out.line(f"init_pipeline({barriers}, {pipeline.depth}, {pipeline.writers}, {pipeline.readers})")
+        out.line("cute.arch.mbarrier_init_fence()")
+    out.line("sync_cluster()" if launch.cluster > 1 else "cute.arch.sync_threads()")
+    with out.block(f"if {names[GROUP]} == 0"):
+        if split:
+            out.line(f"cute.arch.setmaxregister_decrease({split.producer})")
+        for role in producers:
             test = _selects(role.threads, names)
-            lines += [(2, f"if {test}:"), (3, calls[role])] if test else [(2, calls[role])]
-        lines.append((1, "else:"))
-        lines += [(2, f"cute.arch.setmaxregister_increase({split[1]})")] if split else []
-        lines.append((2, calls[compute]))
-        if launch.cluster > 1:
-            lines += [(1, "# No block may leave while a peer can still signal it."), (1, sync)]
-    signature = ", ".join(f"{name}: {_type(thing)}" for name, thing in things.items())
-    return "\n".join(
-        ["@cute.kernel", wrap(f"def kernel({signature}):", 0), *(wrap(text, depth) for depth, text in lines)]
-    )
+            with out.block(f"if {test}") if test else nullcontext():
+                out.line(calls[role])
+    with out.block("else"):
+        if split:
+            out.line(f"cute.arch.setmaxregister_increase({split.compute})")
+        out.line(calls[launch.compute])
+    if launch.cluster > 1:
+        out.line("# No block may leave while a peer can still signal it.")
+        out.line("sync_cluster()")
 
 
 def _selects(threads: range, names: Names) -> str | None:
     """The test for a role that takes the first thread of the producer's warpgroup, or its first or last warps."""
     if len(threads) == 1:
-        return f"{names(THREAD, '')} == 0"
+        return f"{names[THREAD]} == 0"
     if threads.start:
-        return f"{names(WARP_INDEX, '')} >= {threads.start // WARP}"
-    return f"{names(WARP_INDEX, '')} < {threads.stop // WARP}" if threads.stop < WARPGROUP else None
+        return f"{names[WARP_INDEX]} >= {threads.start // WARP}"
+    return f"{names[WARP_INDEX]} < {threads.stop // WARP}" if threads.stop < WARPGROUP else None
 
 
-def _entry(launch: Launch, things: dict[str, TensorMap | Value]) -> list[str]:
-    scalars = {name: _type(thing) for name, thing in things.items() if isinstance(thing, Value)}
-    passed = [name if name in scalars else f"placeholder_map(address + {16 * n})" for n, name in enumerate(things)]
+def _entry(launch: Launch, parameters: list[Parameter], names: Names) -> str:
+    """The function that CuTe compiles, and the made-up arguments that it is compiled for."""
     # A constant grid would let the compiler assume the block's index.
-    shape = f"grid=(blocks, 1, 1), block=({launch.block_threads}, 1, 1), smem={launch.shared_bytes}"
-    shape += f", cluster=({launch.cluster}, 1, 1)" * (launch.cluster > 1)
-    shape += f", min_blocks_per_mp={launch.schedule.resident}" * bool(launch.rings or launch.schedule.resident > 1)
-    signature = ", ".join(
-        f"{name}: {kind}" for name, kind in {"blocks": "Int32", "address": "Int64", **scalars}.items()
-    )
-    entry = ["@cute.jit", wrap(f"def entry({signature}):", 0), wrap(f"kernel({', '.join(passed)}).launch({shape})", 1)]
-    # The assembler schedules mma.sync code better when the symbol has "cutlass" in it, so the suffix stays.
-    symbol = f'kernel.set_name_prefix("{identifier(launch.name) or "kernel"}", keep_mangled_name=False)'
-    examples = wrap(f"arguments = [{', '.join(f'{kind}(0)' for kind in ['Int32', 'Int64', *scalars.values()])}]", 0)
-    return ["\n".join(entry), f"{symbol}\n{examples}"]
+    types = {"blocks": "Int32", "address": "Int64"}
+    passed = []
+    for n, parameter in enumerate(parameters):
+        if isinstance(parameter, TensorMap):
+            passed.append(f"placeholder_map(address + {16 * n})")
+        else:
+            passed.append(names[parameter])
+            types[names[parameter]] = _type(parameter)
+    options = ["grid=(blocks, 1, 1)", f"block=({launch.block_threads}, 1, 1)", f"smem={launch.shared_bytes}"]
+    if launch.cluster > 1:
+        options.append(f"cluster=({launch.cluster}, 1, 1)")
+    if launch.pipelines or launch.schedule.resident > 1:
+        options.append(f"min_blocks_per_mp={launch.schedule.resident}")
+    lines = [
+        "@cute.jit",
+        wrap(f"def entry({', '.join(f'{name}: {kind}' for name, kind in types.items())}):", 0),
+        wrap(f"kernel({', '.join(passed)}).launch({', '.join(options)})", 1),
+        "\n",
+        # The assembler schedules mma.sync code better when the symbol has "cutlass" in it, so the suffix stays.
+        f'kernel.set_name_prefix("{identifier(launch.name) or "kernel"}", keep_mangled_name=False)',
+        wrap(f"arguments = [{', '.join(f'{kind}(0)' for kind in types.values())}]", 0),
+    ]
+    return "\n".join(lines)

@@ -1,15 +1,16 @@
 """The steps of a scan. Its function becomes a lambda of two tuples, which the helpers apply."""
 
 from turnout.dsl.ir.expressions import Apply, Expr, Value, rewrite
-from turnout.lowering.emit.tiles import TileEmitter, counts_of
-from turnout.lowering.ir.machine import CarryIn, ScanRuns, ScanStep
+from turnout.lowering.emit.tiles import Element, TileEmitter
+from turnout.lowering.ir.tiles import CarryIn, ScanRuns, ScanStep
+from turnout.lowering.ir.values import counts_of
 
 
 def emit_scan(tiles: TileEmitter, stmt: ScanStep) -> None:
     code, out = tiles.code, tiles.out
 
     def group(members: tuple[Expr, ...]) -> str:
-        return f"({counts_of(members[0])}, [{', '.join(map(code.name, members))}])"
+        return f"({list(counts_of(members[0]))}, [{', '.join(map(code.name, members))}])"
 
     common = f"{_function(tiles, stmt)}, {stmt.reverse}"
     if isinstance(stmt, ScanRuns):
@@ -20,8 +21,12 @@ def emit_scan(tiles: TileEmitter, stmt: ScanStep) -> None:
         work, groups = f"carry_in, {common}, [{places}]", f"{group(stmt.values)}, {group(stmt.totals)}"
     tables = out.names(stmt, "scanned")
     out.line(f"{tables} = along({stmt.axis}, {stmt.reverse}, functools.partial({work}), {groups})")
-    for n, target in enumerate(stmt.target):
-        tiles.elementwise(target, lambda index, n=n: f"{tables}[{n}][{', '.join(index)}]")  # type: ignore[misc]
+
+    def element_of(number: int) -> Element:
+        return lambda index: f"{tables}[{number}][{', '.join(index)}]"
+
+    for number, target in enumerate(stmt.target):
+        tiles.elementwise(target, element_of(number))
 
 
 def _function(tiles: TileEmitter, stmt: ScanStep) -> str:
@@ -29,8 +34,10 @@ def _function(tiles: TileEmitter, stmt: ScanStep) -> str:
     operands = [Value(side, value.dtype) for side in sides for value in stmt.values]
 
     def named(expr: Expr) -> Expr:
-        is_operand = isinstance(expr, Apply) and expr.op == "operand"
-        return operands[expr.detail] if is_operand else expr  # type: ignore[attr-defined]
+        match expr:
+            case Apply(op="operand", detail=int(number)):
+                return operands[number]
+        return expr
 
     results = "".join(f"{tiles.code.typed(rewrite(expr, named))}, " for expr in stmt.combine).rstrip()
     name = tiles.out.names((stmt, "function"), "combine")

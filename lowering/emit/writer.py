@@ -11,20 +11,8 @@ from turnout.dsl.ir.expressions import Source
 from turnout.lowering.emit.prelude import reserved_names
 
 WIDTH = 120
-OWN_NAMES = (
-    "compute",
-    "produce",
-    "transpose",
-    "kernel",
-    "entry",
-    "arguments",
-    "r",
-    "c",
-    "n",
-    "panel",
-    "blocks",
-    "address",
-)
+_FUNCTION_NAMES = ("compute", "produce", "transpose", "kernel", "entry")
+_OTHER_NAMES = ("arguments", "r", "c", "n", "blocks", "address")
 
 # CuTe rewrites loops and branches with variables of these names, and would overwrite ours in silence.
 CUTE_NAMES = ("pred", "self", "yield_self", "write_args", "block_args", "then_block", "else_block")
@@ -48,11 +36,12 @@ def wrap(text: str, depth: int) -> str:
     while len(line) > WIDTH and not text.startswith("#"):
         levels = list(itertools.accumulate(((c in "([") - (c in ")]") for c in line), initial=nesting))
         commas = [found.end() for found in re.finditer(r",(?= )", line) if levels[found.end()] > 0]
-        commas = [at for at in commas if not re.search(r"lambda [\w, ]*$", line[:at])]
+        # A lambda's parameters stay together, and so do a shape and a coordinate.
+        commas = [at for at in commas if not re.search(r"(lambda |\[)[\w, ]{0,16}$", line[:at])]
         if not commas:
             break
-        fitting = [at for at in commas if WIDTH // 3 < at <= WIDTH]
-        at = min(fitting, key=lambda at: (levels[at], -at), default=commas[0])
+        fitting = [at for at in commas if WIDTH // 3 < at <= WIDTH] or commas[:1]
+        at = min(fitting, key=lambda at: (levels[at], -at))
         lines.append(line[:at])
         line, nesting = "    " * (depth + 2) + line[at + 1 :], levels[at]
     return "\n".join([*lines, line])
@@ -67,8 +56,13 @@ class Names:
 
     def __init__(self, inherited: "Names | None" = None) -> None:
         self.given: dict[Hashable, str] = dict(inherited.given) if inherited else {}
-        self.taken = {*self.given.values(), *reserved_names(), *OWN_NAMES, *CUTE_NAMES, *keyword.kwlist, *dir(builtins)}
+        self.taken = {*self.given.values(), *reserved_names(), *_FUNCTION_NAMES, *_OTHER_NAMES, *CUTE_NAMES}
+        self.taken.update(keyword.kwlist, dir(builtins))
         self.counts: dict[str, int] = {}
+
+    def __getitem__(self, thing: Hashable) -> str:
+        """The name of something that has one already."""
+        return self.given[thing]
 
     def __call__(self, thing: Hashable, wish: str) -> str:
         if thing not in self.given:
@@ -89,6 +83,7 @@ class Writer:
         self.lines: list[str] = []
         self.depth = 1
         self.source: Source | None = None
+        self.in_block: dict[str, str] = {}  # code -> its name, since the current block's last nested one
 
     def line(self, text: str) -> None:
         self.lines.append(wrap(text, self.depth))
@@ -98,12 +93,15 @@ class Writer:
         self.line(header + ":")
         self.depth += 1
         start = len(self.lines)
+        self.in_block = {}
         yield
+        self.in_block = {}
         if all(line.lstrip().startswith("#") for line in self.lines[start:]):
             self.line("pass")
         self.depth -= 1
 
     def cite(self, source: Source | None) -> None:
+        """Quotes the kernel's line, unless that was the last one quoted."""
         if source and source != self.source:
             self.source = source
             self.line(comment(f"{source}  {source.text}"))
@@ -113,3 +111,10 @@ class Writer:
         if code not in self.names.given:
             self.setup.append(wrap(f"{self.names(code, wish)} = {code}", 1))
         return self.names(code, wish)
+
+    def once_in_block(self, wish: str, code: str) -> str:
+        """The name of a function that neighbouring lines share. CuTe lets no closure cross into a loop or a branch."""
+        if code not in self.in_block:
+            self.in_block[code] = self.names(object(), wish)
+            self.line(f"{self.in_block[code]} = {code}")
+        return self.in_block[code]

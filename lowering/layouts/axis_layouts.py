@@ -17,22 +17,23 @@ from dataclasses import dataclass
 from functools import cache
 
 from turnout.dsl.core import Layout, coalesce, composition, concatenate
+from turnout.dsl.core.layout import from_modes
 from turnout.dsl.dtypes import DType
 from turnout.dsl.ir.expressions import Shape
-from turnout.lowering.targets.archs import VECTOR_BYTES, WARP
+from turnout.lowering.targets.limits import VECTOR_BYTES, WARP
+from turnout.lowering.targets.mma_atoms import FragmentLayout
 
 LANE_DIGITS = 5
 
-# CuTe's thread-value layout for the 16 x 8 accumulator of mma.sync. Each warp of a wgmma holds the same, and so
-# does each half of an A operand.
-ACCUMULATOR_ATOM = Layout(((4, 8), (2, 2)), ((32, 1), (16, 8)))
-ATOM_SHAPE = (16, 8)
-
 
 @dataclass(frozen=True)
-class Spread:
-    threads: Layout  # flat, with one mode for each digit
-    values: Layout  # coalesced
+class AxisLayout:
+    """Who holds what along one axis of a register tile."""
+
+    threads: Layout
+    """From a thread's number to the coordinate of its first value. It is flat, with one mode for each digit."""
+    values: Layout
+    """From a value's number to its distance from that first one. It is coalesced."""
 
     @property
     def count(self) -> int:
@@ -41,6 +42,7 @@ class Spread:
 
     @property
     def digits(self) -> frozenset[int]:
+        """The digits of a thread's number that step along this axis."""
         return frozenset(n for n, (_, stride) in enumerate(self.threads.flat_modes) if stride)
 
     @property
@@ -53,14 +55,15 @@ class Spread:
         return f"threads {coalesce(self.threads)}, values {self.values}"
 
 
-def in_vectors(spreads: Sequence[Spread], axis: int, width: int) -> list[Spread]:
-    """The spreads of the first elements of vectors that run along one axis."""
-    return [
-        Spread(spread.threads, coalesce(composition(spread.values, Layout(spread.count // width, width))))
-        if n == axis
-        else spread
-        for n, spread in enumerate(spreads)
-    ]
+def in_groups(axis_layout: AxisLayout, size: int) -> AxisLayout:
+    """The layout of the first of every `size` of a thread's values."""
+    firsts = composition(axis_layout.values, Layout(axis_layout.count // size, size))
+    return AxisLayout(axis_layout.threads, coalesce(firsts))
+
+
+def in_vectors(axis_layouts: Sequence[AxisLayout], axis: int, width: int) -> list[AxisLayout]:
+    """The layouts of a tile that has one element for each vector of `width` neighbours along one axis."""
+    return [in_groups(along, width) if n == axis else along for n, along in enumerate(axis_layouts)]
 
 
 def _factors(number: int) -> tuple[int, ...]:
@@ -69,7 +72,7 @@ def _factors(number: int) -> tuple[int, ...]:
 
 
 class Threads:
-    """The digits of a block's threads, and the spreads that can be made from them."""
+    """The digits of a block's threads, and the axis layouts that can be made from them."""
 
     def __init__(self, warps: tuple[int, int], blocks: int = 1) -> None:
         self.warps = warps
@@ -85,18 +88,18 @@ class Threads:
     def count(self) -> int:
         return math.prod(self.radices)
 
-    def spread(self, strides: dict[int, int], values: Layout) -> Spread:
-        return Spread(
+    def axis_layout(self, strides: dict[int, int], values: Layout) -> AxisLayout:
+        return AxisLayout(
             Layout(self.radices, tuple(strides.get(n, 0) for n in range(len(self.radices)))), coalesce(values)
         )
 
-    def whole(self, extent: int) -> Spread:
+    def whole(self, extent: int) -> AxisLayout:
         """Every thread holds the whole axis."""
-        return self.spread({}, Layout(extent))
+        return self.axis_layout({}, Layout(extent))
 
-    def projected(self, spreads: Sequence[Spread], shape: Shape) -> tuple[Spread, ...]:
-        """For a tile of this shape that broadcasts to one with these spreads."""
-        return tuple(spread if size > 1 else self.whole(1) for spread, size in zip(spreads, shape))
+    def projected(self, axis_layouts: Sequence[AxisLayout], shape: Shape) -> tuple[AxisLayout, ...]:
+        """The layouts of a tile of this shape that broadcasts to one with the given layouts."""
+        return tuple(axis_layout if size > 1 else self.whole(1) for axis_layout, size in zip(axis_layouts, shape))
 
     def strides(self, digits: Iterable[int], first: int) -> dict[int, int]:
         """Compact strides for some digits."""
@@ -105,23 +108,32 @@ class Threads:
             strides[digit], first = first, first * self.radices[digit]
         return strides
 
-    def fragment(self, axis: int, extent: int, *, shared_by_warps: bool = True, blocked: bool = False) -> Spread:
-        """One axis of a matmul's accumulator. Warps interleave atom by atom or, if `blocked`, take one block each."""
-        lanes, pair = _atom_axis(axis)
-        atom, warps = ATOM_SHAPE[axis], self.warps[axis] if shared_by_warps else 1
+    def fragment(
+        self, matrix: FragmentLayout, axis: int, extent: int, shared_by: int | None, blocked: bool = False
+    ) -> AxisLayout:
+        """One axis of a matmul's operand or result, over which one warp's `matrix` is repeated.
+
+        `shared_by` says which warps share the axis out: 0 for those down the rows, 1 for those across the columns, and
+        None if each warp holds all of it. They take turns, matrix by matrix, or if `blocked` take one stretch each.
+        """
+        lanes, values = _along(matrix, axis)
+        size = matrix.shape[axis]
         strides = {digit: int(lanes(1 << digit)) for digit in self.lanes}
-        if shared_by_warps:
-            strides |= self.strides(self.warp_digits[axis], extent // warps if blocked else atom)
-        repeats = Layout(extent // (atom * warps), atom if blocked else atom * warps)
-        return self.spread(strides, concatenate(pair, repeats))
+        warps = 1
+        if shared_by is not None:
+            warps = self.warps[shared_by]
+            strides |= self.strides(self.warp_digits[shared_by], extent // warps if blocked else size)
+        repeats = Layout(extent // (size * warps), size if blocked else size * warps)
+        return self.axis_layout(strides, concatenate(values, repeats))
 
     def coalesced(
         self, shape: Shape, runs: dict[int, int], taken: Sequence[frozenset[int] | None], reach: int | None = None
-    ) -> dict[int, Spread]:
-        """Spreads for the axes where `taken` gives the digits to keep clear of.
+    ) -> dict[int, AxisLayout]:
+        """Layouts for a tile's free axes, with which a warp's accesses to memory coalesce.
 
-        `runs` names the axes along which memory is contiguous, with the elements in one access. Lanes go there first,
-        up to `reach` elements.
+        `taken` has None for an axis whose layout is settled, and for a free one the digits that it must leave alone.
+        `runs` names the axes along which memory is contiguous, with the number of elements in one access. Lanes are
+        placed along those first, over at most `reach` elements.
         """
         axes = sorted((n for n in range(len(shape)) if taken[n] is not None), key=lambda n: (n not in runs, -n))
         each_thread = max(math.prod(shape) // self.count, 1)
@@ -146,31 +158,33 @@ class Threads:
                 place(digit, [axis] if reach is None else [])
         for digit in range(LANE_DIGITS, len(self.radices)):
             place(digit, reversed(axes))
-        return {n: self.spread(strides[n], Layout((first[n], shape[n] // covered[n]), (1, covered[n]))) for n in axes}
+        return {
+            n: self.axis_layout(strides[n], Layout((first[n], shape[n] // covered[n]), (1, covered[n]))) for n in axes
+        }
 
-    def chunks(self, shape: Shape, dtype: DType, axis: int) -> tuple[Spread, ...]:
+    def chunks(self, shape: Shape, dtype: DType, axis: int) -> tuple[AxisLayout, ...]:
         """For copies of 16 bytes at a time. Eight lanes cover a line of the cache, and a row of a swizzled panel."""
         run = VECTOR_BYTES // dtype.bytes
-        spreads = self.coalesced(shape, {axis: run}, [frozenset()] * len(shape), reach=8 * run)
-        return tuple(spreads[n] for n in range(len(shape)))
+        axis_layouts = self.coalesced(shape, {axis: run}, [frozenset()] * len(shape), reach=8 * run)
+        return tuple(axis_layouts[n] for n in range(len(shape)))
 
-    def pooled(self, rows: Spread, columns: Spread) -> tuple[Spread, int]:
+    def pooled(self, rows: AxisLayout, columns: AxisLayout) -> tuple[AxisLayout, int]:
         """Where neighbouring lanes share the rows of a copy, each can look up other rows. Also gives how many share."""
         lanes = math.gcd(1 << len(columns.digits.intersection(self.lanes)), rows.count)
         strides = dict(enumerate(rows.threads.stride)) | self.strides(range(lanes.bit_length() - 1), rows.values(1))
-        return self.spread(strides, Layout(rows.count // lanes, rows.values(1) * lanes)), lanes
+        return self.axis_layout(strides, Layout(rows.count // lanes, rows.values(1) * lanes)), lanes
 
-    def contiguous(self, spread: Spread) -> int:
+    def contiguous(self, axis_layout: AxisLayout) -> int:
         """How many neighbouring elements one access of a warp covers."""
-        covered = spread.run
-        lane_strides = {stride for _, stride in spread.threads.flat_modes[:LANE_DIGITS]}
-        while covered in lane_strides and covered < WARP * spread.run:
+        covered = axis_layout.run
+        lane_strides = {stride for _, stride in axis_layout.threads.flat_modes[:LANE_DIGITS]}
+        while covered in lane_strides and covered < WARP * axis_layout.run:
             covered *= 2
         return covered
 
 
 @cache
-def _atom_axis(axis: int) -> tuple[Layout, Layout]:
-    """Projects the atom on one axis: each lane's offset, and the offsets of its two values."""
-    lanes, values = composition(Layout(ATOM_SHAPE, (1 - axis, axis)), ACCUMULATOR_ATOM)
-    return lanes, values[1 - axis]
+def _along(matrix: FragmentLayout, axis: int) -> tuple[Layout, Layout]:
+    """Projects a warp's matrix on one axis. It gives each lane's offset, and those of the values that differ there."""
+    lanes, values = composition(Layout(matrix.shape, (1 - axis, axis)), matrix.layout)
+    return lanes, from_modes((size, stride) for size, stride in values.flat_modes if stride)

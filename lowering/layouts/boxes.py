@@ -5,10 +5,10 @@ import math
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, as_expr, cast, wide
 from turnout.dsl.ir.statements import Box, Require, Tensor, Window
-from turnout.lowering.analysis.ranges import Facts
+from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import TensorMap
-from turnout.lowering.targets.archs import VECTOR_BYTES
+from turnout.lowering.ir.values import TensorMap
+from turnout.lowering.targets.limits import VECTOR_BYTES
 from turnout.runtime.limits import END_ROWS, MAX_EXTENT
 
 TMA_RANK = 5
@@ -22,7 +22,7 @@ def unit_axis(access: Box) -> int | None:
     return None
 
 
-def access_width(access: Box, facts: Facts) -> int:
+def access_width(access: Box, ranges: RangeAnalysis) -> int:
     """The most elements that are always aligned, and wholly inside or wholly past each edge."""
     axis = unit_axis(access)
     tensor, dimension = access.tensor, access.tensor.unit
@@ -30,32 +30,33 @@ def access_width(access: Box, facts: Facts) -> int:
         return 1
     edges = [access.origin[dimension], tensor.extents[dimension]]
     edges += [edge for w in access.windows if w.dimension == dimension for edge in (w.start, w.stop)]
-    return math.gcd(tensor.align // tensor.dtype.bytes, access.shape[axis], *map(facts.divisor, edges))
+    return math.gcd(tensor.align // tensor.dtype.bytes, access.shape[axis], *map(ranges.divisor, edges))
 
 
-def is_bulk(access: Box, facts: Facts) -> bool:
+def is_bulk(access: Box, ranges: RangeAnalysis) -> bool:
     """Whether it is a matrix that moves 16 bytes at a time."""
-    return len(access.shape) == 2 and access_width(access, facts) * access.tensor.dtype.bytes == VECTOR_BYTES
+    return len(access.shape) == 2 and access_width(access, ranges) * access.tensor.dtype.bytes == VECTOR_BYTES
 
 
 def last_coordinate(box: Box, dimension: int) -> Expr:
     return box.origin[dimension] + (box.size(dimension) - 1)
 
 
-def for_tma(box: Box, facts: Facts) -> Box | None:
-    """The box with no window but the one that its map must clip at, or None if TMA cannot move it.
+def for_tma(box: Box, ranges: RangeAnalysis) -> Box | None:
+    """The box as TMA can move it, or None if it cannot.
 
-    TMA clips at the tensor's edges. With more dimensions, it can also stop short along one that is not contiguous.
+    TMA clips a box at the tensor's edges. With two more dimensions in its map, it can also stop short of the far edge
+    along one dimension that is not contiguous. That is the only window that the result may have.
     """
-    if not (box.is_dense and box.inside == TRUE and is_bulk(box, facts)):
+    if not (box.is_dense and box.inside == TRUE and is_bulk(box, ranges)):
         return None
-    if not all(facts.holds(w.start <= 0) or facts.holds(w.start <= box.origin[w.dimension]) for w in box.windows):
+    if not all(ranges.holds(w.start <= 0) or ranges.holds(w.start <= box.origin[w.dimension]) for w in box.windows):
         return None
     cuts = [
         w
         for w in box.windows
-        if not facts.holds(w.stop >= box.tensor.extents[w.dimension])
-        and not facts.holds(w.stop > last_coordinate(box, w.dimension))
+        if not ranges.holds(w.stop >= box.tensor.extents[w.dimension])
+        and not ranges.holds(w.stop > last_coordinate(box, w.dimension))
     ]
     if len(box.origin) + bool(cuts) > TMA_RANK:
         return None
@@ -67,19 +68,28 @@ def for_tma(box: Box, facts: Facts) -> Box | None:
     stop = box.tensor.extents[dimension]
     for window in cuts:
         stop = apply("min", stop, window.stop)
-    return box.but(windows=(Window(dimension, ZERO, stop),)) if facts.holds(box.origin[dimension] >= 0) else None
+    return box.but(windows=(Window(dimension, ZERO, stop),)) if ranges.holds(box.origin[dimension] >= 0) else None
+
+
+def for_tma_store(box: Box, ranges: RangeAnalysis) -> Box | None:
+    """The same for a store, which faults if a coordinate is negative."""
+    return for_tma(box, ranges) if all(ranges.holds(start >= 0) for start in box.origin) else None
 
 
 def tensor_map(box: Box, rows: int, span: int = 0) -> TensorMap:
-    """The descriptor that moves `rows` rows of a box that `for_tma` gave: one panel of `span` bytes, or whole."""
+    """The descriptor for a box that `for_tma` gave. It moves `rows` rows at a time: `span` bytes of each, or all."""
     tensor = box.tensor
     walked = sorted((n for n in box.dimensions if n is not None), key=lambda n: n != tensor.unit)
     others = [n for n in reversed(range(len(box.origin))) if n not in walked]
     end = next((window.dimension for window in box.windows), None)
-    folded = [n for n in others if n != end][-1] if end is not None and len(box.origin) + 2 > TMA_RANK else None
-    order = (*walked, *(n for n in others if n != folded))
-    sizes = (span // tensor.dtype.bytes or box.size(walked[0]), rows) + (1,) * (len(order) - 2)
-    return TensorMap(tensor, order, sizes, span if span > VECTOR_BYTES else 0, end, folded)
+    folded = None
+    if end is not None and len(box.origin) + 2 > TMA_RANK:
+        folded = [n for n in others if n != end][-1]
+    others = [n for n in others if n != folded]
+    columns = span // tensor.dtype.bytes if span else box.size(walked[0])
+    sizes = (columns, rows, *(1 for _ in others))
+    swizzle = span if span > VECTOR_BYTES else 0
+    return TensorMap(tensor, (*walked, *others), sizes, swizzle, end, folded)
 
 
 def tma_coordinates(launch: Launch, box: Box, described: TensorMap) -> tuple[Expr, ...]:
@@ -87,7 +97,8 @@ def tma_coordinates(launch: Launch, box: Box, described: TensorMap) -> tuple[Exp
     origin, tensor = list(box.origin), box.tensor
     if not box.windows:
         return tuple(origin[n] for n in described.dimensions)
-    ((end, stop),), folded = [(window.dimension, window.stop) for window in box.windows], described.folded
+    (window,) = box.windows
+    end, stop, folded = window.dimension, window.stop, described.folded
     count = apply("min", apply("max", stop, origin[end]) - origin[end], box.size(end))
     after = origin[end] + count
     if folded is not None:

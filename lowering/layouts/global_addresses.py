@@ -3,55 +3,58 @@
 import math
 from collections.abc import Sequence
 
-from turnout.dsl.dtypes import i32, i64
+from turnout.dsl.dtypes import i64
 from turnout.dsl.ir.dependencies import definitions, depends_on
-from turnout.dsl.ir.expressions import TRUE, ZERO, Const, Expr, Value, apply, values_in, wide
+from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, values_in, wide
 from turnout.dsl.ir.statements import Assign, Block, Box, Loop, Tensor, each
+from turnout.lowering.ir.accesses import Addresses
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Addresses, Pool, Registers, steps, thread_offset
+from turnout.lowering.ir.tiles import Pool
+from turnout.lowering.ir.values import Registers, define, steps, thread_offset
 from turnout.lowering.layouts import boxes
-from turnout.lowering.layouts.axis_layouts import Spread, Threads, in_vectors
+from turnout.lowering.layouts.axis_layouts import AxisLayout, Threads, in_vectors
 
 
 class GlobalAddresses:
+    """Each method defines the scalars that its result is made from by statements that it adds to `before`."""
+
     def __init__(self, launch: Launch) -> None:
-        self.launch, self.facts = launch, launch.facts()
+        self.launch, self.ranges = launch, launch.ranges()
         self.defined = definitions(launch.body)
         self.indices = {loop.target for loop in each(Loop, launch.body)}
 
-    def __call__(self, access: Box, spreads: Sequence[Spread], before: Block) -> Addresses:
-        """Named scalars are added to `before`."""
-        return self.along(range(len(access.origin)), access.tensor.address, access, spreads, before)
+    def __call__(self, access: Box, axis_layouts: Sequence[AxisLayout], before: Block) -> Addresses:
+        return self.along(range(len(access.origin)), access.tensor.address, access, axis_layouts, before)
 
-    def for_copy(self, box: Box, threads: Threads, spreads: Sequence[Spread], before: Block) -> Addresses:
+    def for_copy(self, box: Box, threads: Threads, axis_layouts: Sequence[AxisLayout], before: Block) -> Addresses:
         """The lanes that copy the same gathered rows each work out a few, and pool them. 0 stands for no row."""
         if box.is_dense:
-            return self(box, spreads, before)
+            return self(box, axis_layouts, before)
         axis, dimensions = box.dimensions.index(None), range(len(box.origin))
-        spread, lanes = threads.pooled(spreads[axis], spreads[1 - axis])
+        axis_layout, lanes = threads.pooled(axis_layouts[axis], axis_layouts[1 - axis])
         shape = tuple(size if n == axis else 1 for n, size in enumerate(box.shape))
-        own = Registers("own_rows", i64, shape, spreads=threads.projected([spread] * 2, shape))
-        pooled = Registers("rows_at", i64, shape, spreads=threads.projected(spreads, shape))
-        rows = self.along([n for n in dimensions if n != box.tensor.unit], box.tensor.address, box, spreads, before)
+        own = Registers("own_rows", i64, shape, axis_layouts=threads.projected([axis_layout] * 2, shape))
+        pooled = Registers("rows_at", i64, shape, axis_layouts=threads.projected(axis_layouts, shape))
+        rows = self.along(
+            [n for n in dimensions if n != box.tensor.unit], box.tensor.address, box, axis_layouts, before
+        )
         before += [Assign(own, apply("where", rows.mask, rows.address, 0)), Pool(pooled, own, lanes)]
         columns = [n for n in dimensions if n == box.tensor.unit]
-        return self.along(columns, pooled, box.but(inside=apply("ne", pooled, 0)), spreads, before)
+        return self.along(columns, pooled, box.but(inside=apply("ne", pooled, 0)), axis_layouts, before)
 
     def along(
-        self, dimensions: Sequence[int], address: Expr, access: Box, spreads: Sequence[Spread], before: Block
+        self, dimensions: Sequence[int], address: Expr, access: Box, axis_layouts: Sequence[AxisLayout], before: Block
     ) -> Addresses:
         """Adds these dimensions' part to an address, and tests their edges."""
-        axis = boxes.unit_axis(access) or 0
-        width = math.gcd(boxes.access_width(access, self.facts), spreads[axis].run) if spreads else 1
-        own: dict[int, Expr] = {}
-        static: dict[int, Expr] = {}
-        for n, (dimension, spread) in enumerate(zip(access.dimensions, in_vectors(spreads, axis, width))):
+        tensor, axis = access.tensor, boxes.unit_axis(access) or 0
+        width = math.gcd(boxes.access_width(access, self.ranges), axis_layouts[axis].run) if axis_layouts else 1
+        own: dict[int, Expr] = {}  # by dimension: how far into the box the thread's first vector lies
+        static: dict[int, Expr] = {}  # and how far from that one each of its vectors
+        for n, (dimension, axis_layout) in enumerate(zip(access.dimensions, in_vectors(axis_layouts, axis, width))):
             if dimension is None or dimension not in dimensions:
                 continue
-            own[dimension], static[dimension] = thread_offset(spread), steps(access.shape, n, spread.values)
-            if not isinstance(own[dimension], Const):
-                before.append(Assign(named := Value("row" if n == 0 else "column", i32), own[dimension]))
-                own[dimension] = named
+            own[dimension], static[dimension] = thread_offset(axis_layout), steps(access.shape, n, axis_layout.values)
+            own[dimension] = define(before, f"{tensor.name}_{'row' if n == 0 else 'column'}", own[dimension])
         # What no loop changes comes first, so that the beginning of the sum is the same on every trip.
         origin = {n: access.origin[n] for n in dimensions}
         moving = {
@@ -60,37 +63,46 @@ class GlobalAddresses:
         first = {n: at + own.get(n, 0) for n, at in origin.items()}
         for n in sorted(first, key=lambda n: (n in moving, n in own)):
             # A box that starts before the tensor lies wholly outside it if its start is a multiple of its size.
-            unsigned = self.facts.holds(origin[n] >= 0) or self.facts.divisor(origin[n]) % access.size(n) == 0
-            address += (wide(first[n]) & 2**32 - 1 if unsigned else wide(first[n])) * self.pitch(access.tensor, n)
+            unsigned = self.ranges.holds(origin[n] >= 0) or self.ranges.divisor(origin[n]) % access.size(n) == 0
+            coordinate = wide(first[n]) & (2**32 - 1) if unsigned else wide(first[n])
+            address += coordinate * self.pitch(tensor, n)
+        if static and not address.shape:
+            remark = f"{tensor.name} in global memory: a tile of {access.shape}, in vectors of {width}"
+            address = define(before, f"{tensor.name}_gmem", address, remark)
         for n, at in static.items():
-            address += wide(at) * self.pitch(access.tensor, n)
-        return Addresses(address, self.mask(access, dimensions, own, static), axis, width)
+            address += wide(at) * self.pitch(tensor, n)
+        return Addresses(address, self.mask(access, dimensions, own, static, before), axis, width)
 
     def pitch(self, tensor: Tensor, dimension: int) -> Expr:
+        """A stride in bytes."""
         stride = wide(tensor.strides[dimension]) * tensor.dtype.bytes
         return self.launch.on_host(f"{tensor.name}_pitch{dimension}", stride)
 
-    def mask(self, box: Box, dimensions: Sequence[int], own: dict[int, Expr], static: dict[int, Expr]) -> Expr:
-        """Tests an edge only if the box is not provably inside it."""
+    def mask(
+        self, box: Box, dimensions: Sequence[int], own: dict[int, Expr], static: dict[int, Expr], before: Block
+    ) -> Expr:
+        """Which of a thread's vectors exist. An edge is tested only if the box is not provably inside it."""
         whole = box.inside
         each_vector: Expr = TRUE
         for dimension, start, stop in _edges(box, dimensions):
             first, last = box.origin[dimension], boxes.last_coordinate(box, dimension)
             for edge, op, extreme in ((start, "ge", first), (stop, "lt", last)):
-                if self.facts.holds(apply(op, extreme, edge)):
+                if self.ranges.holds(apply(op, extreme, edge)):
                     continue
-                if self.facts.divisor(edge - first) % box.size(dimension) == 0:  # The edge never cuts the box.
+                if self.ranges.divisor(edge - first) % box.size(dimension) == 0:  # The edge never cuts the box.
                     whole &= apply(op, first, edge)
-                else:
-                    each_vector &= apply(op, static[dimension], edge - first - own[dimension])
-        return whole & each_vector
+                    continue
+                along = "rows" if box.dimensions.index(dimension) == 0 else "columns"
+                name = f"{box.tensor.name}_{along}_{'left' if op == 'lt' else 'skipped'}"
+                each_vector &= apply(op, static[dimension], define(before, name, edge - first - own[dimension]))
+        return define(before, f"{box.tensor.name}_inside", whole) & each_vector
 
     def is_whole(self, box: Box) -> Expr:
         """Whether every element of a dense box exists."""
         whole = box.inside
         for dimension, start, stop in _edges(box, range(len(box.origin))):
             for test in (box.origin[dimension] >= start, boxes.last_coordinate(box, dimension) < stop):
-                whole &= TRUE if self.facts.holds(test) else test
+                whole &= TRUE if self.ranges.holds(test) else test
         return whole
 
 

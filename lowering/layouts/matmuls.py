@@ -1,146 +1,165 @@
-"""What the matrix instructions demand of a matmul's shapes, operands and layouts."""
+"""The layouts of a matmul's result and operands, and what its atom demands of its shapes."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from turnout.dsl.core import Layout, coalesce, composition
-from turnout.dsl.dtypes import e4m3
+from turnout.dsl.dtypes import DType
 from turnout.dsl.ir.expressions import ZERO, Expr, Shape, rearranged
 from turnout.dsl.ir.statements import Matmul
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import GROUP, Shared, spreads_of
+from turnout.lowering.ir.products import Product
+from turnout.lowering.ir.values import GROUP, Registers, Shared, Side, layouts_of
 from turnout.lowering.layouts import shared_layouts
-from turnout.lowering.layouts.axis_layouts import LANE_DIGITS, Spread, Threads
-
-STEP = 16  # columns of A in one instruction
-GROUP_ROWS, WGMMA_COLUMNS = 64, 256
-TRANSPOSED_BLOCK = 32  # Tiles of bytes are transposed in squares of this size.
-
-
-def has_fragments(launch: Launch, shape: Shape) -> bool:
-    """Whether each warp's share is whole 16 x 16 blocks, which ldmatrix and stmatrix move within one block's memory."""
-    plan = launch.schedule
-    return plan.blocks == 1 and len(shape) == 2 and all(size % (16 * n) == 0 for size, n in zip(shape, plan.warps))
+from turnout.lowering.layouts.axis_layouts import AxisLayout
+from turnout.lowering.layouts.transposes import PAIRED_ACCUMULATOR, PAIRED_B
+from turnout.lowering.targets.copy_atoms import CopyAtom
+from turnout.lowering.targets.limits import VECTOR_BYTES
+from turnout.lowering.targets.mma_atoms import ACCUMULATOR, GROUP_ROWS, WARP_ROWS, FragmentLayout
 
 
-def fragment_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
-    """The accumulator of mma.sync."""
-    return tuple(launch.threads.fragment(axis, size) for axis, size in enumerate(shape))
+class SharedOperand(NamedTuple):
+    """An operand that lies in shared memory."""
+
+    tile: Shared
+    is_reversed: bool
+    """Whether the tile's axes are the reverse of the atom's, which are (m, k) for A and (n, k) for B."""
+
+    @property
+    def is_k_major(self) -> bool:
+        buffer = self.tile.buffer
+        return (shared_layouts.major_axis(buffer.layout, buffer.dtype) == 1) != self.is_reversed
 
 
-def accumulator_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
+def operands(product: Matmul) -> dict[Side, Expr]:
+    return {"A": product.a, "B": product.b}
+
+
+def shared_operand(product: Matmul, side: Side) -> SharedOperand | None:
+    tile, axes = rearranged(operands(product)[side])
+    if not isinstance(tile, Shared):
+        return None
+    return SharedOperand(tile, is_reversed=(axes == (0, 1)) == (side == "B"))
+
+
+def fetch_atom(launch: Launch, dtype: DType, transposes: bool) -> CopyAtom | None:
+    """What brings an operand from shared memory into the registers of a warp."""
+    return launch.target.copy_atom("shared", "registers", "warp", dtype.bits, transposes)
+
+
+def is_paired(product: Product) -> bool:
+    """Whether its right operand is bytes that ldmatrix transposes, so that its instructions come in pairs."""
+    right = shared_operand(product, "B")
+    return product.atom.k_major_only and right is not None and not right.is_k_major
+
+
+def accumulator_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout = ACCUMULATOR) -> tuple[AxisLayout, ...]:
     threads = launch.for_product(shape[0])
-    return threads.fragment(0, shape[0]), threads.fragment(1, shape[1], blocked=launch.wgmma)
+    rows = threads.fragment(matrix, 0, shape[0], shared_by=0)
+    columns = threads.fragment(matrix, 1, shape[1], shared_by=1, blocked=launch.in_warpgroups)
+    return rows, columns
 
 
-def is_accumulator(launch: Launch, tile: Expr) -> bool:
-    """Whether a tile lies as the result of a wgmma would."""
-    if not (launch.wgmma and len(tile.shape) == 2):
+def result_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
+    matrix = PAIRED_ACCUMULATOR if is_paired(product) else product.atom.c
+    return accumulator_layouts(launch, product.target.shape, matrix)
+
+
+def left_operand_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout) -> tuple[AxisLayout, ...]:
+    """A left operand in registers, as (m, k). Warps that stand side by side each need all its columns."""
+    threads = launch.for_product(shape[0])
+    return threads.fragment(matrix, 0, shape[0], shared_by=0), threads.fragment(matrix, 1, shape[1], shared_by=None)
+
+
+def right_operand_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
+    """A right operand in registers, as (n, k). Warps share its rows out as they do the columns of the result."""
+    matrix = PAIRED_B if is_paired(product) else product.atom.b
+    assert matrix is not None
+    threads = launch.for_product(product.target.shape[0])
+    k, n = product.b.shape
+    rows = threads.fragment(matrix, 0, n, shared_by=1, blocked=launch.in_warpgroups)
+    return rows, threads.fragment(matrix, 1, k, shared_by=None)
+
+
+def holds_k_as_the_atom_does(launch: Launch, product: Product) -> bool:
+    """Whether the left operand needs no permuting. An 8-bit one that is laid out as an accumulator does."""
+    if not isinstance(product.a, Registers):
+        return True
+    return product.a.axis_layouts == left_operand_layouts(launch, product.a.shape, product.atom.a)
+
+
+def lies_in_warpgroups(launch: Launch, tile: Expr) -> bool:
+    """Whether a tile lies as an accumulator, of which each warpgroup holds whole blocks that TMA could store."""
+    if not (launch.in_warpgroups and len(tile.shape) == 2):
         return False
-    down, across = launch.for_product(tile.shape[0]).warps
-    whole = tile.shape[0] % (16 * down) == 0 and tile.shape[1] % (8 * across) == 0
-    return whole and spreads_of(tile) == accumulator_spreads(launch, tile.shape)
+    warps = launch.for_product(tile.shape[0]).warps
+    is_whole = all(size % (each * count) == 0 for size, each, count in zip(tile.shape, ACCUMULATOR.shape, warps))
+    return is_whole and layouts_of(tile) == accumulator_layouts(launch, tile.shape)
 
 
 def group_corner(launch: Launch, shape: Shape) -> tuple[Expr, Expr]:
-    """The first row and column that a warpgroup holds of an accumulator."""
+    """The first row and the first column that a warpgroup holds of such a tile."""
     down, across = launch.for_product(shape[0]).warps
-    row, column = (GROUP, ZERO) if across == 1 else (GROUP % (down // 4), GROUP // (down // 4))
-    return row * GROUP_ROWS, column * (shape[1] // across)
+    if across == 1:
+        return GROUP * GROUP_ROWS, ZERO
+    groups_down = down * WARP_ROWS // GROUP_ROWS
+    return GROUP % groups_down * GROUP_ROWS, GROUP // groups_down * (shape[1] // across)
 
 
-def operand_spreads(launch: Launch, shape: Shape) -> tuple[Spread, ...]:
-    """An A operand in registers. Warps that stand side by side each need all its columns."""
-    threads = launch.for_product(shape[0])
-    return threads.fragment(0, shape[0]), threads.fragment(1, shape[1], shared_by_warps=False)
-
-
-def shared_operand(operand: Expr, side: str) -> tuple[Shared, bool] | None:
-    """The shared tile behind an operand, and whether its axes are the reverse of CuTe's: (m, k) or (n, k)."""
-    tile, axes = rearranged(operand)
-    return (tile, (axes == (0, 1)) == (side == "B")) if isinstance(tile, Shared) else None
-
-
-def check(launch: Launch, product: Matmul) -> None:
-    if fault := _shape_fault(launch, product) or _operand_fault(launch, product):
+def check(launch: Launch, product: Product) -> None:
+    """Refuses a product that its atom cannot form."""
+    faults = (_shape_fault(launch, product), *(_operand_fault(launch, product, side) for side in operands(product)))
+    for fault in filter(None, faults):
         raise launch.refuse(fault, product.source)
 
 
-def _shape_fault(launch: Launch, product: Matmul) -> str | None:
-    (m, n), k, warps = product.target.shape, product.a.shape[1], launch.for_product(product.a.shape[0]).warps
-    instruction = "wgmma" if launch.wgmma else "mma.sync"
-    rules = [("m", m, 16 * warps[0]), ("n", n, (8 if launch.wgmma else 16) * warps[1]), ("k", k, STEP)]
-    if product.a.dtype is e4m3:
-        if not launch.wgmma:
-            return f"@ on e4m3 needs wgmma, so warps[0] must be a multiple of 4, and the schedule has warps={warps}"
-        rules[-1] = ("k", k, 2 * STEP)
-    for name, size, multiple in rules:
+def _shape_fault(launch: Launch, product: Product) -> str | None:
+    atom = product.atom
+    m, n = product.target.shape
+    k = product.a.shape[1]
+    warps = launch.for_product(m).warps
+    columns = atom.shape[1] if atom.reads_shared else 2 * atom.shape[1]  # One ldmatrix serves two instructions.
+    for name, size, multiple in (("m", m, WARP_ROWS * warps[0]), ("n", n, columns * warps[1]), ("k", k, atom.k)):
         if size % multiple:
             return (
-                f"{instruction} cannot form a product of m={m}, n={n}, k={k} with warps={warps}: "
+                f"{atom.instruction} cannot form a product of m={m}, n={n}, k={k} with warps={warps}: "
                 f"{name} must be a multiple of {multiple}. Change the tile or the warps"
             )
-    if launch.wgmma and n > WGMMA_COLUMNS * warps[1]:
-        return f"wgmma gives a warpgroup at most {WGMMA_COLUMNS} columns, and n={n} with warps={warps} asks for more"
+    if atom.reads_shared and n > atom.most_columns * warps[1]:
+        return (
+            f"{atom.instruction} gives a warpgroup at most {atom.most_columns} columns, and n={n} with warps={warps} "
+            "asks for more"
+        )
     return None
 
 
-def _operand_fault(launch: Launch, product: Matmul) -> str | None:
-    if not shared_operand(product.b, "B"):
-        return "the right operand of @ must be in shared memory: use a tn.load directly, or wrap it in tn.shared"
-    for side, operand in (("A", product.a), ("B", product.b)):
-        if found := shared_operand(operand, side):
-            buffer = found[0].buffer
-            if len(found[0].shape) != 2:
-                return f"an operand of @ must be loaded or shared as a matrix, and {buffer.name!r} is not"
-            major = shared_layouts.major_axis(buffer.layout, buffer.dtype)
-            if shared_layouts.run_along(buffer.layout, buffer.dtype, major) < 8:
-                return f"the layout of {buffer.name!r}, {buffer.layout}, must keep aligned runs of 8 elements for @"
-            if buffer.dtype is e4m3 and (major == 1) == found[1]:
-                return (
-                    f"@ reads an e4m3 operand only along k, and {buffer.name!r} lies the other way: the schedule "
-                    "states its layout, or another @ reads it transposed. Load it once for each"
-                )
-            if launch.wgmma and not shared_layouts.as_panels(buffer.layout, buffer.dtype):
-                usual = shared_layouts.default_layout(found[0].shape, buffer.dtype, major)
-                return f"wgmma cannot read {buffer.name!r} in the layout {buffer.layout}; it reads ones like {usual}"
+def _operand_fault(launch: Launch, product: Product, side: Side) -> str | None:
+    atom, operand = product.atom, shared_operand(product, side)
+    if operand is None:
+        if side == "B":
+            return "the right operand of @ must be in shared memory: use a tn.load directly, or wrap it in tn.shared"
+        return None
+    buffer = operand.tile.buffer
+    if len(operand.tile.shape) != 2:
+        return f"an operand of @ must be loaded or shared as a matrix, and {buffer.name!r} is not"
+    major = shared_layouts.major_axis(buffer.layout, buffer.dtype)
+    run = VECTOR_BYTES // buffer.dtype.bytes
+    if shared_layouts.run_along(buffer.layout, buffer.dtype, major) < run:
+        return f"the layout of {buffer.name!r}, {buffer.layout}, must keep aligned runs of {run} elements for @"
+    if atom.k_major_only and not operand.is_k_major and not may_lie_across_k(launch, product, side):
+        return (
+            f"@ reads an {buffer.dtype} operand only along k, and {buffer.name!r} lies the other way: the schedule "
+            "states its layout, or another @ reads it transposed. Load it once for each"
+        )
+    if atom.reads_shared and not shared_layouts.as_panels(buffer.layout, buffer.dtype):
+        usual = shared_layouts.default_layout(operand.tile.shape, buffer.dtype, major)
+        return (
+            f"{atom.instruction} cannot read {buffer.name!r} in the layout {buffer.layout}; it reads ones like {usual}"
+        )
     return None
 
 
-def b_operand_spreads(threads: Threads, shape: Shape) -> tuple[Spread, ...]:
-    """A B operand of mma.sync, as (n, k). Lanes hold its rows as they hold A's, and warps share them as C's columns."""
-    columns, depth = shape
-    lanes = {digit: threads.fragment(0, 16, shared_by_warps=False).threads.stride[digit] for digit in threads.lanes}
-    apart = 8 * threads.warps[1]
-    rows = threads.spread(lanes | threads.strides(threads.warp_digits[1], 8), Layout(columns // apart, apart))
-    return rows, threads.fragment(1, depth, shared_by_warps=False)
-
-
-def moves_as_matrices(tile: Expr, view: Expr) -> bool:
-    """Whether ldmatrix and stmatrix can move a tile to or from shared memory, four 8 x 8 matrices at a time."""
-    if tile.dtype.bits != 16 or len(tile.shape) != 2 or shared_layouts.contiguity(view)[1] < 8:
-        return False
-    rows, columns = spreads_of(tile)
-    lanes = (rows.threads.stride[:LANE_DIGITS], columns.threads.stride[:LANE_DIGITS])
-    in_fragments = lanes == ((0, 0, 1, 2, 4), (2, 4, 0, 0, 0)) and columns.run == 2
-    return in_fragments and rows.count % 2 == 0 and _is_even(rows.values, 1) and _is_even(columns.values, 2)
-
-
-def _is_even(values: Layout, first: int) -> bool:
-    """Whether the values pair up at a distance of `first`."""
-    sizes = [size for size, _ in composition(values, Layout(values.size // first, first)).flat_modes]
-    return bool(sizes[0] % 2 == 0)
-
-
-def matrix_rows(spreads: Sequence[Spread], contiguous: int, by_columns: bool) -> list[Spread]:
-    """Where each lane points ldmatrix or stmatrix, for each 2 x 2 group of a warp's 8 x 8 matrices.
-
-    Eight lanes give a matrix's rows in memory. The next two lane bits choose the matrix: down first, or `by_columns`.
-    """
-    result = []
-    for axis, spread in enumerate(spreads):
-        strides, each = list(spread.threads.stride), 1 + axis  # A matrix holds one row value, and two column values.
-        strides[:LANE_DIGITS] = (*((0, 0, 0) if axis == contiguous else (1, 2, 4)), 0, 0)
-        strides[3 + (axis != by_columns)] = spread.values(each)
-        groups = composition(spread.values, Layout(spread.count // (2 * each), 2 * each))
-        result.append(Spread(Layout(spread.threads.shape, strides), coalesce(groups)))
-    return result
+def may_lie_across_k(launch: Launch, product: Product, side: Side) -> bool:
+    """Whether an operand may be contiguous along m or n: its atom reads it so, or ldmatrix transposes it."""
+    if not product.atom.k_major_only:
+        return True
+    is_fetched = side == "B" and not product.atom.reads_shared
+    return is_fetched and fetch_atom(launch, product.b.dtype, transposes=True) is not None

@@ -1,4 +1,7 @@
-"""Between CuTe's thread-value layouts, which schedules state and `explain` shows, and the spreads of a tile's axes."""
+"""Converts between a register tile's axis layouts and the one thread-value layout that CuTe would give it.
+
+Passes work with the former. Schedules state the latter, and `explain` shows it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,18 +12,20 @@ from turnout.dsl.core import Layout, coalesce, complement, concatenate
 from turnout.dsl.core.layout import from_modes
 from turnout.dsl.errors import LayoutError
 from turnout.dsl.ir.expressions import Shape
-from turnout.lowering.layouts.axis_layouts import Spread, Threads
+from turnout.lowering.layouts.axis_layouts import AxisLayout, Threads
 
 
-def thread_value_layout(spreads: Sequence[Spread], shape: Shape) -> Layout:
+def thread_value_layout(axis_layouts: Sequence[AxisLayout], shape: Shape) -> Layout:
     pitches = [math.prod(shape[:axis]) for axis in range(len(shape))]
-    steps = [sum(s.threads.stride[n] * p for s, p in zip(spreads, pitches)) for n in range(spreads[0].threads.rank)]
-    values = [(size, step * p) for s, p in zip(spreads, pitches) for size, step in s.values.flat_modes]
-    return concatenate(coalesce(Layout(spreads[0].threads.shape, steps)), coalesce(from_modes(values)))
+    steps = [
+        sum(s.threads.stride[n] * p for s, p in zip(axis_layouts, pitches)) for n in range(axis_layouts[0].threads.rank)
+    ]
+    values = [(size, step * p) for s, p in zip(axis_layouts, pitches) for size, step in s.values.flat_modes]
+    return concatenate(coalesce(Layout(axis_layouts[0].threads.shape, steps)), coalesce(from_modes(values)))
 
 
-def spreads_for(layout: Layout, shape: Shape, threads: Threads) -> tuple[Spread, ...]:
-    """The spreads in which each thread holds what the layout gives it. A `LayoutError` says why there are none."""
+def axis_layouts_for(layout: Layout, shape: Shape, threads: Threads) -> tuple[AxisLayout, ...]:
+    """The axis layouts in which each thread holds what the layout gives it. A `LayoutError` says why there are none."""
     size = math.prod(shape)
     if not layout.is_static or layout.rank != 2:
         raise LayoutError("must be static, with two modes: one for threads and one for values")
@@ -38,11 +43,11 @@ def spreads_for(layout: Layout, shape: Shape, threads: Threads) -> tuple[Spread,
         raise LayoutError("gives a thread the same element twice")
     steps = np.unravel_index([layout[0](first) for first in np.cumprod((1, *threads.radices[:-1]))], shape, order="F")
     try:
-        spreads = tuple(_spread(threads, along.tolist(), extent) for along, extent in zip(steps, shape))
+        axis_layouts = tuple(_axis_layout(threads, along.tolist(), extent) for along, extent in zip(steps, shape))
         if (np.count_nonzero(steps, axis=0) <= 1).all() and np.array_equal(
-            _holdings(thread_value_layout(spreads, shape)), held
+            _holdings(thread_value_layout(axis_layouts, shape)), held
         ):
-            return spreads
+            return axis_layouts
     except LayoutError:
         pass
     raise LayoutError(
@@ -56,5 +61,5 @@ def _holdings(layout: Layout) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]
     return np.sort(layout(*np.indices([mode.size for mode in layout], sparse=True)), axis=1)
 
 
-def _spread(threads: Threads, steps: list[int], extent: int) -> Spread:
-    return threads.spread(dict(enumerate(steps)), complement(Layout(threads.radices, steps), extent))
+def _axis_layout(threads: Threads, steps: list[int], extent: int) -> AxisLayout:
+    return threads.axis_layout(dict(enumerate(steps)), complement(Layout(threads.radices, steps), extent))

@@ -10,40 +10,47 @@ from functools import cache
 import numpy as np
 
 from turnout.dsl.core import Layout, SwizzledLayout, coalesce, composition
-from turnout.dsl.dtypes import i32
 from turnout.dsl.errors import LayoutError
-from turnout.dsl.ir.expressions import Const, Expr, Shape, Value, as_expr
-from turnout.dsl.ir.statements import Assign, Block
-from turnout.lowering.ir.machine import SHARED_BASE, Buffer, steps, thread_offset
-from turnout.lowering.layouts.axis_layouts import Spread
+from turnout.dsl.ir.expressions import Expr, Shape, as_expr
+from turnout.dsl.ir.statements import Block
+from turnout.lowering.ir.values import SHARED_BASE, Buffer, define, steps, thread_offset
+from turnout.lowering.layouts.axis_layouts import AxisLayout
 
 BASE_ALIGNMENT = 1024  # of a block's shared memory
 
 
 def shared_address(
-    buffer: Buffer, slot: Expr, axes: Sequence[int | None], shape: Shape, spreads: Sequence[Spread], before: Block
+    buffer: Buffer,
+    slot: Expr,
+    axes: Sequence[int | None],
+    shape: Shape,
+    axis_layouts: Sequence[AxisLayout],
+    before: Block,
 ) -> Expr:
-    """Byte addresses for a tile whose axis `n` is the buffer's axis `axes[n]`. Named scalars are added to `before`."""
+    """The byte address of each value that a thread holds of a tile, whose axis `n` is the buffer's axis `axes[n]`.
 
-    def named(name: str, expr: Expr) -> Expr:
-        if isinstance(expr, Const):
-            return expr
-        before.append(Assign(value := Value(name, i32), expr))
-        return value
+    The scalars that the result is made from are defined by statements that this adds to `before`.
+    """
+
+    def named(suffix: str, expr: Expr, remark: str = "") -> Expr:
+        return define(before, f"{buffer.name}_{suffix}", expr, remark)
 
     size, start = buffer.dtype.bytes, SHARED_BASE + buffer.offset + slot * buffer.slot_bytes
-    if not spreads:
+    if not axis_layouts:
         return start
     modes = [Layout(1) if axis is None else buffer.layout.layout[axis] for axis in axes]
     layout = buffer.layout.swizzle @ Layout([mode.shape for mode in modes], [mode.stride for mode in modes])
     flipped = _flipped_bits(layout) * size
-    strides = _static_strides(layout, tuple(spreads)) if flipped < BASE_ALIGNMENT else None
-    own = [named("row" if n == 0 else "column", thread_offset(spread)) for n, spread in enumerate(spreads)]
+    strides = _static_strides(layout, tuple(axis_layouts)) if flipped < BASE_ALIGNMENT else None
+    own = [
+        named("row" if n == 0 else "column", thread_offset(axis_layout)) for n, axis_layout in enumerate(axis_layouts)
+    ]
     if strides is None:
-        point = [at + steps(shape, n, spread.values) for n, (at, spread) in enumerate(zip(own, spreads))]
+        point = [at + steps(shape, n, axis_layout.values) for n, (at, axis_layout) in enumerate(zip(own, axis_layouts))]
         return start + as_expr(layout(tuple(point))) * size
+    remark = f"{buffer.name} in shared memory: {buffer.layout}"
     offset = named("offset", as_expr(sum(coalesce(mode)(at) for mode, at in zip(modes, own))))
-    address = named(f"{buffer.name}_at", start + as_expr(layout.swizzle(offset)) * size)
+    address = named("smem", start + as_expr(layout.swizzle(offset)) * size, remark)
     added = []
     for n, stride in enumerate(strides):
         step = steps(shape, n, coalesce(composition(Layout(stride.cosize, size), stride)))
@@ -57,20 +64,24 @@ def shared_address(
 
 
 def _flipped_bits(layout: SwizzledLayout) -> int:
+    """A mask of the bits of an offset that the swizzle may change."""
     swizzle = layout.swizzle
-    return (1 << swizzle.bits) - 1 << swizzle.base + max(-swizzle.shift, 0)
+    lowest = swizzle.base + max(-swizzle.shift, 0)
+    return ((1 << swizzle.bits) - 1) << lowest
 
 
 @cache
-def _static_strides(layout: SwizzledLayout, spreads: tuple[Spread, ...]) -> list[Layout] | None:
+def _static_strides(layout: SwizzledLayout, axis_layouts: tuple[AxisLayout, ...]) -> list[Layout] | None:
     """The offsets of a thread's values along each axis, if the cheap form is exact for every thread and value."""
     try:
-        strides = [composition(mode, spread.values) for mode, spread in zip(layout.layout, spreads)]
+        strides = [composition(mode, axis_layout.values) for mode, axis_layout in zip(layout.layout, axis_layouts)]
     except LayoutError:
         return None
-    thread, *value = np.indices((spreads[0].threads.size, *(spread.count for spread in spreads)), sparse=True)
-    own = tuple(spread.threads(thread) for spread in spreads)
-    exact = layout(tuple(at + spread.values(index) for at, spread, index in zip(own, spreads, value)))
+    thread, *value = np.indices(
+        (axis_layouts[0].threads.size, *(axis_layout.count for axis_layout in axis_layouts)), sparse=True
+    )
+    own = tuple(axis_layout.threads(thread) for axis_layout in axis_layouts)
+    exact = layout(tuple(at + axis_layout.values(index) for at, axis_layout, index in zip(own, axis_layouts, value)))
     flipped, cheap = _flipped_bits(layout), layout(own)
     for stride, index in zip(strides, value):
         step = layout.swizzle(stride(index))

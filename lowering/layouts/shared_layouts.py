@@ -8,8 +8,8 @@ import numpy as np
 from turnout.dsl.core import Layout, Swizzle, SwizzledLayout, equivalent, tile_to_shape
 from turnout.dsl.dtypes import DType
 from turnout.dsl.ir.expressions import Expr, Shape, rearranged
-from turnout.lowering.ir.machine import Shared
-from turnout.lowering.targets.archs import VECTOR_BYTES
+from turnout.lowering.ir.values import Shared
+from turnout.lowering.targets.limits import VECTOR_BYTES
 
 PANEL_BYTES = (128, 64, 32, 16)  # the spans that TMA and wgmma can swizzle; 16 means none
 PLAIN = Swizzle(0, 3, 3)

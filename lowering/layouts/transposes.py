@@ -1,36 +1,91 @@
-"""Where each lane points ldmatrix and stmatrix to transpose a tile of bytes.
+"""How a tile of bytes is transposed, since the 8-bit matrix instructions take only operands that lie along k.
 
-ldmatrix transposes pairs of bytes, so a lane gets two rows of two columns from each matrix. From two matrices it then
-picks four rows of one column, which is a word of the result. A warp moves 16 rows of 32 columns at a time.
+ldmatrix transposes pairs of bytes. From each matrix, a lane therefore gets two values of k for each of two neighbouring
+columns. From two matrices it picks (prmt) the four values of k of one column, which make a word of an operand:
+
+    matrix 0   k0 n0   k0 n1   k1 n0   k1 n1              even word   k0 n0   k1 n0   k8 n0   k9 n0
+    matrix 1   k8 n0   k8 n1   k9 n0   k9 n1     prmt     odd word    k0 n1   k1 n1   k8 n1   k9 n1
+
+That order of k is the one in which an accumulator's lanes hold their columns, so it suits a left operand that an
+earlier product made. For any other, the lanes point at their rows in another order, and get k0 to k3.
+
+For wgmma, two of the producer's warps store these words back to shared memory. For mma.sync they stay in registers: one
+instruction takes the even words, and the next the odd ones.
 """
 
 from turnout.dsl.core import Layout
-from turnout.dsl.ir.expressions import substitute
+from turnout.dsl.ir.expressions import Expr, rearranged, substitute
 from turnout.dsl.ir.statements import Block, replace_values
+from turnout.lowering.ir.accesses import TransposeMatrices
 from turnout.lowering.ir.launch import TRANSPOSERS
-from turnout.lowering.ir.machine import THREAD, Transpose, TransposeMatrices
+from turnout.lowering.ir.pipelines import Transpose
+from turnout.lowering.ir.products import Fetch
+from turnout.lowering.ir.values import THREAD, Shared
 from turnout.lowering.layouts import shared_layouts
-from turnout.lowering.layouts.matmuls import TRANSPOSED_BLOCK
+from turnout.lowering.layouts.axis_layouts import LANE_DIGITS, AxisLayout, in_groups
 from turnout.lowering.layouts.shared_addresses import shared_address
+from turnout.lowering.targets.mma_atoms import FragmentLayout
+
+TRANSPOSED_BLOCK = 32  # The producer transposes tiles in squares of this size.
+
+# What such a pair of mma.sync takes as its right operand, and what it gives: four neighbouring columns to a lane.
+PAIRED_B = FragmentLayout((16, 32), Layout(((4, 8), (4, 2, 2)), ((64, 2), (16, 256, 1))))
+PAIRED_ACCUMULATOR = FragmentLayout((16, 16), Layout(((4, 8), (4, 2)), ((64, 1), (16, 8))))
 
 
-def transposing(stmt: Transpose, before: Block) -> TransposeMatrices:
-    """Named scalars are added to `before`."""
+def _rows_of_k(permuted_k: bool) -> dict[int, int]:
+    """The step along k of each of the low four bits of a lane's number."""
+    return dict(enumerate((1, 2, 4, 8) if permuted_k else (1, 4, 8, 2)))
+
+
+def _crossed(address: Expr, scalars: Block, before: Block) -> Expr:
+    """The address, if the last four lanes of each matrix trade places with those of the next matrix.
+
+    Without that, eight rows that are not neighbours would meet in only four groups of banks.
+    """
+    crossed = {THREAD: THREAD ^ ((THREAD & 4) << 1)}
+    before += replace_values(scalars, crossed)
+    return substitute(address, crossed)
+
+
+def transposing_fetch(fetch: Fetch, view: Expr, slot: Expr, before: Block) -> Expr:
+    """Where each lane points ldmatrix, for each block of 16 x 32 of a right operand. `view` has it as (n, k)."""
+    tile, axes = rearranged(view)
+    assert isinstance(tile, Shared)
+    n, k = fetch.target.axis_layouts
+    radices = n.threads.shape
+    of_warps = [0 if digit < LANE_DIGITS else step for digit, step in enumerate(n.threads.stride)]
+    of_lanes = _rows_of_k(fetch.permuted_k) | {4: 16}
+    pointed = [
+        AxisLayout(Layout(radices, of_warps), in_groups(n, 2).values),
+        AxisLayout(Layout(radices, [of_lanes.get(digit, 0) for digit in range(len(radices))]), in_groups(k, 8).values),
+    ]
+    if fetch.permuted_k:
+        return shared_address(tile.buffer, slot, axes, view.shape, pointed, before)
+    scalars: Block = []
+    return _crossed(shared_address(tile.buffer, slot, axes, view.shape, pointed, scalars), scalars, before)
+
+
+def transposing_copy(stmt: Transpose, before: Block) -> TransposeMatrices:
+    """The producer's way. A warp moves 16 values of k for 32 columns at a time."""
     buffer = stmt.buffer
     assert buffer.raw is not None
     k = shared_layouts.major_axis(buffer.layout, buffer.dtype)
     axes = (k, 1 - k)
     shape = tuple(shared_layouts.extents(buffer.layout)[axis] for axis in axes)
     down, across = (Layout(size // TRANSPOSED_BLOCK, TRANSPOSED_BLOCK) for size in shape)
+    second_warp = {LANE_DIGITS: 16}
 
-    rows = (1, 2, 4, 8) if buffer.woven else (1, 4, 8, 2)
-    read = [TRANSPOSERS.spread(dict(enumerate(rows)) | {5: 16}, down), TRANSPOSERS.spread({4: 16}, across)]
+    read = [
+        TRANSPOSERS.axis_layout(_rows_of_k(buffer.permuted_k) | second_warp, down),
+        TRANSPOSERS.axis_layout({4: 16}, across),
+    ]
     origin = shared_address(buffer.raw, stmt.slot, axes, shape, read, before)
 
-    # Eight even columns would meet in four groups of banks, so a matrix's last four rows take the odd ones.
-    crossed = {THREAD: THREAD ^ (THREAD & 4) << 1}
-    written = [TRANSPOSERS.spread({5: 16}, down), TRANSPOSERS.spread(dict(enumerate((2, 4, 8, 1, 16))), across)]
+    written = [
+        TRANSPOSERS.axis_layout(second_warp, down),
+        TRANSPOSERS.axis_layout(dict(enumerate((2, 4, 8, 1, 16))), across),
+    ]
     scalars: Block = []
-    destination = shared_address(buffer, stmt.slot, axes, shape, written, scalars)
-    before += replace_values(scalars, crossed)
-    return TransposeMatrices(origin, substitute(destination, crossed), (down.size, across.size), **stmt.at)
+    destination = _crossed(shared_address(buffer, stmt.slot, axes, shape, written, scalars), scalars, before)
+    return TransposeMatrices(origin, destination, (down.size, across.size), **stmt.at)

@@ -3,24 +3,52 @@
 import math
 from collections.abc import Iterator
 
-from turnout.dsl.ir.expressions import TRUE, Expr, Source, Value
-from turnout.dsl.ir.statements import Assign, Matmul, Stmt, each, walk
+from turnout.dsl.ir.expressions import TRUE, Const, Expr, Source
+from turnout.dsl.ir.statements import Assign, Stmt, each, walk
 from turnout.lowering.analysis import bank_conflicts, register_budget
-from turnout.lowering.ir import machine as m
+from turnout.lowering.analysis.register_budget import RegisterSplit
+from turnout.lowering.ir.accesses import (
+    Addresses,
+    CopyVectors,
+    LoadMatrices,
+    LoadVectors,
+    StagePanel,
+    StoreMatrices,
+    StoreVectors,
+    TmaStore,
+    TransposeMatrices,
+)
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.pipelines import Acquire, Await, TmaLoad
+from turnout.lowering.ir.products import Mma, Product, Promote
+from turnout.lowering.ir.sync import (
+    AwaitCopies,
+    AwaitMatmuls,
+    AwaitStores,
+    BlockBarrier,
+    ClusterBarrier,
+    NamedBarrier,
+    Turn,
+)
+from turnout.lowering.ir.tiles import ScanRuns, Shuffle
+from turnout.lowering.ir.values import Buffer, Registers, TensorMap, counts_of, round_up
+from turnout.lowering.ir.work import Role
 from turnout.lowering.layouts.register_layouts import thread_value_layout
-from turnout.lowering.targets.archs import VECTOR_BYTES, WARP
+from turnout.lowering.targets.copy_atoms import Space
+from turnout.lowering.targets.limits import VECTOR_BYTES, WARP
 
 ROLES = {"produce": "producer", "transpose": "transposer", "compute": "compute"}
 
 
 def roles(launch: Launch) -> list[str]:
     """Who does what, and with how many registers at most."""
-    kept, compute = register_budget.register_split(launch) or (register_budget.at_entry(launch),) * 2
-    return [
-        f"{ROLES[role.name]}: {_span(role.threads)}, up to {compute if role.name == 'compute' else kept} registers"
-        for role in each(m.Role, launch.body)
-    ]
+    equal = register_budget.at_entry(launch)
+    split = register_budget.register_split(launch) or RegisterSplit(equal, equal)
+    lines = []
+    for role in each(Role, launch.body):
+        registers = split.compute if role.name == "compute" else split.producer
+        lines.append(f"{ROLES[role.name]}: {_span(role.threads)}, up to {registers} registers")
+    return lines
 
 
 def notes(launch: Launch) -> dict[Source | None, list[str]]:
@@ -31,11 +59,11 @@ def notes(launch: Launch) -> dict[Source | None, list[str]]:
         found.setdefault(source, {})[note] = None
 
     for buffer in launch.buffers:
-        size = f"{buffer.depth} x " * (buffer.depth > 1) + f"{buffer.slot_bytes:,} bytes at {buffer.offset:,}"
-        add(buffer.source, f"shared: {buffer.name}, {buffer.dtype}, {size}, layout {buffer.layout}")
-    for role in each(m.Role, launch.body):
+        add(buffer.source, f"shared: {describe_buffer(buffer)}")
+    for role in each(Role, launch.body):
         who = "" if role.name == "compute" else f"{ROLES[role.name]} "
-        describe, pending = _Describer(role), list[str]()
+        describe = _Describer(role)
+        pending: list[str] = []
         for stmt in walk(role.body):
             pending += describe(stmt)
             while pending and stmt.source:  # A wait with no line of its own stands with the work that it precedes.
@@ -45,14 +73,21 @@ def notes(launch: Launch) -> dict[Source | None, list[str]]:
     return {source: list(listed) for source, listed in found.items()}
 
 
+def describe_buffer(buffer: Buffer) -> str:
+    size = f"{buffer.slot_bytes:,} bytes at {buffer.offset:,}"
+    if buffer.depth > 1:
+        size = f"{buffer.depth} x {size}"
+    return f"{buffer.name}, {buffer.dtype}, {size}, layout {buffer.layout}"
+
+
 class _Describer:
-    def __init__(self, role: m.Role) -> None:
-        self.threads = -(-len(role.threads) // WARP) * WARP
+    def __init__(self, role: Role) -> None:
+        self.threads = round_up(len(role.threads), WARP)
         assigns = each(Assign, role.body)
-        self.scalars = {s.target: s.value for s in assigns if not (s.target.mutable or s.target.shape)}
+        self.scalars = {stmt.target: stmt.value for stmt in assigns if not (stmt.target.mutable or stmt.target.shape)}
 
     def __call__(self, stmt: Stmt) -> Iterator[str]:
-        yield from (_held(tile) for tile in stmt.defines if isinstance(tile, m.Registers) and tile.shape)
+        yield from (_held(tile) for tile in stmt.defines if isinstance(tile, Registers) and tile.shape)
         if moved := self.move(stmt):
             yield f"move: {moved}"
         if product := _product(stmt):
@@ -64,78 +99,81 @@ class _Describer:
         ways = bank_conflicts.ways(bank_conflicts.addresses_of(address, self.threads, self.scalars), size)
         return "no bank conflict" if ways == 1 else f"{ways}-way bank conflict"
 
-    def vectors(self, verb: str, tile: Expr, addresses: m.Addresses, space: str) -> str:
+    def vectors(self, verb: str, tile: Expr, addresses: Addresses, space: Space) -> str:
         size = addresses.width * tile.dtype.bytes
-        if space == "smem":
-            return f"shared {verb} of {size} bytes, {self.conflicts(addresses.address, size)}"
-        return f"global {verb} of {size} bytes" + ", masked" * (addresses.mask != TRUE)
+        text = f"{space} {verb} of {size} bytes"
+        if space == "shared":
+            return f"{text}, {self.conflicts(addresses.address, size)}"
+        return text if addresses.mask == TRUE else f"{text}, masked"
 
     def move(self, stmt: Stmt) -> str | None:
         match stmt:
-            case m.LoadVectors():
+            case LoadVectors():
                 return self.vectors("load", stmt.target, stmt.addresses, stmt.space)
-            case m.StoreVectors():
+            case StoreVectors():
                 return self.vectors("atomic add" if stmt.add else "store", stmt.value, stmt.addresses, stmt.space)
-            case m.LoadMatrices() | m.StoreMatrices():
-                name = "ldmatrix" if isinstance(stmt, m.LoadMatrices) else "stmatrix"
-                return f"{name}{'.trans' * stmt.transposed}, {self.conflicts(stmt.address)}"
-            case m.TransposeMatrices():
+            case LoadMatrices() | StoreMatrices():
+                return f"{stmt.atom}, {self.conflicts(stmt.address)}"
+            case TransposeMatrices():
                 return f"ldmatrix.trans, {self.conflicts(stmt.origin)}; stmatrix, {self.conflicts(stmt.destination)}"
-            case m.CopyVectors():
-                return f"cp.async of {VECTOR_BYTES} bytes, {self.conflicts(stmt.destination)}"
-            case m.TmaLoad():
-                multicast = ", multicast" * (stmt.multicast is not None)
-                return f"TMA load of {_box(stmt.tensor_map)} into {stmt.buffer.name}{multicast}"
-            case m.TmaStore():
-                return f"stmatrix into {stmt.buffer.name}, then TMA store of {_box(stmt.tensor_map)}"
-            case m.TmaAdd():
-                return f"TMA adds {stmt.tile.name} to {_box(stmt.tensor_map)}"
-            case m.Shuffle(bits=bits) if bits:
-                return f"shuffles across {1 << len(bits)} lanes"
-            case m.ScanRuns(levels=levels) if count := sum(len(each) for each in levels if isinstance(each, tuple)):
-                return f"shuffles across {1 << count} lanes"
+            case CopyVectors():
+                return f"{stmt.atom} of {VECTOR_BYTES} bytes, {self.conflicts(stmt.destination)}"
+            case TmaLoad():
+                text = f"{stmt.atom} of {_box(stmt.tensor_map)} into {stmt.buffer.name}"
+                return text if stmt.multicast is None else f"{text}, multicast"
+            case StagePanel():
+                return f"{stmt.atom} into {stmt.buffer.name}"
+            case TmaStore():
+                return f"TMA {'adds to' if stmt.add else 'store of'} {_box(stmt.tensor_map)}"
+            case Shuffle() if stmt.bits:
+                return f"shuffles across {1 << len(stmt.bits)} lanes"
+            case ScanRuns():
+                bits = sum(len(level) for level in stmt.levels if isinstance(level, tuple))
+                return f"shuffles across {1 << bits} lanes" if bits else None
         return None
 
 
-def _held(tile: m.Registers) -> str:
-    what = f"{tile.name}, " * bool(tile.name) + f"{tile.dtype} {tile.shape}"
-    layout = thread_value_layout(tile.spreads, tile.shape)
+def _held(tile: Registers) -> str:
+    what = f"{tile.dtype} {tile.shape}"
+    if tile.name:
+        what = f"{tile.name}, {what}"
+    layout = thread_value_layout(tile.axis_layouts, tile.shape)
     return f"registers: {what}, {register_budget.taken_by(tile)} a thread, layout {layout}"
 
 
 def _product(stmt: Stmt) -> str | None:
-    if isinstance(stmt, Matmul):
-        return f"wgmma, with the left operand in {'registers' if isinstance(stmt.a, m.Registers) else 'shared memory'}"
-    if isinstance(stmt, m.Promote):
-        return f"its partial sums are added into f32, {stmt.part.shape[1]} columns at a time"
-    if isinstance(stmt, m.Mma):
-        return f"mma.sync, {_atoms(stmt.target)} a warp for each 16 of k"
+    match stmt:
+        case Product(atom=atom):
+            where = "registers" if isinstance(stmt.a, Registers) else "shared memory"
+            return f"{atom.instruction}, with the left operand in {where}"
+        case Promote():
+            return f"its partial sums are added into f32, {stmt.part.shape[1]} columns at a time"
+        case Mma(atom=atom):
+            count = math.prod(counts_of(stmt.target)) * WARP // math.prod(atom.c.shape)
+            text = f"{atom.instruction}, {count} a warp for each {atom.k} of k"
+            return f"{text}, each added into f32" if stmt.promoted else text
     return None
-
-
-def _atoms(accumulator: Value) -> int:
-    return math.prod(spread.count for spread in m.spreads_of(accumulator)) // 4
 
 
 def _wait(stmt: Stmt) -> str | None:
     match stmt:
-        case m.Acquire():
-            return f"until a slot of {stmt.ring.name} is free"
-        case m.Await():
-            return f"until a slot of {stmt.ring.name} is full"
-        case m.AwaitCopies() | m.AwaitMatmuls():
-            what = "cp.async" if isinstance(stmt, m.AwaitCopies) else "wgmma"
+        case Acquire():
+            return f"until a slot of {stmt.pipeline.name} is free"
+        case Await():
+            return f"until a slot of {stmt.pipeline.name} is full"
+        case AwaitCopies() | AwaitMatmuls():
+            what = "cp.async" if isinstance(stmt, AwaitCopies) else "wgmma"
             return f"for all but the last {stmt.pending} of the {what} groups" if stmt.pending else f"for every {what}"
-        case m.AwaitStaging():
+        case AwaitStores():
             return "until TMA has read what was staged"
-        case m.Barrier():
+        case Turn():
+            return None if stmt.only_arrives else "for this warpgroup's turn"
+        case BlockBarrier() | ClusterBarrier() | NamedBarrier(number=Const()):
             return "at a barrier"
-        case m.Turn(take=True):
-            return "for this warpgroup's turn"
     return None
 
 
-def _box(tensor_map: m.TensorMap) -> str:
+def _box(tensor_map: TensorMap) -> str:
     return f"{tensor_map.tensor.name} in boxes of {' x '.join(str(n) for n in reversed(tensor_map.box) if n > 1)}"
 
 

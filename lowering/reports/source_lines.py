@@ -6,6 +6,7 @@ The PTX that is built has no line information. A second compile adds it, to the 
 import difflib
 import re
 
+from turnout.dsl.arch import Branch
 from turnout.lowering.driver import cache
 from turnout.lowering.driver.toolchain import options_for
 from turnout.lowering.driver.worker import LINE_INFO
@@ -14,7 +15,7 @@ _CITED = re.compile(r"\s*# (.+?:\d+)  ")
 _DIRECTIVE = re.compile(r"\s*(?:$|//|\.loc\s|\.file\s|\$L__(?:tmp|func_))")
 
 
-def source_lines(source: str, gpu_arch: str, ptx: str) -> dict[int, str]:
+def source_lines(source: str, branch: Branch, ptx: str) -> dict[int, str]:
     """By the number of a line of `ptx`: a file's name and a line's number."""
     code: list[str] = []
     cited: list[str | None] = [None]  # by the number of a line of `code`, which has no comments to shift it
@@ -26,7 +27,7 @@ def source_lines(source: str, gpu_arch: str, ptx: str) -> dict[int, str]:
             cited.append(last)
         elif found := _CITED.match(line):
             last = found[1]
-    located = cache.compile_cached("\n".join([*code, ""]), f"{options_for(gpu_arch)} {LINE_INFO}").ptx
+    located = cache.compile_cached("\n".join([*code, ""]), f"{options_for(branch)} {LINE_INFO}").ptx
     ours, theirs = _instructions(ptx), _instructions(located)
     matcher = difflib.SequenceMatcher(a=[text for _, text, _ in ours], b=[text for _, text, _ in theirs])
     pairs = [(ours[a + n][0], theirs[b + n][2]) for a, b, size in matcher.get_matching_blocks() for n in range(size)]

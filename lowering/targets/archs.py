@@ -1,30 +1,85 @@
-"""What each architecture offers. Passes ask this table, never the architecture's name."""
+"""The atoms of each branch. With the features and limits of its row in `turnout.dsl.arch`, they make a target.
 
-from dataclasses import dataclass
+Passes ask the target and its atoms, and never know a card by name.
+"""
 
-from turnout.dsl.arch import Branch
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-WARP = 32
-WARPGROUP = 128
-MAX_THREADS = 1024
-REGISTER_FILE = 65536
-MAX_REGISTERS = 255
-RESERVED_BYTES = 1024  # of shared memory, for each resident block
-VECTOR_BYTES = 16  # the widest access of one thread
+from turnout.dsl.arch import Branch, Cards
+from turnout.dsl.dtypes import DType
+from turnout.lowering.targets import copy_atoms as copies
+from turnout.lowering.targets import mma_atoms as mmas
+from turnout.lowering.targets.copy_atoms import CopyAtom, Issuer, Space
+from turnout.lowering.targets.mma_atoms import MmaAtom
 
 
 @dataclass(frozen=True)
 class Target:
-    arch: Branch
-    gpu_arch: str  # as the CuTe compiler spells it
-    shared_bytes: int  # the most that one block may use
-    resident_threads: int  # on one multiprocessor
-    warpgroups: bool  # wgmma, TMA, stmatrix and clusters
-    tensor_operations: int  # a multiprocessor's peak in a cycle, at 16 bits with f32 sums; on sm86, a GeForce's
+    branch: Branch
+    mma_atoms: tuple[MmaAtom, ...]
+    """Of two that take one dtype, the faster comes first."""
+    copy_atoms: tuple[CopyAtom, ...]
+    optional: tuple[CopyAtom, ...] = ()
+    """Copy atoms that a launch gives up, in this order, rather than be refused.
+
+    They ask for more registers, more shared memory or other layouts than a schedule for an older card leaves room for.
+    """
+
+    @property
+    def cards(self) -> Cards:
+        return self.branch.cards
+
+    def has(self, feature: str) -> bool:
+        return self.branch.has(feature)
+
+    def mma_atoms_for(self, dtype: DType) -> list[MmaAtom]:
+        return [atom for atom in self.mma_atoms if atom.takes(dtype)]
+
+    def copy_atom(
+        self, source: Space, destination: Space, issuer: Issuer, bits: int = 16, transposes: bool = False
+    ) -> CopyAtom | None:
+        """The atom for such a copy of elements with so many bits, if the target has one."""
+        wanted = (source, destination, issuer, transposes)
+        for atom in self.copy_atoms:
+            if (atom.source, atom.destination, atom.issuer, atom.transposes) == wanted and bits in atom.element_bits:
+                return atom
+        return None
+
+    @property
+    def tma_load(self) -> CopyAtom | None:
+        return self.copy_atom("global", "shared", "block")
+
+    @property
+    def tma_store(self) -> CopyAtom | None:
+        return self.copy_atom("shared", "global", "block")
+
+    def fallbacks(self) -> Iterator["Target"]:
+        """The same target without some of its optional atoms, with the fewest missing first."""
+        for count in range(1, len(self.optional) + 1):
+            for missing in itertools.combinations(self.optional, count):
+                yield replace(self, copy_atoms=tuple(atom for atom in self.copy_atoms if atom not in missing))
 
 
-TARGETS = {
-    Branch.sm80: Target(Branch.sm80, "sm_80", 166_912, 2048, warpgroups=False, tensor_operations=2048),
-    Branch.sm86: Target(Branch.sm86, "sm_86", 101_376, 1536, warpgroups=False, tensor_operations=512),
-    Branch.sm90: Target(Branch.sm90, "sm_90a", 232_448, 2048, warpgroups=True, tensor_operations=4096),
-}
+_AMPERE_COPIES = (copies.CP_ASYNC, copies.LDMATRIX, copies.LDMATRIX_TRANS)
+_HOPPER_COPIES = (*_AMPERE_COPIES, copies.TMA_LOAD, copies.TMA_STORE, copies.STMATRIX, copies.STMATRIX_TRANS)
+
+_ROWS = (
+    Target(Branch.sm80, (mmas.MMA_SYNC,), _AMPERE_COPIES),
+    Target(Branch.sm86, (mmas.MMA_SYNC,), _AMPERE_COPIES),
+    Target(
+        Branch.sm89,
+        (mmas.MMA_SYNC, mmas.MMA_SYNC_FP8_SHORT),
+        (*_AMPERE_COPIES, copies.LDMATRIX_TRANS_BYTES),
+        optional=(copies.LDMATRIX_TRANS_BYTES,),
+    ),
+    Target(Branch.sm90, (mmas.WGMMA, mmas.WGMMA_FP8, mmas.MMA_SYNC), _HOPPER_COPIES),
+    Target(
+        Branch.sm120,
+        (mmas.MMA_SYNC, mmas.MMA_SYNC_FP8),
+        (*_HOPPER_COPIES, copies.LDMATRIX_TRANS_BYTES),
+        optional=(copies.TMA_STORE, copies.TMA_LOAD, copies.LDMATRIX_TRANS_BYTES),
+    ),
+)
+TARGETS = {target.branch: target for target in _ROWS}

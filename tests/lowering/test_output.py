@@ -37,7 +37,7 @@ def source(kernel, arch, choice):
 
 def calls(code, function, names):
     body = code[code.index(f"def {function}(") :].partition("\n\n\n")[0]
-    return re.findall(rf"(?<![\w])({'|'.join(names)})\(((?:\w_ring|\d)?)", body)
+    return re.findall(rf"(?<![\w])({'|'.join(names)})\(((?:\w_pipeline|\d)?)", body)
 
 
 def test_the_ir_prints():
@@ -103,14 +103,14 @@ def test_softmax_overlaps_the_previous_block_s_output_on_sm90():
         ["await_full", "start_wgmma", "wait_group", "release", "narrow"],
     )
     trip = [
-        ("await_full", "k_ring"),
+        ("await_full", "k_pipeline"),
         ("start_wgmma", ""),
-        ("await_full", "v_ring"),
+        ("await_full", "v_pipeline"),
         ("start_wgmma", ""),
         ("wait_group", "1"),
-        ("release", "k_ring"),
+        ("release", "k_pipeline"),
         ("wait_group", "0"),
-        ("release", "v_ring"),
+        ("release", "v_pipeline"),
         ("narrow", ""),
     ]
     assert steps[6:24] == trip * 2  # The masked loop, then the unmasked one, with no drain between them.

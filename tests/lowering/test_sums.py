@@ -9,7 +9,9 @@ import turnout as tn
 from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.dsl.ir.statements import Loop, each
-from turnout.lowering.ir import machine
+from turnout.lowering.ir.accesses import TmaStore
+from turnout.lowering.ir.pipelines import Filler
+from turnout.lowering.ir.sync import NamedBarrier
 from turnout.lowering.pipeline import lower
 
 from .test_matmuls import product, small
@@ -66,12 +68,15 @@ def lowered(**options):
 
 
 def test_a_second_slot_saves_a_barrier():
-    assert [len(each(machine.Barrier, lowered(**options)[1])) for options in ({}, DEEP)] == [2, 1]
+    def among_all_compute_threads(trip):
+        return [barrier for barrier in each(NamedBarrier, trip) if barrier.threads == 256]
+
+    assert [len(among_all_compute_threads(lowered(**options)[1])) for options in ({}, DEEP)] == [2, 1]
 
 
-def test_a_small_tile_rides_in_the_ring_before_it_and_one_thread_releases_both():
-    _, ring = lowered(**DEEP)[0].rings
-    assert (ring.name, ring.engine, ring.readers) == ("w_gain", "tma", 2)
+def test_a_small_tile_rides_in_the_pipeline_before_it_and_one_thread_releases_both():
+    _, pipeline = lowered(**DEEP)[0].pipelines
+    assert (pipeline.name, pipeline.filler, pipeline.readers) == ("w_gain", Filler.TMA, 2)
 
 
 @pytest.mark.parametrize(
@@ -80,4 +85,4 @@ def test_a_small_tile_rides_in_the_ring_before_it_and_one_thread_releases_both()
     ids=["alone", "the launch reads the sum", "no room"],
 )
 def test_when_tma_adds(options, staged):
-    assert bool(each(machine.TmaAdd, lowered(**options)[1])) == staged
+    assert bool(each(TmaStore, lowered(**options)[1])) == staged

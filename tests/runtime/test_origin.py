@@ -33,7 +33,7 @@ def test_line_endings_and_litter_play_no_part(package):
 
 
 @pytest.mark.parametrize(
-    "file", ["dsl/operations.py", "lowering/emit/helpers.txt", "lowering/driver/toolchain.py", "runtime/limits.py"]
+    "file", ["dsl/operations.py", "lowering/emit/device/mma.py", "lowering/driver/toolchain.py", "runtime/limits.py"]
 )
 def test_any_edit_of_the_compiler_changes_it(file, package):
     with (package / file).open("a") as opened:

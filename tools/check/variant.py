@@ -11,7 +11,6 @@ from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, CompilerError, DeviceError
 from turnout.dsl.ir.statements import Program, Store, each, stored_tensors, walk
 from turnout.lowering.reports.source_lines import source_lines
-from turnout.lowering.targets.archs import TARGETS
 from turnout.providers import host
 from turnout.runtime.arguments import listed
 from turnout.runtime.bundle import Compiled, Files
@@ -101,8 +100,7 @@ class Checker:
         if files is None:
             return message
         try:
-            gpu_arch = TARGETS[self.program.arch].gpu_arch
-            lines = source_lines(files["source"].decode(), gpu_arch, files["ptx"].decode())
+            lines = source_lines(files["source"].decode(), self.program.arch, files["ptx"].decode())
         except CompilerError as error:
             return f"{message} (Its source lines are unknown: {error}.)"
 

@@ -1,6 +1,7 @@
 """Folds what is provable, drops what is unused, and joins single-use steps into larger expressions."""
 
 from collections import Counter
+from functools import partial
 
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, nodes, substitute
 from turnout.dsl.ir.statements import (
@@ -12,28 +13,31 @@ from turnout.dsl.ir.statements import (
     Reduce,
     Region,
     Stmt,
-    Tiles,
     When,
+    count_uses,
     transform,
-    walk,
     writes,
 )
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.passes.cleanup.dead_code import without_dead_code
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import NO_DEAD_CODE
 
 INLINE_NODES = 16
 
 
+@contract(needs=[], leaves=[NO_DEAD_CODE])
 def simplify(launch: Launch) -> None:
     launch.body = _propagate(launch.body, {})
-    facts = launch.facts()
+    ranges = launch.ranges()
 
     def decided(stmt: Stmt) -> Block | None:
-        if isinstance(stmt, When) and (known := facts.decide(stmt.condition)) is not None:
+        if isinstance(stmt, When) and (known := ranges.decide(stmt.condition)) is not None:
             return stmt.body if known else []
-        return [] if isinstance(stmt, Loop) and facts.holds(stmt.stop <= stmt.start) else None
+        return [] if isinstance(stmt, Loop) and ranges.holds(stmt.stop <= stmt.start) else None
 
     body = without_dead_code(transform(launch.body, decided))
-    launch.body = _inline(body, Counter(value for stmt in walk(body) for value in stmt.reads))
+    launch.body = _inline(body, count_uses(body))
 
 
 def _propagate(block: Block, known: dict[Value, Expr]) -> Block:
@@ -53,43 +57,18 @@ def _propagate(block: Block, known: dict[Value, Expr]) -> Block:
     return result
 
 
-def without_dead_code(block: Block) -> Block:
-    """Keeps the statements with an effect, and those that they need."""
-    writers: dict[Value, list[Stmt]] = {}
-    parents: dict[Stmt, Stmt] = {}
-    pending = []
-    for stmt in walk(block):
-        for value in stmt.writes:
-            writers.setdefault(value, []).append(stmt)
-        if isinstance(stmt, Region):
-            parents.update(dict.fromkeys(stmt.body, stmt))
-        if isinstance(stmt, Tiles) or not (stmt.writes or isinstance(stmt, When)):
-            pending.append(stmt)
-    live = set(pending)
-    while pending:
-        stmt = pending.pop()
-        needed = [writer for value in (*stmt.reads, *stmt.writes) for writer in writers.pop(value, ())]
-        for other in needed + [parents[stmt]] if stmt in parents else needed:
-            if other not in live:
-                live.add(other)
-                pending.append(other)
-
-    def kept(block: Block) -> Block:
-        return [s.but(body=kept(s.body)) if isinstance(s, Region) else s for s in block if s in live]
-
-    return kept(block)
-
-
 def _inline(block: Block, uses: Counter[Value]) -> Block:
-    result: dict[Stmt, None] = {}
-    offered: dict[Value, Assign] = {}  # Definitions that could still move down to their one use.
+    """Moves each value that is used once into its use, unless a variable that it reads changes between the two."""
+    result: dict[Stmt, None] = {}  # in order, and quick to delete from
+    offered: dict[Value, Assign] = {}  # the definitions that could still move down to their one use
     watching: dict[Value, list[Value]] = {}  # variable -> the offers that read it
     for stmt in block:
-        taken = {v: offered[v] for v in stmt.reads if v in offered and _can_inline(offered[v], stmt)}
+        taken = {offered[value] for value in stmt.reads if value in offered and _can_inline(offered[value], stmt)}
         if taken:
-            for definition in taken.values():
+            for definition in taken:
                 del result[definition]
-            stmt = stmt.map(lambda expr, taken=taken: substitute(expr, {v: d.value for v, d in taken.items()}))  # type: ignore[misc]
+            replacements = {definition.target: definition.value for definition in taken}
+            stmt = stmt.map(partial(substitute, replacements=replacements))
         if isinstance(stmt, Region):
             stmt = stmt.but(body=_inline(stmt.body, uses))
         for variable in writes([stmt]):

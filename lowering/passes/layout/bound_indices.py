@@ -9,7 +9,9 @@ from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Value, apply, w
 from turnout.dsl.ir.statements import Assign, Block, Box, Load, Region, Scan, Stmt, Store, Window
 from turnout.lowering.analysis.narrowing import Narrowing
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.passes.cleanup.simplify import without_dead_code
+from turnout.lowering.passes.cleanup.dead_code import without_dead_code
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import NARROW_COORDINATES, ONE_LOOP_OF_WORK
 from turnout.runtime.limits import MAX_EXTENT
 
 MARGIN = 2**17
@@ -19,14 +21,15 @@ LONGEST_AXIS = 2**31 - MAX_EXTENT - 2 * MARGIN
 """With this, the distance from any element of a box to any edge fits an i32."""
 
 
+@contract(needs=[ONE_LOOP_OF_WORK], leaves=[NARROW_COORDINATES])
 def bound_indices(launch: Launch) -> None:
     launch.body = without_dead_code(_Bounder(launch).block(launch.body))
 
 
 class _Bounder:
     def __init__(self, launch: Launch) -> None:
-        self.launch, self.facts = launch, launch.facts()
-        self.narrowing = Narrowing(self.facts)
+        self.launch, self.ranges = launch, launch.ranges()
+        self.narrowing = Narrowing(self.ranges)
 
     def block(self, block: Block) -> Block:
         result: Block = []
@@ -69,19 +72,19 @@ class _Bounder:
 
     def origin(self, box: Box, dimension: int, is_stored: bool) -> Expr:
         """Where the box starts along one dimension, or a stand-in for that if the box lies past an edge."""
-        facts, exact, size = self.facts, wide(box.origin[dimension]), box.size(dimension)
+        ranges, exact, size = self.ranges, wide(box.origin[dimension]), box.size(dimension)
         if size == 1:
             # One coordinate is only compared with edges. But TMA faults if a store's is negative.
-            needs_sign = is_stored and box.is_dense and len(box.shape) == 2 and self.launch.target.warpgroups
-            if facts.fits(exact) and (not needs_sign or facts.holds(exact >= 0)):
+            needs_sign = is_stored and box.is_dense and len(box.shape) == 2 and self.launch.target.tma_store
+            if ranges.fits(exact) and (not needs_sign or ranges.holds(exact >= 0)):
                 return exact
-        elif facts.holds(exact >= -MARGIN) and facts.holds(exact <= MAX_EXTENT + MARGIN):
+        elif ranges.holds(exact >= -MARGIN) and ranges.holds(exact <= MAX_EXTENT + MARGIN):
             return exact
         # The stand-ins are multiples of what divides the coordinate, which decides the width of accesses.
-        step = divisor if 0 < (divisor := facts.divisor(exact)) <= MARGIN else 16
+        step = divisor if 0 < (divisor := ranges.divisor(exact)) <= MARGIN else 16
         before, after = -size // step * step, -(-MAX_EXTENT // step) * step
         edge = wide(next((w.start for w in reversed(box.windows) if w.dimension == dimension), ZERO))
-        if facts.divisor(exact - edge) % size == 0 and facts.holds(edge >= 0) and facts.holds(edge <= MAX_EXTENT):
+        if ranges.divisor(exact - edge) % size == 0 and ranges.holds(edge >= 0) and ranges.holds(edge <= MAX_EXTENT):
             # The near edge never cuts the box, so one that starts before it may as well lie past the far edge. That
             # takes one operation, and leaves a start that TMA accepts.
             return edge + apply("unsigned_min", self.distance(edge, exact), after - edge)
@@ -89,8 +92,8 @@ class _Bounder:
 
     def distance(self, edge: Expr, exact: Expr) -> Expr:
         """`exact - edge`. A coordinate within a slice is a sum that has that term already."""
-        match self.facts.resolve(exact):
-            case Apply(op="add", args=(start, offset)) if self.facts.divisor(start - edge) == 0:
+        match self.ranges.resolve(exact):
+            case Apply(op="add", args=(start, offset)) if self.ranges.divisor(start - edge) == 0:
                 return offset
         return exact - edge
 
@@ -99,13 +102,13 @@ class _Bounder:
         bounded_start, bounded_stop = self.clamped(start, 0, MAX_EXTENT), self.clamped(stop, 0, MAX_EXTENT)
         # That an edge cannot cut the box is easier to prove before either is clamped.
         first, size = wide(box.origin[window.dimension]), box.size(window.dimension)
-        if (is_moved or bounded_start != start) and self.facts.holds(first >= start):
+        if (is_moved or bounded_start != start) and self.ranges.holds(first >= start):
             bounded_start = wide(0)
-        if (is_moved or bounded_stop != stop) and self.facts.holds(first + size <= stop):
+        if (is_moved or bounded_stop != stop) and self.ranges.holds(first + size <= stop):
             bounded_stop = wide(MAX_EXTENT)
         return bounded_start, bounded_stop
 
     def clamped(self, exact: Expr, least: int, most: int) -> Expr:
         """Clamps only on a side where the coordinate may be too far out."""
-        result = exact if self.facts.holds(exact >= -MARGIN) else apply("max", exact, least)
-        return result if self.facts.holds(exact <= MAX_EXTENT + MARGIN) else apply("min", result, most)
+        result = exact if self.ranges.holds(exact >= -MARGIN) else apply("max", exact, least)
+        return result if self.ranges.holds(exact <= MAX_EXTENT + MARGIN) else apply("min", result, most)

@@ -4,39 +4,51 @@
 each column.
 """
 
+from collections.abc import Iterator
+
 from turnout.dsl.dtypes import I32_RANGE, i32
-from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, apply, is_op, rewrite, wide
-from turnout.dsl.ir.statements import Assign, Block, Load, Stmt, Store, transform
+from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, apply, is_op, nodes, rewrite, wide
+from turnout.dsl.ir.statements import Assign, Block, Load, Stmt, Store, transform, walk
 from turnout.dsl.operations import COMPARISONS
 from turnout.lowering.analysis.narrowing import Narrowing
-from turnout.lowering.analysis.ranges import Facts
+from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import spreads_of, steps, thread_offset
+from turnout.lowering.ir.values import layouts_of, steps, thread_offset
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import LAYOUTS_INFERRED
 
 
+@holds_if_none("every index is a thread's offset plus static steps")
+def INDICES_ARE_PER_THREAD(launch: Launch) -> Iterator[Stmt]:
+    for stmt in walk(launch.body):
+        if any(is_op(node, "iota") for expr in stmt.expressions() for node in nodes(expr)):
+            yield stmt
+
+
+@contract(needs=[LAYOUTS_INFERRED], leaves=[INDICES_ARE_PER_THREAD])
 def distribute_indices(launch: Launch) -> None:
-    facts = launch.facts()
-    launch.body = transform(launch.body, lambda stmt: _distributed(stmt, facts))
+    ranges = launch.ranges()
+    launch.body = transform(launch.body, lambda stmt: _distributed(stmt, ranges))
 
 
-def _distributed(stmt: Stmt, facts: Facts) -> Block | None:
+def _distributed(stmt: Stmt, ranges: RangeAnalysis) -> Block | None:
     if not isinstance(stmt, Assign | Load | Store):
         return None
-    spreads = spreads_of(stmt.value if isinstance(stmt, Store) else stmt.target)
+    axis_layouts = layouts_of(stmt.value if isinstance(stmt, Store) else stmt.target)
 
     def split(expr: Expr) -> Expr:
         if isinstance(expr, Apply) and expr.op == "iota":
             axis = expr.detail
             assert isinstance(axis, int)
-            offset = thread_offset(spreads[axis])
+            offset = thread_offset(axis_layouts[axis])
             if isinstance(offset, Const):  # One thread holds the whole axis, so the index would be a Python number.
                 offset = Apply("at_run_time", (offset,), i32, ())
-            return steps(expr.shape, axis, spreads[axis].values) + offset
+            return steps(expr.shape, axis, axis_layouts[axis].values) + offset
         if isinstance(expr, Apply) and expr.op in COMPARISONS and expr.shape and expr.args[0].dtype is i32:
-            return _isolate_steps(expr, facts)
+            return _isolate_steps(expr, ranges)
         return expr
 
-    return [stmt.map(lambda expr: rewrite(expr, split))] if spreads else None
+    return [stmt.map(lambda expr: rewrite(expr, split))] if axis_layouts else None
 
 
 def _terms(expr: Expr, sign: int) -> list[tuple[int, Expr]]:
@@ -45,7 +57,7 @@ def _terms(expr: Expr, sign: int) -> list[tuple[int, Expr]]:
     return [(sign, expr)]
 
 
-def _isolate_steps(comparison: Apply, facts: Facts) -> Expr:
+def _isolate_steps(comparison: Apply, ranges: RangeAnalysis) -> Expr:
     """Leaves the last axis's steps alone on one side, if nothing else varies along it and that side cannot wrap."""
     left, right = comparison.args
     terms = _terms(left, 1) + _terms(right, -1)
@@ -57,11 +69,11 @@ def _isolate_steps(comparison: Apply, facts: Facts) -> Expr:
     for sign, term in sorted(terms, key=lambda item: (item[0] == side, not item[1].shape)):
         bound = bound - term if sign == side else bound + term
     true_bound = wide(alone) - (wide(left) - wide(right)) * side
-    if facts.divisor(true_bound - wide(bound)) != 0:
+    if ranges.divisor(true_bound - wide(bound)) != 0:
         # Something may wrap. If the steps' own side does not, a bound just outside their range serves as well.
         first_left, first_right = (rewrite(arg, lambda node: ZERO if node == alone else node) for arg in (left, right))
         own, other = map(wide, (first_left, first_right) if side > 0 else (first_right, first_left))
-        if facts.divisor(true_bound - (other - own)) != 0:
+        if ranges.divisor(true_bound - (other - own)) != 0:
             return comparison
-        bound = Narrowing(facts).low_bits(apply("min", apply("max", other, own - 1) - own, I32_RANGE[-1]))
+        bound = Narrowing(ranges).low_bits(apply("min", apply("max", other, own - 1) - own, I32_RANGE[-1]))
     return apply(comparison.op, alone, bound) if side > 0 else apply(comparison.op, bound, alone)

@@ -1,10 +1,11 @@
-"""How the parts of a reduction or a scan reach other warps."""
+"""For `finish_reductions` and `expand_scans`: how the results of one warp reach the others."""
 
 from collections.abc import Sequence
 
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Block, Share, Stmt
-from turnout.lowering.ir.machine import Buffer, Read, Shared
+from turnout.lowering.ir.tiles import Read
+from turnout.lowering.ir.values import Buffer, Shared
 from turnout.lowering.layouts import shared_layouts
 
 
@@ -13,6 +14,6 @@ def through_shared(name: str, given: Sequence[Value], taken: Sequence[Value], st
     tiles = []
     for tile in given:
         buffer = Buffer(name, tile.dtype, shared_layouts.plain_layout(tile.shape, len(tile.shape) - 1), stmt.source)
-        tiles.append(Shared(name, tile.dtype, tile.shape, shared=True, buffer=buffer))
+        tiles.append(Shared.of(buffer, tile.shape))
     shares = [Share(shared, tile, name, **stmt.at) for shared, tile in zip(tiles, given)]
     return [*shares, *(Read(tile, shared, **stmt.at) for shared, tile in zip(tiles, taken))]

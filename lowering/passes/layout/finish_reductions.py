@@ -10,18 +10,25 @@ from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, rearrange
 from turnout.dsl.ir.statements import Assign, Block, Reduce, Stmt, Total, transform, walk
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Registers, Shuffle, spreads_of
+from turnout.lowering.ir.tiles import Shuffle
+from turnout.lowering.ir.values import Registers, layouts_of
 from turnout.lowering.layouts.axis_layouts import LANE_DIGITS
+from turnout.lowering.passes.contracts import contract, none_left
 from turnout.lowering.passes.layout.exchanges import through_shared
+from turnout.lowering.passes.properties import LAYOUTS_INFERRED
 
 Digits = frozenset[int]
 READ_ALONE = 8  # warps' results that one thread reads and folds by itself
+
+
+NO_TOTALS = none_left("every partial sum is totalled by shuffles and shared memory", Total)
 
 
 class _NotLinear(Exception):
     pass
 
 
+@contract(needs=[LAYOUTS_INFERRED], leaves=[NO_TOTALS])
 def finish_reductions(launch: Launch) -> None:
     partial = _partial_sums(launch)
 
@@ -32,35 +39,40 @@ def finish_reductions(launch: Launch) -> None:
         if not isinstance(stmt, Reduce) or stmt.partial:
             return None
         own = _like(stmt.target, "own")
-        digits = spreads_of(stmt.value)[stmt.axis].digits
+        digits = layouts_of(stmt.value)[stmt.axis].digits
         return [stmt.but(target=own), *_exchange(launch, stmt, stmt.target, stmt.op, own, digits)]
 
     launch.body = transform(launch.body, finished)
 
 
 def _like(tile: Value, name: str) -> Registers:
-    return Registers(name, tile.dtype, tile.shape, spreads=spreads_of(tile))
+    return Registers(name, tile.dtype, tile.shape, axis_layouts=layouts_of(tile))
 
 
 def _exchange(launch: Launch, stmt: Stmt, target: Value, op: str, value: Expr, digits: Digits) -> Block:
+    """Folds together the values of the threads whose numbers differ only in these digits."""
     lanes = tuple(sorted(digit for digit in digits if digit < LANE_DIGITS))
     warps = sorted(digits.difference(lanes))
     if not warps:
         return [Shuffle(target, op, value, lanes, **stmt.at)]
-    threads, rank, spreads = launch.threads, len(target.shape), spreads_of(target)
+    threads, rank, axis_layouts = launch.threads, len(target.shape), layouts_of(target)
     count = math.prod(threads.radices[digit] for digit in warps)
     shape = (*target.shape, count)
     in_warp = _like(target, "in_warp")
     mine = Registers(
-        "mine", target.dtype, shape, spreads=(*spreads, threads.spread(threads.strides(warps, 1), Layout(1)))
+        "mine",
+        target.dtype,
+        shape,
+        axis_layouts=(*axis_layouts, threads.axis_layout(threads.strides(warps, 1), Layout(1))),
     )
     # Lanes that hold copies of the result share the reading out, where that saves more than their shuffles cost.
-    free = [digit for digit in threads.lanes if not any(digit in spread.digits for spread in spreads)]
-    readers = free[: math.gcd(count // min(count & -count, READ_ALONE), 1 << len(free)).bit_length() - 1]
+    free = [digit for digit in threads.lanes if not any(digit in axis_layout.digits for axis_layout in axis_layouts)]
+    sharing_lanes = math.gcd(count // math.gcd(count, READ_ALONE), 1 << len(free))
+    readers = free[: sharing_lanes.bit_length() - 1]
     own = count >> len(readers)
-    parted = threads.spread(threads.strides(readers, own), Layout(own))
-    every = Registers("every", target.dtype, shape, spreads=(*spreads, parted))
-    folded = Registers("folded", target.dtype, (*target.shape, 1), spreads=(*spreads, threads.whole(1)))
+    parted = threads.axis_layout(threads.strides(readers, own), Layout(own))
+    every = Registers("every", target.dtype, shape, axis_layouts=(*axis_layouts, parted))
+    folded = Registers("folded", target.dtype, (*target.shape, 1), axis_layouts=(*axis_layouts, threads.whole(1)))
     return [
         Shuffle(in_warp, op, value, lanes, **stmt.at),
         Assign(mine, rearrange(in_warp, (*range(rank), None)), **stmt.at),
@@ -76,7 +88,7 @@ def _partial_sums(launch: Launch) -> dict[Value, Digits]:
     statements = list(walk(launch.body))
     for stmt in statements:
         if isinstance(stmt, Reduce) and stmt.partial:
-            partial[stmt.target] = spreads_of(stmt.value)[stmt.axis].digits
+            partial[stmt.target] = layouts_of(stmt.value)[stmt.axis].digits
     known = 0
     while known < len(partial):
         known = len(partial)
@@ -97,7 +109,7 @@ def _is_linear(stmt: Stmt, partial: dict[Value, Digits]) -> bool:
     if not (isinstance(stmt, Assign) and stmt.target in partial):
         return isinstance(stmt, Total) or not any(value in partial for value in stmt.reads)
     digits = partial[stmt.target]
-    if any(spread.digits & digits for spread in spreads_of(stmt.target)):
+    if any(axis_layout.digits & digits for axis_layout in layouts_of(stmt.target)):
         return False
     try:
         return _is_zero(stmt.value) or _parts(stmt.value, partial) == digits

@@ -10,16 +10,26 @@ more elements is fused, or else the left one. A kernel that needs a product roun
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from turnout.dsl.dtypes import f32
 from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, is_op, rewrite
-from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Scan, Stmt, transform, walk
+from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Scan, Stmt, count_uses, each, transform
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import PRODUCTS_STAND_ALONE
 
 
+@holds_if_none("no sum is the only use of a product in its own block and stage")
+def NOTHING_TO_FUSE(launch: Launch) -> Iterator[Stmt]:
+    uses = count_uses(launch.body)
+    for region in each(Region, launch.body):
+        yield from (old for old, new in zip(region.body, _fused_block(region.body, uses)) if old is not new)
+
+
+@contract(needs=[PRODUCTS_STAND_ALONE], leaves=[NOTHING_TO_FUSE])
 def fuse_multiply_adds(launch: Launch) -> None:
-    uses = Counter(value for stmt in walk(launch.body) for value in stmt.reads)
+    uses = count_uses(launch.body)
 
     def fused(stmt: Stmt) -> Block | None:
         if isinstance(stmt, Region):
@@ -42,7 +52,8 @@ def _fused_block(block: Block, uses: Counter[Value]) -> Block:
             # Adding a matmul's result is left to the tensor cores, which do it for free.
             if not any(isinstance(operand, Matmul) for operand in near):
                 products = {operand.target: operand.value for operand in near if isinstance(operand, Assign)}
-                stmt = stmt.but(value=_as_fma(stmt.value, products))
+                fused = _as_fma(stmt.value, products)
+                stmt = stmt if fused is stmt.value else stmt.but(value=fused)
         definitions.update(dict.fromkeys(stmt.defines, stmt))
         result.append(stmt)
     return result

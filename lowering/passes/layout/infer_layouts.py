@@ -1,4 +1,4 @@
-"""Gives every register tile its spreads, by fixed rules: there is no solver and no hidden conversion.
+"""Gives every register tile a layout for each axis, by fixed rules: there is no solver and no hidden conversion.
 
 Axes that meet in a pointwise operation, a broadcast, a reduction or a transpose form a class. A matmul fixes the
 classes of its accumulator and of an A operand in registers, and the schedule those of the tiles whose layouts it
@@ -16,21 +16,32 @@ from turnout.dsl.ir.statements import (
     Matmul,
     Print,
     Reduce,
+    Region,
     Scan,
     Share,
     Stated,
     Stmt,
     Store,
     Total,
+    each,
+    reads,
     replace_values,
     transform,
     walk,
+    writes,
 )
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Lift, Read, Registers, Shared
+from turnout.lowering.ir.pipelines import SharedLoad
+from turnout.lowering.ir.products import Product
+from turnout.lowering.ir.tiles import Read
+from turnout.lowering.ir.values import Registers, Shared
 from turnout.lowering.layouts import boxes, matmuls, shared_layouts
-from turnout.lowering.layouts.axis_layouts import Spread
-from turnout.lowering.layouts.register_layouts import spreads_for
+from turnout.lowering.layouts.axis_layouts import AxisLayout
+from turnout.lowering.layouts.matrices import is_whole_blocks
+from turnout.lowering.layouts.register_layouts import axis_layouts_for
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import ATOMS_SELECTED, LAYOUTS_INFERRED, READS_ARE_EXPLICIT
+from turnout.lowering.targets.mma_atoms import ACCUMULATOR
 
 MAX_VALUES = 1024  # of one tile, in one thread
 
@@ -39,12 +50,15 @@ Axis = tuple[Value, int]
 
 @dataclass(eq=False)
 class _Class:
+    """Axes that must have one layout."""
+
     members: list[Axis]
-    spread: Spread | None = None
+    axis_layout: AxisLayout | None = None
     fixed_by: str | None = None
     run: int = 0  # the widest access along it, in elements, if memory is contiguous there
 
 
+@contract(needs=[ATOMS_SELECTED, READS_ARE_EXPLICIT], leaves=[LAYOUTS_INFERRED])
 def infer_layouts(launch: Launch) -> None:
     inference = _Inference(launch)
     statements = list(walk(launch.body))
@@ -61,9 +75,11 @@ def infer_layouts(launch: Launch) -> None:
 
 class _Inference:
     def __init__(self, launch: Launch) -> None:
-        self.launch, self.facts = launch, launch.facts()
+        self.launch, self.ranges = launch, launch.ranges()
         self.classes: dict[Axis, _Class] = {}
         self.made_at: dict[Value, Source | None] = {}
+        read_otherwise = reads(stmt for stmt in walk(launch.body) if not isinstance(stmt, Matmul | Region))
+        self.kept_operands = writes(each(Read, launch.body)) - read_otherwise
 
     def visit(self, stmt: Stmt) -> None:
         for value in stmt.defines:
@@ -86,68 +102,89 @@ class _Inference:
             case Load(target=tile, access=access) | Store(value=Value() as tile, access=access):
                 for value in stmt.reads:
                     self.join(tile, value, None, stmt)
-                self.contiguous(tile, boxes.unit_axis(access), boxes.access_width(access, self.facts))
-            case Lift(ring=ring):
-                copiers = self.launch.copiers(ring.has_barriers)
-                for box in (box for box in stmt.boxes if not box.is_dense):
-                    rows = box.dimensions.index(None)
-                    chunks = copiers.chunks(box.shape, box.tensor.dtype, 1 - rows)
-                    spread, _ = copiers.pooled(chunks[rows], chunks[1 - rows])
-                    for index in (value for at in box.origin for value in values_in(at) if value.shape):
-                        self.assign(self.classes[index, rows], spread, f"the copy at {stmt.source}", stmt)
+                self.contiguous(tile, boxes.unit_axis(access), boxes.access_width(access, self.ranges))
+            case SharedLoad():
+                self.gather(stmt)
             case Share(target=Shared(buffer=buffer), value=Value() as tile):
                 axis = shared_layouts.major_axis(buffer.layout, buffer.dtype)
                 if not any(self.classes[tile, n].run for n in range(len(tile.shape))):
                     self.contiguous(tile, axis, shared_layouts.run_along(buffer.layout, buffer.dtype, axis))
-            case Matmul():
-                matmuls.check(self.launch, stmt)
-                self.fix(stmt.target, matmuls.accumulator_spreads(self.launch, stmt.target.shape), stmt)
-                if isinstance(stmt.a, Value) and not stmt.a.shared:
-                    self.fix(stmt.a, matmuls.operand_spreads(self.launch, stmt.a.shape), stmt)
+            case Product():
+                self.multiply(stmt)
+
+    def gather(self, load: SharedLoad) -> None:
+        """The indices of gathered rows lie with the threads that copy those rows."""
+        copiers = self.launch.copiers(by_producer=load.pipeline.has_barriers)
+        for box in load.boxes:
+            if box.is_dense:
+                continue
+            rows = box.dimensions.index(None)
+            chunks = copiers.chunks(box.shape, box.tensor.dtype, 1 - rows)
+            axis_layout, _ = copiers.pooled(chunks[rows], chunks[1 - rows])
+            for index in (value for start in box.origin for value in values_in(start) if value.shape):
+                self.assign(self.classes[index, rows], axis_layout, f"the copy at {load.source}", load)
+
+    def multiply(self, product: Product) -> None:
+        """A left operand in registers lies as an accumulator does, since it is usually made from one.
+
+        For 8 bits that is not what the atom wants, and `permute_k` makes up the difference. So one that is only read
+        from shared memory, or that happens to lie as the atom wants, gets the atom's layout.
+        """
+        matmuls.check(self.launch, product)
+        self.fix(product.target, matmuls.result_layouts(self.launch, product), product)
+        left = product.a
+        if not isinstance(left, Value) or left.shared:
+            return
+        wanted = matmuls.left_operand_layouts(self.launch, left.shape, product.atom.a)
+        if left not in self.kept_operands and self.classes[left, 1].axis_layout != wanted[1]:
+            wanted = matmuls.left_operand_layouts(self.launch, left.shape, product.atom.c)
+        self.fix(left, wanted, product)
 
     def obey(self, stated: Stated) -> None:
         tile, what = stated.value, f"the schedule's register layout for {stated.name!r}"
         assert isinstance(tile, Value)
         try:
-            spreads = spreads_for(stated.layout, tile.shape, self.launch.threads)
+            axis_layouts = axis_layouts_for(stated.layout, tile.shape, self.launch.threads)
         except LayoutError as reason:
             raise self.launch.refuse(f"{what}, {stated.layout}, {reason}", stated.source) from None
-        self.fix(tile, spreads, stated, what)
+        self.fix(tile, axis_layouts, stated, what)
 
     def contiguous(self, tile: Value, axis: int | None, run: int) -> None:
         if axis is not None:
             self.classes[tile, axis].run = max(self.classes[tile, axis].run, run)
 
     def join(self, target: Value, value: Value, axes: tuple[int | None, ...] | None, stmt: Stmt) -> None:
-        """Axis `n` of the target runs along axis `axes[n]` of the value."""
+        """Merges the classes of two tiles' axes. Axis `n` of the target runs along axis `axes[n]` of the value."""
         for n, axis in enumerate(axes or range(len(value.shape))):
             if axis is None or not value.shape or value.shape[axis] == 1 or target.shape[n] == 1:
                 continue
             kept, merged = sorted((self.classes[target, n], self.classes[value, axis]), key=lambda c: -len(c.members))
             if kept is merged:
                 continue
-            if merged.spread:
-                self.assign(kept, merged.spread, merged.fixed_by, stmt)
+            if merged.axis_layout:
+                self.assign(kept, merged.axis_layout, merged.fixed_by, stmt)
             kept.run = max(kept.run, merged.run)
             kept.members += merged.members
             self.classes.update(dict.fromkeys(merged.members, kept))
 
-    def fix(self, value: Value, spreads: tuple[Spread, ...], stmt: Stmt, cause: str = "the matmul") -> None:
-        for n, spread in enumerate(spreads):
-            self.assign(self.classes[value, n], spread, f"{cause} at {stmt.source}", stmt)
+    def fix(self, value: Value, axis_layouts: tuple[AxisLayout, ...], stmt: Stmt, cause: str = "the matmul") -> None:
+        for n, axis_layout in enumerate(axis_layouts):
+            self.assign(self.classes[value, n], axis_layout, f"{cause} at {stmt.source}", stmt)
 
-    def assign(self, group: _Class, spread: Spread, fixed_by: str | None, stmt: Stmt) -> None:
-        if group.spread not in (None, spread):
-            warps = self.launch.schedule.warps
-            stacked = f", or stack the warps down the rows with warps=({warps[0] * warps[1]}, 1)" * (warps[1] > 1)
+    def assign(self, group: _Class, axis_layout: AxisLayout, fixed_by: str | None, stmt: Stmt) -> None:
+        if group.axis_layout not in (None, axis_layout):
+            down, across = self.launch.schedule.warps
+            way_out = "Pass the tile through tn.shared"
             if "schedule" in f"{group.fixed_by} {fixed_by}":
-                stacked = ", or change the schedule's register_layouts"
+                way_out += ", or change the schedule's register_layouts"
+            elif across > 1:
+                way_out += f", or stack the warps down the rows with warps=({down * across}, 1)"
             raise self.launch.refuse(
                 f"one axis of a tile needs two layouts here: {group.fixed_by} spreads it as "
-                f"{group.spread}, and {fixed_by} as {spread}. Pass the tile through tn.shared{stacked}",
+                f"{group.axis_layout}, and {fixed_by} as {axis_layout}. {way_out}",
                 stmt.source,
             )
-        group.spread, group.fixed_by = spread, group.fixed_by or fixed_by
+        group.axis_layout, group.fixed_by = axis_layout, group.fixed_by or fixed_by
 
     def prefer_ldmatrix(self, read: Read) -> None:
         """A free tile that is read across a shared tile's rows takes the layout that ldmatrix transposes into."""
@@ -156,9 +193,13 @@ class _Inference:
         groups = [self.classes[read.target, n] for n in range(len(axes))]
         major = shared_layouts.major_axis(tile.buffer.layout, tile.dtype)
         across = axes == (major, 1 - major) and groups[1].run > 0
-        free = len(set(groups)) == 2 and not any(other.spread for group in groups for other in self.neighbours(group))
-        if across and free and tile.dtype.bits == 16 and matmuls.has_fragments(self.launch, read.target.shape):
-            self.fix(read.target, matmuls.fragment_spreads(self.launch, read.target.shape), read)
+        free = len(set(groups)) == 2 and not any(
+            other.axis_layout for group in groups for other in self.neighbours(group)
+        )
+        if across and free and tile.dtype.bits == 16 and is_whole_blocks(self.launch, read.target.shape):
+            threads, shape = self.launch.threads, read.target.shape
+            layouts = tuple(threads.fragment(ACCUMULATOR, axis, shape[axis], shared_by=axis) for axis in (0, 1))
+            self.fix(read.target, layouts, read)
         elif major in axes and not any(group.run for group in groups):
             self.contiguous(
                 read.target, axes.index(major), shared_layouts.run_along(tile.buffer.layout, tile.dtype, major)
@@ -168,28 +209,35 @@ class _Inference:
         """The classes that share a tile with this one, itself included."""
         return {self.classes[value, n] for value, _ in group.members for n in range(len(value.shape))}
 
+    def digits_beside(self, group: _Class) -> frozenset[int]:
+        """The digits of a thread's number that a class must leave alone, since another axis of some tile has them."""
+        layouts = [other.axis_layout for other in self.neighbours(group) if other.axis_layout]
+        return frozenset(digit for axis_layout in layouts for digit in axis_layout.digits)
+
     def coalesce(self, value: Value) -> None:
+        """Lays out the axes of a tile that nothing has fixed."""
         groups = [self.classes[value, n] for n in range(len(value.shape))]
-        taken = [
-            None if group.spread else frozenset().union(*(c.spread.digits for c in self.neighbours(group) if c.spread))
-            for group in groups
-        ]
+        taken = [None if group.axis_layout else self.digits_beside(group) for group in groups]
         widest = max(range(len(groups)), key=lambda n: (groups[n].run if value.shape[n] > 1 else 0, n))
         runs = {widest: groups[widest].run or 1}
-        for n, spread in self.launch.threads.coalesced(value.shape, runs, taken).items():
-            groups[n].spread = spread
+        for n, axis_layout in self.launch.threads.coalesced(value.shape, runs, taken).items():
+            groups[n].axis_layout = axis_layout
 
     def placed(self, value: Value) -> Expr:
-        spreads = tuple(self.classes[value, n].spread or self.launch.threads.whole(1) for n in range(len(value.shape)))
+        axis_layouts = tuple(
+            self.classes[value, n].axis_layout or self.launch.threads.whole(1) for n in range(len(value.shape))
+        )
         what = f"`{value.name}`" if value.name else "this tile"
-        if sum(len(spread.digits) for spread in spreads) > len(frozenset().union(*(s.digits for s in spreads))):
+        digits = [digit for axis_layout in axis_layouts for digit in axis_layout.digits]
+        if len(digits) > len(set(digits)):
             raise self.launch.refuse(
                 f"two axes of {what} are spread over the same threads, as when a tile meets its own transpose. "
                 "Pass one operand through tn.shared",
                 self.made_at[value],
             )
-        placed = Registers(value.name, value.dtype, value.shape, value.mutable, spreads=spreads)
-        if (count := math.prod(placed.counts)) > MAX_VALUES:
+        placed = Registers(value.name, value.dtype, value.shape, value.mutable, axis_layouts=axis_layouts)
+        count = math.prod(placed.counts)
+        if count > MAX_VALUES:
             raise self.launch.refuse(
                 f"{what}, of shape {value.shape}, gives each thread {count} values, and the limit is {MAX_VALUES}. "
                 f"Use a smaller tile, sizes that the threads divide, or more than warps={self.launch.schedule.warps}",

@@ -3,9 +3,13 @@
 from turnout.dsl.ir.expressions import Apply, Expr, Value, rearranged, with_args
 from turnout.dsl.ir.statements import Block, Matmul, Region, Stated, Stmt, each, transform, walk
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Read, Shared
+from turnout.lowering.ir.tiles import Read
+from turnout.lowering.ir.values import Shared
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import BUFFERS_ASSIGNED, READS_ARE_EXPLICIT
 
 
+@contract(needs=[BUFFERS_ASSIGNED], leaves=[READS_ARE_EXPLICIT])
 def read_shared(launch: Launch) -> None:
     for stated in each(Stated, launch.body):
         if isinstance(rearranged(stated.value)[0], Shared):
@@ -14,7 +18,8 @@ def read_shared(launch: Launch) -> None:
                 "layouts, or copy it into registers with tn.var",
                 stated.source,
             )
-    launch.body = transform(transform(launch.body, _with_reads), lambda stmt: _keep_in_registers(launch, stmt))
+    body = transform(launch.body, _with_reads)
+    launch.body = transform(body, lambda stmt: _keep_in_registers(launch, stmt))
 
 
 def _keep_in_registers(launch: Launch, region: Stmt) -> Block | None:
@@ -33,8 +38,8 @@ def _keep_in_registers(launch: Launch, region: Stmt) -> Block | None:
         kept = Value(tile.name, tile.dtype, products[0].a.shape)
         first = next(n for n, stmt in enumerate(body) if products[0] in walk([stmt]))
         read = Read(kept, products[0].a, source=tile.buffer.source, stage=body[first].stage)
-        changed = {product: [product.but(a=kept)] for product in products}
-        body = [*body[:first], read, *transform(body[first:], changed.get)]  # type: ignore[arg-type]
+        changed: dict[Stmt, Block] = {product: [product.but(a=kept)] for product in products}
+        body = [*body[:first], read, *transform(body[first:], changed.get)]
     return [region.but(body=body)]
 
 

@@ -4,12 +4,28 @@ Left free, the backend would fuse it into the sum behind the simulator's back, a
 registers until then.
 """
 
+from collections.abc import Iterator
+
 from turnout.dsl.dtypes import f32
-from turnout.dsl.ir.expressions import Apply, Expr, apply, nodes, rewrite, with_args
+from turnout.dsl.ir.expressions import Apply, Expr, apply, is_op, nodes, rewrite, with_args
 from turnout.dsl.ir.statements import Assign, Block, Stmt, each, transform
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import NO_DEAD_CODE
 
 
+@holds_if_none("every f32 product that is added to something is either fused or rounded")
+def ADDENDS_ARE_ROUNDED(launch: Launch) -> Iterator[Stmt]:
+    addends = _addends(launch.body)
+    for stmt in each(Assign, launch.body):
+        terms = [term for node in nodes(stmt.value) for term in _terms(node)]
+        if stmt.target in addends:
+            terms.append(stmt.value)
+        if any(is_op(term, "mul") for term in terms):
+            yield stmt
+
+
+@contract(needs=[NO_DEAD_CODE], leaves=[ADDENDS_ARE_ROUNDED])
 def round_products(launch: Launch) -> None:
     addends = _addends(launch.body)
 

@@ -1,75 +1,83 @@
-"""Sends a store through shared memory when its tile's layout would write less than a sector at a time.
+"""Sends a store through shared memory where its tile's layout would write less than a sector at a time.
 
-A wgmma accumulator leaves by stmatrix and TMA. Any other such tile is shared, and read back coalesced.
+A 16-bit accumulator that lies in whole warpgroups leaves by stmatrix and TMA. Any other such tile is put in shared
+memory, and read back in a layout that coalesces.
 """
 
+import math
 from collections import Counter
 
-from turnout.dsl.ir.statements import Block, Box, Load, Loop, Share, Stmt, Store, each, transform, walk
-from turnout.lowering.analysis.ranges import Facts
+from turnout.dsl.ir.statements import Block, Loop, Share, Stmt, Store, each, transform
+from turnout.lowering.analysis.ranges import RangeAnalysis
+from turnout.lowering.analysis.slices import loaded_tensors
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Buffer, Lift, Read, Registers, Shared, TmaStore
+from turnout.lowering.ir.pipelines import SharedLoad
+from turnout.lowering.ir.tiles import Read, StagedStore
+from turnout.lowering.ir.values import Buffer, Registers, Shared, counts_of
 from turnout.lowering.layouts import boxes, matmuls, shared_layouts
-from turnout.lowering.layouts.matmuls import GROUP_ROWS
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import LAYOUTS_INFERRED, NARROW_COORDINATES, TMA_WRITES_ALONE
+from turnout.lowering.targets.mma_atoms import GROUP_ROWS
 
 SECTOR_BYTES = 32
 
 
+@contract(needs=[LAYOUTS_INFERRED, NARROW_COORDINATES], leaves=[TMA_WRITES_ALONE])
 def route_stores(launch: Launch) -> None:
-    facts = launch.facts()
-    accesses = Counter(stmt.access.tensor for stmt in walk(launch.body) if isinstance(stmt, Load | Store))
-    accesses.update(box.tensor for lift in each(Lift, launch.body) for box in lift.boxes)
+    ranges = launch.ranges()
+    loaded = loaded_tensors(launch.body)
+    stores = Counter(store.access.tensor for store in each(Store, launch.body))
     in_loops = {stmt for loop in each(Loop, launch.body) for stmt in each(Store, loop.body)}
-    # Rings that the producer fills keep their memory to the end, so a whole tile would seldom fit beside them.
-    has_room = not any(lift.ring.has_barriers for lift in each(Lift, launch.body))
+    # A producer's pipelines keep their memory to the end, so a whole tile would seldom fit beside them.
+    has_room = not any(load.pipeline.has_barriers for load in each(SharedLoad, launch.body))
 
     def routed(stmt: Stmt) -> Block | None:
-        if not isinstance(stmt, Store):
+        if not (isinstance(stmt, Store) and _writes_parts_of_sectors(launch, stmt, ranges)):
             return None
-        box, tile = stmt.access, stmt.value
-        if not (box.is_dense and isinstance(tile, Registers) and boxes.is_bulk(box, facts)):
-            return None
-        axis = boxes.unit_axis(box)
-        assert axis is not None
-        written = launch.threads.contiguous(tile.spreads[axis])
-        if written * tile.dtype.bytes >= SECTOR_BYTES or written >= tile.shape[axis]:
-            return None
+        tensor, repeated = stmt.access.tensor, stmt in in_loops
         # Nothing orders a TMA store against the launch's other accesses, so it must be the only one.
-        clipped = boxes.for_tma(box, facts)
+        is_alone = stores[tensor] == 1 and tensor not in loaded and not stmt.add
         # In a loop it first waits for the last trip's, which only a single warpgroup can do with no more barriers.
-        repeated = stmt in in_loops
-        alone = accesses[box.tensor] == 1 and not stmt.add and not (repeated and launch.groups > 1)
-        if clipped and alone and axis == 1 and _suits_tma(launch, box, tile, facts):
-            return [_by_tma(launch, stmt, clipped, tile).but(repeated=repeated)]
-        return _staged(launch, stmt, tile, axis) if has_room and not repeated else None
+        can_repeat = not repeated or launch.groups == 1
+        if is_alone and can_repeat and (by_tma := _by_tma(launch, stmt, ranges)):
+            return [by_tma.but(repeated=repeated)]
+        return _coalesced(launch, stmt) if has_room and not repeated else None
 
     launch.body = transform(launch.body, routed)
 
 
-def _suits_tma(launch: Launch, box: Box, tile: Registers, facts: Facts) -> bool:
-    return (
-        tile.dtype.bits == 16
-        and matmuls.is_accumulator(launch, tile)
-        and tile.counts[1] % 4 == 0  # stmatrix moves 16 columns.
-        and all(facts.holds(start >= 0) for start in box.origin)
-    )
+def _writes_parts_of_sectors(launch: Launch, store: Store, ranges: RangeAnalysis) -> bool:
+    box, tile = store.access, store.value
+    axis = boxes.unit_axis(box)
+    if axis is None or not (box.is_dense and isinstance(tile, Registers) and boxes.is_bulk(box, ranges)):
+        return False
+    written = launch.threads.contiguous(tile.axis_layouts[axis])
+    return written * tile.dtype.bytes < SECTOR_BYTES and written < tile.shape[axis]
 
 
-def _by_tma(launch: Launch, store: Store, box: Box, tile: Registers) -> TmaStore:
+def _by_tma(launch: Launch, store: Store, ranges: RangeAnalysis) -> StagedStore | None:
+    tile, box = store.value, boxes.for_tma_store(store.access, ranges)
+    atom = launch.target.copy_atom("registers", "shared", "warp", tile.dtype.bits)
+    if not (launch.target.tma_store and atom and box and boxes.unit_axis(box) == 1 and tile.dtype.bits == 16):
+        return None
+    if not matmuls.lies_in_warpgroups(launch, tile) or counts_of(tile)[1] % 4:  # stmatrix moves 16 columns.
+        return None
     columns = tile.shape[1] // launch.for_product(tile.shape[0]).warps[1]
-    span = next(span for span in shared_layouts.PANEL_BYTES if columns * tile.dtype.bytes % span == 0)
-    panel = (GROUP_ROWS, span // tile.dtype.bytes)
+    span = math.gcd(shared_layouts.PANEL_BYTES[0], columns * tile.dtype.bytes)
+    width = span // tile.dtype.bytes
     # With two slots for each warpgroup, one fills while the other drains. Each store must start at the first.
-    slots = 2 if columns // panel[1] % 2 == 0 else 1
-    layout = shared_layouts.panels(panel, tile.dtype, 1, span)
-    staging = Buffer(f"{box.tensor.name}_staging", tile.dtype, layout, store.source, slots * launch.groups, True)
+    slots = 2 if columns // width % 2 == 0 else 1
+    layout = shared_layouts.panels((GROUP_ROWS, width), tile.dtype, 1, span)
+    name = f"{box.tensor.name}_staging"
+    staging = Buffer(name, tile.dtype, layout, store.source, depth=slots * launch.groups, asynchronous=True)
     tensor_map = boxes.tensor_map(box, GROUP_ROWS, span)
-    return TmaStore(tensor_map, staging, boxes.tma_coordinates(launch, box, tensor_map), tile, **store.at)
+    return StagedStore(atom, tensor_map, staging, boxes.tma_coordinates(launch, box, tensor_map), tile, **store.at)
 
 
-def _staged(launch: Launch, store: Store, tile: Registers, axis: int) -> Block:
+def _coalesced(launch: Launch, store: Store) -> Block:
+    tile, axis = store.value, boxes.unit_axis(store.access) or 0
     name = f"{store.access.tensor.name}_staging"
-    buffer = Buffer(name, tile.dtype, shared_layouts.default_layout(tile.shape, tile.dtype, axis), store.source)
-    shared = Shared(name, tile.dtype, tile.shape, shared=True, buffer=buffer)
-    rows = Registers("rows", tile.dtype, tile.shape, spreads=launch.threads.chunks(tile.shape, tile.dtype, axis))
+    layout = shared_layouts.default_layout(tile.shape, tile.dtype, axis)
+    shared = Shared.of(Buffer(name, tile.dtype, layout, store.source), tile.shape)
+    rows = Registers("rows", tile.dtype, tile.shape, axis_layouts=launch.threads.chunks(tile.shape, tile.dtype, axis))
     return [Share(shared, tile, name, **store.at), Read(rows, shared, **store.at), store.but(value=rows)]

@@ -1,42 +1,76 @@
-"""Where there is no wgmma, spells a matmul out as ldmatrix and mma.sync steps of 16 columns."""
+"""Spells out each matmul whose atom takes both operands from registers, one instruction's worth of k at a time.
+
+    acc += a @ b        becomes        fetch a, 0;  fetch b, 0;  mma 0;  fetch a, 1;  fetch b, 1;  mma 1;  ...
+
+Where the atom's sums are short, each instruction of a long sum starts from zero, and its result is added in f32. That
+takes four additions, which hide under the next instruction, and no registers for a second accumulator.
+"""
 
 from dataclasses import replace
 
-from turnout.dsl.ir.expressions import Expr, Value, const
-from turnout.dsl.ir.statements import Assign, Block, Declare, Matmul, Stmt, each, replace_values, transform
+from turnout.dsl.ir.expressions import Value, const
+from turnout.dsl.ir.statements import Assign, Block, Declare, Stmt, each, replace_values, transform
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Fetch, Fragment, Mma
-from turnout.lowering.layouts.matmuls import STEP, b_operand_spreads, operand_spreads, shared_operand
+from turnout.lowering.ir.products import Fetch, Mma, Product
+from turnout.lowering.ir.values import Fragment, Side
+from turnout.lowering.layouts import matmuls
+from turnout.lowering.layouts.matmuls import SharedOperand
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import ATOMS_SELECTED, LAYOUTS_INFERRED, PRODUCTS_EXPANDED
 
 
+@contract(needs=[ATOMS_SELECTED, LAYOUTS_INFERRED], leaves=[PRODUCTS_EXPANDED])
 def expand_matmuls(launch: Launch) -> None:
-    if launch.wgmma:
+    products = [product for product in each(Product, launch.body) if not product.atom.reads_shared]
+    if not products:
         return
-    results = [product.target for product in each(Matmul, launch.body) if not product.target.mutable]
-    variables: dict[Value, Expr] = {value: replace(value, mutable=True) for value in results}
+    steps: dict[Stmt, Block] = {product: _steps(launch, product) for product in products}
+    body = transform(launch.body, steps.get)
+    # Each step adds to the result, which makes that a variable.
+    results = [product.target for product in products if not product.target.mutable]
+    launch.body = replace_values(body, {value: replace(value, mutable=True) for value in results})
 
-    def expanded(product: Stmt) -> Block | None:
-        if not isinstance(product, Matmul):
-            return None
-        target, at = product.target, product.at
-        block: Block = [Declare(target, **at)] * (target in variables)
-        block += [] if product.accumulate else [Assign(target, const(0, target.dtype), **at)]
-        operands, fetched = [], []
-        for side, operand in (("A", product.a), ("B", product.b)):
-            if found := shared_operand(operand, side):
-                shape = operand.shape if side == "A" else operand.shape[::-1]
-                threads = launch.for_product(target.shape[0])
-                spreads = operand_spreads(launch, shape) if side == "A" else b_operand_spreads(threads, shape)
-                fragment = Fragment(f"{found[0].name}_fragment", operand.dtype, shape, True, spreads=spreads, side=side)
-                block.append(Declare(fragment, **at))
-                fetched.append((fragment, operand))
-                operand = fragment
-            assert isinstance(operand, Value)
-            operands.append(operand)
-        for step in range(product.a.shape[1] // STEP):
-            block += [Fetch(fragment, operand, step, **at) for fragment, operand in fetched]
-            block.append(Mma(target, operands[0], operands[1], step, **at))
-        return block
 
-    # A declaration defines its target even while that is immutable, so the values change last.
-    launch.body = replace_values(transform(launch.body, expanded), variables)
+def _steps(launch: Launch, product: Product) -> Block:
+    target, at = product.target, product.at
+    block: Block = []
+    if not target.mutable:
+        block.append(Declare(target, **at))
+    if not product.accumulate:
+        block.append(Assign(target, const(0, target.dtype), **at))
+
+    fetches: list[Fetch] = []
+    in_registers: list[Value] = []
+    for side, operand in matmuls.operands(product).items():
+        if shared := matmuls.shared_operand(product, side):
+            fetches.append(_first_fetch(launch, product, side, shared))
+            operand = fetches[-1].target
+            block.append(Declare(operand, **at))
+        assert isinstance(operand, Value)
+        in_registers.append(operand)
+
+    a, b = in_registers
+    mma = Mma(target, a, b, 0, product.atom, matmuls.is_paired(product), _is_long_sum(launch, product), **at)
+    for step in range(product.a.shape[1] // product.atom.k):
+        block += [stmt.but(step=step) for stmt in (*fetches, mma)]
+    return block
+
+
+def _first_fetch(launch: Launch, product: Product, side: Side, shared: SharedOperand) -> Fetch:
+    operand = matmuls.operands(product)[side]
+    if side == "A":
+        shape, layouts = operand.shape, matmuls.left_operand_layouts(launch, operand.shape, product.atom.a)
+    else:
+        shape, layouts = operand.shape[::-1], matmuls.right_operand_layouts(launch, product)
+    name = f"{shared.tile.name}_fragment"
+    fragment = Fragment(name, operand.dtype, shape, mutable=True, axis_layouts=layouts, side=side)
+    atom = matmuls.fetch_atom(launch, operand.dtype, transposes=not shared.is_k_major)
+    assert atom is not None  # `matmuls.check` saw to that.
+    # The producer may have put the buffer in the left operand's order already.
+    permutes = product.permuted_k and matmuls.is_paired(product)
+    return Fetch(fragment, operand, 0, atom, permutes, **product.at)
+
+
+def _is_long_sum(launch: Launch, product: Product) -> bool:
+    period = launch.schedule.promote_every
+    return product.atom.short_sums and period > 0 and (product.accumulate or product.a.shape[1] > period)

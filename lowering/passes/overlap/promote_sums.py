@@ -16,18 +16,20 @@ Any other product is promoted on its own, and as late as possible, so that other
 comes just before rides along for free. Where the registers cannot hold a second accumulator, it goes a few columns
 at a time:
 
-    acc *= decay                        part = a @ b[:, :64]
-    acc += a @ b            becomes     acc[:, :64] = acc[:, :64] * decay + part
+    acc *= scale                        part = a @ b[:, :64]
+    acc += a @ b            becomes     acc[:, :64] = acc[:, :64] * scale + part
     softmax()                           part = a @ b[:, 64:]
                                         softmax()
-                                        acc[:, 64:] = acc[:, 64:] * decay + part
+                                        acc[:, 64:] = acc[:, 64:] * scale + part
+
+Products by mma.sync are promoted as they are spelled out, in `expand_matmuls`.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from turnout.dsl.dtypes import e4m3, f32, i32
+from turnout.dsl.dtypes import f32, i32
 from turnout.dsl.ir.expressions import ZERO, Apply, Expr, Value, apply, const, values_in
 from turnout.dsl.ir.statements import (
     Assign,
@@ -46,16 +48,28 @@ from turnout.lowering.analysis import register_budget
 from turnout.lowering.analysis.liveness import Live, live_after_each, live_at_end_of, live_before
 from turnout.lowering.analysis.register_budget import taken_by
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import MatmulSlice, Promote, Registers
-from turnout.lowering.layouts.matmuls import accumulator_spreads
+from turnout.lowering.ir.products import Product, ProductSlice, Promote
+from turnout.lowering.ir.values import Registers
+from turnout.lowering.layouts.matmuls import accumulator_layouts
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import PRODUCTS_EXPANDED, ROLES_ASSIGNED
+from turnout.lowering.targets.mma_atoms import MmaAtom
 
 SCALAR_REGISTERS = 12  # what a tight loop needs for its counters, masks and addresses
-COLUMN_STEP = 8  # A wgmma's columns are a multiple of this.
 FEWEST_COLUMNS = 32  # Where no slice fits, ptxas spills to make room for one of at least so many.
 
 
+@holds_if_none("a product whose sums are short adds only to a partial sum")
+def SUMS_ARE_SHORT(launch: Launch) -> Iterator[Stmt]:
+    parts = {promotion.part for promotion in each(Promote, launch.body)}
+    for product in each(Product, launch.body) if launch.schedule.promote_every else ():
+        if _is_short_sum(product) and product.target not in parts:
+            yield product
+
+
+@contract(needs=[ROLES_ASSIGNED, PRODUCTS_EXPANDED], leaves=[SUMS_ARE_SHORT])
 def promote_sums(launch: Launch) -> None:
-    if launch.schedule.promote_every and any(product.a.dtype is e4m3 for product in each(Matmul, launch.body)):
+    if launch.schedule.promote_every and any(product.atom.short_sums for product in each(Product, launch.body)):
         launch.body = _Promoter(launch).block(_with_long_products_as_sums(launch), Live())
 
 
@@ -64,9 +78,9 @@ def _with_long_products_as_sums(launch: Launch) -> Block:
     variables: dict[Value, Expr] = {}
 
     def as_sum(stmt: Stmt) -> Block | None:
-        if not _is_fp8_product(stmt):
+        if not _has_short_sums(stmt):
             return None
-        assert isinstance(stmt, Matmul)
+        assert isinstance(stmt, Product)
         if stmt.accumulate or _terms(stmt) <= launch.schedule.promote_every:
             return None
         start: Block = [Assign(stmt.target, const(0, f32), **stmt.at)]
@@ -97,10 +111,10 @@ class _Promoter:
                 pending = None
             if isinstance(stmt, Region):
                 result += self.region(stmt, live_after[stmt])
-            elif _is_fp8_sum(stmt):
-                assert isinstance(stmt, Matmul)
+            elif _is_short_sum(stmt):
+                assert isinstance(stmt, Product)
                 factor = self.take_scaling(result, stmt.target)
-                part = self.widest_part(stmt.target, live_before(stmt, live_after[stmt]))
+                part = self.widest_part(stmt.target, stmt.atom, live_before(stmt, live_after[stmt]))
                 *slices, pending = self.in_slices(stmt, part, factor)
                 result += slices
                 in_flight = {*values_in(stmt.a), part}
@@ -120,7 +134,7 @@ class _Promoter:
 
     def in_runs(self, loop: Loop, live_at_end: Live) -> Block | None:
         """The loop in runs of trips, if it does nothing to its FP8 sums but add to them, and has the registers."""
-        sums = [stmt for stmt in each(Matmul, loop.body) if _is_fp8_sum(stmt)]
+        sums = [stmt for stmt in each(Product, loop.body) if _is_short_sum(stmt)]
         if not sums or any(product not in loop.body for product in sums):
             return None
         totals = list(dict.fromkeys(product.target for product in sums))
@@ -160,22 +174,24 @@ class _Promoter:
         assert isinstance(total, Registers)
         kept = Value("factor", f32)
         if factor.shape:
-            spreads = self.launch.threads.projected(total.spreads, factor.shape)
-            kept = Registers("factor", f32, factor.shape, spreads=spreads)
+            axis_layouts = self.launch.threads.projected(total.axis_layouts, factor.shape)
+            kept = Registers("factor", f32, factor.shape, axis_layouts=axis_layouts)
         block[block.index(last)] = last.but(target=kept, value=factor)
         return kept
 
-    def in_slices(self, product: Matmul, part: Registers, factor: Value | None) -> Block:
+    def in_slices(self, product: Product, part: Registers, factor: Value | None) -> Block:
         """Partial products that take turns in `part`, each followed by its promotion."""
         groups_across = self.launch.for_product(part.shape[0]).warps[1]
         columns, width = product.target.shape[1] // groups_across, part.shape[1] // groups_across
         terms = range(_terms(product))
         statements: Block = [Declare(part, **product.at)]
         for first, start in itertools.product(range(0, columns, width), terms[:: self.period]):
-            piece = MatmulSlice(
+            piece = ProductSlice(
                 part,
                 product.a,
                 product.b,
+                atom=product.atom,
+                permuted_k=product.permuted_k,
                 columns=range(first, first + width),
                 terms=terms[start : start + self.period],
                 **product.at,
@@ -184,30 +200,32 @@ class _Promoter:
             statements += [piece, Promote(product.target, part, first, None if start else factor, **product.at)]
         return statements
 
-    def widest_part(self, total: Value, live: Live) -> Registers:
+    def widest_part(self, total: Value, atom: MmaAtom, live: Live) -> Registers:
         """Room for a partial sum: an equal share of the columns, as wide as fits beside the live tiles."""
         rows, columns = total.shape
         groups_across = self.launch.for_product(rows).warps[1]
         shares = []
-        for width in range(columns, 0, -COLUMN_STEP * groups_across):
+        for width in range(columns, 0, -atom.shape[1] * groups_across):
             if columns % width == 0:
-                spreads = accumulator_spreads(self.launch, (rows, width))
-                shares.append(Registers(_name_of_part(total), f32, (rows, width), mutable=True, spreads=spreads))
+                axis_layouts = accumulator_layouts(self.launch, (rows, width))
+                shares.append(
+                    Registers(_name_of_part(total), f32, (rows, width), mutable=True, axis_layouts=axis_layouts)
+                )
         fitting = [part for part in shares if self.fit([*live, part])]
         worth_spilling_for = [part for part in shares if part.shape[1] >= FEWEST_COLUMNS * groups_across]
         return fitting[0] if fitting else (worth_spilling_for or shares)[-1]
 
 
-def _terms(product: Matmul) -> int:
+def _terms(product: Product) -> int:
     return product.a.shape[1]
 
 
-def _is_fp8_product(stmt: Stmt) -> bool:
-    return isinstance(stmt, Matmul) and stmt.a.dtype is e4m3
+def _has_short_sums(stmt: Stmt) -> bool:
+    return isinstance(stmt, Product) and stmt.atom.short_sums
 
 
-def _is_fp8_sum(stmt: Stmt) -> bool:
-    return isinstance(stmt, Matmul) and _is_fp8_product(stmt) and stmt.accumulate
+def _is_short_sum(stmt: Stmt) -> bool:
+    return isinstance(stmt, Product) and _has_short_sums(stmt) and stmt.accumulate
 
 
 def _touches(stmt: Stmt, value: Value) -> bool:

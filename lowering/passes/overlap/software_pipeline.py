@@ -9,6 +9,7 @@ With order=("scores", lag("output"), "softmax"):
 """
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from turnout.dsl.ir.expressions import Expr, Value
@@ -16,7 +17,6 @@ from turnout.dsl.ir.statements import (
     Assign,
     Block,
     Declare,
-    Load,
     Loop,
     Stmt,
     Tensor,
@@ -29,9 +29,10 @@ from turnout.dsl.ir.statements import (
     writes,
 )
 from turnout.dsl.schedule import Lag
-from turnout.lowering.analysis.slices import recomputable_part, written_tensors
+from turnout.lowering.analysis.slices import loaded_tensors, recomputable_part, written_tensors
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Lift
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import BUFFERS_ASSIGNED, LAYOUTS_INFERRED
 
 
 @dataclass
@@ -45,18 +46,28 @@ class _Part:
 
     @property
     def read(self) -> set[Value | Tensor]:
-        lifted = {box.tensor for lift in each(Lift, self.body) for box in lift.boxes}
-        return {*reads(self.body), *lifted, *(load.access.tensor for load in each(Load, self.body))}
+        return {*reads(self.body), *loaded_tensors(self.body)}
 
     @property
     def written(self) -> set[Value | Tensor]:
         return {*writes(self.body), *written_tensors(self.body)}
 
 
+@holds_if_none("each loop works on its tiles in the schedule's order of stages")
+def STAGES_ARE_IN_ORDER(launch: Launch) -> Iterator[Stmt]:
+    stages = launch.schedule.stages
+    for loop in each(Loop, launch.body):
+        on_tiles = [stmt for stmt in loop.body if any(value.shape for value in stmt.writes)]
+        positions = [stages.index(stmt.stage) for stmt in on_tiles if stmt.stage in stages]
+        if not loop.stage and positions != sorted(positions):
+            yield loop
+
+
+@contract(needs=[BUFFERS_ASSIGNED, LAYOUTS_INFERRED], leaves=[STAGES_ARE_IN_ORDER])
 def software_pipeline(launch: Launch) -> None:
     written = written_tensors(launch.body)
 
-    def rotated(loop: Stmt) -> Block | None:
+    def pipelined(loop: Stmt) -> Block | None:
         if not isinstance(loop, Loop) or loop.stage:
             return None
         scalars = recomputable_part(loop.body, written)  # Each copy of the body works these out for its own trip.
@@ -70,7 +81,7 @@ def software_pipeline(launch: Launch) -> None:
             return [loop.but(body=scalars + [stmt for part in parts for stmt in part.body])]
         return _peel(loop, scalars, parts, _carry(launch, parts))
 
-    launch.body = transform(launch.body, rotated)
+    launch.body = transform(launch.body, pipelined)
 
 
 def _parts(launch: Launch, body: Block) -> list[_Part]:
@@ -100,9 +111,10 @@ def _check_dependencies(launch: Launch, parts: list[_Part]) -> None:
             continue
         if touched:
             name = max(item.name for item in touched)
+            what = f"`{name}`" if name else "a value"
             raise launch.refuse(
                 f"the schedule's order runs stage {early.stage!r} before {trip} stage {late.stage!r} "
-                f"({late.body[0].source}), but it depends on that stage through {f'`{name}`' if name else 'a value'}",
+                f"({late.body[0].source}), but it depends on that stage through {what}",
                 early.body[0].source,
             )
 
@@ -135,6 +147,8 @@ def _carry(launch: Launch, parts: list[_Part]) -> Block:
 
 
 def _peel(loop: Loop, scalars: Block, parts: list[_Part], declarations: Block) -> Block:
+    """The early stages of the first trip, the steady loop, and the late stages of the last trip."""
+
     def index(expr: Expr, name: str) -> Assign:
         return Assign(replace(loop.target, name=f"{loop.target.name or 'index'}_{name}"), expr, source=loop.source)
 

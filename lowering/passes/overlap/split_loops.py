@@ -3,6 +3,7 @@
 It runs after pipelining, which therefore does not drain at the seam.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,26 +25,33 @@ from turnout.dsl.ir.expressions import (
 from turnout.dsl.ir.statements import Assign, Block, Loop, Stmt, When, clone, each, transform
 from turnout.lowering.analysis.narrowing import Narrowing
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import COPIES_PIPELINED, LOOPS_ARE_FLAT, NO_DEAD_CODE
 
 _LOGIC = ("and", "or", "not")
 
 
 class _Seam(NamedTuple):
-    scalars: Block  # to stand before the loop
+    """The index at which a comparison turns from true to false, or back."""
+
+    test: Expr
+    scalars: Block
+    """The statements that work it out, to stand before the loop."""
     first_above: Expr
     holds_above: bool
-    turns_once: bool  # If a side may wrap, the comparison may turn twice, and stays a branch.
+    turns_once: bool
+    """If a side may wrap, the comparison may turn twice, and it stays a branch."""
 
 
+@contract(needs=[NO_DEAD_CODE], leaves=[])
 def check_splits(launch: Launch) -> None:
-    """Runs before rotation, while each branch is still inside its loop."""
+    """Refuses a split that cannot be made. It runs before software pipelining, while each branch is in its loop."""
     loops = each(Loop, launch.body)
     for branch in each(When, launch.body):
-        around = [loop for loop in loops if branch.split and branch in each(When, loop.body)]
-        if branch.split and not any(
-            all(_seam(launch, loop, test, branch) for test in _tests(_spelled_out(branch.condition, loop)))
-            for loop in around
-        ):
+        if not branch.split:
+            continue
+        around = [loop for loop in loops if branch in each(When, loop.body)]
+        if not any(all(_seam(launch, loop, test, branch) for test in _tests_of(branch, loop)) for loop in around):
             raise launch.refuse(
                 "split=True needs comparisons (<, <=, > or >=), joined by & and |, of an enclosing tn.loop's index "
                 "with bounds that are fixed before that loop",
@@ -51,22 +59,37 @@ def check_splits(launch: Launch) -> None:
             )
 
 
+@holds_if_none("no loop has a seam at which it could still be split")
+def LOOPS_ARE_SPLIT(launch: Launch) -> Iterator[Stmt]:
+    return (loop for loop in each(Loop, launch.body) if _first_seam(launch, loop))
+
+
+@contract(needs=[COPIES_PIPELINED, LOOPS_ARE_FLAT], leaves=[LOOPS_ARE_SPLIT])
 def split_loops(launch: Launch) -> None:
     def split(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Loop):
+        seam = _first_seam(launch, loop) if isinstance(loop, Loop) else None
+        if seam is None or not isinstance(loop, Loop):
             return None
-        branches = [branch for branch in each(When, loop.body) if branch.split]
-        for branch, test in ((b, test) for b in branches for test in _tests(_spelled_out(b.condition, loop))):
-            if (seam := _seam(launch, loop, test, branch)) and seam.turns_once:
-                break
-        else:
-            return None
-        low = loop.but(stop=apply("min", loop.stop, seam.first_above), body=_decided(loop, test, not seam.holds_above))
-        high = loop.but(start=apply("max", loop.start, seam.first_above), body=_decided(loop, test, seam.holds_above))
+        below, above = _decided(loop, seam.test, not seam.holds_above), _decided(loop, seam.test, seam.holds_above)
+        low = loop.but(stop=apply("min", loop.stop, seam.first_above), body=below)
+        high = loop.but(start=apply("max", loop.start, seam.first_above), body=above)
         sides = [clone([side])[0] for side in ((high, low) if loop.reverse else (low, high))]
         return seam.scalars + [stmt for side in sides for stmt in split(side) or [side]]
 
     launch.body = transform(launch.body, split)
+
+
+def _first_seam(launch: Launch, loop: Loop) -> _Seam | None:
+    for branch in each(When, loop.body):
+        for test in _tests_of(branch, loop) if branch.split else ():
+            seam = _seam(launch, loop, test, branch)
+            if seam and seam.turns_once:
+                return seam
+    return None
+
+
+def _tests_of(branch: When, loop: Loop) -> list[Expr]:
+    return _tests(_spelled_out(branch.condition, loop))
 
 
 def _spelled_out(condition: Expr, loop: Loop) -> Expr:
@@ -112,19 +135,20 @@ def _seam(launch: Launch, loop: Loop, condition: Expr, branch: When) -> _Seam | 
     index = loop.target
     at_zero = clone([*scalars, Assign(Value("", i32), low), Assign(Value("", i32), high)], {index: ZERO})
     (low_at_zero,), (high_at_zero,) = at_zero[-2].writes, at_zero[-1].writes
-    facts = replace(launch, body=[*launch.body, *scalars, *at_zero]).facts()
+    ranges = replace(launch, body=[*launch.body, *scalars, *at_zero]).ranges()
     for sign in (1, -1):
-        if facts.divisor(high - low - (high_at_zero - low_at_zero) - index * sign) == 0:
+        if ranges.divisor(high - low - (high_at_zero - low_at_zero) - index * sign) == 0:
             break
     else:
         return None
     gap = wide(high_at_zero) - wide(low_at_zero)
-    turns_once = facts.divisor(wide(high) - wide(low) - gap - wide(index) * sign) == 0
+    turns_once = ranges.divisor(wide(high) - wide(low) - gap - wide(index) * sign) == 0
     slack = gap - int(condition.op in ("lt", "gt"))  # The condition is slack + sign * index >= 0.
     turn = 0 - slack if sign > 0 else slack + 1
-    if not facts.holds(turn <= I32_RANGE[-1]):
+    if not ranges.holds(turn <= I32_RANGE[-1]):
         turn = apply("min", turn, wide(loop.stop))
-    if not facts.holds(turn >= 0):
+    if not ranges.holds(turn >= 0):
         turn = apply("max", turn, wide(loop.start))
-    seam = Assign(Value("seam", i32), Narrowing(facts).low_bits(turn), source=branch.source)
-    return _Seam([*(stmt.but(stage=loop.stage) for stmt in at_zero), seam], seam.target, sign > 0, turns_once)
+    seam = Assign(Value("seam", i32), Narrowing(ranges).low_bits(turn), source=branch.source)
+    before = [*(stmt.but(stage=loop.stage) for stmt in at_zero), seam]
+    return _Seam(condition, before, seam.target, sign > 0, turns_once)

@@ -1,7 +1,7 @@
 """Orders the compute threads' accesses to shared memory, and to tensors that the launch writes.
 
 It follows what has been read and written since the last barrier, and which copies are in flight, and puts a wait or
-a barrier before the first access that needs one. Rings order their own slots, by meetings or by mbarriers.
+a barrier before the first access that needs one. Pipelines order their own slots, by sync points or by mbarriers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,12 @@ from typing import NamedTuple
 
 from turnout.dsl.ir.statements import Block, Load, Loop, Region, Share, Stmt, Store, Tensor, Tiles, walk
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import AwaitCopies, Barrier, Buffer, Commit, Fill, Role, Shared, ShareInto
+from turnout.lowering.ir.pipelines import Fill
+from turnout.lowering.ir.sync import AwaitCopies, Barrier, Commit
+from turnout.lowering.ir.tiles import ShareInto
+from turnout.lowering.ir.values import Buffer, Shared
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import BARRIERS_PLACED, COPIES_PIPELINED, MEMORY_ALLOCATED
 
 
 class _Sum(NamedTuple):
@@ -25,6 +30,8 @@ Memory = Buffer | Tensor | _Sum
 
 @dataclass
 class _State:
+    """What has happened since the last barrier, on any path to this point."""
+
     read: set[Memory] = field(default_factory=set)
     written: set[Memory] = field(default_factory=set)
     in_flight: dict[Buffer, int] = field(default_factory=dict)  # commits since the copy started, at the least
@@ -35,15 +42,16 @@ class _State:
         return _State(self.read | other.read, self.written | other.written, ages)
 
 
+@contract(needs=[MEMORY_ALLOCATED, COPIES_PIPELINED], leaves=[BARRIERS_PLACED])
 def place_barriers(launch: Launch) -> None:
-    *producer, compute = launch.body
-    assert isinstance(compute, Role)
-    launch.body = [*producer, compute.but(body=_Placer(launch).block(compute.body, _State())[0])]
+    body, _ = _Placer(launch).block(launch.compute.body, _State())
+    launch.set_compute(body)
 
 
 def _collide(a: Memory, b: Memory) -> bool:
     if isinstance(a, _Sum) or isinstance(b, _Sum):
-        return a != b and getattr(a, "tensor", a) is getattr(b, "tensor", b)
+        tensors = {memory.tensor if isinstance(memory, _Sum) else memory for memory in (a, b)}
+        return a != b and len(tensors) == 1
     return a.overlaps(b) if isinstance(a, Buffer) and isinstance(b, Buffer) else a is b
 
 
@@ -89,6 +97,7 @@ class _Placer:
         return result, state
 
     def region(self, region: Region, entry: _State) -> tuple[Region, _State]:
+        """A loop's body also follows itself, so it is gone through again until the state at its top is settled."""
         repeats = isinstance(region, Loop) or (isinstance(region, Tiles) and self.persistent)
         while True:
             body, state = self.block(region.body, entry)
@@ -105,6 +114,7 @@ class _Placer:
             entry = merged
 
     def prepare(self, read: list[Memory], written: list[Memory], steady: bool, state: _State, result: Block) -> None:
+        """Adds the wait and the barrier that such accesses need. A `steady` write is ordered within its own buffer."""
         read = [memory for memory in read if not (isinstance(memory, Buffer) and memory.pipelined)]
         ages = [
             age

@@ -9,44 +9,54 @@ from dataclasses import dataclass, field
 from turnout.dsl.ir.statements import Block, Loop, Matmul, Region, Stmt, When, each, walk
 from turnout.lowering.analysis.register_budget import taken_by
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import Await, AwaitMatmuls, Barrier, Bind, Read, Registers, Release, Ring, Shared
+from turnout.lowering.ir.pipelines import Await, Bind, Pipeline, Release
+from turnout.lowering.ir.sync import AwaitMatmuls, Barrier
+from turnout.lowering.ir.tiles import Read
+from turnout.lowering.ir.values import Buffer, Registers, Shared
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import BARRIERS_PLACED, PRODUCTS_EXPANDED, WAITS_PLACED
 
 EARLY_REGISTERS = 16
 
 
 @dataclass
 class _Flight:
+    """A product that has been started, with the releases that must follow the wait for it."""
+
     product: Matmul
     releases: list[Release] = field(default_factory=list)
 
     def blocks(self, stmt: Stmt) -> bool:
+        """Whether a statement must wait for it."""
         product = self.product
         if isinstance(stmt, Matmul) and stmt.accumulate and stmt.target is product.target:
             return False
         if isinstance(stmt, Barrier):  # Other threads may then overwrite its operands.
             return any(isinstance(tile, Shared) and not tile.buffer.asynchronous for tile in product.reads)
         if isinstance(stmt, Await):
-            return any(release.ring is stmt.ring for release in self.releases)
+            return any(release.pipeline is stmt.pipeline for release in self.releases)
         in_registers = {value for value in (product.target, *product.reads) if not value.shared}
         return product.target in stmt.reads or not in_registers.isdisjoint(stmt.writes)
 
 
+@contract(needs=[BARRIERS_PLACED, PRODUCTS_EXPANDED], leaves=[WAITS_PLACED])
 def place_waits(launch: Launch) -> None:
-    if launch.wgmma:
+    if launch.has_asynchronous_products:
         launch.body = _Placer(launch).drained(launch.body)
 
 
 class _Placer:
     def __init__(self, launch: Launch) -> None:
-        self.rings: dict[object, Ring] = {}  # buffer -> the ring that fills it
-        ring = None
+        self.pipelines: dict[Buffer, Pipeline] = {}  # what fills each buffer
+        pipeline = None
         for stmt in walk(launch.body):
             if isinstance(stmt, Await):
-                ring = stmt.ring
-            elif isinstance(stmt, Bind) and ring:
-                self.rings.update({tile.buffer: ring for tile in stmt.target if tile.buffer.asynchronous})
+                pipeline = stmt.pipeline
+            elif isinstance(stmt, Bind) and pipeline:
+                self.pipelines.update({tile.buffer: pipeline for tile in stmt.target if tile.buffer.asynchronous})
 
     def drained(self, block: Block) -> Block:
+        """The block with its waits, and with nothing left in flight at its end."""
         result, flights = self.block(block)
         return result + _land(flights, len(flights))
 
@@ -54,14 +64,17 @@ class _Placer:
         result: Block = []
         flights: list[_Flight] = []
         for stmt in block:
-            if isinstance(stmt, Release) and (readers := [f for f in flights if self.reads_ring(f, stmt.ring)]):
-                readers[-1].releases.append(stmt)
-                continue
+            if isinstance(stmt, Release):
+                readers = [flight for flight in flights if self.reads_pipeline(flight, stmt.pipeline)]
+                if readers:
+                    readers[-1].releases.append(stmt)
+                    continue
             inside = list(walk([stmt]))
             if isinstance(stmt, Region) and any(isinstance(inner, Matmul | Await | Release) for inner in inside):
                 landing = len(flights)
             else:
-                landing = max((n + 1 for n, f in enumerate(flights) if any(map(f.blocks, inside))), default=0)
+                blocking = [n for n, flight in enumerate(flights) if any(map(flight.blocks, inside))]
+                landing = blocking[-1] + 1 if blocking else 0
             at = len(result)
             while at and _is_large_read(result[at - 1]):
                 at -= 1
@@ -74,8 +87,10 @@ class _Placer:
                 flights.append(_Flight(stmt))
         return result, flights
 
-    def reads_ring(self, flight: _Flight, ring: Ring) -> bool:
-        return any(isinstance(tile, Shared) and self.rings.get(tile.buffer) is ring for tile in flight.product.reads)
+    def reads_pipeline(self, flight: _Flight, pipeline: Pipeline) -> bool:
+        return any(
+            isinstance(tile, Shared) and self.pipelines.get(tile.buffer) is pipeline for tile in flight.product.reads
+        )
 
     def loop(self, loop: Loop) -> Block:
         body, flights = self.block(loop.body)
@@ -84,7 +99,7 @@ class _Placer:
         overlaps = (
             bool(flights)
             and len(flights) == len(each(Matmul, body))
-            and all(release.ring.depth > 1 for release in releases)
+            and all(release.pipeline.depth > 1 for release in releases)
             and not any(flight.blocks(stmt) for flight in flights for stmt in others)
         )
         if not overlaps:
@@ -106,7 +121,8 @@ def _is_large_read(stmt: Stmt) -> bool:
 
 def _land(flights: list[_Flight], count: int) -> Block:
     """Waits for the oldest `count` wgmmas, and releases what they read."""
-    landed, flights[:] = flights[:count], flights[count:]
-    return (
-        [AwaitMatmuls(len(flights)), *(release for flight in landed for release in flight.releases)] if landed else []
-    )
+    if not count:
+        return []
+    releases = [release for flight in flights[:count] for release in flight.releases]
+    del flights[:count]
+    return [AwaitMatmuls(len(flights)), *releases]

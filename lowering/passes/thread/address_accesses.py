@@ -1,22 +1,29 @@
-"""Turns every load, store and copy into each thread's byte addresses and masks."""
+"""Turns every load, store and copy into each thread's byte addresses, and the masks that keep it inside its tensor."""
 
 import math
 from collections.abc import Sequence
 
 from turnout.dsl.core import Layout
-from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, rearrange, rearranged
+from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Value, apply, rearrange, rearranged
 from turnout.dsl.ir.statements import Block, Load, Print, Share, Stmt, Store, When, each, transform
-from turnout.lowering.ir import machine as m
+from turnout.lowering.ir.accesses import Addresses, CopyVectors, LoadMatrices, LoadVectors, StoreMatrices, StoreVectors
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import spreads_of
-from turnout.lowering.layouts import boxes, matmuls, shared_layouts
-from turnout.lowering.layouts.axis_layouts import Spread, Threads, in_vectors
+from turnout.lowering.ir.pipelines import Bind, Fill, Transpose
+from turnout.lowering.ir.products import Fetch
+from turnout.lowering.ir.tiles import Read, ShareInto
+from turnout.lowering.ir.values import Fragment, Shared, layouts_of, thread_offset
+from turnout.lowering.layouts import boxes, shared_layouts
+from turnout.lowering.layouts.axis_layouts import AxisLayout, Threads, in_vectors
 from turnout.lowering.layouts.global_addresses import GlobalAddresses
+from turnout.lowering.layouts.matrices import matrix_atom, pointed_rows
 from turnout.lowering.layouts.shared_addresses import shared_address
-from turnout.lowering.layouts.transposes import transposing
-from turnout.lowering.targets.archs import VECTOR_BYTES
+from turnout.lowering.layouts.transposes import transposing_copy, transposing_fetch
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import ADDRESSED, LAYOUTS_INFERRED, MEMORY_ALLOCATED, STAGING_EXPANDED
+from turnout.lowering.targets.limits import VECTOR_BYTES
 
 
+@contract(needs=[LAYOUTS_INFERRED, MEMORY_ALLOCATED, STAGING_EXPANDED], leaves=[ADDRESSED])
 def address_accesses(launch: Launch) -> None:
     addresser = _Addresser(launch)
 
@@ -29,77 +36,110 @@ def address_accesses(launch: Launch) -> None:
 
 
 class _Addresser:
+    """Each method defines the scalars that its result is made from by statements that it adds to `before`."""
+
     def __init__(self, launch: Launch) -> None:
         self.launch, self.in_tensor = launch, GlobalAddresses(launch)
-        self.fetched: dict[tuple[Expr, Expr], tuple[Expr, bool]] = {}
-        self.slots = {tile: bind.slot for bind in each(m.Bind, launch.body) for tile in bind.target}
-        self.slots |= {share.target: share.slot for share in each(m.ShareInto, launch.body)}  # type: ignore[misc]
+        self.fetched: dict[Fragment, tuple[Expr, Expr]] = {}  # the last view that each was fetched from, and where
+        self.slots: dict[Value, Expr] = {tile: bind.slot for bind in each(Bind, launch.body) for tile in bind.target}
+        self.slots |= {share.target: share.slot for share in each(ShareInto, launch.body)}
 
     def access(self, stmt: Stmt, before: Block) -> Stmt | None:
-        at = stmt.at
-        store: Stmt
         match stmt:
-            case Load(target=tile, access=access):
-                return m.LoadVectors(tile, self.in_tensor(access, spreads_of(tile), before), "gmem", stmt.fill, **at)
-            case Store(value=tile, access=access):
-                store = m.StoreVectors(self.in_tensor(access, spreads_of(tile), before), tile, "gmem", stmt.add, **at)
-                if stmt.add and access.is_dense and store.addresses.mask.shape:
-                    # ptxas branches around each masked atomic, so a box that is wholly inside takes one branch.
-                    whole, bare = self.in_tensor.is_whole(access), store.but(addresses=store.addresses.but(mask=TRUE))
-                    store = When(TRUE, body=[When(whole, body=[bare]), When(apply("not", whole), body=[store])], **at)
-                return self.once(store, spreads_of(tile))
+            case Load(target=tile, access=box):
+                addresses = self.in_tensor(box, layouts_of(tile), before)
+                return LoadVectors(tile, addresses, "global", stmt.fill, **stmt.at)
+            case Store():
+                return self.once(self.store(stmt, before), layouts_of(stmt.value))
             case Print(tiles=tiles):
-                return self.once(stmt, spreads_of(tiles[0]) if tiles else ())
-            case m.Fetch(target=fragment, operand=operand):
-                view = operand if fragment.side == "A" else rearrange(operand, (1, 0))
-                if stmt.step == 0 or (fragment, view) not in self.fetched:  # Later steps follow in the same block.
-                    self.fetched[fragment, view] = self.matrices(view, fragment, before)
-                return m.LoadMatrices(fragment, *self.fetched[fragment, view], stmt.step, **at)
-            case m.Read(target=tile, value=view) if matmuls.moves_as_matrices(tile, view):
-                return m.LoadMatrices(tile, *self.matrices(view, tile, before), **at)
-            case m.Read(target=tile, value=view):
-                return m.LoadVectors(tile, self.vectors(view, spreads_of(tile), before), "smem", **at)
-            case Share(target=shared, value=tile):
-                before.append(m.Bind((shared,), getattr(stmt, "slot", ZERO)))  # type: ignore[arg-type]
-                has_stmatrix = self.launch.target.warpgroups and self.launch.schedule.blocks == 1
-                if has_stmatrix and matmuls.moves_as_matrices(tile, shared):
-                    store = m.StoreMatrices(*self.matrices(shared, tile, before), tile, **at)
-                else:
-                    store = m.StoreVectors(self.vectors(shared, spreads_of(tile), before), tile, "smem", **at)
-                return self.once(store, spreads_of(tile))
-            case m.Fill(buffer=buffer, box=box):
-                axis, copiers = boxes.unit_axis(box) or 0, self.launch.copiers(stmt.by_producer)
-                spreads = copiers.chunks(box.shape, buffer.dtype, axis)
-                source = self.in_tensor.for_copy(box, copiers, spreads, before)
-                if not self.in_tensor.facts.holds(stmt.wanted):
-                    source = source.but(mask=stmt.wanted & source.mask)
-                vectors = in_vectors(spreads, axis, VECTOR_BYTES // buffer.dtype.bytes)
-                destination = shared_address(buffer, stmt.slot, (0, 1), box.shape, vectors, before)
-                copy = m.CopyVectors(destination, source, tuple(spread.count for spread in vectors), **at)
-                return self.once(copy, spreads, copiers)
-            case m.Transpose():
-                return transposing(stmt, before)
+                return self.once(stmt, layouts_of(tiles[0]) if tiles else ())
+            case Fetch():
+                return self.fetch(stmt, before)
+            case Read():
+                return self.read(stmt, before)
+            case Share():
+                return self.once(self.share(stmt, before), layouts_of(stmt.value))
+            case Fill():
+                return self.fill(stmt, before)
+            case Transpose():
+                return transposing_copy(stmt, before)
         return None
 
-    def once(self, stmt: Stmt, spreads: Sequence[Spread], threads: Threads | None = None) -> Stmt:
+    def store(self, stmt: Store, before: Block) -> Stmt:
+        addresses = self.in_tensor(stmt.access, layouts_of(stmt.value), before)
+        store = StoreVectors(addresses, stmt.value, "global", stmt.add, **stmt.at)
+        if not (stmt.add and stmt.access.is_dense and addresses.mask.shape):
+            return store
+        # ptxas branches around each masked atomic, so a box that is wholly inside takes one branch and no masks.
+        is_whole = self.in_tensor.is_whole(stmt.access)
+        unmasked = store.but(addresses=addresses.but(mask=TRUE))
+        cases: Block = [When(is_whole, body=[unmasked]), When(apply("not", is_whole), body=[store])]
+        return When(TRUE, body=cases, **stmt.at)
+
+    def fetch(self, stmt: Fetch, before: Block) -> Stmt:
+        fragment = stmt.target
+        view = stmt.operand if fragment.side == "A" else rearrange(stmt.operand, (1, 0))
+        last_view, address = self.fetched.get(fragment, (None, ZERO))
+        if stmt.step == 0 or last_view != view:  # Later steps follow in the same block, and share its addresses.
+            if stmt.atom.transposes and fragment.dtype.bytes == 1:
+                address = transposing_fetch(stmt, view, self.slot_of(view), before)
+            else:
+                address = self.matrices(view, fragment, before)
+            self.fetched[fragment] = view, address
+        return LoadMatrices(fragment, address, stmt.atom, stmt.step, stmt.permuted_k, **stmt.at)
+
+    def read(self, stmt: Read, before: Block) -> Stmt:
+        tile, view = stmt.target, stmt.value
+        if atom := matrix_atom(self.launch, tile, view, "shared", "registers"):
+            return LoadMatrices(tile, self.matrices(view, tile, before), atom, **stmt.at)
+        return LoadVectors(tile, self.vectors(view, layouts_of(tile), before), "shared", **stmt.at)
+
+    def share(self, stmt: Share, before: Block) -> Stmt:
+        shared, tile = stmt.target, stmt.value
+        assert isinstance(shared, Shared)
+        before.append(Bind((shared,), self.slot_of(shared)))
+        atom = matrix_atom(self.launch, tile, shared, "registers", "shared")
+        if atom and self.launch.schedule.blocks == 1:  # stmatrix cannot reach another block's memory.
+            return StoreMatrices(self.matrices(shared, tile, before), atom, tile, **stmt.at)
+        return StoreVectors(self.vectors(shared, layouts_of(tile), before), tile, "shared", **stmt.at)
+
+    def fill(self, stmt: Fill, before: Block) -> Stmt:
+        buffer, box = stmt.buffer, stmt.box
+        axis, copiers = boxes.unit_axis(box) or 0, self.launch.copiers(stmt.by_producer)
+        layouts = copiers.chunks(box.shape, buffer.dtype, axis)
+        source = self.in_tensor.for_copy(box, copiers, layouts, before)
+        if not self.in_tensor.ranges.holds(stmt.wanted):
+            source = source.but(mask=stmt.wanted & source.mask)
+        vectors = in_vectors(layouts, axis, VECTOR_BYTES // buffer.dtype.bytes)
+        destination = shared_address(buffer, stmt.slot, (0, 1), box.shape, vectors, before)
+        copy = CopyVectors(destination, source, tuple(along.count for along in vectors), stmt.atom, **stmt.at)
+        return self.once(copy, layouts, copiers)
+
+    def once(self, stmt: Stmt, layouts: Sequence[AxisLayout], threads: Threads | None = None) -> Stmt:
         """Of the threads that hold copies of an element, only the first writes it."""
         threads = threads or self.launch.threads
-        spare = [n for n in range(len(threads.radices)) if not any(n in spread.digits for spread in spreads)]
-        copy = m.thread_offset(threads.spread(threads.strides(spare, 1), Layout(1)))
-        return When(apply("eq", copy, 0), body=[stmt], **stmt.at) if spare else stmt
+        spare = [n for n in range(len(threads.radices)) if not any(n in along.digits for along in layouts)]
+        if not spare:
+            return stmt
+        number_of_copy = thread_offset(threads.axis_layout(threads.strides(spare, 1), Layout(1)))
+        return When(apply("eq", number_of_copy, 0), body=[stmt], **stmt.at)
 
-    def in_shared(self, view: Expr, spreads: Sequence[Spread], before: Block) -> Expr:
+    def slot_of(self, view: Expr) -> Expr:
+        tile = rearranged(view)[0]
+        assert isinstance(tile, Shared)
+        return self.slots.get(tile, ZERO)
+
+    def in_shared(self, view: Expr, layouts: Sequence[AxisLayout], before: Block) -> Expr:
         tile, axes = rearranged(view)
-        assert isinstance(tile, m.Shared)
-        return shared_address(tile.buffer, self.slots.get(tile, ZERO), axes, view.shape, spreads, before)
+        assert isinstance(tile, Shared)
+        return shared_address(tile.buffer, self.slot_of(tile), axes, view.shape, layouts, before)
 
-    def vectors(self, view: Expr, spreads: Sequence[Spread], before: Block) -> m.Addresses:
+    def vectors(self, view: Expr, layouts: Sequence[AxisLayout], before: Block) -> Addresses:
         axis, run = shared_layouts.contiguity(view)
-        width = math.gcd(run, spreads[axis].run) if spreads else 1
-        return m.Addresses(self.in_shared(view, in_vectors(spreads, axis, width), before), TRUE, axis, width)
+        width = math.gcd(run, layouts[axis].run) if layouts else 1
+        return Addresses(self.in_shared(view, in_vectors(layouts, axis, width), before), TRUE, axis, width)
 
-    def matrices(self, view: Expr, tile: Expr, before: Block) -> tuple[Expr, bool]:
-        """The rows that lanes point ldmatrix or stmatrix at, and whether it must transpose."""
-        axis, _ = shared_layouts.contiguity(view)
-        by_columns = isinstance(tile, m.Fragment) and tile.side == "B"
-        return self.in_shared(view, matmuls.matrix_rows(spreads_of(tile), axis, by_columns), before), axis == 0
+    def matrices(self, view: Expr, tile: Expr, before: Block) -> Expr:
+        """Where the lanes point ldmatrix or stmatrix."""
+        contiguous, _ = shared_layouts.contiguity(view)
+        return self.in_shared(view, pointed_rows(tile, contiguous), before)

@@ -4,30 +4,40 @@ A power of two is a shift. A divisor that is provably not negative divides as un
 passes a reciprocal; the quotient of block-wide values then stays in uniform registers. Dividing by zero gives zero.
 """
 
+from collections.abc import Iterator
+
 from turnout.dsl.dtypes import i32
-from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Value, apply, cast, wide, with_args
-from turnout.dsl.ir.statements import transform, writes
+from turnout.dsl.ir.expressions import (
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Value,
+    apply,
+    is_power_of_two,
+    nodes,
+    with_args,
+)
+from turnout.dsl.ir.statements import Stmt, transform, walk, writes
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import ADDRESSED
+from turnout.lowering.passes.thread.reciprocals import host_quotient
 
 
-def is_power_of_two(expr: Expr) -> bool:
-    return isinstance(expr, Const) and expr.value > 0 and expr.value.bit_count() == 1
+@holds_if_none("no i32 is divided in Python's way by a positive constant, except a power of two")
+def DIVISIONS_ARE_CHEAP(launch: Launch) -> Iterator[Stmt]:
+    for stmt in walk(launch.body):
+        for node in (node for expr in stmt.expressions() for node in nodes(expr)):
+            match node:
+                case Apply(op="floordiv" | "mod", args=(_, Const() as divisor)) if node.dtype is i32:
+                    if divisor.value > 0 and not is_power_of_two(divisor):
+                        yield stmt
 
 
-def host_quotient(launch: Launch, value: Expr, divisor: Expr) -> Expr:
-    """`value // divisor`, where neither is negative and the divisor is host arithmetic."""
-    if isinstance(divisor, Const):
-        return value // divisor if is_power_of_two(divisor) else apply("udiv", value, divisor)
-    name = getattr(divisor, "name", "") or "divisor"
-    divisor = apply("max", divisor, 1)
-    shift = launch.on_host(f"{name}_shift", apply("bit_length", divisor - 1))
-    # It lies between 2^31 and 2^32, and travels as the i32 with the same bits.
-    reciprocal = cast((wide(1) << wide(shift) + 31) // wide(divisor) + (1 - 2**32), i32)
-    return apply("by_reciprocal", value, launch.on_host(f"{name}_reciprocal", reciprocal), shift)
-
-
+@contract(needs=[ADDRESSED], leaves=[DIVISIONS_ARE_CHEAP])
 def choose_divisions(launch: Launch) -> None:
-    facts, on_host = launch.facts(), writes(launch.host)
+    ranges, on_host = launch.ranges(), writes(launch.host)
 
     def chosen(expr: Expr) -> Expr:
         if not isinstance(expr, Apply):
@@ -35,18 +45,18 @@ def choose_divisions(launch: Launch) -> None:
         args = tuple(map(chosen, expr.args))
         if expr.op not in ("floordiv", "mod") or expr.dtype is not i32 or is_power_of_two(args[1]):
             return with_args(expr, args)
-        # The facts know the operands as they were, before any division within them was chosen.
-        value_sign, divisor_sign = (facts.holds(arg >= 0) for arg in expr.args)
-        if not divisor_sign:
+        # The analysis knows the operands as they were, before any division within them was chosen.
+        value_is_unsigned, divisor_is_unsigned = (ranges.holds(arg >= 0) for arg in expr.args)
+        if not divisor_is_unsigned:
             return with_args(expr, args)
         value, divisor = args
         is_from_host = isinstance(divisor, Value) and divisor in on_host
-        may_be_zero = not facts.holds(expr.args[1] > 0)
+        may_be_zero = not ranges.holds(expr.args[1] > 0)
         nonzero = apply("max", divisor, 1) if may_be_zero else divisor
-        if expr.op == "mod" and value_sign and not is_from_host:
+        if expr.op == "mod" and value_is_unsigned and not is_from_host:
             return apply("umod", value, nonzero)
         # Flipping every bit of a negative number, before and after, makes an unsigned quotient round down.
-        flip = ZERO if value_sign else value >> 31
+        flip = ZERO if value_is_unsigned else value >> 31
         if is_from_host:
             quotient = host_quotient(launch, value ^ flip, divisor) ^ flip
         else:

@@ -1,74 +1,90 @@
-"""Numbers a launch's work items, sizes its grid, and has each block decode its items' coordinates."""
+"""Sizes a launch's grid, and spells out its tile scheduler, by which each block comes by its work items.
 
-import math
+not persistent      a block takes the item of its own number
+persistent          it then takes one more in each grid's worth
+balance             it then draws each further item from a counter. One thread of the producer does that, and
+                    sends the number to all the others through a pipeline.
+"""
 
 from turnout.dsl.dtypes import i32, i64
-from turnout.dsl.ir.expressions import Const, Expr, Input, Value, apply, as_expr
-from turnout.dsl.ir.statements import Assign, Block, Require, Stmt, Tiles, each, transform
+from turnout.dsl.ir.expressions import ZERO, Expr, Input, Value, apply
+from turnout.dsl.ir.statements import Assign, Block, Declare, Require, Stmt, Tiles, When, each, transform
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.machine import BLOCK, Items
-from turnout.lowering.passes.thread.choose_divisions import host_quotient
+from turnout.lowering.ir.pipelines import Acquire, ArriveEmpty, Await, Publish
+from turnout.lowering.ir.values import BLOCK, THREAD, WARP_INDEX
+from turnout.lowering.ir.work import DrawItem, ItemLoop, PostItem, ReadItem, Role, While
+from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.properties import MEMORY_ALLOCATED, ROLES_ASSIGNED, WORK_DISTRIBUTED
+from turnout.lowering.passes.thread.work_order import WorkOrder
 from turnout.runtime.limits import MAX_EXTENT
 
 
+@contract(needs=[ROLES_ASSIGNED, MEMORY_ALLOCATED], leaves=[WORK_DISTRIBUTED])
 def distribute_work(launch: Launch) -> None:
-    plan, work = launch.schedule, each(Tiles, launch.body)[0]
-    sizes = (*plan.cluster, *[1] * len(work.extents))
-    counts = [
-        launch.on_host(f"{coordinate.name or 'item'}_count", apply("max", extent, 0) // size)
-        for coordinate, extent, size in zip(work.target, work.extents, sizes)
-    ]
-    rest = launch.on_host("rest_count", math.prod(counts[1:], start=as_expr(1)))
-    total = launch.on_host("total", counts[0] * rest)
-    launch.host.append(
-        Require(total <= MAX_EXTENT // launch.cluster, f"a launch has at most {MAX_EXTENT:,} work items")
-    )
-    clusters = total
-    if plan.persistent:
-        usable = Input("multiprocessors", "", 0, i32) - apply("max", work.spare, 0)
-        clusters = apply("min", total, apply("max", usable * plan.resident // launch.cluster, 1))
-    launch.blocks = clusters * launch.cluster
-    if plan.balance:
+    work = each(Tiles, launch.body)[0]
+    order = WorkOrder(launch, work)
+    is_few_enough = order.total <= MAX_EXTENT // launch.cluster
+    launch.host.append(Require(is_few_enough, f"a launch has at most {MAX_EXTENT:,} work items"))
+    launch.blocks = _clusters(launch, work, order.total) * launch.cluster
+    if launch.scheduler:
         launch.counter = Value("counter", i64)
         launch.host.append(Assign(launch.counter, Input("workspace", "", 0, i64)))
-    interleaved = work.interleave != Const(1, i32)
-    if plan.group and interleaved:
-        raise launch.refuse("the schedule's group and the interleave of tn.tiles each set the order of work; keep one")
 
-    def numbered(tiles: Stmt) -> Block | None:
-        if not isinstance(tiles, Tiles):
-            return None
-        item, block = Value("item", i32), []
+    def with_scheduler(role: Role) -> Role:
+        def scheduled(tiles: Stmt) -> Block | None:
+            if not isinstance(tiles, Tiles):
+                return None
+            item = Value("item", i32)
+            decoded = [stmt.but(source=tiles.source) for stmt in order.decoded(item, tiles.target)]
+            block = _for_each_item(launch, role, item, order.total, decoded + tiles.body)
+            return [stmt.but(source=stmt.source or tiles.source) for stmt in block]
 
-        def let(name: str, expr: Expr) -> Expr:
-            if isinstance(expr, Value):
-                return expr
-            block.append(Assign(Value(name, i32), expr, source=tiles.source))
-            return block[-1].target
+        return role.but(body=transform(role.body, scheduled))
 
-        def in_bands(wanted: Expr, banded: Expr, other: Expr) -> tuple[Expr, Expr]:
-            """Within a band of one coordinate, that coordinate runs fastest."""
-            size = launch.on_host("band_size", apply("max", apply("min", wanted, banded), 1))
-            start = let("band_start", host_quotient(launch, item, launch.on_host("band_items", size * other)) * size)
-            width, inside = let("band_width", apply("min", banded - start, size)), let("in_band", item - start * other)
-            across = let("across", apply("udiv", inside, width))
-            return start + inside - across * width, across
+    launch.body = [with_scheduler(role) for role in each(Role, launch.body)]
 
-        if plan.group:
-            first, later = in_bands(as_expr(plan.group // plan.cluster[0]), counts[0], rest)
-        elif interleaved:
-            later, first = in_bands(work.interleave, rest, counts[0])
-        else:
-            later = let("later", host_quotient(launch, item, counts[0])) if len(counts) > 1 else as_expr(0)
-            first = item - later * counts[0]
-        numbers = [counts[0] - 1 - first if plan.last_first else first]
-        for count in counts[1:-1]:
-            whole = let("later", later)
-            later = let("later", host_quotient(launch, whole, count))
-            numbers.append(whole - later * count)
-        ranks = [BLOCK % plan.cluster[0], BLOCK // plan.cluster[0] % plan.cluster[1], *[as_expr(0)] * len(counts)]
-        for coordinate, number, size, rank in zip(tiles.target, [*numbers, later], sizes, ranks):
-            block.append(Assign(coordinate, number * size + rank, source=tiles.source))
-        return [Items(item, total, body=[*block, *tiles.body], source=tiles.source)]
 
-    launch.body = transform(launch.body, numbered)
+def _clusters(launch: Launch, work: Tiles, total: Expr) -> Expr:
+    if not launch.schedule.persistent:
+        return total
+    usable = Input("multiprocessors", "", 0, i32) - apply("max", work.spare, 0)
+    resident = usable * launch.schedule.resident // launch.cluster
+    return apply("min", total, apply("max", resident, 1))
+
+
+def _for_each_item(launch: Launch, role: Role, item: Value, total: Expr, body: Block) -> Block:
+    first = BLOCK // launch.cluster
+    if not launch.schedule.persistent:
+        return [Assign(item, first), *body]
+    if not launch.scheduler:
+        return [ItemLoop(item, first, total, launch.cluster, body=body)]
+
+    count = Value("items_count", i32, mutable=True)
+    next_item = Value("next_item", i32, mutable=True)
+    if role.name == "produce":
+        body = _drawing(launch, role, count, next_item, total, body)
+    if len(role.threads) > 1:
+        body += [
+            Await(launch.scheduler, count),
+            ReadItem(launch.scheduler, count, next_item),
+            ArriveEmpty(launch.scheduler, count),
+        ]
+    loop = While(next_item < total, body=[Assign(item, next_item), *body, Assign(count, count + 1)])
+    return [Declare(count), Assign(count, ZERO), Declare(next_item), Assign(next_item, first), loop]
+
+
+def _drawing(launch: Launch, role: Role, count: Value, next_item: Value, total: Expr, body: Block) -> Block:
+    """The producer draws the next item before this one's loads, which hide the wait, and posts it after them."""
+    scheduler, counter = launch.scheduler, launch.counter
+    assert scheduler is not None and counter is not None
+    acquire = Acquire(scheduler, count)
+    if len(role.threads) == 1:
+        post = [PostItem(scheduler, count, next_item), Publish(scheduler, count)]
+        return [DrawItem(next_item, counter, total), *body, acquire, *post]
+    drawn = Value("drawn", i32, mutable=True)
+    is_first_thread = apply("eq", THREAD, 0)
+    draw = When(is_first_thread, body=[DrawItem(drawn, counter, total)])
+    posting = When(is_first_thread, body=[PostItem(scheduler, count, drawn), Publish(scheduler, count)])
+    # After a wait by one lane, ptxas would take the warp for diverged.
+    waiting = When(apply("eq", WARP_INDEX, 0), body=[acquire, posting])
+    return [Declare(drawn), Assign(drawn, ZERO), draw, *body, waiting]

@@ -3,21 +3,40 @@
 These are a shift by less than 0 or more than 31, and a reversed loop with a bound at the least i32.
 """
 
+from collections.abc import Iterator
+
 from turnout.dsl.dtypes import I32_RANGE, i32
-from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, rewrite
-from turnout.dsl.ir.statements import Assign, Block, Loop, Stmt, transform
+from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, nodes, rewrite
+from turnout.dsl.ir.statements import Assign, Block, Loop, Stmt, transform, walk
+from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import ADDRESSED
 
 
+@holds_if_none("every shift of an i32 is provably by 0 to 31")
+def SHIFTS_ARE_DEFINED(launch: Launch) -> Iterator[Stmt]:
+    ranges = launch.ranges()
+    for stmt in walk(launch.body):
+        if any(_may_shift_too_far(node, ranges) for expr in stmt.expressions() for node in nodes(expr)):
+            yield stmt
+
+
+def _may_shift_too_far(expr: Expr, ranges: RangeAnalysis) -> bool:
+    if not (isinstance(expr, Apply) and expr.op in ("shl", "shr") and expr.dtype is i32):
+        return False
+    amount = expr.args[1]
+    return not (ranges.holds(amount >= 0) and ranges.holds(amount < 32))
+
+
+@contract(needs=[ADDRESSED], leaves=[SHIFTS_ARE_DEFINED])
 def guard_integers(launch: Launch) -> None:
-    facts = launch.facts()
+    ranges = launch.ranges()
 
     def guarded_shift(expr: Expr) -> Expr:
-        if not (isinstance(expr, Apply) and expr.op in ("shl", "shr") and expr.dtype is i32):
+        if not (isinstance(expr, Apply) and _may_shift_too_far(expr, ranges)):
             return expr
         value, amount = expr.args
-        if facts.holds(amount >= 0) and facts.holds(amount < 32):
-            return expr
         # As in NumPy, every bit is shifted out.
         bounded = apply("unsigned_min", amount, 31)
         if expr.op == "shr":
@@ -28,7 +47,7 @@ def guard_integers(launch: Launch) -> None:
         stmt = stmt.map(lambda expr: rewrite(expr, guarded_shift))
         if not (isinstance(stmt, Loop) and stmt.reverse):
             return [stmt]
-        if all(facts.holds(bound > I32_RANGE[0]) for bound in (stmt.start, stmt.stop)):
+        if all(ranges.holds(bound > I32_RANGE[0]) for bound in (stmt.start, stmt.stop)):
             return [stmt]
         # Counting down needs a number below each bound, so this counts up and mirrors the count.
         mirror, trip = Value("mirror", i32), Value("trip", i32)

@@ -9,10 +9,10 @@ import pytest
 import turnout as tn
 
 E4M3 = ml_dtypes.float8_e4m3fn
-on_hopper = pytest.mark.parametrize("backend", ["reference", "90"], indirect=True)
+with_fp8 = pytest.mark.parametrize("backend", ["reference", "89", "90", "120"], indirect=True)
 
 
-@on_hopper
+@with_fp8
 def test_conversions_round_to_nearest_and_saturate(backend):
     @tn.kernel
     def convert(
@@ -37,10 +37,12 @@ def test_conversions_round_to_nearest_and_saturate(backend):
     np.testing.assert_array_equal(narrow.astype(np.float32), [want, doubled, [-0.3125] * 7 + [448] * 249])
 
 
-@on_hopper
+@with_fp8
 @pytest.mark.parametrize("left", ["by rows", "by columns", "registers", "kept", "shared"])
 @pytest.mark.parametrize(("right", "n"), [("by k", 40), ("by n", 96), ("by n", 48)])
 def test_products(backend, left, right, n):
+    if backend in ("89", "120") and n % 16:  # Only wgmma takes columns in eights.
+        n += 8
     orders = tn.Strides(unit=0 if left == "by columns" else 1), tn.Strides(unit=0 if right == "by k" else 1)
 
     @tn.kernel(schedule=tn.Schedule(warps=(8, 1), depth=2, in_registers=("a",) * (left == "kept")))

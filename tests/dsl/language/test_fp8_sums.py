@@ -12,7 +12,7 @@ from turnout.dsl.arch import Branch
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.ir.statements import each
 from turnout.lowering.driver.build import lower_variant
-from turnout.lowering.ir.machine import MatmulSlice
+from turnout.lowering.ir.products import ProductSlice
 
 E4M3 = ml_dtypes.float8_e4m3fn
 Left, Right = Annotated[tn.In, tn.e4m3, "m", "k"], Annotated[tn.In, tn.e4m3, "n", "k"]
@@ -80,7 +80,7 @@ def test_a_last_run_of_any_length_is_added(k):
 def test_a_second_accumulator_that_does_not_fit_goes_in_slices(tile, warps, columns):
     kernel = scheduled(plain, tile=tile, warps=warps, depth=2)
     ((launch, _),) = lowered(kernel).launches
-    assert {len(piece.columns) for piece in each(MatmulSlice, launch.body)} == ({columns} if columns else set())
+    assert {len(piece.columns) for piece in each(ProductSlice, launch.body)} == ({columns} if columns else set())
     assert error_of(kernel, *tile[:2], 1536) < 0.005
 
 

@@ -236,7 +236,7 @@ def fill_by_position(x, y):
     tn.load(x[0, 0], -1.0)  # here
 
 
-@mistake("e4m3 needs sm90, and this is compiled for sm86", Branch.sm86)
+@mistake("e4m3 needs sm89, sm90 or sm120, and this is compiled for sm86", Branch.sm86)
 def fp8_on_ampere(x, y):
     keep(y, tile(x).to(tn.e4m3))  # here
 

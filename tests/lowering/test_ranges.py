@@ -7,7 +7,7 @@ from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import Apply, Const, Input, Value, apply, as_expr, ceil_div, substitute
 from turnout.dsl.ir.statements import Assign, Loop, Require, Tiles
 from turnout.dsl.operations import exact_integer, wrapped
-from turnout.lowering.analysis.ranges import Facts
+from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.runtime.limits import MAX_EXTENT
 
 SIZE, ANY, INDEX = Value("size", i32), Value("any", i32), Value("index", i32)
@@ -37,10 +37,10 @@ def test_every_claim_holds():
     sizes, others = [0, 1, 2, 5, 2**16, MAX_EXTENT], [-(2**31), -3, -1, 0, 2, 2**30, 2**31 - 1]
     for _ in range(600):
         stop, required = random_expr(rng, [SIZE, ANY], 2), random_expr(rng, [SIZE, ANY], 1) <= rng.randint(0, 5)
-        facts = Facts([*HOST, Require(required, "")], [Loop(INDEX, as_expr(-1), stop)], (), {})
+        ranges = RangeAnalysis([*HOST, Require(required, "")], [Loop(INDEX, as_expr(-1), stop)], (), {})
         expr = random_expr(rng, [SIZE, ANY, INDEX], 3)
         condition = apply(rng.choice(["lt", "ge"]), expr, random_expr(rng, [SIZE, INDEX], 1))
-        claim, divisor = facts.decide(condition), facts.divisor(expr)
+        claim, divisor = ranges.decide(condition), ranges.divisor(expr)
         decided += claim is not None
         for size, other in itertools.product(sizes, others):
             values = {SIZE: size, ANY: other}
@@ -54,21 +54,21 @@ def test_every_claim_holds():
 
 def test_whole_blocks_lie_inside_and_at_most_one_is_ragged():
     stop = apply("max", ceil_div(SIZE, 64), 1)
-    facts = Facts(HOST, [Loop(INDEX, as_expr(0), apply("min", stop, SIZE // 64))], (), {})
-    assert facts.holds(INDEX * 64 + 63 < SIZE)
-    assert facts.holds(stop - 1 <= SIZE // 64)
-    assert not facts.holds(INDEX * 64 + 64 < SIZE)
+    ranges = RangeAnalysis(HOST, [Loop(INDEX, as_expr(0), apply("min", stop, SIZE // 64))], (), {})
+    assert ranges.holds(INDEX * 64 + 63 < SIZE)
+    assert ranges.holds(stop - 1 <= SIZE // 64)
+    assert not ranges.holds(INDEX * 64 + 64 < SIZE)
 
 
 def test_a_bound_is_kept_only_where_nothing_wraps():
     row, column = Value("row", i32), Value("column", i32)
-    facts = Facts(HOST, [Tiles((row, column), (ANY, SIZE), as_expr(1))], (), {})
-    assert facts.holds(SIZE + 2**19 >= 0)
-    assert not facts.holds(SIZE + 2**20 >= 0)
-    assert not facts.holds(SIZE * 3 >= 0)
-    assert facts.divisor(SIZE * 12) == 4
-    assert facts.holds(row * SIZE + column >= 0)
-    assert not facts.holds(row * ANY + column >= 0)
+    ranges = RangeAnalysis(HOST, [Tiles((row, column), (ANY, SIZE), as_expr(1))], (), {})
+    assert ranges.holds(SIZE + 2**19 >= 0)
+    assert not ranges.holds(SIZE + 2**20 >= 0)
+    assert not ranges.holds(SIZE * 3 >= 0)
+    assert ranges.divisor(SIZE * 12) == 4
+    assert ranges.holds(row * SIZE + column >= 0)
+    assert not ranges.holds(row * ANY + column >= 0)
 
 
 def test_a_substitution_applies_once():

@@ -1,0 +1,85 @@
+"""Each thread's loads, stores and copies, a vector at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from turnout.dsl.dtypes import DType, f16, f32
+from turnout.dsl.ir.expressions import TRUE, Expr, const
+from turnout.dsl.ir.statements import Stmt
+from turnout.lowering.emit.expressions import held_as
+from turnout.lowering.emit.tiles import TileEmitter
+from turnout.lowering.ir.accesses import Addresses, CopyVectors, LoadVectors, StoreVectors
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.values import counts_of
+
+SPACES = {"global": "GMEM", "shared": "SMEM"}
+WIDEST_ATOMIC = 4  # f32 values
+
+
+class AccessEmitter:
+    def __init__(self, launch: Launch, tiles: TileEmitter) -> None:
+        self.launch, self.tiles, self.out, self.code = launch, tiles, tiles.out, tiles.code
+
+    def emit(self, stmt: Stmt) -> bool:
+        """Returns whether the statement is of one of these kinds."""
+        match stmt:
+            case LoadVectors():
+                self.load(stmt)
+            case StoreVectors():
+                self.store(stmt)
+            case CopyVectors():
+                self.copy(stmt)
+            case _:
+                return False
+        return True
+
+    @contextmanager
+    def each_vector(self, tile: Expr, addresses: Addresses) -> Iterator[tuple[str, str]]:
+        """For each vector that its mask lets through, it gives the arguments that name the vector, and its address."""
+        counts = [count // addresses.width if n == addresses.axis else count for n, count in enumerate(counts_of(tile))]
+        with self.tiles.each(counts) as index, ExitStack() as guard:
+            if addresses.mask != TRUE:
+                guard.enter_context(self.out.block(f"if {self.code.typed(addresses.mask, index)}"))
+            if tile.shape:
+                vector = f"{self.code.name(tile)}, [{', '.join(index)}], {addresses.axis}, {addresses.width}"
+            else:
+                vector = self.code(tile)
+            yield vector, self.code(addresses.address, index)
+
+    def load(self, stmt: LoadVectors) -> None:
+        tile, space = stmt.target, SPACES[stmt.space]
+        self.tiles.start(tile)
+        if stmt.addresses.mask != TRUE and (tile.shape or tile.mutable or stmt.fill):
+            name, fill = self.code.name(tile), self.code.typed(stmt.fill or const(0, tile.dtype))
+            self.out.line(f"{name}.fill({fill})" if tile.shape else f"{name} = {fill}")
+        with self.each_vector(tile, stmt.addresses) as (vector, address):
+            if tile.shape:
+                self.out.line(f"load_vector({vector}, {address}, {space})")
+            else:
+                self.out.line(f"{vector} = vector({address}, {held_as(tile.dtype)}, 1, {space})[0]")
+
+    def store(self, stmt: StoreVectors) -> None:
+        tile, blocks = stmt.value, self.launch.schedule.blocks
+        with self.each_vector(tile, stmt.addresses) as (vector, address):
+            if stmt.add:
+                values = f"elements_of({vector})" if tile.shape else f"[{self.code.typed(tile)}]"
+                self.out.line(self.addition(tile.dtype, values, address))
+            elif stmt.space == "shared" and blocks > 1:
+                self.out.line(f"store_in_cluster(elements_of({vector}), {address}, {blocks})")
+            elif tile.shape:
+                self.out.line(f"store_vector({vector}, {address}, {SPACES[stmt.space]})")
+            else:
+                self.out.line(f"store_scalar({vector}, {held_as(tile.dtype)}, {address})")
+
+    def addition(self, dtype: DType, values: str, address: str) -> str:
+        is_wide = self.launch.target.has("wide_atomics")
+        if dtype.bits == 16:
+            return f'add_halves("{dtype.ptx}", {is_wide or dtype is f16}, {values}, {address})'
+        return f'add_words("{dtype.ptx}", {WIDEST_ATOMIC if is_wide and dtype is f32 else 1}, {values}, {address})'
+
+    def copy(self, stmt: CopyVectors) -> None:
+        arguments = [stmt.destination, stmt.addresses.address]
+        if stmt.addresses.mask != TRUE:
+            arguments.append(stmt.addresses.mask)
+        with self.tiles.each(stmt.counts) as index:
+            self.out.line(f"{stmt.atom.spelling}({', '.join(self.code(argument, index) for argument in arguments)})")
