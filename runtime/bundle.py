@@ -11,7 +11,7 @@ from pathlib import Path
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import BundleError, Error, VariantError
-from turnout.dsl.labels import full_label, label
+from turnout.dsl.labels import axes_that_are_on, full_label, label
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime import kernel_names
 from turnout.runtime.branches import Request
@@ -184,6 +184,9 @@ def _joined_misses(
     own, last = requests[0], requests[-1]
     message = ". And ".join(miss for branch, miss in misses.items() if branch in held) or misses[last.branch]
     if own is not last and own.branch not in held:
-        variant = label(own.branch, own.choice, axes)
-        message += f". This card can also run {variant}: build that with --arch {own.branch}"
+        options = f"--arch {own.branch}"
+        on = axes_that_are_on(own.choice, axes)
+        if on:  # The kernel's default sets may leave these values out.
+            options += " --only " + ",".join(f"{axis}={spell(value)}" for axis, value in on.items())
+        message += f". This card has a branch of its own, which the bundle lacks: build with {options}"
     return message

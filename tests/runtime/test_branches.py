@@ -92,7 +92,7 @@ def test_a_variant_that_only_the_cards_own_branch_has_says_what_to_build(card, t
         tn.require(dtype == tn.f32 or arch.has("fp8"), "it needs FP8")
         return tn.Schedule()
 
-    message = r"no variant sm86 dtype=f16 .*it needs FP8.* sm89 dtype=f16 width=32: build that with --arch sm89$"
+    message = r"no variant sm86 dtype=f16 .*it needs FP8.* build with --arch sm89 --only dtype=f16,width=32$"
     with pytest.raises(VariantError, match=message):
         taken(bundle_of(tmp_path, new_kernel(schedule)), dtype=np.float16)
     assert taken(bundle_of(tmp_path, new_kernel(schedule), "89"), dtype=np.float16) == "sm89 32"

@@ -23,7 +23,7 @@ from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.driver.cache_limit import trim
 from turnout.runtime import settings
 
-OPTIONS = toolchain.options_for("sm_90a")
+OPTIONS = toolchain.options_for(Branch.sm90)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_a_comment_does_not_rebuild_and_a_constant_does(entry, compiles, tmp_pat
 
 
 def test_the_target_and_the_toolchain_are_in_the_key(source, entry, monkeypatch):
-    assert cache.cached(source, OPTIONS) and not cache.cached(source, toolchain.options_for("sm_80"))
+    assert cache.cached(source, OPTIONS) and not cache.cached(source, toolchain.options_for(Branch.sm80))
     monkeypatch.setattr(cache, "TOOLCHAIN", "another")
     assert not cache.cached(source, OPTIONS)
 
