@@ -61,6 +61,12 @@ NAMES = {*_EXACT, *_APPROXIMATE, *_ROUNDED, *_SUMS}
 
 def decode(spelling: Spelling, type_name: str) -> Form:
     count, action = _function(spelling, element(type_name))
+    if spelling.name in ("min", "max") and type_name == "f32" and len(spelling.shapes) == 4:
+        count, action = 3, _of_three(action)
+    inputs = repeated(type_name, count)
+    if spelling.name in ("add", "sub", "fma") and type_name == "f32" and (narrow := spelling.option("f16", "bf16")):
+        # In mixed precision only the last input is f32. The others are widened, which is exact.
+        inputs, action = f"{repeated(narrow, count - 1)} f32", _widening(action)
     if spelling.flag("ftz"):
         # The flush of ex2's input would change nothing.
         action = _then(action if spelling.name == "ex2" else _flushing(action), flush)
@@ -68,7 +74,7 @@ def decode(spelling: Spelling, type_name: str) -> Form:
         action = _then(action, saturate)
     if spelling.name == "fma" and spelling.flag("relu"):
         action = _then(action, relu)
-    return Form(paired(action, type_name), f"={type_name} {repeated(type_name, count)}")
+    return Form(paired(action, type_name), f"={type_name} {inputs}")
 
 
 def _function(spelling: Spelling, dtype: DType) -> tuple[int, Action]:
@@ -102,6 +108,14 @@ def _function(spelling: Spelling, dtype: DType) -> tuple[int, Action]:
 
 def _in_f64(function: Action, dtype: DType, mode: str) -> Action:
     return lambda *operands: round_to(function(*[x.astype(np.float64) for x in operands]), dtype, mode)
+
+
+def _of_three(action: Action) -> Action:
+    return lambda a, b, c: action(action(a, b), c)
+
+
+def _widening(action: Action) -> Action:
+    return lambda *operands: action(*[x.astype(np.float32) for x in operands])
 
 
 def _flushing(action: Action) -> Action:

@@ -26,6 +26,7 @@ DTYPES: dict[str, DType] = {
     # A packed pair lies in its register as plain bits.
     **dict.fromkeys(("f16x2", "bf16x2", "s16x2", "u16x2"), np.dtype(np.uint32)),
     **dict.fromkeys(("e4m3x2", "e5m2x2"), np.dtype(np.uint16)),
+    "f32x2": np.dtype(np.uint64),
 }
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from simulator.harness import evaluate
 
+from turnout.sim import Simulator
+
 TYPES = {"f64": np.float64, "f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 MODES = {"rn": round, "rz": math.trunc, "rm": math.floor, "rp": math.ceil}
 INF, NAN = math.inf, math.nan
@@ -206,3 +208,25 @@ def test_an_approximate_quotient_by_a_huge_divisor_is_zero():
 def test_an_atomic_add_to_global_memory_flushes_subnormals():
     text = "st.global.b32 [d0], a; red.global.add.f32 [d0], b; ld.global.b32 d, [d0]"
     assert evaluate(text, np.float32, np.float32([1e-40, 1]), np.float32([1e-40, 2])).tolist() == [0, 3]
+
+
+ON_SM120 = {"target": "sm_120a", "device": Simulator(120)}
+
+
+@pytest.mark.parametrize("name", ["f16", "bf16"])
+def test_mixed_precision_widens_all_but_the_last_input(name):
+    """Neither 129 * 129 nor 2^-10 beside 129 fits in 16 bits."""
+    narrow, wide = np.array([129], TYPES[name]), np.float32([2.0**-10])
+    assert evaluate(f"add.rn.f32.{name} d, a, b", np.float32, narrow, wide, **ON_SM120) == 129 + 2.0**-10
+    assert evaluate(f"sub.rn.f32.{name} d, a, b", np.float32, narrow, wide, **ON_SM120) == 129 - 2.0**-10
+    assert evaluate(f"fma.rp.f32.{name} d, a, a, b", np.float32, narrow, wide, **ON_SM120) == 129**2 + 2.0**-9
+
+
+def test_a_pair_of_f32_in_one_register():
+    a, b = np.float32([1.5, -2]).view(np.uint64), np.float32([4, 0.25]).view(np.uint64)
+    assert evaluate("fma.rn.f32x2 d, a, b, b", np.uint64, a, b, **ON_SM120).view(np.float32).tolist() == [10, -0.25]
+
+
+def test_a_maximum_of_three():
+    columns = np.float32([[3, 1, NAN], [2, 3, 1], [1, 2, 3]])
+    assert evaluate("max.f32 d, a, b, c", np.float32, *columns, **ON_SM120).tolist() == [3, 3, 3]

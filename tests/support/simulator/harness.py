@@ -100,8 +100,8 @@ mov.u32 tid, %tid.x; mov.u32 base, smem;
 BODY_LINE = 8  # the line of the PTX on which a body starts
 
 
-def run(body, *args, directives="", shared=1024, **options):
-    launch(kernel(body, args, directives), args, shared=shared, **options)
+def run(body, *args, directives="", target="sm_90a", shared=1024, **options):
+    launch(kernel(body, args, directives, target), args, shared=shared, **options)
 
 
 def results(body, *args, threads=32, grid=(1, 1, 1), **options):
@@ -114,7 +114,7 @@ def results(body, *args, threads=32, grid=(1, 1, 1), **options):
     return out.ravel().tolist()
 
 
-def evaluate(text, dtype, *columns):
+def evaluate(text, dtype, *columns, **options):
     """Runs instructions once for each row of `columns`, whose values are `a`, `b`, `c` and `e`, and returns `d`."""
     columns = [aligned(column) for column in np.broadcast_arrays(*columns)]
     out = aligned(np.zeros(len(columns[0])), dtype)
@@ -131,5 +131,5 @@ def evaluate(text, dtype, *columns):
     lines.append(
         "selp.b16 h0, 1, 0, d; st.global.b8 [d0], h0;" if dtype is bool else f"st.global.b{8 * out.itemsize} [d0], d;"
     )
-    run("\n".join(lines), out, *columns, grid=(-(-len(out) // 32), 1, 1))
+    run("\n".join(lines), out, *columns, grid=(-(-len(out) // 32), 1, 1), **options)
     return out
