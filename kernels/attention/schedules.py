@@ -127,6 +127,9 @@ def _with_tma(arch: tn.Arch, variant: Variant) -> Plan:
     return replace(
         _with_mma_sync(variant, Tiling(queries, keys, warps=queries // 16)),
         depth={"q": 1, ...: 2 if two_slots_fit else 1},
+        # On these cards, a branch around the rescale makes ptxas copy the accumulator, which costs as much.
+        slack=0.0,
+        skip_if_one=(),
         persistent=True,
         balance=True,
         l2_share=L2_SHARE if variant.mask != "none" else 0,
@@ -144,8 +147,9 @@ def _with_mma_sync(variant: Variant, tiling: Tiling) -> Plan:
         warps=(tiling.warps, 1),
         in_registers=("q",) if rows_of_a_warp == 16 and variant.head_dim <= 128 else (),
         order=("scores", "peak", *middle, "output"),
-        slack=0.0 if variant.is_fp8 else 8.0,  # FP8's weights have no room above 256.
-        skip_if_one=("rescale",),
+        # FP8's weights have no room above 256, so its maximum cannot lag, and few rescales could be skipped.
+        slack=0.0 if variant.is_fp8 else 8.0,
+        skip_if_one=() if variant.is_fp8 else ("rescale",),
         skips_empty=True,
         last_first=True,
     )
@@ -156,7 +160,9 @@ def _tiling(arch: tn.Arch, variant: Variant) -> Tiling:
     if variant.is_decoding:
         tiling = Tiling(64, 64 if head_dim < 256 else 32, warps=4)
     elif variant.is_fp8:
-        tiling = Tiling(128, 128 if head_dim <= 128 else 64, warps=8)
+        keys = 128 if head_dim <= 128 else 64
+        # The cards with no TMA add each product into f32 apart from the tensor cores, and that takes registers.
+        tiling = Tiling(128, keys if arch.has("tma") else keys // 2, warps=8)
     elif head_dim == 64:
         tiling = Tiling(128, 128, warps=4)
     elif arch == tn.sm80:  # Two blocks of 4 warps share a multiprocessor.

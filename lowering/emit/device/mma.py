@@ -51,7 +51,7 @@ def promoted_mma_step(mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tenso
         part.fill(0.0)
         cute.gemm(mma, part, one_block(left[None, m, step]), one_block(right[None, n, step]), part)
         for e in range(cute.size(part)):
-            totals[e, m, n] = promoted(totals[e, m, n], part[e])
+            totals[e, m, n] += part[e]
 
 
 def one_block(values: cute.Tensor) -> cute.Tensor:
