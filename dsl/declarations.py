@@ -29,6 +29,7 @@ def options(item: Any) -> tuple[Any, ...]:
 
 
 def chosen(item: Any, choice: Choice) -> Any:
+    """The value that a part of a declaration takes in one variant."""
     if isinstance(item, Mapped):
         return item.results[item.switch.values.index(choice[item.switch.name])]
     return choice[item.name] if isinstance(item, Switch) else item
@@ -56,6 +57,8 @@ class Strides:
 
 @dataclass(frozen=True)
 class TensorType:
+    """A tensor parameter. Its dtype, its static sizes and its strides may each follow an axis."""
+
     name: str
     role: str  # "In", "Out" or "InOut"
     dtype: DType | Switch | Mapped
@@ -76,17 +79,21 @@ class TensorType:
 
     def geometry(self, choice: Choice) -> tuple[int | None, int]:
         """The unit dimension and the alignment in bytes, for one variant."""
-        unit, size = self.dimension(chosen(self.strides.unit, choice)), chosen(self.dtype, choice).bytes
+        unit = self.dimension(chosen(self.strides.unit, choice))
+        size = chosen(self.dtype, choice).bytes
         return unit, size if unit is None else max(chosen(self.strides.align, choice), size)
 
     @property
     def switches(self) -> list[Switch]:
+        """The axes that its type follows."""
         parts = (self.dtype, *self.dimensions, self.strides.unit, self.strides.align)
-        return [axis for part in parts if (axis := axis_of(part))]
+        return [axis for axis in map(axis_of, parts) if axis]
 
 
 @dataclass(frozen=True)
 class ScalarType:
+    """A scalar parameter. Its value is known only at the call."""
+
     name: str
     dtype: DType
     default: bool | int | float | None = None

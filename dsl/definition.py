@@ -36,6 +36,8 @@ class Pick(NamedTuple):
 
 
 class Definition:
+    """What `tn.kernel` was given. `bound` has the functions that `Kernel.bind` has supplied for its hooks."""
+
     def __init__(
         self,
         function: Callable[..., None],
@@ -64,6 +66,7 @@ class Definition:
         )
 
     def plan(self, arch: Branch, choice: Choice) -> Schedule:
+        """One variant's schedule."""
         plan = self.schedule
         if callable(plan):
             plan = _call_by_name(plan, {"arch": arch, **choice})
@@ -95,6 +98,7 @@ class Definition:
         return Program(self.name, arch, plan, tuple(arguments.tensors), body, dict(changes or {}), title)
 
     def _recorded(self, trace: Builder, choice: Choice, plan: Schedule) -> tuple[Block, "_Arguments"]:
+        """Runs the function once, and gives the statements that it made."""
         with trace.active() as body:
             arguments = _Arguments(trace, self.signature.parameters, choice)
             result: object = self.function(**self._keywords({**choice, **arguments.traced}, plan))
@@ -116,15 +120,19 @@ class Definition:
         """Traces an axis's `pick`, given the axes that it can see. Every size is a run-time value there."""
         assert switch.pick is not None
         parameters = self.signature.parameters
-        unknown = {s.name: s.values[0] for p in parameters if isinstance(p, TensorType) for s in p.switches}
-        with self.surroundings.traced() as outside, (trace := Builder(outside, Doubts())).active() as body:
-            known = {**_Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False).traced, **axes}
-            answer = _call_by_name(switch.pick, known)
-            if isinstance(answer, str | DType):
-                answer = {answer: True}
-            if isinstance(answer, Mapping):
-                return Pick(body, {switch.parse(value): operand(holds) for value, holds in answer.items()})
-            return Pick(body, operand(answer))
+        tensors = [parameter for parameter in parameters if isinstance(parameter, TensorType)]
+        # The axes of tensors' types that the pick cannot see make no difference to it, so any value will do.
+        unknown = {axis.name: axis.values[0] for tensor in tensors for axis in tensor.switches}
+        with self.surroundings.traced() as outside:
+            trace = Builder(outside, Doubts())
+            with trace.active() as body:
+                arguments = _Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False)
+                answer = _call_by_name(switch.pick, {**arguments.traced, **axes})
+                if isinstance(answer, str | DType):
+                    answer = {answer: True}
+                if isinstance(answer, Mapping):
+                    return Pick(body, {switch.parse(value): operand(holds) for value, holds in answer.items()})
+                return Pick(body, operand(answer))
 
 
 def _hook_name(parameter: str, hook: Callable[..., Any]) -> str:
@@ -166,12 +174,19 @@ class _Arguments:
                 self.traced[name] = Tile(self.given(name, "scalar", name, 0, parameter.dtype))
             else:
                 self.add_tensor(parameter)
-        for declared, tensor in zip((p for p in parameters if isinstance(p, TensorType)), self.tensors):
-            for size, extent in zip(declared.dimensions, tensor.extents) if declared.optional else ():
-                if isinstance(size, str) and size in self.sizes and isinstance(extent, Value):
-                    tensor.or_zero[extent] = self.sizes[size]
+        declarations = [parameter for parameter in parameters if isinstance(parameter, TensorType)]
+        for declared, tensor in zip(declarations, self.tensors):
+            if declared.optional:
+                self.tie_sizes(declared, tensor)
+
+    def tie_sizes(self, declared: TensorType, tensor: Tensor) -> None:
+        """Tells the compiler that each size of an optional tensor is either 0 or that of its name in other tensors."""
+        for size, extent in zip(declared.dimensions, tensor.extents):
+            if isinstance(size, str) and size in self.sizes and isinstance(extent, Value):
+                tensor.or_zero[extent] = self.sizes[size]
 
     def given(self, name: str, kind: str, argument: str, dimension: int, dtype: DType) -> Value:
+        """A value that the call supplies: a scalar, or a tensor's address or one of its extents or strides."""
         value = Value(name, dtype)
         self.trace.emit(Assign(value, Input(kind, argument, dimension, dtype)))
         return value
@@ -189,6 +204,7 @@ class _Arguments:
         self.traced[name] = View._of(tensor, declared.role)
 
     def extent(self, tensor: TensorType, n: int, dimension: str | int | Switch) -> Value | int:
+        """The size of dimension `n`. Tensors that name the same dimension share one value."""
         if isinstance(dimension, Switch) and not self.sizes_known:
             dimension = dimension.name
         if not isinstance(dimension, str):
