@@ -22,7 +22,7 @@ def _pick_mask(left: tn.Tile, right: tn.Tile, chunk: tn.Tile) -> dict[str, Condi
 
 def _pick_short(q: tn.In, arch: tn.Arch, head_dim: int, mask: str) -> Condition:
     """At head size 64, sm90's tiles have 192 queries. A short sequence wastes less in tiles of 128."""
-    if arch != tn.sm90 or head_dim != 64:
+    if not arch.has("wgmma") or head_dim != 64:
         return False
     return q.shape[1] <= (128 if mask == "none" else 1536)
 

@@ -8,10 +8,12 @@ from problems.attention import Problem
 
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 
-COVERING = [(arch, choice) for arch in DEFAULT_BRANCHES for choice in covering(arch)]
-# sm86 is lowered as sm80 is, under other limits.
+BRANCHES = [*DEFAULT_BRANCHES, Branch.sm89, Branch.sm120]  # A case's place in this order is its seed.
+COVERING = [(arch, choice) for arch in BRANCHES for choice in covering(arch)]
+# The other branches share most of their lowering with these two, so they are left to the long run.
+EVERY_RUN = (Branch.sm80, Branch.sm90)
 CASES = [
-    pytest.param(arch, choice, id=f"{arch}-{name_of(choice)}", marks=[pytest.mark.long] * (arch is Branch.sm86))
+    pytest.param(arch, choice, id=f"{arch}-{name_of(choice)}", marks=[] if arch in EVERY_RUN else [pytest.mark.long])
     for arch, choice in COVERING
 ]
 

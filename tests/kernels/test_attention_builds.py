@@ -15,7 +15,7 @@ from problems.attention import FP8, ints
 import turnout as tn
 from turnout import ops
 from turnout._kernel import definition_of
-from turnout.dsl.arch import DEFAULT_BRANCHES
+from turnout.dsl.arch import Branch
 from turnout.dsl.selection import Selection
 from turnout.dsl.switches import spell
 from turnout.kernels.attention import attention
@@ -35,7 +35,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
     table = page[page.index("| This value | Cannot go with |") :].split("\n\n")[0].splitlines()[2:]
     rows = [[re.findall("`(.*?)`", cell) for cell in row.split("|")[1:3]] for row in table]
     listed = {frozenset((value, other)) for (value,), others in rows for other in others}
-    values = {"arch": list(DEFAULT_BRANCHES)} | {name: axis.values for name, axis in AXES.items()}
+    values = {"arch": list(Branch)} | {name: axis.values for name, axis in AXES.items()}
     every = {
         frozenset((f"{a}={spell(x)}", f"{b}={spell(y)}"))
         for a, b in itertools.combinations(values, 2)
@@ -43,7 +43,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
     }
 
     def held(variants):
-        choices = ({"arch": arch, **choice} for arch in DEFAULT_BRANCHES for choice in variants(arch))
+        choices = ({"arch": arch, **choice} for arch in Branch for choice in variants(arch))
         return {frozenset(map("=".join, pair)) for choice in choices for pair in pairs_of(choice)}
 
     assert every - held(existing) == listed
@@ -87,7 +87,7 @@ def test_with_every_feature_disabled_the_plain_variants_remain():
 def test_a_build_says_what_it_leaves_out():
     status, out, _ = command("compile attention --arch sm80 --only dtype=bf16,fp8 --only head_dim=64 --dry-run")
     assert status == 0
-    assert "  cluster: false (left out: true)" in out and "ruled out: dtype e4m3 (FP8) needs sm90" in out
+    assert "  cluster: false (left out: true)" in out and "ruled out: dtype e4m3 (FP8) needs sm89, sm90 or sm120" in out
     assert "    mask=local softcap=true varlen=true paged_kv=false,rows\n" in out
     count, ruled_out, others = (
         sum(map(int, re.findall(rf"(\d+) {what}", out.replace(",", "")))) for what in ("variants", "ruled", "other")

@@ -215,11 +215,20 @@ def test_fp8_with_an_odd_head_size_a_negative_scale_and_values_by_column():
         assert out.dtype is torch.bfloat16 and relative_error(out, 3 * exact_attention(q, k, v, scale=-0.2)[0]) < 0.03
 
 
-@pytest.mark.parametrize("capability", ["80", "86", "89"])
-def test_fp8_is_refused_by_name_before_sm90(monkeypatch, capability):
+@pytest.mark.parametrize("capability", ["89", "120"])
+def test_fp8_on_the_cards_that_have_it_without_wgmma(monkeypatch, capability):
     monkeypatch.delenv("TURNOUT_BACKEND")
     monkeypatch.setenv("TURNOUT_ARCH", capability)
-    with pytest.raises(tn.Error, match=r"e4m3 \(FP8\) needs sm90"):
+    q, k, v = qkv(20, 150, 64, dtype=FP8)
+    out = ops.flash_attn_func(q, k, v, causal=True, v_descale=torch.full((1, 1), 3.0))
+    assert out.dtype is torch.bfloat16 and relative_error(out, 3 * exact_attention(q, k, v, causal=True)[0]) < 0.03
+
+
+@pytest.mark.parametrize("capability", ["80", "86"])
+def test_fp8_is_refused_by_name_on_cards_without_it(monkeypatch, capability):
+    monkeypatch.delenv("TURNOUT_BACKEND")
+    monkeypatch.setenv("TURNOUT_ARCH", capability)
+    with pytest.raises(tn.Error, match=r"e4m3 \(FP8\) needs sm89, sm90 or sm120"):
         ops.flash_attn_func(*qkv(4, 4, dtype=FP8))
 
 
