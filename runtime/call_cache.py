@@ -13,6 +13,7 @@ that `torch.compile` checks its inputs with. Any other tensor must be given as i
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from math import gcd
 from operator import itemgetter
 from types import ModuleType
@@ -31,6 +32,7 @@ GUARDS_FOR_A_KEY = 8
 
 _PLAIN_TYPES = (int, bool, str, type(None), type(absent), DType, tuple, Geometry)
 _ALIGNMENT = 16  # The guard cannot see an address, and a misaligned one may select another variant.
+_common_alignment = partial(gcd, _ALIGNMENT)
 
 Entry = TypeVar("Entry")
 Picker = Callable[[Any], tuple[Any, ...]]
@@ -62,7 +64,8 @@ class _Form:
         floats = [n for n, value in enumerate(args) if type(value) is float]
         others = [n for n, value in enumerate(args) if type(value) in _PLAIN_TYPES]
         self.has_key = len(tensors) + len(floats) + len(others) == len(args)
-        self.tensors, self.floats, self.others = picker(tensors), picker(floats), picker(others)
+        self.has_tensors = bool(tensors)
+        self.pickers = picker(tensors), picker(floats), picker(others)
 
 
 class Miss:
@@ -107,7 +110,8 @@ class CallCache(Generic[Entry]):
         if not form.has_key:
             return None, (), ()
 
-        tensors, floats, others = form.tensors(args), form.floats(args), form.others(args)
+        pick_tensors, pick_floats, pick_others = form.pickers
+        tensors, floats, others = pick_tensors(args), pick_floats(args), pick_others(args)
         addresses: tuple[int, ...] = ()
         size = 0  # It spreads a program's shapes over keys, so that few guards are tried.
         try:
@@ -116,7 +120,7 @@ class CallCache(Generic[Entry]):
                 if self._forward_ad._current_level >= 0 or (self._count_modes() and is_traced()):
                     return None, (), ()
                 addresses = tuple(map(self._address_of, tensors))
-                if gcd(_ALIGNMENT, *addresses) < _ALIGNMENT:
+                if _common_alignment(*addresses) < _ALIGNMENT:
                     return None, (), ()
                 size = tensors[0].numel()
             signs_of_zeros = 0.0 in floats and repr(floats)  # As numbers, 0.0 and -0.0 are equal.
@@ -139,7 +143,7 @@ class CallCache(Generic[Entry]):
 
     def _new_form(self, types: Hashable, args: Sequence[Any]) -> _Form:
         form = _Form(args)
-        if form.tensors(args):
+        if form.has_tensors:
             torch = sys.modules["torch"]
             self._address_of = torch.Tensor.data_ptr
             self._count_modes = torch._C._len_torch_dispatch_stack

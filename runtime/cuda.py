@@ -199,7 +199,7 @@ class _Function:
         self.buffer = ctypes.create_string_buffer(code.parameter_bytes)
         self.table = (ctypes.c_void_p * len(code.offsets))(*(ctypes.addressof(self.buffer) + at for at in code.offsets))
         self.table_address = ctypes.addressof(self.table)
-        self.configured_for = ((0, 0, 0), -1)  # The grid and the stream: setting them costs more than comparing them.
+        self.grid, self.stream = (0, 0, 0), -1  # as `config` has them. Setting them costs more than comparing them.
         self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes = code.shared_bytes
@@ -213,10 +213,10 @@ class _Function:
         with self.lock:
             self.buffer.raw = parameters
             config = self.config
-            if self.configured_for != (grid, stream):
+            if grid != self.grid or stream != self.stream:
                 config.gridDimX, config.gridDimY, config.gridDimZ = grid
                 config.hStream = stream
-                self.configured_for = (grid, stream)
+                self.grid, self.stream = grid, stream
             # This is `card.call`, written out for the usual case, as every warm call comes through here.
             status, context = driver.cuCtxGetCurrent()
             if status or int(context) != self.card.context_number:

@@ -110,7 +110,7 @@ class Prepared:
 
     def run(self, addresses: tuple[int, ...]) -> None:
         stream = self.context.stream()
-        workspace = None
+        workspace = None  # It must outlive the launches.
         if self.workspace_bytes:
             address, workspace = self.context.workspace(self.workspace_bytes, stream)
             addresses += (address,)

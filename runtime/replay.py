@@ -54,12 +54,14 @@ class Replay:
             tensors += (made,)
             addresses += (made.data_ptr(),)
         for call in self.calls:
+            run, its_addresses = call.run, call.addresses  # Python calls a local faster than an attribute.
             try:
-                call.run(call.addresses(addresses))
+                run(its_addresses(addresses))
             except CALL_ERRORS as error:  # Addresses are still checked, for overlap.
                 raise type(error)(f"{call.kernel}: {error}") from None
-        if self.written:
-            self.record_writes(self.written(tensors))
+        written, record_writes = self.written, self.record_writes
+        if written:
+            record_writes(written(tensors))
         return self.results(tensors) if self.results else None
 
 

@@ -154,6 +154,9 @@ class _Recorder:
 
     def _maker_of(self, result: Tensor | tuple[Tensor, ...]) -> Maker:
         if isinstance(result, tuple):
+            numbers = [self._pointer_to(each).tensor for each in result]
+            if all(each is self.tensors[number] for each, number in zip(result, numbers)):  # No result is a view.
+                return picker(numbers)
             makers = [self._maker_of(each) for each in result]
             return lambda tensors: tuple([make(tensors) for make in makers])
         number, offset = self._pointer_to(result)
