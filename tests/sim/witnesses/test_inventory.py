@@ -19,6 +19,10 @@ SAMPLES = {
     "ragged additions by TMA": ("attention_backward", "sm90", "dtype=f16,head_dim=96,varlen=true"),
     "atomic additions": ("attention_backward", "sm80", "dtype=bf16,head_dim=64"),
     "a peer's shared memory": ("layer_norm", "sm90", "dtype=bf16,align=16,width=65536,warps=16"),
+    "FP8 by mma.sync": ("attention", "sm89", "dtype=e4m3,head_dim=64"),
+    "TMA beside mma.sync": ("attention", "sm120", "dtype=e4m3,head_dim=64"),
+    "additions beside mma.sync": ("attention_backward", "sm120", "dtype=bf16,head_dim=64"),
+    "mixed precision": ("rms_norm", "sm120", "dtype=bf16,align=16,width=1024,warps=4"),
 }
 
 # Why Triton 3.6 cannot witness each. docs/simulator.md lists them too, with what else tests them.
@@ -41,6 +45,10 @@ UNWITNESSED = {
     "TMA load, into shared::cta",
     "cp.async, zero fill by predicate",
     "red.global.add.f32",
+    # It converts first, where NVIDIA's compiler folds the conversion into the sum.
+    "add.rn.f32.bf16",
+    "add.rn.f32.f16",
+    "fma.rn.f32.bf16",
     # It has no operation for these. Inline PTX would be our own reading of the manual again.
     "atom.global.inc.u32",
     "bar.arrive",

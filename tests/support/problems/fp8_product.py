@@ -6,8 +6,10 @@ import turnout as tn
 
 
 def schedule(arch, columns, promoted):
-    tn.require(arch == tn.sm90, "FP8 needs sm90")
+    tn.require(arch.has("fp8"), "FP8 needs sm89, sm90 or sm120")
     period = {} if promoted else {"promote_every": 0}
+    if not arch.has("wgmma"):  # These cards have 99 KB of shared memory.
+        return tn.Schedule(tile=(64, columns, 64), warps=(2, 4), depth=3, group=16, **period)
     return tn.Schedule(tile=(128, columns, 128), warps=(8, 1), depth=4, persistent=True, group=16, **period)
 
 

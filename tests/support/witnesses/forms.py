@@ -13,7 +13,7 @@ from turnout.sim.machine.registers import integer
 
 FOLLOWED = re.compile(
     r"^(mma|wgmma|ldmatrix|stmatrix|movmatrix|cp|mbarrier|fence|setmaxnreg|mapa|atom|red|barrier\.cluster|bar\.arrive)\b"
-    r"|shared::cluster|e4m3|e5m2|approx"
+    r"|shared::cluster|e4m3|e5m2|approx|f32x2|^(add|sub|fma)\..*f32\.b?f16"
 )
 # These are compulsory, or spell out a default, or only hint to a cache.
 IDLE_MODIFIERS = {"sync", "aligned", "tile", "L2::128B"}
