@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import tomllib
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ def build(folder: Path, quick: bool) -> int:
         if compiler_digest(kit / "python/turnout") != installed_compiler():  # The kit would pass its own bundles over.
             raise Error(f"the Turnout that is running is not the one in {CHECKOUT}; build with scripts/card-kit")
         build_bundles(compiled, quick)
-        shutil.make_archive(str(kit / "bundles"), "zip", compiled)
+        pack(compiled, kit / "bundles.zip", quick)
         size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())
         if size > MOST_BYTES:
             raise Error(f"the kit would take {size / 2**20:.1f} MiB, and the limit is {MOST_BYTES >> 20}")
@@ -66,6 +67,13 @@ def build(folder: Path, quick: bool) -> int:
                 shutil.rmtree(folder / name)
             shutil.move(kit / name, folder / name)
     return size
+
+
+def pack(folder: Path, archive: Path, quick: bool) -> None:
+    """The full kit fits its limit only with LZMA, which saves a third but is several times as slow."""
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED if quick else zipfile.ZIP_LZMA) as packed:
+        for path in sorted(folder.rglob("*")):
+            packed.write(path, path.relative_to(folder))
 
 
 def copy_sources(kit: Path, quick: bool) -> None:

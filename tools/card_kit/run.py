@@ -36,6 +36,18 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
+def unpack(archive: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(archive) as packed:
+            packed.extractall(folder)
+    except OSError:
+        raise
+    except RuntimeError as error:  # This Python was built without the decoder.
+        raise Error(f"{sys.executable} cannot unpack {archive}: {error}") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        raise Error(f"{archive} is damaged ({error}); copy the kit again") from None
+
+
 def main(kit_folder: str) -> int:
     arguments, kit = _arguments(), Path(kit_folder)
     rehearsed = CAPABILITIES[arguments.capability or "9.0"] if arguments.rehearse else 0
@@ -43,16 +55,12 @@ def main(kit_folder: str) -> int:
     names = list(dict.fromkeys(arguments.stages or STAGES))
     try:
         with tempfile.TemporaryDirectory() as unpacked:
-            with zipfile.ZipFile(kit / "bundles.zip") as archive:
-                archive.extractall(unpacked)
+            unpack(kit / "bundles.zip", Path(unpacked))
             runner = Runner(kit, json.loads((kit / "kit.json").read_bytes()), Path(unpacked), output, rehearsed)
             for name in names:
                 runner.run_stage(name, STAGES[name])
     except (Error, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
-    except zipfile.BadZipFile as error:
-        print(f"error: {kit / 'bundles.zip'} is damaged ({error}); copy the kit again", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"\nInterrupted. What has run is in {output}, and the same command goes on from there.", file=sys.stderr)

@@ -9,11 +9,12 @@ import pytest
 import torch
 from driver.library import library
 
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import ArgumentError, Error
 from turnout.runtime.tuning import Tuning
 from turnout.tools.card_kit import build, report, runner
 from turnout.tools.card_kit.protocol import Outcome
 from turnout.tools.card_kit.results import Results, StageResults
+from turnout.tools.card_kit.run import unpack
 from turnout.tools.card_kit.runner import Runner, workers_for
 from turnout.tools.card_kit.stages import STAGE_SECONDS, STAGES, Stage, Step
 from turnout.tools.cli.compile import compile_bundle
@@ -189,6 +190,21 @@ def test_the_tuning_file_has_each_variant_s_fastest_schedule_if_it_gains(tmp_pat
     assert [(entry["kernel"], entry["changes"]) for entry in Tuning(tmp_path / "tuning.json").entries] == [
         ("one", {"depth": 3})
     ]
+
+
+@pytest.mark.parametrize("quick", [True, False])
+def test_the_bundles_come_back_from_their_archive_unless_it_is_damaged(tmp_path, quick):
+    code, archive = bytes(range(256)) * 20, tmp_path / "bundles.zip"
+    (tmp_path / "built/tuning").mkdir(parents=True)
+    (tmp_path / "built/tuning/a.cubin").write_bytes(code)
+    build.pack(tmp_path / "built", archive, quick)
+    unpack(archive, tmp_path / "unpacked")
+    assert (tmp_path / "unpacked/tuning/a.cubin").read_bytes() == code
+
+    packed = archive.read_bytes()
+    archive.write_bytes(packed[:150] + bytes(20) + packed[170:])
+    with pytest.raises(Error, match="is damaged"):
+        unpack(archive, tmp_path / "damaged")
 
 
 def test_a_build_leaves_a_folder_of_other_things_alone(tmp_path):
