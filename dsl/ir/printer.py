@@ -64,11 +64,14 @@ class _Printer:
             text = f"{targets} = {text}"
         if isinstance(stmt, Region):
             text += ":"
-        return f"{text}  [{stmt.stage}]" if stmt.stage else text
+        if stmt.stage:
+            text += f"  [{stmt.stage}]"
+        places = [value.place for value in stmt.defines if value.place]
+        return f"{text}  # as {' and '.join(places)}" if places else text
 
     def typed(self, value: Value) -> str:
         space = "shared " if value.shared else ""
-        return f"{self.item(value)}: {space}{value.dtype}{list(value.shape) or ''}{value.place}"
+        return f"{self.item(value)}: {space}{value.dtype}{list(value.shape) or ''}"
 
     def node(self, node: Node) -> str:
         parts = []

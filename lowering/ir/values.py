@@ -53,7 +53,7 @@ class Registers(Value):
 
     @property
     def place(self) -> str:
-        return f" as {thread_value_layout(self.axis_layouts, self.shape)}" if self.shape else ""
+        return str(thread_value_layout(self.axis_layouts, self.shape)) if self.shape else ""
 
 
 @dataclass(eq=False)
@@ -156,7 +156,7 @@ class Shared(Value):
 
     @property
     def place(self) -> str:
-        return f" as {self.buffer.layout}"
+        return str(self.buffer.layout)
 
 
 @dataclass(frozen=True)

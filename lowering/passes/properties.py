@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from turnout.dsl.dtypes import f32, i32
 from turnout.dsl.ir.expressions import Value, is_op, nodes
-from turnout.dsl.ir.statements import Assign, Block, Load, Matmul, Share, Stmt, Store, Tiles, each, walk
+from turnout.dsl.ir.statements import Assign, Block, Load, Matmul, Share, Stmt, Store, Tiles, each, reads, walk
 from turnout.lowering.analysis.slices import loaded_tensors
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Fill, Refill, Release, SharedLoad, SyncPoint, Transpose
@@ -49,10 +49,12 @@ def ATOMS_SELECTED(launch: Launch) -> Iterator[Stmt]:
     return (stmt for stmt in each(Matmul, launch.body) if not isinstance(stmt, Product))
 
 
-@holds_if_none("every tile in shared memory has a buffer")
+@holds_if_none("every tile that is shared, or that a matmul takes straight from a load, has a buffer")
 def BUFFERS_ASSIGNED(launch: Launch) -> Iterator[Stmt]:
+    operands = reads(each(Matmul, launch.body))
     for stmt in walk(launch.body):
-        if any(value.shared and not isinstance(value, Shared) for value in stmt.defines):
+        needs_one = [tile for tile in stmt.defines if tile.shared or (isinstance(stmt, Load) and tile in operands)]
+        if not all(isinstance(tile, Shared) for tile in needs_one):
             yield stmt
 
 

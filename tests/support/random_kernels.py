@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 
 STAGES = ("one", "two", "three")
 
@@ -29,6 +30,7 @@ def random_schedule(seed, arch):
     if first_late < 3 and rng.random() < 0.7:
         rng.shuffle(order)
     hopper = arch == tn.sm90 and warps[0] % 4 == 0
+    has_producer = hopper or (arch.has("tma") and arch != tn.sm90)
     persistent = rng.random() < 0.5
     slots = {"passed": rng.randint(1, 3)} if sums else {}
     if sums:
@@ -44,7 +46,7 @@ def random_schedule(seed, arch):
         if hopper and warps[0] * warps[1] > 4 and rng.random() < 0.4
         else (),
         persistent=persistent,
-        balance=hopper and persistent and rng.random() < 0.3,
+        balance=has_producer and persistent and rng.random() < 0.3,
         cluster=rng.choice([(2, 1), (1, 2)]) if hopper and rng.random() < 0.2 else (1, 1),
         last_first=rng.random() < 0.3,
         group=rng.choice([0, 0, 2]),
@@ -140,7 +142,7 @@ def check(seed, capability):
     """Compares compiled code with the interpreter. A kernel may be refused, at one of its own lines."""
     kernel, (a_unit, b_unit, out_unit, out_type) = random_kernel(seed)
     rng = np.random.default_rng(seed)
-    bm, bn, bk = random_schedule(seed, tn.Arch(capability)).tile
+    bm, bn, bk = random_schedule(seed, Branch(capability).arch).tile
     for trips in (1, 2, 5):
         m, n, k = 2 * bm + 8, 2 * bn - 8, trips * bk - 8
         a = np.asarray(rng.integers(-1, 2, (m, k)), np.float16, order="FC"[a_unit])
@@ -164,7 +166,7 @@ def check(seed, capability):
 
 if __name__ == "__main__":
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        for capability in (80, 90):
+        for capability in (80, 90, 120):
             try:
                 print(seed, capability, check(seed, capability).splitlines()[0], flush=True)
             except (AssertionError, tn.Error) as fault:

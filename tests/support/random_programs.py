@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 
 CAPABILITIES = (80, 86, 90)
 DTYPES = (tn.f16, tn.bf16, tn.f32, tn.i32)
@@ -168,7 +169,7 @@ def random_kernel(seed):
 def check(seed):
     """Compares compiled code with the interpreter. A kernel may be refused, at one of its own lines."""
     capability, (kernel, (source, result, total), align) = CAPABILITIES[seed % 3], random_kernel(seed)
-    rows, columns = random_schedule(seed, tn.Arch(capability)).tile
+    rows, columns = random_schedule(seed, Branch(capability).arch).tile
     m, n, results = 2 * rows + 1, 2 * columns - (8 if align == 16 else 6), []
     x, turned = (np.random.default_rng(seed).integers(-3, 4, s).astype(source.numpy) for s in ((m, n), (n, m)))
     for backend in ("reference", "simulator"):

@@ -1,6 +1,7 @@
 """Folds what is provable, drops what is unused, and joins single-use steps into larger expressions."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, nodes, substitute
@@ -15,18 +16,25 @@ from turnout.dsl.ir.statements import (
     Stmt,
     When,
     count_uses,
+    each,
     transform,
     writes,
 )
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.passes.cleanup.dead_code import without_dead_code
-from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import NO_DEAD_CODE
 
 INLINE_NODES = 16
 
 
-@contract(needs=[], leaves=[NO_DEAD_CODE])
+@holds_if_none("no branch has a condition that is provably true or false")
+def BRANCHES_ARE_OPEN(launch: Launch) -> Iterator[Stmt]:
+    ranges = launch.ranges()
+    return (branch for branch in each(When, launch.body) if ranges.decide(branch.condition) is not None)
+
+
+@contract(needs=[], leaves=[NO_DEAD_CODE, BRANCHES_ARE_OPEN])
 def simplify(launch: Launch) -> None:
     launch.body = _propagate(launch.body, {})
     ranges = launch.ranges()

@@ -5,15 +5,16 @@ only then is the total of the parts the result that the kernel asked for.
 """
 
 import math
+from collections.abc import Iterator
 
 from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, rearrange
-from turnout.dsl.ir.statements import Assign, Block, Reduce, Stmt, Total, transform, walk
+from turnout.dsl.ir.statements import Assign, Block, Reduce, Stmt, Total, each, reads, transform, walk
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.tiles import Shuffle
 from turnout.lowering.ir.values import Registers, layouts_of
 from turnout.lowering.layouts.axis_layouts import LANE_DIGITS
-from turnout.lowering.passes.contracts import contract, none_left
+from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.layout.exchanges import through_shared
 from turnout.lowering.passes.properties import LAYOUTS_INFERRED
 
@@ -21,14 +22,18 @@ Digits = frozenset[int]
 READ_ALONE = 8  # warps' results that one thread reads and folds by itself
 
 
-NO_TOTALS = none_left("every partial sum is totalled by shuffles and shared memory", Total)
+@holds_if_none("what each thread reduces by itself goes on to the other threads by a shuffle")
+def REDUCTIONS_ARE_FINISHED(launch: Launch) -> Iterator[Stmt]:
+    shuffled = reads(each(Shuffle, launch.body))
+    yield from each(Total, launch.body)
+    yield from (stmt for stmt in each(Reduce, launch.body) if not stmt.partial and stmt.target not in shuffled)
 
 
 class _NotLinear(Exception):
     pass
 
 
-@contract(needs=[LAYOUTS_INFERRED], leaves=[NO_TOTALS])
+@contract(needs=[LAYOUTS_INFERRED], leaves=[REDUCTIONS_ARE_FINISHED])
 def finish_reductions(launch: Launch) -> None:
     partial = _partial_sums(launch)
 

@@ -1,0 +1,63 @@
+"""The rows of the atoms' tables are CuTe's, and they are all that the passes know of the hardware."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from checkout import ROOT
+
+from turnout.dsl.arch import Branch
+from turnout.dsl.core.notation import evaluate
+from turnout.lowering.targets import mma_atoms
+from turnout.lowering.targets.archs import TARGETS
+
+LINES = (ROOT / "tests/sim/data/atoms.jsonl").read_text().splitlines()
+CUTE = {row["name"]: row for row in map(json.loads, LINES)}
+
+
+def first_warp(layout, rows, columns):
+    """The row and the column of each value that each of the first 32 threads holds."""
+    indices = layout(*np.indices((32, layout[1].size), sparse=True))
+    return np.unravel_index(indices, (rows, columns), order="F")
+
+
+@pytest.mark.parametrize(
+    ("atom", "name"),
+    [
+        (mma_atoms.MMA_SYNC, "SM80_16x8x16_F32F16F16F32_TN"),
+        (mma_atoms.WGMMA, "SM90_64x8x16_F32F16F16_RS"),
+        (mma_atoms.WGMMA_FP8, "SM90_64x8x32_F32E4M3E4M3_RS_TN"),
+    ],
+    ids=repr,
+)
+def test_an_atom_s_layouts_are_cute_s(atom, name):
+    m, n, k = atom.shape
+    assert CUTE[name]["Shape_MNK"] == f"(_{m},_{n},_{k})"
+    for ours, key, shape in ((atom.a, "ALayout", (m, k)), (atom.b, "BLayout", (n, k)), (atom.c, "CLayout", (m, n))):
+        if ours:
+            theirs = first_warp(evaluate(CUTE[name][key]), *shape)
+            np.testing.assert_array_equal(first_warp(ours.layout, *ours.shape), theirs)
+
+
+@pytest.mark.parametrize("branch", Branch)
+def test_a_target_s_atoms_agree_with_its_features(branch):
+    target = TARGETS[branch]
+    found = {
+        "fp8": any(atom.operand_bits == 8 for atom in target.mma_atoms),
+        "wgmma": any(atom.asynchronous for atom in target.mma_atoms),
+        "tma": bool(target.tma_load and target.tma_store),
+        "stmatrix": bool(target.copy_atom("registers", "shared", "warp")),
+    }
+    assert found == {feature: branch.has(feature) for feature in found}
+
+
+def test_no_pass_knows_a_card_or_a_dtype_s_name():
+    files = [
+        file
+        for folder in ("passes", "layouts", "analysis", "ir")
+        for file in (ROOT / "lowering" / folder).rglob("*.py")
+    ]
+    assert len(files) > 50
+    for file in files:
+        assert not re.search(r"\bsm\d|\b(e4m3|bf16|f16)\b", file.read_text()), file
