@@ -26,17 +26,20 @@ def first_warp(layout, rows, columns):
     ("atom", "name"),
     [
         (mma_atoms.MMA_SYNC, "SM80_16x8x16_F32F16F16F32_TN"),
-        (mma_atoms.WGMMA, "SM90_64x8x16_F32F16F16_RS"),
-        (mma_atoms.WGMMA_FP8, "SM90_64x8x32_F32E4M3E4M3_RS_TN"),
+        (mma_atoms.WGMMA, "SM90_64x64x16_F32F16F16_RS"),
+        (mma_atoms.WGMMA_FP8, "SM90_64x64x32_F32E4M3E4M3_RS_TN"),
     ],
     ids=repr,
 )
 def test_an_atom_s_layouts_are_cute_s(atom, name):
     m, n, k = atom.shape
-    assert CUTE[name]["Shape_MNK"] == f"(_{m},_{n},_{k})"
-    for ours, key, shape in ((atom.a, "ALayout", (m, k)), (atom.b, "BLayout", (n, k)), (atom.c, "CLayout", (m, n))):
+    stated_m, stated_n, stated_k = map(int, re.findall(r"\d+", CUTE[name]["Shape_MNK"]))
+    assert (stated_m, stated_k) == (m, k) and stated_n in range(n, atom.most_columns + 1, n)
+    matrices = ((atom.a, "ALayout", (m, k)), (atom.b, "BLayout", (stated_n, k)), (atom.c, "CLayout", (m, stated_n)))
+    for ours, key, shape in matrices:
         if ours:
-            theirs = first_warp(evaluate(CUTE[name][key]), *shape)
+            # A wider instruction repeats the same layout across its columns.
+            theirs = np.array(first_warp(evaluate(CUTE[name][key]), *shape))[..., : ours.layout[1].size]
             np.testing.assert_array_equal(first_warp(ours.layout, *ours.shape), theirs)
 
 

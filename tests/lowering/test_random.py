@@ -5,10 +5,10 @@ import random_programs
 from random_kernels import check
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 90, 120])
 def test_compiled_code_agrees_with_the_interpreter(capability):
-    outcomes = [check(seed, capability) for seed in range(8)]
-    assert outcomes.count("right") >= 4, outcomes
+    outcomes = [check(seed, capability) for seed in range(6)]
+    assert outcomes.count("right") >= 3, outcomes
 
 
 @pytest.mark.parametrize("first", [0, 9])

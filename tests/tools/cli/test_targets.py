@@ -178,3 +178,12 @@ def test_a_closed_pipe_ends_the_command_in_silence():
     result = subprocess.run(line, stdout=writer, stderr=subprocess.PIPE, env=environment)
     os.close(writer)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+def test_emit_stops_after_a_pass():
+    before, after = (command(f"emit gemm --after {name}").out for name in ("round_products", "select_atoms"))
+    assert before.startswith("kernel gemm for sm90\n") and "= matmul(" in before and "wgmma" not in before
+    assert "wgmma.m64nNk16" in after and "shared_load(" not in after
+    assert "role('produce'" in command("emit gemm --ir --after simplify:4").out
+    refusal = command("emit gemm --after select")
+    assert refusal.status == 2 and "there is no pass 'select'; in order, they are fuse_multiply_adds," in refusal.err
