@@ -2,6 +2,9 @@
 
 From a function, a snapshot follows its closure and the globals that it names. From a container it follows every item,
 and from a module, a class or an object, the attributes that any code on the way names.
+
+It does not go into libraries: those that every kernel uses, and any large installed package but the kernel's own. From
+one function of such a package, much of the process can be reached.
 """
 
 import array
@@ -12,8 +15,9 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, MappingView
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView
 from functools import partial
+from pathlib import Path
 from types import (
     BuiltinMethodType,
     CellType,
@@ -32,6 +36,7 @@ import numpy as np
 MISSING = object()
 PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _LIBRARIES = sys.stdlib_module_names | {"turnout", "numpy", "ml_dtypes", "torch"}
+_LARGE_PACKAGE_FILES = 40
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "astuple", "asdict"}
 _CALLED_UNNAMED = {"__call__", "__getitem__", "__getattr__", "__iter__", "__enter__", "__exit__", "__wrapped__"}
 
@@ -63,6 +68,7 @@ class Snapshot:
         """One that is taken `within` another leaves out what that has reached, and every global."""
         self.roots, self.within = roots, within
         self.names: set[str] = within.names if within else set(_CALLED_UNNAMED)
+        self.own_packages: set[str] = within.own_packages if within else _packages_of(roots.values())
         self.places: list[Place] = []
         self.reached: dict[int, object] = {}
         known = -1
@@ -85,6 +91,10 @@ class Snapshot:
         holders = {id(place.holder): place.holder for place in self.places}
         restorers = {key: _restorer(holder) for key, holder in holders.items()}
         return {key: restore for key, restore in restorers.items() if restore}
+
+    def _is_library(self, module: str) -> bool:
+        package = module.partition(".")[0]
+        return package in _LIBRARIES or (package not in self.own_packages and _is_large_and_installed(package))
 
     def _watch(self, path: str, read: Callable[[], object], holder: object = None) -> None:
         """Keeps what a place holds, and follows it."""
@@ -118,7 +128,7 @@ class Snapshot:
         elif isinstance(item, staticmethod | classmethod):
             self.pending.append((path, item.__func__))
         elif isinstance(item, ModuleType):
-            if not (self.within or _is_library(item.__name__)):
+            if not (self.within or self._is_library(item.__name__)):
                 self._attributes(path, vars(item), vars(item).keys() & self.names)
         elif isinstance(item, type):
             self._class(path, item, self.names | {"__init__", "__post_init__"})
@@ -134,13 +144,13 @@ class Snapshot:
                 self._watch(name, partial(_contents_of, cell), cell)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self.pending += [(f"a default of {code.co_name}", default) for default in defaults]
-        if self.within or _is_library(function.__globals__.get("__name__", "")):
+        if self.within or self._is_library(function.__globals__.get("__name__", "")):
             return
         attributes, global_names, imports = _names_in(code)
         self.names |= attributes
         for name in (attributes if "globals" in global_names else global_names) & function.__globals__.keys():
             value = function.__globals__[name]
-            if not (isinstance(value, ModuleType) and _is_library(value.__name__)):  # Every kernel names `tn`.
+            if not (isinstance(value, ModuleType) and self._is_library(value.__name__)):  # such as `tn`
                 self._watch(name, partial(function.__globals__.get, name, MISSING), function.__globals__)
         self.pending += [(name, sys.modules.get(name)) for name in imports]
         self._attributes(code.co_name, vars(function), vars(function).keys() & self.names)
@@ -177,7 +187,7 @@ class Snapshot:
         own, names = getattr(item, "__dict__", {}), self.names
         if isinstance(item, Collection) or not names.isdisjoint(_REFLECTION):  # Code may read what it does not name.
             names = names | own.keys() | set(getattr(kind, "__slots__", ()))
-        for name in names:
+        for name in names & set(own).union(*map(vars, kind.__mro__)):
             inherited = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
             # A plain attribute of the class counts too, since the object may come to hide it.
             if name in own or (inherited is not MISSING and not hasattr(inherited, "__get__")):
@@ -192,7 +202,7 @@ class Snapshot:
 
     def _class(self, path: str, kind: type, names: set[str]) -> None:
         for base in kind.__mro__:
-            if not _is_library(base.__module__):
+            if not self._is_library(base.__module__):
                 self._attributes(path, vars(base), vars(base).keys() & names)
 
     def _attributes(self, path: str, held: Mapping[str, Any], names: Collection[str]) -> None:
@@ -200,8 +210,17 @@ class Snapshot:
             self._watch(f"{path}.{name}", partial(held.get, name, MISSING), held)
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+def _packages_of(roots: Iterable[object]) -> set[str]:
+    functions = (root for root in roots if isinstance(root, FunctionType | type))
+    return {(function.__module__ or "").partition(".")[0] for function in functions}
+
+
+@functools.cache
+def _is_large_and_installed(package: str) -> bool:
+    folders = [Path(folder) for folder in getattr(sys.modules.get(package), "__path__", ())]
+    installed = [folder for folder in folders if folder.parent.name in ("site-packages", "dist-packages")]
+    files = (file for folder in installed for file in folder.rglob("*.py"))
+    return len(list(itertools.islice(files, _LARGE_PACKAGE_FILES))) == _LARGE_PACKAGE_FILES
 
 
 @functools.lru_cache(maxsize=1024)
@@ -263,6 +282,6 @@ def _item_of(items: list[Any] | collections.deque[Any], index: int) -> object:
 
 def _progress_of(generator: "GeneratorType[Any, Any, Any]") -> object:
     frame = generator.gi_frame
-    if frame is None or generator.gi_running or _is_library(frame.f_globals.get("__name__", "")):
+    if frame is None or generator.gi_running or frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         return None
     return frame.f_lasti, [repr(value) for value in frame.f_locals.values() if isinstance(value, PLAIN)]

@@ -169,3 +169,17 @@ def test_a_trace_for_another_purpose_does_not_hide_the_change(reference, monkeyp
     monkeypatch.setitem(globals(), "SCALE", 3.0)
     scaled._provider.definition.trace(Branch.sm80, {})
     assert result(scaled) == 3
+
+
+def test_a_large_package_is_not_walked():
+    """pytest rewrites an assertion into calls of its own functions, from which the whole process can be reached."""
+
+    @tn.kernel
+    def asserting(out: Out):
+        assert out.shape == (4,)
+        for _ in tn.tiles(1):
+            tn.store(out, SCALE)
+
+    definition = asserting._provider.definition
+    definition.trace(Branch.sm80, {})
+    assert [place.path for place in definition.surroundings.snapshot.places] == ["SCALE"]
