@@ -8,12 +8,14 @@ from torch import Tensor
 
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, axis_of
 from turnout.dsl.dtypes import f32
+from turnout.dsl.errors import UnsupportedError
 from turnout.dsl.switches import AxisValue
 from turnout.runtime import settings
 from turnout.runtime.arguments import check_call
 from turnout.runtime.call_cache import REMEMBERED_CALLS
 from turnout.runtime.dispatch import destination
 from turnout.runtime.manifest import Interface
+from turnout.runtime.replay import CALL_ERRORS
 from turnout.runtime.tensors import Geometry
 
 
@@ -60,7 +62,20 @@ class SharedAxes:
     def _choice(self, arguments: tuple[tuple[str, Any], ...], asked: tuple[tuple[str, Any], ...], _: object) -> Choice:
         """As the forward call selects it. The last argument only keeps the cache apart for other settings."""
         values = dict(arguments)
-        return check_call(self.forward, destination(values).branches[0], values, dict(asked)).choice
+        own, *older = destination(values).branches
+        choice = check_call(self.forward, own, values, dict(asked)).choice
+        for branch in older if self.forward.picks_differ_on(own) else ():
+            try:
+                other = check_call(self.forward, branch, values, dict(asked)).choice
+            except CALL_ERRORS:  # Then the forward call cannot have taken that branch.
+                continue
+            for name in self.selected:
+                if choice[name] != other[name]:
+                    raise UnsupportedError(
+                        f"{self.forward.name} picks its axis {name} differently on {own} and on {branch}, and this "
+                        f"card may run either, so its backward kernel cannot know the value; pass {name} by keyword"
+                    )
+        return choice
 
 
 def _picks_for_itself(backward: Interface, forward: Interface, name: str) -> bool:

@@ -75,6 +75,21 @@ def test_a_backward_kernel_gets_the_forward_call_s_axes(forward, short, long, ba
     assert [slopes(op, 4), slopes(op, 8), slopes(op, 4, gain=4)] == [(short, short), (long, long), (4, 4)]
 
 
+def test_a_pick_that_differs_between_a_card_s_two_branches_is_not_guessed(monkeypatch):
+    by_feature = tn.Switch("gain", 2, 3, 4, pick=lambda arch: 3 if arch.has("fp8") else 2)
+
+    @tn.kernel
+    def by_card(x: Vector, y: Result, *, gain: Annotated[int, by_feature]):
+        scale(x, y, gain)
+
+    op = ops.custom_op(by_card, backward=with_no_default)
+    assert slopes(op, 4) == (3, 3)
+    monkeypatch.setenv("TURNOUT_ARCH", "89")
+    assert slopes(op, 4, gain=3) == (3, 3)
+    with pytest.raises(tn.UnsupportedError, match=r"differently on sm89 and on sm86.*pass gain by keyword"):
+        slopes(op, 4)
+
+
 @pytest.mark.parametrize(("backward", "graphs"), [(with_another_default, 2), (with_that_pick, 1)])
 def test_a_compiled_backward_pass_follows_a_pick(backward, graphs):
     op = ops.custom_op(picked, backward=backward)
