@@ -168,7 +168,8 @@ class Expressions:
             return "-" + _wrapped(self.code(args[0], index), _ATOM), _UNARY
         # Python would work a static float out in 64 bits.
         left = self._typed(args[0], index) if args[0].dtype is f32 and _is_static(expr) else self.code(args[0], index)
-        if op in ("floordiv", "mod") and isinstance(by := args[1], Const) and is_power_of_two(by):
+        by = args[1]
+        if op in ("floordiv", "mod") and isinstance(by, Const) and is_power_of_two(by):
             symbol, operand = (">>", by.value.bit_length() - 1) if op == "floordiv" else ("&", by.value - 1)
             return _binary(left, symbol, (str(operand), _ATOM))
         return _binary(left, OPERATIONS[op].symbol, self.code(args[1], index))

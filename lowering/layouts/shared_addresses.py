@@ -55,7 +55,8 @@ def shared_address(
     for n, stride in enumerate(strides):
         step = steps(shape, n, coalesce(composition(Layout(stride.cosize, size), stride)))
         plain = stride(np.arange(stride.size))
-        if np.any((swizzled := layout.swizzle(plain)) != plain):
+        swizzled = layout.swizzle(plain)
+        if np.any(swizzled != plain):
             step = as_expr(buffer.byte_swizzle(step))
         if np.any(swizzled * size & flipped):
             address, step = address ^ (step & flipped), step & ~flipped

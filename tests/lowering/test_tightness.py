@@ -123,3 +123,21 @@ def test_attention_s_backward_pass(mask, instructions):
     choice = {"head_dim": 128, "mask": mask, "softcap": False, "varlen": False, "deterministic": False}
     matrix = {hgmma(64): 24, hgmma(128): 8}
     assert_tight(attention_backward, Branch.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)
+
+
+QMMA = "QMMA.16832.F32.E4M3.E4M3"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arch", "choice", "tile", "instructions", "spilled", "matrix"),
+    [
+        (attention, Branch.sm89, PLAIN | {"dtype": tn.e4m3}, (128, 64), 530, 0, {QMMA: 64}),
+        (attention, Branch.sm120, PLAIN | {"dtype": tn.e4m3}, (128, 128), 870, 0, {QMMA: 128}),
+        (attention, Branch.sm120, PLAIN, (128, 128), 1090, 32, {HMMA: 256}),
+        (gemm, Branch.sm120, {"a_major": "k", "b_major": "k", "size": "large"}, (128, 128, 64), 172, 0, {HMMA: 64}),
+    ],
+    ids=["sm89-fp8", "sm120-fp8", "sm120", "sm120-gemm"],
+)
+def test_the_later_cards_loops_do_not_grow(kernel, arch, choice, tile, instructions, spilled, matrix):
+    """There is no hand-written loop to hold these against, so the counts are their own."""
+    assert_tight(kernel, arch, choice, tile, instructions, spilled, matrix)

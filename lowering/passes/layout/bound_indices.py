@@ -57,7 +57,8 @@ class _Bounder:
             low = self.narrowing.low_bits(bounded)
             if bounded == exact or isinstance(low, Const):
                 return low
-            clamps.append(Assign(named := Value(f"{box.tensor.name}_{name}", i32, low.shape), low, **stmt.at))
+            named = Value(f"{box.tensor.name}_{name}", i32, low.shape)
+            clamps.append(Assign(named, low, **stmt.at))
             return named
 
         exact = [wide(start) for start in box.origin]
@@ -81,7 +82,8 @@ class _Bounder:
         elif ranges.holds(exact >= -MARGIN) and ranges.holds(exact <= MAX_EXTENT + MARGIN):
             return exact
         # The stand-ins are multiples of what divides the coordinate, which decides the width of accesses.
-        step = divisor if 0 < (divisor := ranges.divisor(exact)) <= MARGIN else 16
+        divisor = ranges.divisor(exact)
+        step = divisor if 0 < divisor <= MARGIN else 16
         before, after = -size // step * step, -(-MAX_EXTENT // step) * step
         edge = wide(next((w.start for w in reversed(box.windows) if w.dimension == dimension), ZERO))
         if ranges.divisor(exact - edge) % size == 0 and ranges.holds(edge >= 0) and ranges.holds(edge <= MAX_EXTENT):
