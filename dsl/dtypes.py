@@ -1,7 +1,7 @@
 """The element types of tensors, tiles and scalars. Each is one row, with every name that other software has for it.
 
-The rest of the language, and `custom_op`, know a dtype only by its row. To add one, write the row here and export it
-from `turnout`. It then traces, and runs in the reference interpreter.
+The tracer, the passes, the runtime and the simulator know a narrow float only by its row. docs/architecture.md says how
+to add one.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class DType:
     long_name: str
     """What NumPy (with ml_dtypes) and torch call it."""
     dlpack: int
-    """Its `DLDataTypeCode`."""
+    """Its `DLDataTypeCode`, from dlpack.h."""
     tma: str | None
     """The end of its `CUtensorMapDataType`, which has bytes for every 8-bit type. None if no tensor may hold it."""
     cute: str
@@ -34,6 +34,12 @@ class DType:
     """If conversions to it never give infinity, the largest number that they do give."""
     needs: str | None = None
     """The feature that a card needs for it, from `turnout.dsl.arch.FEATURES`."""
+
+    def __post_init__(self) -> None:
+        if self.is_fp8 and not (self.saturates_at and self.needs):
+            raise ValueError(
+                f"{self.name} needs saturates_at and needs: only some cards convert to it, and all saturate"
+            )
 
     @property
     def bytes(self) -> int:

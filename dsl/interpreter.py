@@ -24,6 +24,8 @@ def interpret(program: ir.Program, arguments: Mapping[str, Any]) -> None:
 
 def _typed(value: Any, dtype: DType) -> Array:
     """Converts as the hardware does."""
+    if np.asarray(value).dtype == dtype.numpy:  # A value that is only moved is not saturated.
+        return np.asarray(value)
     if dtype.kind == "int" and np.asarray(value).dtype.kind == "f":  # The hardware saturates, and NaN gives 0.
         limits = np.iinfo(dtype.numpy)
         value = np.clip(np.nan_to_num(np.float64(value)), limits.min, limits.max)

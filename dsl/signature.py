@@ -159,6 +159,8 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
             signature.defaults[name] = switch.parse(default)
     elif isinstance(head, type | DType) and head in _SCALARS:
         signature.parameters.append(_scalar_type(name, _SCALARS[head], default))
+    elif isinstance(head, DType):
+        raise KernelError(f"a scalar is tn.f32, tn.i32 or tn.boolean; declare {name} one, and use .to(tn.{head})")
     else:
         raise KernelError(
             f"{name} needs an annotation: Annotated[tn.In, dtype, *dimensions] for a tensor (or tn.Out, tn.InOut); "

@@ -38,6 +38,7 @@ from turnout.kernels.common.sequences import Span
 def attention(
     plan: Plan,
     q: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "d"],
+    # These two are written only where new tokens are appended to a cache.
     k: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d"],
     v: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d", V_STRIDES],
     out: Annotated[tn.Out, OUT_DTYPE, "rows", "seq_q", "heads", "d"],
@@ -94,7 +95,8 @@ def attention(
             # The main loop. Its stages have names, so that a schedule can reorder and overlap them.
             softmax = OnlineSoftmax(block_m, scoring.rates, plan.slack, is_valid)
             acc = tn.var(tn.zeros((block_m, variant.head_dim)))
-            with tn.when(blocks.has_any if plan.skips_empty else True):
+            enters_loop = blocks.has_any if plan.skips_empty else True  # A tile may see no key at all.
+            with tn.when(enters_loop):
                 query = tn.load(tile.of(rotated_q if variant.append_kv else q), name="q")
                 for block in blocks.last_first():
                     with tn.stage("scores"):

@@ -24,6 +24,8 @@ from turnout.lowering.ir.work import DrawItem, PostItem, ReadItem
 def spell_sync(stmt: Stmt, out: Writer, code: Expressions) -> str | None:
     """The statement's line, or None if it is of another kind."""
     match stmt:
+        case Commit(keeps_a_branch=True):
+            return "cute.arch.cp_async_commit_group()  # This empty group keeps the branch a branch."
         case Commit():
             return "cute.arch.cp_async_commit_group()"
         case AwaitCopies():

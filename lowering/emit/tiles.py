@@ -11,7 +11,7 @@ from turnout.lowering.emit.writer import Writer, comment, text_code
 from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices
 from turnout.lowering.ir.products import Mma, PermuteK, Product, Promote
 from turnout.lowering.ir.tiles import Pool, Shuffle, Vote
-from turnout.lowering.ir.values import Address, counts_of
+from turnout.lowering.ir.values import Remarked, counts_of
 from turnout.lowering.ir.work import Role
 
 LANES_ACROSS = 4  # that share each row of an accumulator
@@ -110,7 +110,7 @@ class TileEmitter:
 
     def assign(self, stmt: Assign) -> None:
         target = stmt.target
-        if isinstance(target, Address):
+        if isinstance(target, Remarked):
             self.out.line(comment(target.remark))
         match stmt.value:
             case Apply(op="cast", args=(wide,)) if wide.dtype is f32 and target in self.operands:

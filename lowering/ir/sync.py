@@ -12,6 +12,9 @@ from turnout.lowering.targets.limits import WARPGROUP
 class Commit(Stmt):
     """Closes a group of the thread's cp.async copies."""
 
+    keeps_a_branch: bool = False
+    """Whether the group is empty, and is there only because ptxas does not predicate a branch that holds one."""
+
 
 @dataclass(frozen=True, eq=False)
 class AwaitCopies(Stmt):

@@ -25,8 +25,8 @@ BUILT_IN = (THREAD, GROUP, WARP_INDEX, BLOCK, SHARED_BASE)
 
 
 @dataclass(eq=False)
-class Address(Value):
-    """A scalar with a remark on what lies there, which the emitted code has as a comment."""
+class Remarked(Value):
+    """A scalar with a remark, such as what lies at that address, which the emitted code has as a comment."""
 
     remark: str = ""
 
@@ -35,7 +35,7 @@ def define(block: Block, name: str, expr: Expr, remark: str = "") -> Expr:
     """Gives a scalar a name, by a statement at the end of the block. A tile or a plain number is left as it is."""
     if expr.shape or isinstance(expr, Const):
         return expr
-    value = Address(name, expr.dtype, remark=remark) if remark else Value(name, expr.dtype)
+    value = Remarked(name, expr.dtype, remark=remark) if remark else Value(name, expr.dtype)
     block.append(Assign(value, expr))
     return value
 

@@ -9,6 +9,7 @@ from checkout import ROOT
 
 from turnout.dsl.arch import Branch
 from turnout.dsl.core.notation import evaluate
+from turnout.dsl.dtypes import DTYPES
 from turnout.lowering.targets import mma_atoms
 from turnout.lowering.targets.archs import TARGETS
 
@@ -62,5 +63,6 @@ def test_no_pass_knows_a_card_or_a_dtype_s_name():
         for file in (ROOT / "lowering" / folder).rglob("*.py")
     ]
     assert len(files) > 50
+    narrow = "|".join(name for name, dtype in DTYPES.items() if dtype.is_narrow)
     for file in files:
-        assert not re.search(r"\bsm\d|\b(e4m3|bf16|f16)\b", file.read_text()), file
+        assert not re.search(rf"\bsm\d|\b({narrow})\b", file.read_text()), file

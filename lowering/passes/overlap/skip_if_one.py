@@ -34,7 +34,7 @@ def skip_if_one(launch: Launch) -> None:
         differs, needed = Registers("differs", boolean, shape, axis_layouts=axis_layouts), Value("needed", boolean)
         # Among mma.sync, ptxas would predicate the multiplies, and they would still be issued. It keeps a branch
         # that holds a commit, and an empty group changes nothing.
-        keep_branch = [] if launch.has_asynchronous_products else [Commit()]
+        keep_branch = [] if launch.has_asynchronous_products else [Commit(keeps_a_branch=True)]
         return [
             Assign(differs, apply("ne", factor, 1), **stmt.at),
             Vote(needed, differs, **stmt.at),

@@ -25,7 +25,8 @@ from turnout.lowering.targets.mma_atoms import WARP_ROWS
 
 @contract(needs=[MEMORY_ALLOCATED, WAITS_PLACED, TMA_WRITES_ALONE], leaves=[STAGING_EXPANDED])
 def expand_staging(launch: Launch) -> None:
-    if not any(isinstance(stmt, StagedStore | StagedAdd) for stmt in walk(launch.body)):
+    staged = [stmt for stmt in walk(launch.body) if isinstance(stmt, StagedStore | StagedAdd)]
+    if not staged:
         return
     is_leader = Value("is_leader", boolean)
 
@@ -43,7 +44,8 @@ def expand_staging(launch: Launch) -> None:
 
     elect = Assign(is_leader, apply("eq", THREAD % WARPGROUP, 0))
     # A block must not leave while TMA still reads its shared memory.
-    launch.set_compute([elect, *transform(launch.compute.body, expanded), AwaitStores(0)])
+    drain = AwaitStores(0, source=staged[-1].source)
+    launch.set_compute([elect, *transform(launch.compute.body, expanded), drain])
 
 
 def _await_slot(is_leader: Value, pending: int) -> Block:

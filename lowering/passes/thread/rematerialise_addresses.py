@@ -18,7 +18,7 @@ from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Stmt, Tiles, 
 from turnout.lowering.ir.accesses import LoadMatrices
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Mma
-from turnout.lowering.ir.values import BLOCK, THREAD, counts_of, define
+from turnout.lowering.ir.values import BLOCK, THREAD, Remarked, counts_of, define
 from turnout.lowering.ir.work import Role
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ADDRESSED
@@ -53,7 +53,8 @@ def rematerialise_addresses(launch: Launch) -> None:
 
 def _disguise(launch: Launch, counter: Expr) -> _Disguise:
     """`counter` is never negative."""
-    zero, thread = Value("zero", i32), Value("thread_now", i32)
+    zero = Remarked("zero", i32, remark="ptxas cannot tell that this is 0, so it keeps nothing that depends on it.")
+    thread = Value("thread_now", i32)
     mask = (1 << (launch.schedule.threads - 1).bit_length()) - 1
     return _Disguise(
         [Assign(zero, apply("hidden_sign", counter)), Assign(thread, (THREAD | zero) & mask)], zero, thread

@@ -101,7 +101,7 @@ def indexed_tile(x, y):
     tile(x)[3]  # here
 
 
-@mistake("@ needs two f16, two bf16 or two e4m3 tiles, not f32 and f16")
+@mistake("@ needs two f16, two bf16.* two e4m3.* tiles, not f32 and f16")
 def matmul_dtype(x, y):
     tile(x).to(tn.f32) @ tile(x)  # here
 

@@ -95,3 +95,11 @@ def test_declarations_that_cannot_work():
     for sets, message in [([{"dtyp": tn.f16}], "there is no axis 'dtyp'"), ({"clear": True}, "give a list of dicts")]:
         with pytest.raises(tn.Error, match=f"test_signatures.py:.*default_variants of affine: {message}"):
             tn.kernel(default_variants=sets)(definition_of(affine).function)
+
+
+def test_a_narrow_scalar_is_refused_with_the_way_out():
+    def kernel(scale: tn.f16):
+        pass
+
+    with pytest.raises(tn.KernelError, match=r"declare scale one, and use \.to\(tn\.f16\)"):
+        tn.kernel(kernel)
