@@ -77,6 +77,9 @@ def split_loops(launch: Launch) -> None:
         return seam.scalars + [stmt for side in sides for stmt in split(side) or [side]]
 
     launch.body = transform(launch.body, split)
+    # The narrower bounds of a copy can prove that a comparison does not wrap, which allows another split.
+    while any(LOOPS_ARE_SPLIT.breaches(launch)):
+        launch.body = transform(launch.body, split)
 
 
 def _first_seam(launch: Launch, loop: Loop) -> _Seam | None:
