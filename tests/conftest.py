@@ -47,9 +47,9 @@ def no_outside_bundle(request, monkeypatch):
         monkeypatch.delenv("TURNOUT_BUNDLE", raising=False)
 
 
-@pytest.fixture(params=["80", "86", "90"])
+@pytest.fixture(params=["80", pytest.param("86", marks=pytest.mark.long), "90"])
 def arch(request, monkeypatch):
-    """Runs a test on each branch."""
+    """Runs a test on each default branch. sm86 differs from sm80 only in its limits, so it is left to the long run."""
     monkeypatch.setenv("TURNOUT_ARCH", request.param)
     return int(request.param)
 

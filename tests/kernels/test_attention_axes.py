@@ -10,11 +10,11 @@ from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 
 BRANCHES = [*DEFAULT_BRANCHES, Branch.sm89, Branch.sm120]  # A case's place in this order is its seed.
 COVERING = [(arch, choice) for arch in BRANCHES for choice in covering(arch)]
-# The other branches share most of their lowering with these two, so they are left to the long run.
-EVERY_RUN = (Branch.sm80, Branch.sm90)
+# The other branches share most of their lowering with these two. They, and half of these cases, take the long run.
+EVERY_RUN = [case for case in COVERING if case[0] in (Branch.sm80, Branch.sm90)][::2]
 CASES = [
-    pytest.param(arch, choice, id=f"{arch}-{name_of(choice)}", marks=[] if arch in EVERY_RUN else [pytest.mark.long])
-    for arch, choice in COVERING
+    pytest.param(*case, id=f"{case[0]}-{name_of(case[1])}", marks=[] if case in EVERY_RUN else [pytest.mark.long])
+    for case in COVERING
 ]
 
 

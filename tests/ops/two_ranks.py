@@ -2,9 +2,9 @@
 
 import runpy
 import sys
+from pathlib import Path
 
 import torch
-from checkout import ROOT
 from torch import distributed
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
@@ -25,5 +25,5 @@ for placed, kv_heads, stays in [(Shard(0), 2, True), (Shard(2), 2, True), (Shard
         [x.full_tensor() for x in (got, *(x.grad for x in parts))], [want, *(x.grad for x in whole)]
     )
 
-runpy.run_path(str(ROOT / "examples/ring_attention.py"))["check"](torch.device("cpu"))
+runpy.run_path(str(Path(__file__).parents[2] / "examples/ring_attention.py"))["check"](torch.device("cpu"))
 distributed.destroy_process_group()
