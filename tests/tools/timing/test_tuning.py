@@ -13,6 +13,7 @@ from driver.stand_in import stand_in
 import turnout as tn
 from turnout.dsl.arch import Branch
 from turnout.dsl.errors import BundleError
+from turnout.runtime import kernel_names
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.tuning import Tuning
 from turnout.tools.bench import timing
@@ -45,6 +46,12 @@ FORMAT_1 = """{"kind": "turnout tuning", "format": 1, "entries": [
 """  # noqa: E501
 # And this, which lists its kernels.
 LISTED = FORMAT_1.replace('"entries"', '"kernels": ["double"], "entries"')
+
+
+@pytest.fixture(autouse=True)
+def double_is_known():
+    """As if the script had been run. Some tests only read a file, and may be the first in their process."""
+    kernel_names.register("double")
 
 
 @pytest.fixture(scope="module")
