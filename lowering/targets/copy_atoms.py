@@ -19,8 +19,6 @@ class CopyAtom:
     """Whose part of a tile one instruction moves. One that moves a block's is started by a single thread."""
     element_bits: tuple[int, ...] = (8, 16, 32)
     transposes: bool = False
-    async_proxy: bool = False
-    """Whether it reaches shared memory by the async proxy, so that a fence must part it from threads' own accesses."""
     spelling: str
     """CuTe's operation, or else the function of `emit/device` that issues it."""
 
@@ -40,7 +38,6 @@ TMA_LOAD = CopyAtom(
     source="global",
     destination="shared",
     issuer="block",
-    async_proxy=True,
     spelling="tma_load",
 )
 TMA_STORE = replace(TMA_LOAD, instruction="TMA store", source="shared", destination="global", spelling="tma_store")

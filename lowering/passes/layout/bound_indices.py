@@ -9,6 +9,7 @@ from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Value, apply, w
 from turnout.dsl.ir.statements import Assign, Block, Box, Load, Region, Scan, Stmt, Store, Window
 from turnout.lowering.analysis.narrowing import Narrowing
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.values import round_up
 from turnout.lowering.passes.cleanup.dead_code import without_dead_code
 from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.properties import NARROW_COORDINATES, ONE_LOOP_OF_WORK
@@ -84,7 +85,7 @@ class _Bounder:
         # The stand-ins are multiples of what divides the coordinate, which decides the width of accesses.
         divisor = ranges.divisor(exact)
         step = divisor if 0 < divisor <= MARGIN else 16
-        before, after = -size // step * step, -(-MAX_EXTENT // step) * step
+        before, after = -size // step * step, round_up(MAX_EXTENT, step)
         edge = wide(next((w.start for w in reversed(box.windows) if w.dimension == dimension), ZERO))
         if ranges.divisor(exact - edge) % size == 0 and ranges.holds(edge >= 0) and ranges.holds(edge <= MAX_EXTENT):
             # The near edge never cuts the box, so one that starts before it may as well lie past the far edge. That
