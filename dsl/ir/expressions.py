@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -193,6 +193,11 @@ def is_power_of_two(expr: Expr) -> bool:
 
 def is_op(expr: object, *ops: str) -> bool:
     return isinstance(expr, Apply) and expr.op in ops
+
+
+def is_f32_sum(expr: Expr) -> TypeGuard[Apply]:
+    """A difference counts too: a product can be fused into either."""
+    return is_op(expr, "add", "sub") and expr.dtype is f32
 
 
 # Operation -> the constant that leaves the other operand unchanged, and whether it may stand on the left.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from turnout.dsl.dtypes import f32, i32
-from turnout.dsl.ir.expressions import Value, is_op, nodes
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.expressions import Value, is_f32_sum, is_op, nodes
 from turnout.dsl.ir.statements import Assign, Block, Load, Matmul, Share, Stmt, Store, Tiles, each, reads, walk
 from turnout.lowering.analysis.slices import loaded_tensors
 from turnout.lowering.ir.launch import Launch
@@ -26,8 +26,7 @@ def ONE_LOOP_OF_WORK(launch: Launch) -> Iterator[Stmt]:
 @holds_if_none("each product is a statement of its own, as it was traced")
 def PRODUCTS_STAND_ALONE(launch: Launch) -> Iterator[Stmt]:
     for stmt in each(Assign, launch.body):
-        is_sum = is_op(stmt.value, "add", "sub") and stmt.value.dtype is f32
-        if is_sum and any(is_op(node, "mul") for node in nodes(stmt.value)):
+        if is_f32_sum(stmt.value) and any(is_op(node, "mul") for node in nodes(stmt.value)):
             yield stmt
 
 

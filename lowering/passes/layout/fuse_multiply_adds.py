@@ -12,8 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from turnout.dsl.dtypes import f32
-from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, is_op, rewrite
+from turnout.dsl.ir.expressions import Apply, Expr, Value, apply, is_f32_sum, is_op, rewrite
 from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Scan, Stmt, count_uses, each, transform
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.passes.contracts import contract, holds_if_none
@@ -61,7 +60,7 @@ def _fused_block(block: Block, uses: Counter[Value]) -> Block:
 
 def _as_fma(expr: Expr, definitions: Mapping[Value, Expr]) -> Expr:
     """`definitions` has the values that may be looked through."""
-    if not (isinstance(expr, Apply) and expr.op in ("add", "sub") and expr.dtype is f32):
+    if not is_f32_sum(expr):
         return expr
     left, right = expr.args
     sides = [definitions.get(side, side) if isinstance(side, Value) else side for side in expr.args]

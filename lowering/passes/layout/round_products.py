@@ -6,8 +6,7 @@ registers until then.
 
 from collections.abc import Iterator
 
-from turnout.dsl.dtypes import f32
-from turnout.dsl.ir.expressions import Apply, Expr, apply, is_op, nodes, rewrite, with_args
+from turnout.dsl.ir.expressions import Apply, Expr, apply, is_f32_sum, is_op, nodes, rewrite, with_args
 from turnout.dsl.ir.statements import Assign, Block, Stmt, each, transform
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.passes.contracts import contract, holds_if_none
@@ -43,12 +42,11 @@ def _addends(body: Block) -> set[Expr]:
 
 
 def _terms(expr: Expr) -> tuple[Expr, ...]:
-    is_sum = isinstance(expr, Apply) and expr.op in ("add", "sub") and expr.dtype is f32
-    return expr.args if isinstance(expr, Apply) and is_sum else ()
+    return expr.args if is_f32_sum(expr) else ()
 
 
 def _with_rounded_terms(expr: Expr) -> Expr:
-    if isinstance(expr, Apply) and _terms(expr):
+    if is_f32_sum(expr):
         return with_args(expr, tuple(map(_rounded, expr.args)))
     return expr
 
