@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from turnout.dsl.arch import Branch
 from turnout.dsl.core import Layout
 from turnout.dsl.declarations import Choice, Parameter, ScalarType, TensorType, chosen
-from turnout.dsl.dtypes import DType, i32, i64
+from turnout.dsl.dtypes import DType, boolean, i32, i64
 from turnout.dsl.errors import VariantError
 from turnout.dsl.ir.expressions import Expr, Input, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Program, Tensor, Tiles, each
@@ -199,7 +199,9 @@ class _Arguments:
             1 if n == unit else self.given(f"{name}_stride{n}", "stride", name, n, i64) for n in range(len(extents))
         ]
         address = self.given(f"{name}_address", "address", name, 0, i64)
-        tensor = Tensor(name, chosen(declared.dtype, choice), Layout(extents, strides), address, unit, align)
+        dtype = chosen(declared.dtype, choice)
+        layout = Layout(extents, strides)
+        tensor = Tensor(name, dtype.stored_as, layout, address, unit, align, holds_booleans=dtype is boolean)
         self.tensors.append(tensor)
         self.traced[name] = View._of(tensor, declared.role)
 

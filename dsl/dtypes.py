@@ -23,8 +23,8 @@ class DType:
     """What NumPy (with ml_dtypes) and torch call it."""
     dlpack: int
     """Its `DLDataTypeCode`, from dlpack.h."""
-    tma: str | None
-    """The end of its `CUtensorMapDataType`, which has bytes for every 8-bit type. None if no tensor may hold it."""
+    tma: str
+    """The end of its `CUtensorMapDataType`. Narrow types that have none of their own move as unsigned integers."""
     cute: str
     """Its class in the CuTe DSL."""
     ptx: str
@@ -55,11 +55,21 @@ class DType:
         return self.kind == "float" and self.bits == 8
 
     @property
+    def computed_in(self) -> "DType":
+        """The type in which its arithmetic is done. Registers have 32 bits, so narrower numbers are widened first."""
+        if self.kind == "bool" or self.bits >= 32:
+            return self
+        return f32 if self.kind == "float" else i32
+
+    @property
     def carrier(self) -> "DType":
         """What a scalar of this type travels as, to a kernel or between lanes."""
-        if self.kind == "bool":
-            return i32
-        return f32 if self.is_narrow else self
+        return i32 if self.kind == "bool" else self.computed_in
+
+    @property
+    def stored_as(self) -> "DType":
+        """What memory holds for it."""
+        return u8 if self.kind == "bool" else self
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -111,6 +121,18 @@ e4m3 = DType(
     saturates_at=448.0,
     needs="fp8",
 )
+e5m2 = DType(
+    name="e5m2",
+    kind="float",
+    bits=8,
+    long_name="float8_e5m2",
+    dlpack=12,
+    tma="UINT8",
+    cute="Float8E5M2",
+    ptx="e5m2",
+    saturates_at=57344.0,
+    needs="fp8",
+)
 f32 = DType(
     name="f32",
     kind="float",
@@ -122,9 +144,32 @@ f32 = DType(
     ptx="f32",
     aliases=("fp32", "float"),
 )
+i8 = DType(name="i8", kind="int", bits=8, long_name="int8", dlpack=0, tma="UINT8", cute="Int8", ptx="s8")
+u8 = DType(
+    name="u8",
+    kind="int",
+    bits=8,
+    signed=False,
+    long_name="uint8",
+    dlpack=1,
+    tma="UINT8",
+    cute="Uint8",
+    ptx="u8",
+)
+i16 = DType(name="i16", kind="int", bits=16, long_name="int16", dlpack=0, tma="UINT16", cute="Int16", ptx="s16")
 i32 = DType(name="i32", kind="int", bits=32, long_name="int32", dlpack=0, tma="INT32", cute="Int32", ptx="s32")
-# For addresses and strides. Kernels cannot name it.
-i64 = DType(name="i64", kind="int", bits=64, long_name="int64", dlpack=0, tma=None, cute="Int64", ptx="s64")
+u32 = DType(
+    name="u32",
+    kind="int",
+    bits=32,
+    signed=False,
+    long_name="uint32",
+    dlpack=1,
+    tma="UINT32",
+    cute="Uint32",
+    ptx="u32",
+)
+i64 = DType(name="i64", kind="int", bits=64, long_name="int64", dlpack=0, tma="INT64", cute="Int64", ptx="s64")
 boolean = DType(
     name="boolean",
     kind="bool",
@@ -132,11 +177,15 @@ boolean = DType(
     signed=False,
     long_name="bool",
     dlpack=6,
-    tma=None,
+    tma="UINT8",
     cute="Boolean",
     ptx="pred",
 )
 
 DTYPES = {name: row for name, row in dict(globals()).items() if isinstance(row, DType)}
-TENSOR_DTYPES = tuple(dtype for dtype in DTYPES.values() if dtype.tma)
+TENSOR_DTYPES = tuple(DTYPES.values())
+SCALAR_DTYPES = (f32, i32, u32, i64, boolean)
+"""What a scalar argument may be."""
+SIZE_DTYPES = (i32, i64)
+"""What sizes are worked out in. The host refuses a call in which one of these would wrap."""
 I32_RANGE = range(-(2**31), 2**31)

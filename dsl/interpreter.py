@@ -27,9 +27,18 @@ def _typed(value: Any, dtype: DType) -> Array:
     if np.asarray(value).dtype == dtype.numpy:  # A value that is only moved is not saturated.
         return np.asarray(value)
     if dtype.kind == "int" and np.asarray(value).dtype.kind == "f":  # The hardware saturates, and NaN gives 0.
-        limits = np.iinfo(dtype.numpy)
-        value = np.clip(np.nan_to_num(np.float64(value)), limits.min, limits.max)
+        limits, number = np.iinfo(dtype.numpy), np.nan_to_num(np.float64(value))
+        truncated = np.maximum(number, limits.min).astype(dtype.numpy)
+        return np.where(number >= limits.max, dtype.numpy.type(limits.max), truncated)
     return np.asarray(saturated(value, dtype)).astype(dtype.numpy, copy=False)
+
+
+def _as_multiplied(operand: Array) -> Array:
+    """An operand as tensor cores read it. Of an f32 they ignore the last 13 bits, which leaves a tf32."""
+    if operand.dtype == np.float32:
+        cut: Array = (operand.view(np.uint32) & 0xFFFF_E000).view(np.float32)
+        return cut
+    return operand.astype(np.int32 if operand.dtype.kind in "iu" else np.float32)
 
 
 class _Machine:
@@ -55,7 +64,7 @@ class _Machine:
             case ir.Store():
                 self.store(stmt)
             case ir.Matmul(target=target, a=a, b=b):
-                self.set(target, self.evaluate(a).astype(np.float32) @ self.evaluate(b).astype(np.float32))
+                self.set(target, _as_multiplied(self.evaluate(a)) @ _as_multiplied(self.evaluate(b)))
             case ir.Reduce(target=target, op=op, value=value, axis=axis):
                 self.set(target, _REDUCTIONS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
             case ir.Scan():
@@ -136,6 +145,8 @@ class _Machine:
                 kept = [axis for axis in axes if axis is not None]
                 dropped = [axis for axis in range(len(tile.shape)) if axis not in kept]
                 return self.evaluate(tile).transpose(kept + dropped).reshape(expr.shape)
+            case Apply(op="bitcast", args=(tile,)):
+                return self.evaluate(tile).view(expr.dtype.numpy)
         assert isinstance(expr, Apply)
         return _typed(OPERATIONS[expr.op].evaluate(*map(self.evaluate, expr.args)), expr.dtype)
 
@@ -143,7 +154,7 @@ class _Machine:
         """The tensor coordinates of the elements that exist, and which elements those are."""
         inside = np.ones(access.shape, bool)
         inside &= self.evaluate(access.inside)
-        point = [self.evaluate(start) for start in access.origin]
+        point = [self.evaluate(start).astype(np.int64) for start in access.origin]
         for dimension, steps in zip(access.dimensions, np.indices(access.shape, sparse=True)):
             if dimension is not None:
                 point[dimension] = point[dimension] + steps

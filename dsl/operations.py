@@ -38,6 +38,21 @@ def _divide_by_reciprocal(value: Any, reciprocal: Any, shift: Any) -> Any:
     return (value * (reciprocal + 2**32)) >> (31 + shift)
 
 
+def _high_half(a: Any, b: Any) -> Any:
+    """Of the product of two integers of 32 bits."""
+    if isinstance(a, int):
+        return a * b >> 32
+    wide = np.int64 if a.dtype.kind == "i" else np.uint64
+    return a.astype(wide) * b.astype(wide) >> 32
+
+
+def _pick_bytes(low: Any, high: Any, selector: Any) -> Any:
+    """Each of the selector's four hexadecimal digits, from 0 to 7, picks one of the two words' eight bytes."""
+    both = np.int64(high) << 32 | np.int64(low) & 0xFFFF_FFFF
+    picked = sum((both >> 8 * (selector >> 4 * n & 7) & 0xFF) << 8 * n for n in range(4))
+    return np.asarray(picked).astype(np.int32)
+
+
 COMPARISONS = {
     "lt": Operation(operator.lt, 2, NUMBERS, "<"),
     "le": Operation(operator.le, 2, NUMBERS, "<="),
@@ -69,8 +84,12 @@ OPERATIONS = COMPARISONS | {
     "max_nan": Operation(np.maximum, 2, ("float",)),
     "where": Operation(np.where, 3, ANY),
     "cast": Operation(lambda value: value, 1, ANY),
+    "bitcast": Operation(lambda value: value, 1, NUMBERS),  # The result's dtype says what the bits then mean.
+    "mulhi": Operation(_high_half, 2, ("int",)),
+    "pick_bytes": Operation(_pick_bytes, 3, ("int",)),
     "fma": Operation(_fused_multiply_add, 3, ("float",)),
     "floor": Operation(np.floor, 1, ("float",)),
+    "round": Operation(np.rint, 1, ("float",)),
     "exp2": Operation(np.exp2, 1, ("float",)),
     "log2": Operation(np.log2, 1, ("float",)),
     "sqrt": Operation(np.sqrt, 1, ("float",)),
@@ -117,8 +136,15 @@ def exact_integer(op: str, dtype: DType, operands: Sequence[Any]) -> int:
         return -1 if op == "shr" and operands[0] < 0 else 0  # Every bit is shifted out.
     if op == "cast" and isinstance(last, np.floating):  # As on the card, it saturates, and NaN gives 0.
         held = integer_range(dtype)
-        return max(held[0], min(int(np.nan_to_num(last)), held[-1]))
+        return max(held[0], min(int(np.nan_to_num(np.float64(last))), held[-1]))
     return int(OPERATIONS[op].evaluate(*operands))
+
+
+def reinterpreted(value: Any, dtype: DType) -> Any:
+    """The scalar of this dtype that has the same bits. A float comes as NumPy's, and an integer as Python's."""
+    if dtype.kind == "int":
+        return int(value.view(dtype.numpy))
+    return np.array(value % (1 << dtype.bits), f"u{dtype.bytes}").view(dtype.numpy)[()]
 
 
 def saturated(value: Any, dtype: DType) -> Any:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias, get_args, get_origin
 
 from turnout.dsl.declarations import Parameter, ScalarType, Strides, TensorType, absent, options
-from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32
+from turnout.dsl.dtypes import SCALAR_DTYPES, TENSOR_DTYPES, DType, boolean, f32, i32
 from turnout.dsl.errors import KernelError, VariantError
 from turnout.dsl.groups import ArgumentGroup, Grouping, fields_of, is_group
 from turnout.dsl.ir.expressions import Source, mistake
+from turnout.dsl.operations import integer_range
 from turnout.dsl.schedule import Schedule
-from turnout.dsl.switches import AxisValue, Flag, Switch, spell_all
+from turnout.dsl.switches import AxisValue, Flag, Switch, one_of, spell_all
 from turnout.dsl.tracing.views import In, InOut, Out
 
-_SCALARS = {float: f32, int: i32, bool: boolean, f32: f32, i32: i32, boolean: boolean}
+_SCALARS = {float: f32, int: i32, bool: boolean} | {dtype: dtype for dtype in SCALAR_DTYPES}
 
 Hook: TypeAlias = Annotated[Callable[..., Any] | None, "a function that `Kernel.bind` supplies"]
 Hooks = Mapping[str, Callable[..., Any]]
@@ -160,7 +161,8 @@ def _read_parameter(parameter: inspect.Parameter, signature: Signature) -> None:
     elif isinstance(head, type | DType) and head in _SCALARS:
         signature.parameters.append(_scalar_type(name, _SCALARS[head], default))
     elif isinstance(head, DType):
-        raise KernelError(f"a scalar is tn.f32, tn.i32 or tn.boolean; declare {name} one, and use .to(tn.{head})")
+        known = one_of(f"tn.{dtype}" for dtype in SCALAR_DTYPES)
+        raise KernelError(f"a scalar is {known}; declare {name} one, and use .to(tn.{head})")
     else:
         raise KernelError(
             f"{name} needs an annotation: Annotated[tn.In, dtype, *dimensions] for a tensor (or tn.Out, tn.InOut); "
@@ -173,7 +175,7 @@ def _scalar_type(name: str, dtype: DType, default: Any) -> ScalarType:
     if dtype is f32:
         fits = isinstance(default, numbers.Real)
     else:
-        fits = isinstance(default, numbers.Integral) and int(default) in I32_RANGE
+        fits = isinstance(default, numbers.Integral) and int(default) in integer_range(dtype.carrier)
     if default is not None and not fits:
         raise KernelError(f"the default of {name} must be a number that fits {dtype}, not {default!r}")
     return ScalarType(name, dtype, default)

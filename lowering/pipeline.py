@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from turnout.dsl.errors import KernelError
-from turnout.dsl.ir.statements import Block, Program, Tiles, writes
+from turnout.dsl.ir.statements import Block, Program, Tiles, orders_memory, walk, writes
 from turnout.dsl.ir.verifier import verify
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import BUILT_IN
@@ -135,6 +135,7 @@ def _lower_launch(program: Program, work: Tiles, host: Block, passes: Sequence[P
     for target in (best, *best.fallbacks()):
         schedule = work.schedule or program.schedule
         launch = Launch(program.name, target, schedule, program.tensors, host, [work], work.source)
+        launch.orders_memory = any(map(orders_memory, walk(work.body)))
         try:
             _run(launch, passes)
             return launch

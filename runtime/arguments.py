@@ -9,9 +9,9 @@ import numpy as np
 
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, axis_of, chosen, options
-from turnout.dsl.dtypes import I32_RANGE, f32, i32
+from turnout.dsl.dtypes import f32
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, BundleError, VariantError
-from turnout.dsl.operations import as_scalar
+from turnout.dsl.operations import as_scalar, integer_range
 from turnout.dsl.switches import AxisValue, Switch, spell, spell_all
 from turnout.runtime.formulas import Inputs, evaluate
 from turnout.runtime.limits import MAX_EXTENT
@@ -105,9 +105,11 @@ def _default(interface: Interface, switch: Switch) -> AxisValue:
 def _scalar(declared: ScalarType, value: bool | int | float) -> Any:
     name, dtype = declared.name, declared.dtype
     if dtype is not f32 and isinstance(value, float):
-        raise ArgumentTypeError(f"{name} must be {'an integer' if dtype is i32 else 'True or False'}, not {value}")
-    if dtype is i32 and value not in I32_RANGE:
-        raise ArgumentError(f"{name} is {value}, which does not fit i32")
+        raise ArgumentTypeError(
+            f"{name} must be {'an integer' if dtype.kind == 'int' else 'True or False'}, not {value}"
+        )
+    if dtype.kind == "int" and value not in integer_range(dtype):
+        raise ArgumentError(f"{name} is {value}, which does not fit {dtype}")
     try:
         with np.errstate(over="ignore"):
             return as_scalar(value, dtype)

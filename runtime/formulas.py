@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from turnout.dsl.dtypes import DTYPES
+from turnout.dsl.dtypes import DTYPES, SIZE_DTYPES
 from turnout.dsl.errors import ArgumentError
-from turnout.dsl.operations import OPERATIONS, as_scalar, exact_integer, integer_range
+from turnout.dsl.operations import OPERATIONS, as_scalar, exact_integer, integer_range, reinterpreted, wrapped
 
 Formula = Any
 Step = Mapping[str, Any]
@@ -27,8 +27,8 @@ Inputs = Mapping[tuple[str, str, int], Any]
 def evaluate(steps: Iterable[Step], formulas: Iterable[Formula], inputs: Inputs) -> list[Any]:
     """Runs the steps in order, and gives each formula's value.
 
-    Every value is the reference interpreter's. Where an integer would wrap around there, this raises: the compiler
-    takes it that sizes do not. A requirement sees the true value first, as its message says more.
+    Every value is the reference interpreter's. Where an i32 or an i64 would wrap around there, this raises: the
+    compiler takes it that sizes do not. A requirement sees the true value first, as its message says more.
     """
     calculator = _Calculator(inputs)
     with np.errstate(all="ignore"):
@@ -61,9 +61,13 @@ class _Calculator:
         if op == "const":
             return as_scalar(float(rest[0]), dtype)
         operands = [self.value(operand) for operand in rest]
+        if op == "bitcast":
+            return reinterpreted(*operands, dtype=dtype)
         if dtype.kind != "int":
             return as_scalar(OPERATIONS[op].evaluate(*operands), dtype)
         result = exact_integer(op, dtype, operands)
+        if dtype not in SIZE_DTYPES:
+            return wrapped(result, dtype)
         if result not in integer_range(dtype):
             shown = f" {OPERATIONS[op].symbol or op} ".join(f"{operand:,}" for operand in operands)
             self.overflow = self.overflow or f"{shown} gives {result:,}, which does not fit {dtype}"

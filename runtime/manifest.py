@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -171,7 +172,8 @@ def _read_value(data: Any, axes: Mapping[str, Switch]) -> Any:
 def _write_parameter(parameter: Parameter) -> Json:
     data = {"name": parameter.name, "type": _write_value(parameter.dtype)}
     if isinstance(parameter, ScalarType):
-        return data | {"default": None if parameter.default is None else repr(float(parameter.default))}
+        exact = int if parameter.dtype.bits == 64 else float  # A float would round an i64.
+        return data | {"default": None if parameter.default is None else repr(exact(parameter.default))}
     return data | {
         "role": parameter.role,
         "dimensions": [_write_value(dimension) for dimension in parameter.dimensions],
@@ -185,7 +187,7 @@ def _read_parameter(data: Json, axes: Mapping[str, Switch]) -> Parameter:
     dtype = _read_value(data["type"], axes)
     if "role" not in data:
         kind = {"float": float, "int": int, "bool": bool}[dtype.kind]
-        return ScalarType(data["name"], dtype, None if data["default"] is None else kind(float(data["default"])))
+        return ScalarType(data["name"], dtype, None if data["default"] is None else kind(Decimal(data["default"])))
     strides = Strides(_read_value(data["unit"], axes), _read_value(data["align"], axes))
     dimensions = tuple(_read_value(dimension, axes) for dimension in data["dimensions"])
     return TensorType(data["name"], data["role"], dtype, dimensions, strides, data.get("optional", False))

@@ -157,6 +157,13 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return Apply("cast", (value,), dtype, value.shape)
 
 
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    """Between two types of one width."""
+    if value.dtype is dtype or value.dtype.kind == dtype.kind == "int":
+        return cast(value, dtype)
+    return Apply("bitcast", (value,), dtype, value.shape)
+
+
 def wide(value: Expr | int) -> Expr:
     return cast(as_expr(value), i64)
 
@@ -245,7 +252,7 @@ def _folded(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
         inner = left.args[1]
         if isinstance(inner, Const) and min(inner.value, known[1]) > 0 and inner.value * known[1] in I32_RANGE:
             return apply(op, left.args[0], inner.value * known[1])
-    if op in ("add", "sub") and known[1] is not None:
+    if op in ("add", "sub") and known[1] is not None and dtype.signed:
         return _offset(left, known[1] if op == "add" else -known[1])
     return None
 
@@ -268,6 +275,8 @@ def with_args(expr: Apply, args: tuple[Expr, ...]) -> Expr:
         return expr
     if expr.op == "cast":
         return cast(args[0], expr.dtype)
+    if expr.op == "bitcast":
+        return bitcast(args[0], expr.dtype)
     if expr.op == "rearrange":
         assert isinstance(expr.detail, tuple)
         return rearrange(args[0], expr.detail)

@@ -123,6 +123,8 @@ class _Printer:
             text = f" {symbol} ".join(args) if len(args) == 2 else symbol + args[0]
             return f"({text})" if nested else text
         name = expr.dtype.name if expr.op == "cast" else expr.op
+        if expr.op == "bitcast":
+            args.append(expr.dtype.name)
         if expr.detail is not None:
             args.append(self.item(expr.detail))
         return f"{name}({', '.join(args)})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Tensor:
     unit: int | None  # the dimension whose stride is 1
     align: int  # bytes that divide the address, the other strides and, past one dimension, a row's length
     or_zero: dict[Value, Value] = field(default_factory=dict)  # If it may be absent: what each extent otherwise is.
+    holds_booleans: bool = False  # Its dtype is then u8, and the tracer converts.
 
     @cached_property
     def extents(self) -> tuple[Expr, ...]:
@@ -152,8 +154,14 @@ class Assign(Stmt):
     value: Expr
 
 
+class Access(Stmt):
+    """A statement that reads or writes some elements of a tensor."""
+
+    access: Box
+
+
 @dataclass(frozen=True, eq=False)
-class Load(Stmt):
+class Load(Access):
     """What lies past an edge is `fill`, or else zero."""
 
     target: Value
@@ -163,12 +171,46 @@ class Load(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Store(Stmt):
+class Store(Access):
     """What lies past an edge is dropped. With `add`, each element is added to memory atomically."""
 
     access: Box
     value: Expr
     add: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Access):
+    """Changes each element in one step, and gives what it held before. Past an edge that is zero.
+
+    `op` is "add", "max", "min", "exchange" or "cas". The last has two operands: what it expects, and what it writes.
+    """
+
+    target: Value
+    access: Box
+    op: str
+    operands: tuple[Expr, ...]
+
+    @property
+    def orders_memory(self) -> bool:
+        """On one element it is a lock or a counter. It then does the work of both a `Signal` and a `Wait`."""
+        return math.prod(self.access.shape) == 1
+
+
+@dataclass(frozen=True, eq=False)
+class Signal(Access):
+    """Adds to a flag. Whoever sees that also sees all that this work item has stored before."""
+
+    access: Box
+    amount: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Access):
+    """Waits until a flag is at least `count`."""
+
+    access: Box
+    count: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +224,8 @@ class Share(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Matmul(Stmt):
+    """Operands of f32 are cut to tf32. The tracer lets them through only where the kernel asks for that."""
+
     target: Value
     a: Expr
     b: Expr
@@ -267,6 +311,8 @@ class Loop(Region):
     start: Expr
     stop: Expr
     reverse: bool = False
+    condition: Expr | None = None
+    """A boolean variable that is tested before each trip, if the loop may end early."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,7 +373,12 @@ def count_uses(block: Iterable[Stmt]) -> Counter[Value]:
 
 
 def stored_tensors(block: Iterable[Stmt]) -> set[Tensor]:
-    return {store.access.tensor for store in each(Store, block)}
+    return {stmt.access.tensor for stmt in walk(block) if isinstance(stmt, Store | Atomic | Signal)}
+
+
+def orders_memory(stmt: Stmt) -> bool:
+    """Whether it orders this work item's accesses against those of others."""
+    return isinstance(stmt, Signal | Wait) or (isinstance(stmt, Atomic) and stmt.orders_memory)
 
 
 def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:

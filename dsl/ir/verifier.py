@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from weakref import WeakSet
 
-from turnout.dsl.dtypes import boolean, f32, i32
+from turnout.dsl.dtypes import boolean, i32
 from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nodes
 from turnout.dsl.ir.printer import show_block
-from turnout.dsl.ir.statements import Assign, Block, Load, Loop, Matmul, Reduce, Region, Scan, Stmt, Store, When
+from turnout.dsl.ir.statements import Assign, Atomic, Block, Load, Loop, Matmul, Reduce, Region, Scan, Stmt, Store, When
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 
 _well_formed: WeakSet[Stmt] = WeakSet()  # Statements are immutable, and most outlive many passes.
@@ -59,8 +59,11 @@ def _type_fault(stmt: Stmt) -> str | None:
             fits = value.dtype is target.dtype and _broadcasts(value.shape, target.shape)
         case Load(target=value, access=access) | Store(value=value, access=access):
             fits = (value.dtype, value.shape) == (access.tensor.dtype, access.shape)
+        case Atomic(target=target, access=access, operands=operands):
+            fits = all((v.dtype, v.shape) == (access.tensor.dtype, access.shape) for v in (target, *operands))
         case Matmul(target=target, a=a, b=b):
-            types = a.dtype is b.dtype and a.dtype.is_narrow and target.dtype is f32
+            alike = (a.dtype.kind, a.dtype.bits) == (b.dtype.kind, b.dtype.bits)
+            types = alike and target.dtype is a.dtype.computed_in
             fits = types and a.shape[1] == b.shape[0] and target.shape == stmt.result_shape
         case Reduce(target=target, value=value, axis=axis):
             fits = target.shape == (*value.shape[:axis], 1, *value.shape[axis + 1 :]) and target.dtype is value.dtype
@@ -83,10 +86,10 @@ def _well_typed(node: Apply) -> bool:
     return (
         len(node.args) == operation.arity
         and dtype.kind in operation.kinds
-        and (not dtype.is_narrow or node.op in ("cast", "where"))
+        and (dtype.computed_in is dtype or node.op in ("cast", "bitcast", "where"))
         and all(operand.dtype is dtype for operand in operands)
         and (node.op != "where" or node.args[0].dtype is boolean)
-        and (node.op == "cast" or node.dtype is (boolean if node.op in COMPARISONS else dtype))
+        and (node.op in ("cast", "bitcast") or node.dtype is (boolean if node.op in COMPARISONS else dtype))
         and all(_broadcasts(arg.shape, node.shape) for arg in node.args)
         and node.shape == broadcast(*(arg.shape for arg in node.args))
     )

@@ -2,14 +2,17 @@
 
 from typing import Any, cast
 
-from turnout.dsl.ir.expressions import Value
+from turnout.dsl.dtypes import bf16, f16, f32, i32, i64, u32
+from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Load, Store
 from turnout.dsl.tracing.boxes import box_of
 from turnout.dsl.tracing.builder import builder, error
 from turnout.dsl.tracing.extents import index_of
-from turnout.dsl.tracing.operands import NO_CAPTURE, assigned, fitted, is_array
+from turnout.dsl.tracing.operands import NO_CAPTURE, assigned, convert, fitted, is_array
 from turnout.dsl.tracing.tiles import Tile
 from turnout.dsl.tracing.views import Tiling, View
+
+ADDED_ATOMICALLY = (f16, bf16, f32, i32, u32, i64)
 
 
 def _checked(view: object, verb: str, refused: str) -> View:
@@ -50,10 +53,16 @@ def load(view: View, name: str | None = None, *, fill: Tile | float | None = Non
     access = box_of(_checked(view, "load", refused="Out"), "load")
     if not isinstance(name, str | None):
         raise error(f"tn.load's second argument is a name for schedules, not {name!r}; a fill goes in as fill=...")
-    outside = None if fill is None else fitted(fill, view.dtype, (), f"the fill for {access.tensor.name}")
-    result = Value("", view.dtype, access.shape)
+    outside = None if fill is None else _as_stored(fill, view, (), f"the fill for {access.tensor.name}")
+    result = Value("", access.tensor.dtype, access.shape)
     builder().emit(Load(result, access, name or access.tensor.name, outside))
-    return Tile(result)
+    return Tile(result).to(view.dtype)
+
+
+def _as_stored(item: object, view: View, shape: Shape, what: str) -> Expr:
+    """An operand of the view's dtype, as memory holds it."""
+    value = convert(fitted(item, view.dtype, shape, what), view.dtype.stored_as)
+    return value if isinstance(value, Const) else assigned(value)
 
 
 def store(view: View, tile: Tile | float, *, add: bool = False) -> None:
@@ -64,8 +73,8 @@ def store(view: View, tile: Tile | float, *, add: bool = False) -> None:
     access = box_of(_checked(view, "store", refused="In"), "store")
     if add:
         _checked(view, "store with add=True", refused="Out")  # Adding reads what is there.
-        if view.dtype.is_fp8:
+        if view.dtype not in ADDED_ATOMICALLY:
             name = access.tensor.name
             raise error(f"tn.store cannot add to {name}, which holds {view.dtype}; add into a wider tensor")
-    value = fitted(tile, view.dtype, access.shape, f"the view of {access.tensor.name}")
+    value = _as_stored(tile, view, access.shape, f"the view of {access.tensor.name}")
     builder().emit(Store(access, assigned(value, access.shape), bool(add)))

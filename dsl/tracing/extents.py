@@ -7,7 +7,7 @@ round to one that is inside. Lowering narrows them again where it can prove that
 import numbers
 from collections.abc import Sequence
 
-from turnout.dsl.dtypes import I32_RANGE, i32, i64
+from turnout.dsl.dtypes import I32_RANGE, boolean, i32, i64, u32
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape
 from turnout.dsl.tracing.builder import builder, error
@@ -27,6 +27,14 @@ def index_of(expr: Expr) -> Index:
     return expr.value if isinstance(expr, Const) else tile_of(expr)
 
 
+def as_index(tile: Tile) -> Expr:
+    """A tile of any integers as one of i32 or i64, which are what coordinates are worked out in."""
+    if tile.dtype.kind != "int":
+        way_out = "; for a mask, write tn.where(mask, index, -1)" if tile.dtype is boolean else ""
+        raise error(f"a tile of indices must hold integers, not {tile.dtype}{way_out}")
+    return tile.to(i64 if tile.dtype is u32 else tile.dtype.computed_in).read()
+
+
 def widened(index: Index) -> Index:
     """An index as an i64, on which arithmetic cannot wrap.
 
@@ -42,3 +50,8 @@ def narrowed(index: Index) -> Index:
     if isinstance(index, Tile) and index.dtype is i64:
         return tile_of(ir.cast(ir.apply("min", index.value, I32_RANGE[-1]), i32))
     return index
+
+
+def count_of_tiles(extent: Index, size: int) -> Index:
+    """How many tiles cover an extent, as an i32. It is summed in i64, so it cannot overflow."""
+    return narrowed((widened(extent) + (size - 1)) // size)

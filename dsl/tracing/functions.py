@@ -9,12 +9,12 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast, overload
 
-from turnout.dsl.dtypes import DType, f32, i32
+from turnout.dsl.dtypes import DType, f32, i32, i64, u32
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Declare, Print, Share
 from turnout.dsl.tracing.builder import builder, error
-from turnout.dsl.tracing.extents import narrowed, static_shape, widened
+from turnout.dsl.tracing.extents import count_of_tiles, static_shape
 from turnout.dsl.tracing.operands import (
     assigned,
     broadcast_shape,
@@ -25,6 +25,7 @@ from turnout.dsl.tracing.operands import (
     static_condition,
     with_rank,
 )
+from turnout.dsl.tracing.products import record_product
 from turnout.dsl.tracing.tiles import Index, Number, Tile, Var, pointwise, propagating_nan, tile_of
 
 MAX_PRINTED = 32  # what the driver's printf takes
@@ -75,6 +76,11 @@ def shared(tile: Tile, name: str = "shared") -> Tile:
     result = Value("", value.dtype, value.shape, shared=True)
     builder().emit(Share(result, value, name))
     return Tile(result)
+
+
+def matmul(a: Tile, b: Tile, *, precision: str | None = None) -> Tile:
+    """`a @ b`. With `precision="tf32"` it takes two tiles of f32, and cuts each element to 10 bits of fraction."""
+    return Tile(record_product(operand(a), operand(b), precision))
 
 
 def _static(*items: object) -> bool:
@@ -179,11 +185,11 @@ def cdiv(a: Index, b: Index) -> Index:
         is_integer = item.dtype.kind == "int" if isinstance(item, Tile) else isinstance(item, numbers.Integral)
         if not is_integer:
             raise error(f"tn.cdiv works on integers, not on {item!r}")
-    if isinstance(b, Tile):
-        return a // b + (a % b != 0)
-    if b <= 0:
+    if not isinstance(b, Tile) and b <= 0:
         raise error(f"tn.cdiv needs a positive divisor, not {b}")
-    return narrowed((widened(a) + (b - 1)) // b)
+    if isinstance(b, Tile) or (isinstance(a, Tile) and a.dtype is not i32):
+        return a // b + (a % b != 0)
+    return count_of_tiles(a, b)
 
 
 def print(*items: object) -> None:
@@ -206,8 +212,8 @@ def print(*items: object) -> None:
 
 
 def _printable(value: Expr, shape: Shape) -> Value:
-    """A value as the f32 or i32 that printf takes. Unless it is a scalar, it is broadcast to `shape`."""
-    number = assigned(convert(value, f32 if value.dtype.kind == "float" else i32))
+    """A value as the f32, i32 or i64 that printf takes. Unless it is a scalar, it is broadcast to `shape`."""
+    number = assigned(convert(value, i64 if value.dtype is u32 else value.dtype.carrier))
     return assigned(with_rank(number, len(shape)), shape if number.shape else ())
 
 

@@ -54,6 +54,11 @@ def ceil(x: Number) -> Tile:
     return _in_f32(lambda x: -floor(-x))(x)
 
 
+def round(x: Number) -> Tile:
+    """The nearest whole number, as a float. Of two that are as near, the even one."""
+    return pointwise("round", x)
+
+
 def exp2(x: Number) -> Tile:
     """2 to the power `x`. It is one instruction, so fold `log2(e)` into a scale and prefer this to `exp`."""
     return pointwise("exp2", x)

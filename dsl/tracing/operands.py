@@ -8,24 +8,23 @@ import numbers
 
 import numpy as np
 
-from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32
+from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32, i64
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign
+from turnout.dsl.operations import integer_range
 from turnout.dsl.switches import one_of
 from turnout.dsl.tracing.builder import Traced, builder, error
 
 
 def operand(item: object) -> Expr:
-    """A tile's value as it is now, or a Python number as a constant of boolean, i32 or f32."""
+    """A tile's value as it is now, or a Python number as a constant of boolean, i32, i64 or f32."""
     if isinstance(item, Traced):
         return item.read()
     if isinstance(item, bool | np.bool_):
         return ir.const(item, boolean)
     if isinstance(item, numbers.Integral):
-        if int(item) not in I32_RANGE:
-            raise error(f"{item} does not fit an i32")
-        return ir.const(item, i32)
+        return integer(int(item), i32 if int(item) in I32_RANGE else i64)
     if isinstance(item, numbers.Real):
         return ir.const(item, f32)
     if is_array(item):
@@ -33,6 +32,13 @@ def operand(item: object) -> Expr:
     if hasattr(item, "tiled"):  # It is a view, whose class is built on top of this module too.
         raise error(f"expected a tile or a number, not {item!r}; read it with tn.load")
     raise error(f"expected a tile or a number, not {item!r}")
+
+
+def integer(number: int, dtype: DType) -> Const:
+    """A Python integer as a constant of a dtype that must hold it, as NumPy asks too."""
+    if number not in integer_range(dtype):
+        raise error(f"{number} does not fit {'an' if dtype.signed else 'a'} {dtype}")
+    return ir.const(number, dtype)
 
 
 NO_CAPTURE = "a kernel cannot capture one, so make it a parameter, annotated with tn.In"
@@ -46,15 +52,20 @@ def is_array(item: object) -> bool:
 def scalar(item: object, dtype: DType, what: str) -> Expr:
     """An operand that must be a scalar of one dtype. `what` names it in the error."""
     expr = operand(item)
+    if isinstance(expr, Const) and expr.dtype.kind == dtype.kind == "int":
+        return integer(expr.value, dtype)
     if expr.shape or expr.dtype is not dtype:
-        raise error(f"{what} must be a scalar of {dtype}, not {describe(expr)}")
+        way_out = f"; convert it with .to(tn.{dtype})" if expr.dtype.kind == dtype.kind and not expr.shape else ""
+        raise error(f"{what} must be a scalar of {dtype}, not {describe(expr)}{way_out}")
     return expr
 
 
 def fitted(item: object, dtype: DType, shape: Shape, what: str) -> Expr:
     """An operand that must hold `dtype` and broadcast to `shape`. Only a Python number changes its dtype to fit."""
     value = operand(item)
-    if isinstance(value, Const) and (value.dtype.kind != "float" or dtype.kind == "float"):
+    if isinstance(value, Const) and value.dtype.kind == dtype.kind == "int":
+        value = integer(value.value, dtype)
+    elif isinstance(value, Const) and (value.dtype.kind != "float" or dtype.kind == "float"):
         value = ir.const(value.value, dtype)
     if value.dtype is not dtype:
         raise error(f"{what} holds {dtype}, but this is {describe(value)}; convert it with .to(tn.{dtype})")
@@ -72,7 +83,7 @@ def static_condition(condition: object, what: str) -> bool:
 
 def checked_dtype(dtype: object) -> DType:
     if not isinstance(dtype, DType):
-        known = one_of(f"tn.{each}" for each in (*TENSOR_DTYPES, boolean))
+        known = one_of(f"tn.{each}" for each in TENSOR_DTYPES)
         raise error(f"{dtype!r} is not a dtype; use {known}")
     return dtype
 
@@ -93,11 +104,15 @@ def assigned(expr: Expr, shape: Shape | None = None) -> Value:
 
 
 def convert(value: Expr, dtype: DType) -> Expr:
-    """A cast in steps that the hardware has: narrow floats go through f32, and a boolean is a comparison."""
+    """A cast in steps that the hardware has: narrow types go through 32 bits, and a boolean is a comparison."""
     if value.dtype is dtype:
         return value
-    if f32 not in (value.dtype, dtype) and (value.dtype.is_narrow or dtype.is_narrow):
+    if value.dtype.computed_in is not dtype:
+        value = ir.cast(value, value.dtype.computed_in)
+    if dtype.is_narrow:
         value = convert(value, f32)
+    if value.dtype is i64 and dtype.kind == "int":
+        value = ir.cast(value, i32)
     if dtype is boolean:
         return ir.apply("ne", value, 0)
     if value.dtype is boolean:

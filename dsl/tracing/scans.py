@@ -17,7 +17,7 @@ Record = TypeVar("Record", bound=tuple[Tile, ...])
 
 
 def cumsum(tile: Tile, axis: int, *, reverse: bool = False) -> Tile:
-    """The running sum along an axis, each element included, in f32 or i32. With `reverse` it starts from the end."""
+    """The running sum along an axis, each element included, in 32 bits or more. `reverse` starts from the end."""
     counted = tile.to(i32) if isinstance(tile, Tile) and tile.dtype is boolean else tile
     return scan(operator.add, counted, axis, reverse=reverse)
 
@@ -34,7 +34,7 @@ def scan(combine: Callable[..., object], tiles: Tile | Sequence[Tile], axis: int
         tn.scan(tn.maximum, x, axis=0)       x: 3 1 4 1 5   ->   3 3 4 4 5
 
     Several tiles are scanned together if they come as a tuple. `combine` then takes and returns tuples, as the scan
-    does. If it is a named tuple, so are they. Narrow floats are scanned in f32.
+    does. If it is a named tuple, so are they. Narrow types are scanned in f32 or i32.
     """
     if not callable(combine):
         raise error(f"tn.scan takes a function first, then the tiles and the axis, but got {combine!r}")
@@ -51,7 +51,7 @@ def scan(combine: Callable[..., object], tiles: Tile | Sequence[Tile], axis: int
 
 
 def _scan_together(combine: Callable[..., object], tiles: list[Any], axis: int, reverse: bool) -> list[Tile]:
-    """Records one scan of several tiles. Each travels between lanes as its dtype's carrier: an f32 or an i32."""
+    """Records one scan of several tiles. Each travels between lanes as its dtype's carrier, of 32 bits or more."""
     values = [tile.read() for tile in tiles]
     shape = broadcast_shape(*values)
     dtypes = [boolean if value.dtype is boolean else value.dtype.carrier for value in values]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import NoReturn, Self, TypeAlias, cast
 
-from turnout.dsl.dtypes import TENSOR_DTYPES, DType, f32, i32
+from turnout.dsl.dtypes import DType
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Expr, Shape, Value
-from turnout.dsl.ir.statements import Assign, Matmul, Reduce, Total
-from turnout.dsl.switches import one_of
+from turnout.dsl.ir.statements import Assign, Reduce, Total
 from turnout.dsl.tracing.builder import Traced, builder, error
 from turnout.dsl.tracing.operands import assigned, checked_dtype, convert, describe, fitted, operand
+from turnout.dsl.tracing.products import record_product
 from turnout.dsl.tracing.promotion import record_pointwise
 from turnout.dsl.tracing.second_names import Names, refuse_lost_update
 
@@ -50,7 +50,7 @@ class Tile(Traced):
         return self.copy()
 
     def to(self, dtype: DType) -> Tile:
-        """Converts each element. Floats round to nearest, and truncate on their way to an integer."""
+        """Converts each element. Floats round to nearest, or truncate and saturate to an integer. Integers wrap."""
         return tile_of(convert(self.read(), checked_dtype(dtype)))
 
     # Axes
@@ -85,16 +85,8 @@ class Tile(Traced):
     # Products and reductions
 
     def __matmul__(self, other: Tile) -> Tile:
-        """The matrix product, on tensor cores. Both tiles hold the same narrow float, and the result holds f32."""
-        a, b = self.read(), operand(other)
-        if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-            raise error(f"@ needs tiles of shapes (m, k) and (k, n), not {describe(a)} and {describe(b)}")
-        if a.dtype is not b.dtype or not a.dtype.is_narrow:
-            pairs = one_of(f"two {dtype}" for dtype in TENSOR_DTYPES if dtype.is_narrow)
-            raise error(f"@ needs {pairs} tiles, not {a.dtype} and {b.dtype}; convert with .to()")
-        product = Value("", f32, (a.shape[0], b.shape[1]))
-        builder().emit(Matmul(product, a, b))
-        return Tile(product)
+        """The matrix product, on tensor cores. Narrow floats give f32, and 8-bit integers give i32."""
+        return Tile(record_product(self.read(), operand(other)))
 
     def max(self, axis: int) -> Tile:
         """The greatest element along an axis, or NaN if any is. The axis stays, with size 1."""
@@ -105,7 +97,7 @@ class Tile(Traced):
         return self._reduce(propagating_nan("min", self), axis)
 
     def sum(self, axis: int) -> Tile:
-        """The sum along an axis, in f32 or i32. The axis stays, with size 1."""
+        """The sum along an axis. Types of under 32 bits are summed in f32 or i32. The axis stays, with size 1."""
         return self._reduce("add", axis)
 
     def partial_sum(self, axis: int) -> Tile:
@@ -124,7 +116,7 @@ class Tile(Traced):
 
     def _reduce(self, op: str, axis: int, partial: bool = False) -> Tile:
         axis = axis_of(self, axis)
-        value = self.to(f32 if self.dtype.kind == "float" else i32).read()
+        value = self.to(self.dtype.carrier).read()
         result = Value("", value.dtype, (*self.shape[:axis], 1, *self.shape[axis + 1 :]))
         builder().emit(Reduce(result, op, value, axis, partial))
         return Tile(result)

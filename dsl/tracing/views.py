@@ -17,15 +17,18 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 from turnout.dsl.core import AnyLayout
-from turnout.dsl.dtypes import DType, i32, i64
+from turnout.dsl.dtypes import DType, boolean, i32, i64
 from turnout.dsl.ir.expressions import Expr, Shape
 from turnout.dsl.ir.statements import Tensor
 from turnout.dsl.tracing.builder import error
 from turnout.dsl.tracing.composed import Composed
-from turnout.dsl.tracing.extents import index_of, narrowed, static_shape, widened
-from turnout.dsl.tracing.functions import cdiv, maximum, minimum
-from turnout.dsl.tracing.operands import common_shape, operand, scalar, with_rank
+from turnout.dsl.tracing.extents import as_index, count_of_tiles, index_of, narrowed, static_shape, widened
+from turnout.dsl.tracing.functions import clamp, maximum, minimum
+from turnout.dsl.tracing.operands import common_shape, scalar, with_rank
 from turnout.dsl.tracing.tiles import Index, Tile, tile_of
+
+FAR = 2**32
+"""An index this far from zero is past every edge, and a tile's size times it still fits an i64."""
 
 
 class Axis(NamedTuple):
@@ -81,7 +84,7 @@ class View:
 
     @property
     def dtype(self) -> DType:
-        return self._tensor.dtype
+        return boolean if self._tensor.holds_booleans else self._tensor.dtype
 
     def __getitem__(self, key: object) -> View:
         """Indexes and slices by scalars. Tiles of indices broadcast together, and their axes replace the first's.
@@ -96,7 +99,7 @@ class View:
                 parts = [slice(None) if part is None else part for part in item]
                 return self._unnested(n, len(parts))[*items[:n], *parts, *items[n + 1 :]]
 
-        index_tiles = {n: operand(item) for n, item in enumerate(items) if isinstance(item, Tile) and item.shape}
+        index_tiles = {n: as_index(item) for n, item in enumerate(items) if isinstance(item, Tile) and item.shape}
         index_shape = self._gathered_shape(list(index_tiles.values()))
         view = self
         for n, item in reversed(list(enumerate(items))):  # From the last, so that dropping an axis renumbers none.
@@ -166,9 +169,6 @@ class View:
         """The shape that the tiles of indices in one subscript broadcast to."""
         if index_tiles and self._is_gathered:
             raise error(f"{self!r} is already indexed by tiles; give them all in one index")
-        for tile in index_tiles:
-            if tile.dtype not in (i32, i64):
-                raise error(f"a tile that indexes a view must hold i32, not {tile.dtype}")
         shape = common_shape(*index_tiles)
         if shape is None:
             shapes = " and ".join(str(tile.shape) for tile in index_tiles)
@@ -182,7 +182,7 @@ class View:
         if item.start is None and item.stop is None:
             return self
         extent = self._axes[n].extent
-        start = 0 if item.start is None else _position(item.start)
+        start = 0 if item.start is None else _near(_position(item.start))
         stop = extent if item.stop is None else minimum(_position(item.stop), extent)
         return self._offset(n, start, widened(maximum(stop, start)) - widened(start))
 
@@ -254,7 +254,9 @@ class Tiling:
 
     def __init__(self, view: View, sizes: Shape) -> None:
         self._view, self._sizes = view, sizes
-        self.shape: tuple[Index, ...] = tuple(cdiv(extent, size) for extent, size in zip(view._extents, sizes))
+        self.shape: tuple[Index, ...] = tuple(
+            count_of_tiles(extent, size) for extent, size in zip(view._extents, sizes)
+        )
 
     def __iter__(self) -> NoReturn:
         raise error("Python cannot iterate over tiles; index them in a tn.tiles or tn.loop")
@@ -265,15 +267,20 @@ class Tiling:
             raise error(f"tiles of size {self._sizes} take {len(self._sizes)} indices, not {len(items)}")
         view = self._view
         for n, (item, size) in enumerate(zip(items, self._sizes)):
-            view = view._offset(n, widened(_position(item)) * size, size)
+            view = view._offset(n, widened(_near(_position(item))) * size, size)
         return view
 
 
 def _position(item: object) -> Index:
     """One scalar index of a view."""
-    if isinstance(item, Tile) and item.dtype is i64:  # A composed view's own coordinate.
-        return item
+    if isinstance(item, Tile) and item.dtype.kind == "int" and not item.shape:
+        return tile_of(as_index(item))
     position = index_of(scalar(item, i32, "an index of a view"))
     if isinstance(position, int) and position < 0:
         raise error(f"index {position} does not count from the end, as indices never wrap; subtract from the extent")
     return position
+
+
+def _near(index: Index) -> Index:
+    """An index that is as far past the edge, but on which a view's arithmetic cannot wrap."""
+    return clamp(index, -FAR, FAR) if isinstance(index, Tile) and index.dtype is i64 else index

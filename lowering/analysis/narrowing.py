@@ -22,6 +22,8 @@ class Narrowing:
     def with_twin(self, stmt: Assign) -> Block:
         """Defines an i64 both ways. Whichever nothing reads is dropped later."""
         whole, low = stmt.but(value=self.cheapest(stmt.value)), self.low_bits(stmt.value)
+        if stmt.target.mutable:
+            return [whole]
         if isinstance(low, Value | Const) and low.shape == stmt.target.shape:
             self.twins[stmt.target] = low
             return [whole]
@@ -43,7 +45,7 @@ class Narrowing:
         if not isinstance(expr, Apply) or not expr.args:
             return expr
         if expr.args[0].dtype is i64:
-            if expr.op == "cast":
+            if expr.op == "cast" and expr.dtype is i32:
                 return self.low_bits(expr.args[0])
             if expr.op in COMPARISONS and all(map(self.ranges.fits, expr.args)):
                 return apply(expr.op, *map(self.low_bits, expr.args))
@@ -54,8 +56,8 @@ class Narrowing:
         if not isinstance(expr, Apply):
             return self.twins[expr] if isinstance(expr, Value) and expr in self.twins else cast(expr, i32)
         first, last = expr.args[0], expr.args[-1]
-        if expr.op == "cast":
-            return self.cheapest(first)
+        if expr.op == "cast":  # A float saturates at the ends of the i64, so it must go through one.
+            return cast(self.cheapest(first) if first.dtype.kind == "int" else expr, i32)
         if expr.op == "where":
             return apply("where", self.cheapest(first), *map(self.low_bits, expr.args[1:]))
         if expr.op == "min" and last == Const(I32_RANGE[-1], i64) and self.ranges.fits(first):

@@ -4,8 +4,8 @@ An integer is a linear form over atoms, which are the values and operations that
 non-negative, the newest atom is replaced by one of its bounds, until a constant is left.
 
 An i32 wraps, so sums and products only give its *residue*: a form that it equals modulo 2^32. That form is its value
-where it provably fits 32 bits. Elsewhere the value is a new atom, of which only the low bits are known. Two kinds of
-integer never wrap: the host's, since it refuses a call that overflows, and the compiler's own i64.
+where it provably fits 32 bits. Elsewhere the value is a new atom, of which only the low bits are known. The other
+widths work alike. The host's sizes never wrap, since it refuses a call that overflows.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from turnout.dsl.dtypes import DType, i32
+from turnout.dsl.dtypes import SIZE_DTYPES, DType, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value, substitute, values_in
 from turnout.dsl.ir.statements import Assign, Block, Loop, Require, Tensor, Tiles, walk, writes
 from turnout.dsl.operations import integer_range, wrapped
@@ -45,6 +45,10 @@ def _constant(form: Form) -> int | None:
     return int(form.get(0, 0)) if form.keys() <= {0} else None
 
 
+def _reads_variable(*exprs: Expr) -> bool:
+    return any(value.mutable for expr in exprs for value in values_in(expr))
+
+
 @dataclass
 class _Atom:
     # Each entry is a set of cases: the atom is bounded by at least one form of the set.
@@ -64,7 +68,7 @@ class RangeAnalysis:
         self.atoms = [_Atom(least=1, most=1)]
         self.numbers: dict[Hashable, int] = {}
         self.residues: dict[Value, Form] = {}
-        self.settled: dict[Hashable, Form] = {}  # residue -> the value of an i32 that has it
+        self.settled: dict[Hashable, Form] = {}  # a dtype and a residue -> the value that has them
         self.definitions: dict[Value, Expr] = {}
         self.counts = counts
         self.loops: dict[Value, Loop] = {}
@@ -77,7 +81,7 @@ class RangeAnalysis:
                 # What a variable holds at this statement is one more unknown.
                 held: dict[Value, Expr] = {v: Value(v.name, v.dtype, v.shape) for v in stmt.reads if v.mutable}
                 self.definitions[stmt.target] = substitute(stmt.value, held) if held else stmt.value
-            elif isinstance(stmt, Loop) and not any(value.mutable for value in stmt.reads):
+            elif isinstance(stmt, Loop) and not _reads_variable(stmt.start, stmt.stop):
                 self.loops[stmt.target] = stmt
             elif isinstance(stmt, Tiles):
                 self.extents.update(zip(stmt.target, stmt.extents))
@@ -112,7 +116,7 @@ class RangeAnalysis:
 
     def fits(self, expr: Expr) -> bool:
         """Whether an i64 is provably within the range of an i32."""
-        return self._fits(self.form(expr))
+        return self._fits(self.form(expr), i32)
 
     def divisor(self, expr: Expr) -> int:
         """A number that provably divides `expr`; 0 if it is zero."""
@@ -125,20 +129,21 @@ class RangeAnalysis:
 
     def form(self, expr: Expr) -> Form:
         """The integer's value, after any wrapping."""
-        residue = self._residue(expr)
-        if expr.dtype is not i32:
+        residue, dtype = self._residue(expr), expr.dtype
+        if dtype.kind != "int":
             return residue
-        key = frozenset(residue.items())
+        key = dtype, frozenset(residue.items())
         if key not in self.settled:
-            if self._fits(residue):
+            if self._fits(residue, dtype):
                 self.settled[key] = residue
             else:
-                low_bits = _Atom(divisor=math.gcd(self._divisor(residue), 2**32))
-                self.settled[key] = self._atom(("wrapped", key), low_bits, i32)
+                low_bits = _Atom(divisor=math.gcd(self._divisor(residue), 2**dtype.bits))
+                self.settled[key] = self._atom(("wrapped", key), low_bits, dtype)
         return self.settled[key]
 
-    def _fits(self, form: Form) -> bool:
-        return self._prove(_plus(form, 2**31)) and self._prove(_plus(_times(form, -1), 2**31 - 1))
+    def _fits(self, form: Form, dtype: DType) -> bool:
+        held = integer_range(dtype)
+        return self._prove(_plus(form, -held[0])) and self._prove(_plus(_times(form, -1), held[-1]))
 
     def _residue(self, expr: Expr) -> Form:
         if isinstance(expr, Const):
@@ -147,7 +152,7 @@ class RangeAnalysis:
             return self.residues[expr] if expr in self.residues else self._work_out(expr)
         if isinstance(expr, Apply) and expr.op in ("iota", "steps", "rearrange"):
             return self._atom(expr, self._element_bounds(expr), expr.dtype)
-        if isinstance(expr, Apply) and expr.args and expr.args[-1].dtype.kind == "int":
+        if isinstance(expr, Apply) and expr.args and expr.args[-1].dtype.kind == "int" and expr.op != "bitcast":
             return self._operation_residue(expr)
         is_extent = isinstance(expr, Input) and expr.kind == "extent"
         return self._atom(expr, _Atom([[{}]], most=MAX_EXTENT) if is_extent else _Atom(), expr.dtype)
@@ -163,7 +168,8 @@ class RangeAnalysis:
         # Other elements meet after a rearranging, so only what holds of every element carries over.
         inner = self.form(expr.args[0])
         least, most = self._interval(inner)
-        return _Atom([[{}]] if self._prove(inner) else [], least=math.ceil(least), most=math.floor(most))
+        sign: list[list[Form]] = [[{}]] if self._prove(inner) else []
+        return _Atom(sign, divisor=self._divisor(inner), least=math.ceil(least), most=math.floor(most))
 
     def _work_out(self, wanted: Value) -> Form:
         """Takes a value's integer ingredients first, with no recursion, since an unrolled chain can be long."""
@@ -181,13 +187,14 @@ class RangeAnalysis:
     def _value_residue(self, value: Value) -> Form:
         if value in self.definitions:
             residue = self._residue(self.definitions[value])
-            if value.dtype is not i32:
+            if value.dtype.kind != "int":
                 return residue
-            if value in self.on_host:
-                self.settled[frozenset(residue.items())] = residue
+            if value in self.on_host and value.dtype in SIZE_DTYPES:
+                self.settled[value.dtype, frozenset(residue.items())] = residue
                 return residue
             # A chain of products, as in a hash, would otherwise grow its coefficients without end.
-            return _combine({}, {atom: wrapped(int(factor), i32) for atom, factor in residue.items()})
+            signed = i64 if value.dtype is i64 else i32
+            return _combine({}, {atom: wrapped(int(factor), signed) for atom, factor in residue.items()})
         atom = _Atom()
         if value in self.loops:
             loop = self.loops[value]

@@ -3,7 +3,20 @@
 from collections.abc import Iterable
 
 from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Assign, Block, Load, Region, Stmt, Tensor, each, stored_tensors, walk, writes
+from turnout.dsl.ir.statements import (
+    Assign,
+    Atomic,
+    Block,
+    Load,
+    Region,
+    Stmt,
+    Tensor,
+    Wait,
+    each,
+    stored_tensors,
+    walk,
+    writes,
+)
 from turnout.lowering.ir.pipelines import Fill, SharedLoad, TmaLoad
 from turnout.lowering.ir.tiles import StagedStore
 
@@ -62,7 +75,7 @@ def loaded_tensors(block: Block) -> set[Tensor]:
     tensors = set()
     for stmt in walk(block):
         match stmt:
-            case Load(access=box) | Fill(box=box):
+            case Load(access=box) | Atomic(access=box) | Wait(access=box) | Fill(box=box):
                 tensors.add(box.tensor)
             case SharedLoad():
                 tensors.update(box.tensor for box in stmt.boxes)

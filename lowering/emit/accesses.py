@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from turnout.dsl.dtypes import DType, f16, f32
+from turnout.dsl.dtypes import DType, f16, f32, i64
 from turnout.dsl.ir.expressions import TRUE, Expr, const
 from turnout.dsl.ir.statements import Stmt
 from turnout.lowering.emit.expressions import held_as
@@ -75,7 +75,8 @@ class AccessEmitter:
         is_wide = self.launch.target.has("wide_atomics")
         if dtype.bits == 16:
             return f'add_halves("{dtype.ptx}", {is_wide or dtype is f16}, {values}, {address})'
-        return f'add_words("{dtype.ptx}", {WIDEST_ATOMIC if is_wide and dtype is f32 else 1}, {values}, {address})'
+        kind = "u64" if dtype is i64 else dtype.ptx  # The sum has the same bits, and PTX has only this form.
+        return f'add_words("{kind}", {WIDEST_ATOMIC if is_wide and dtype is f32 else 1}, {values}, {address})'
 
     def copy(self, stmt: CopyVectors) -> None:
         arguments = [stmt.destination, stmt.addresses.address]

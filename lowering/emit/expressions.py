@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from turnout.dsl.core import Layout
-from turnout.dsl.dtypes import DType, boolean, f32, i32, i64
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, is_op, is_power_of_two, nodes
-from turnout.dsl.operations import COMPARISONS, OPERATIONS
+from turnout.dsl.dtypes import DType, boolean, f32, i32, i64, u32
+from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value, const, is_op, is_power_of_two, nodes
+from turnout.dsl.operations import COMPARISONS, OPERATIONS, wrapped
 from turnout.lowering.emit.writer import Names
 
 # The operations that are spelled as calls. The others are Python's operators. Plain names are in `device/scalars.py`.
@@ -20,6 +20,7 @@ _FLOAT_CALLS = {
     "max_nan": "maximum({})",
     "abs": "cute.math.abs({})",
     "floor": "cute.math.floor({})",
+    "round": 'special("cvt.rni.f32", {})',
     "exp2": 'special("ex2.approx.ftz", {})',
     "log2": 'special("lg2.approx", {})',
     "sqrt": 'special("sqrt.approx", {})',
@@ -33,6 +34,8 @@ _INTEGER_CALLS = {
     "min": "cutlass.min({})",
     "max": "cutlass.max({})",
     "abs": "cute.math.abs({})",
+    "mulhi": "high_half({})",
+    "pick_bytes": "pick_bytes({})",
     "by_reciprocal": "by_reciprocal({})",
     "hidden_sign": "hidden_sign({})",
     "at_run_time": "at_run_time({})",
@@ -73,6 +76,8 @@ def layout_code(layout: Layout) -> str:
 def _literal(value: Const) -> Code:
     if value.dtype.is_fp8:
         return hex(value.dtype.numpy.type(value.value).tobytes()[0]), _ATOM
+    if value.dtype is u32:  # CuTe would take a Python integer for a signed one.
+        return f"Uint32({value.value})", _ATOM
     if value.is_negative_zero:  # CuTe caches its constants by Python's ==, so it has one zero for both signs.
         return f"-at_run_time({held_as(value.dtype)}(0.0))", _UNARY
     text = repr(value.value) if math.isfinite(value.value) else f'float("{value.value}")'
@@ -84,7 +89,7 @@ def _is_static(expr: Expr) -> bool:
     return not any(isinstance(node, Value) or is_op(node, "at_run_time") for node in nodes(expr))
 
 
-def _wrapped(code: Code, binding: int) -> str:
+def _bracketed(code: Code, binding: int) -> str:
     return f"({code[0]})" if code[1] < binding else code[0]
 
 
@@ -92,7 +97,7 @@ def _binary(left: Code, symbol: str, right: Code) -> Code:
     binding = _BINDING[symbol]
     # Bit operators bind in ways that few remember, and comparisons would chain: spell both out.
     least = _UNARY if 1 < binding < 6 else binding + (binding == 1)
-    return f"{_wrapped(left, least)} {symbol} {_wrapped(right, max(least, binding + 1))}", binding
+    return f"{_bracketed(left, least)} {symbol} {_bracketed(right, max(least, binding + 1))}", binding
 
 
 def _steps(layout: Layout, index: str) -> Code:
@@ -153,32 +158,38 @@ class Expressions:
             return self.code(args[0], [inner.get(axis, "0") for axis in range(len(args[0].shape))])
         match expr:
             case Apply(op="and", args=(Apply(op="cast", args=(narrow,)), Const(value=0xFFFF_FFFF))):
-                return f"unsigned({self(narrow, index)})", _ATOM
+                if (narrow.dtype, expr.dtype) == (i32, i64):
+                    return f"unsigned({self(narrow, index)})", _ATOM
+            case Apply(op="bitcast", args=(value,)):
+                return f"bitcast({self.typed(value, index)}, {kind})", _ATOM
         if op == "where":
             return f"where({', '.join(self(arg, index) for arg in args)}, {kind})", _ATOM
         if op == "cast":
             return self._cast(args[0], expr.dtype, index)
+        if op == "abs" and not expr.dtype.signed:
+            return self.code(args[0], index)
         if call := (_FLOAT_CALLS if expr.dtype is f32 else _INTEGER_CALLS).get(op):
             return call.format(", ".join(self.typed(arg, index) for arg in args)), _ATOM
         if op in _ANY_SIGNS and not (isinstance(args[1], Const) and args[1].value > 0):
             return f"{_ANY_SIGNS[op]}({', '.join(self.typed(arg, index) for arg in args)})", _ATOM
         if op == "not":
-            return _binary(self._typed(args[0], index), "^", ("True" if expr.dtype is boolean else "-1", _UNARY))
+            ones = TRUE if expr.dtype is boolean else const(wrapped(-1, expr.dtype), expr.dtype)
+            return _binary(self._typed(args[0], index), "^", _literal(ones))
         if op == "neg":
-            return "-" + _wrapped(self.code(args[0], index), _ATOM), _UNARY
+            return "-" + _bracketed(self.code(args[0], index), _ATOM), _UNARY
         # Python would work a static float out in 64 bits.
         left = self._typed(args[0], index) if args[0].dtype is f32 and _is_static(expr) else self.code(args[0], index)
         by = args[1]
         if op in ("floordiv", "mod") and isinstance(by, Const) and is_power_of_two(by):
             symbol, operand = (">>", by.value.bit_length() - 1) if op == "floordiv" else ("&", by.value - 1)
-            return _binary(left, symbol, (str(operand), _ATOM))
+            return _binary(left, symbol, _literal(const(operand, expr.dtype)))
         return _binary(left, OPERATIONS[op].symbol, self.code(args[1], index))
 
     def _cast(self, value: Expr, dtype: DType, index: Sequence[str]) -> Code:
-        if dtype is i32 and value.dtype is f32:
-            return f"truncate({self.typed(value, index)})", _ATOM
+        if dtype.kind == "int" and value.dtype is f32:
+            return f'truncate("{dtype.ptx}", {self.typed(value, index)}, {dtype.cute})', _ATOM
         if value.dtype.is_fp8:
             return f'from_fp8("{value.dtype.ptx}", {self.typed(value, index)})', _ATOM
-        if dtype is i64 and _is_static(value):  # Python's own integers are wide enough.
+        if dtype is i64 and value.dtype is i32 and _is_static(value):  # Python's own integers are wide enough.
             return self.code(value, index)
         return converted(self.typed(value, index) if dtype.is_fp8 else self(value, index), dtype), _ATOM

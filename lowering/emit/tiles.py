@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from turnout.dsl.dtypes import f32
+from turnout.dsl.dtypes import f32, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value
 from turnout.dsl.ir.statements import Assign, Declare, Print, Reduce, Stmt, each, walk
 from turnout.lowering.emit.expressions import Expressions, combiner, held_as
@@ -167,4 +167,4 @@ def _format_of(part: str | Expr) -> str:
     """For printf."""
     if isinstance(part, str):
         return part.replace("%", "%%").replace("\0", "")
-    return "%g" if part.dtype is f32 else "%d"
+    return {f32: "%g", i32: "%d", i64: "%lld"}[part.dtype]

@@ -30,6 +30,8 @@ class Launch:
     """Scalars and requirements that the host works out before it launches anything. Passes only append to it."""
     body: Block
     source: Source | None
+    orders_memory: bool = False
+    """Whether its work items hand data to each other, by flags or by atomics on single elements."""
 
     # Set by `select_atoms`:
     mma_atoms: set[MmaAtom] = field(default_factory=set)

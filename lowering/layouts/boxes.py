@@ -33,6 +33,11 @@ def access_width(access: Box, ranges: RangeAnalysis) -> int:
     return math.gcd(tensor.align // tensor.dtype.bytes, access.shape[axis], *map(ranges.divisor, edges))
 
 
+def preferred_run(access: Box, ranges: RangeAnalysis) -> int:
+    """How many neighbours along the contiguous axis each thread should hold."""
+    return access_width(access, ranges)
+
+
 def is_bulk(access: Box, ranges: RangeAnalysis) -> bool:
     """Whether it is a matrix that moves 16 bytes at a time."""
     return len(access.shape) == 2 and access_width(access, ranges) * access.tensor.dtype.bytes == VECTOR_BYTES

@@ -79,6 +79,20 @@ def right_operand_layouts(launch: Launch, product: Product) -> tuple[AxisLayout,
     return rows, threads.fragment(matrix, 1, k, shared_by=None)
 
 
+Layouts = tuple[AxisLayout, ...]
+
+
+def register_operands(launch: Launch, product: Product) -> dict[Side, list[Layouts]]:
+    """For each operand that lies in registers, the layouts that it may have, with the cheapest first.
+
+    A left operand is usually made from an accumulator, so it may always lie as one. For 8 bits that is not what the
+    atom wants, and `permute_k` makes up the difference.
+    """
+    if shared_operand(product, "A"):
+        return {}
+    return {"A": [left_operand_layouts(launch, product.a.shape, matrix) for matrix in (product.atom.a, product.atom.c)]}
+
+
 def holds_k_as_the_atom_does(launch: Launch, product: Product) -> bool:
     """Whether the left operand needs no permuting. An 8-bit one that is laid out as an accumulator does."""
     if not isinstance(product.a, Registers):

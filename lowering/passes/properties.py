@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import Value, is_f32_sum, is_op, nodes
-from turnout.dsl.ir.statements import Assign, Block, Load, Matmul, Share, Stmt, Store, Tiles, each, reads, walk
+from turnout.dsl.ir.statements import Access, Assign, Block, Load, Matmul, Share, Stmt, Store, Tiles, each, reads, walk
 from turnout.lowering.analysis.slices import loaded_tensors
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Fill, Refill, Release, SharedLoad, SyncPoint, Transpose
@@ -33,7 +33,7 @@ def PRODUCTS_STAND_ALONE(launch: Launch) -> Iterator[Stmt]:
 @holds_if_none("every coordinate of an access is an i32")
 def NARROW_COORDINATES(launch: Launch) -> Iterator[Stmt]:
     for stmt in walk(launch.body):
-        if isinstance(stmt, Load | Store) and any(start.dtype is not i32 for start in stmt.access.origin):
+        if isinstance(stmt, Access) and any(start.dtype is not i32 for start in stmt.access.origin):
             yield stmt
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from turnout._kernel import Kernel, interface_of, written_by
 from turnout.dsl.declarations import ScalarType, TensorType, axis_of, chosen, options
-from turnout.dsl.dtypes import TENSOR_DTYPES, DType, boolean, f32, i32
+from turnout.dsl.dtypes import TENSOR_DTYPES, DType, boolean, f32, i32, i64, u32
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, KernelError
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.ops.library.compile_cache import describe_operator
@@ -19,7 +19,7 @@ from turnout.ops.library.custom_axes import SharedAxes
 from turnout.ops.library.operators import Registered, differentiate
 
 _TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.long_name) for dtype in TENSOR_DTYPES}
-_SCALARS = {f32: "float", i32: "SymInt", boolean: "bool"}
+_SCALARS = {f32: "float", i32: "SymInt", u32: "SymInt", i64: "SymInt", boolean: "bool"}
 _libraries: dict[str, torch.library.Library] = {}  # by operator. A registration lasts as long as its library.
 
 

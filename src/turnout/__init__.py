@@ -58,6 +58,7 @@ from turnout.dsl.tracing.functions import (
     fmin,
     full,
     indices,
+    matmul,
     maximum,
     minimum,
     print,
@@ -77,6 +78,7 @@ from turnout.dsl.tracing.maths import (
     log,
     log1p,
     log2,
+    round,
     rsqrt,
     sigmoid,
     sin,
@@ -91,8 +93,14 @@ from turnout.dsl.tracing.views import In, InOut, Out, Tiling, View
 f16: Any = _dtypes.f16
 bf16: Any = _dtypes.bf16
 e4m3: Any = _dtypes.e4m3
+e5m2: Any = _dtypes.e5m2
 f32: Any = _dtypes.f32
+i8: Any = _dtypes.i8
+u8: Any = _dtypes.u8
+i16: Any = _dtypes.i16
 i32: Any = _dtypes.i32
+u32: Any = _dtypes.u32
+i64: Any = _dtypes.i64
 boolean: Any = _dtypes.boolean
 
 sm80 = Arch.sm80
@@ -112,8 +120,14 @@ __all__ = [  # noqa: RUF022
     "f16",
     "bf16",
     "e4m3",
+    "e5m2",
     "f32",
+    "i8",
+    "u8",
+    "i16",
     "i32",
+    "u32",
+    "i64",
     "boolean",
     "Switch",
     "Flag",
@@ -152,6 +166,7 @@ __all__ = [  # noqa: RUF022
     "clamp",
     "cdiv",
     "given",
+    "matmul",
     "cumsum",
     "scan",
     "print",
@@ -159,6 +174,7 @@ __all__ = [  # noqa: RUF022
     # Maths
     "floor",
     "ceil",
+    "round",
     "exp",
     "exp2",
     "log",

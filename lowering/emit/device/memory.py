@@ -53,13 +53,13 @@ def store_in_cluster(elements: list[Any], address: Int32, blocks: int) -> None:
     for rank in range(blocks):
         there = pure(f"mapa.shared::cluster.u32 {{$w0}}, {{$r0}}, {rank};", Int32, Int32(address))
         for n, element in enumerate(elements):
-            bits = Uint16(element) if size == 1 else element.bitcast(Int32 if size == 4 else Int16)
+            bits = Uint16(element) if size == 1 else element.bitcast({2: Int16, 4: Int32, 8: Int64}[size])
             code = f"st.shared::cluster.b{8 * size} [{{$r0}}+{n * size}], {{$r1}};"
             cute.arch.inline_ptx(code, read_only_args=[there, bits])
 
 
 def add_words(kind: str, most: int, elements: list[Any], address: Int64) -> None:
-    """Adds neighbours of 32 bits to memory atomically, with at most so many in one instruction."""
+    """Adds neighbours of 32 or 64 bits to memory atomically, with at most so many in one instruction."""
     count = min(len(elements), most)
     terms = ", ".join(f"{{$r{n + 1}}}" for n in range(count))
     if count == 1:
@@ -67,7 +67,7 @@ def add_words(kind: str, most: int, elements: list[Any], address: Int64) -> None
     else:
         code = f"red.global.add.v{count}.{kind} [{{$r0}}], {{ {terms} }};"
     for n in range(0, len(elements), count):
-        cute.arch.inline_ptx(code, read_only_args=[address + 4 * n, *elements[n : n + count]])
+        cute.arch.inline_ptx(code, read_only_args=[address + elements[0].width // 8 * n, *elements[n : n + count]])
 
 
 def add_halves(kind: str, has_instruction: bool, elements: list[Any], address: Int64) -> None:

@@ -39,14 +39,19 @@ def umod(a: Int32, b: Int32) -> Int32:
     return Int32(Uint32(a) % Uint32(b))
 
 
+def is_special_divisor(b: Any) -> Boolean:
+    """The backend's division is undefined by 0, and for the least integer by -1."""
+    return (b == 0) | (b == -1) if type(b).signed else b == Uint32(0)
+
+
 def floor_divide(a: Any, b: Any) -> Any:
-    """`a // b` for any signs. The backend's own is undefined for a `b` of 0, and for the least `a` by -1."""
-    is_special = (b == 0) | (b == -1)
+    """`a // b` for any signs."""
+    is_special = is_special_divisor(b)
     return where(is_special, a * b, a // where(is_special, 1, b, type(b)), type(a))
 
 
 def remainder(a: Any, b: Any) -> Any:
-    return a % where((b == 0) | (b == -1), 1, b, type(b))
+    return a % where(is_special_divisor(b), 1, b, type(b))
 
 
 def by_reciprocal(a: Int32, reciprocal: Int32, shift: Int32) -> Int32:
@@ -78,9 +83,22 @@ def special(instruction: str, x: Float32) -> Float32:
     return pure(instruction + ".f32 {$w0}, {$r0};", Float32, x)
 
 
-def truncate(x: Float32) -> Int32:
+def truncate(kind: str, x: Float32, dtype: Any) -> Any:
     """Saturates, where a plain conversion of a value out of range is undefined."""
-    return pure("cvt.rzi.s32.f32 {$w0}, {$r0};", Int32, x)
+    code = f"cvt.rzi.{kind}.f32 {{$w0}}, {{$r0}};"
+    if dtype is Int64:  # The hardware gives the least i64 for a NaN, where the narrower types get 0.
+        return where(x == x, pure(code, Int64, x), 0, Int64)
+    return dtype(pure(code, Int32, x))
+
+
+def bitcast(x: Any, dtype: Any) -> Any:
+    """An 8-bit float is held as its bits already."""
+    return dtype(x) if dtype.width == 8 else at_run_time(x).bitcast(dtype)
+
+
+def high_half(a: Any, b: Any) -> Any:
+    wide = Int64 if type(a).signed else Uint64
+    return type(a)(wide(a) * wide(b) >> wide(32))
 
 
 def to_fp8(kind: str, x: Float32) -> Uint8:

@@ -6,7 +6,7 @@ as wholly past the edge. So no index wraps into a tensor, and kernels whose indi
 
 from turnout.dsl.dtypes import i32, i64
 from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Value, apply, wide
-from turnout.dsl.ir.statements import Assign, Block, Box, Load, Region, Scan, Stmt, Store, Window
+from turnout.dsl.ir.statements import Access, Assign, Block, Box, Region, Scan, Stmt, Store, Window
 from turnout.lowering.analysis.narrowing import Narrowing
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import round_up
@@ -37,7 +37,7 @@ class _Bounder:
         for stmt in block:
             if isinstance(stmt, Assign) and stmt.target.dtype is i64:
                 result += self.narrowing.with_twin(stmt)
-            elif isinstance(stmt, Load | Store):
+            elif isinstance(stmt, Access):
                 result += self.access(stmt)
             elif isinstance(stmt, Region):
                 result.append(stmt.but(body=self.block(stmt.body)))
@@ -49,7 +49,7 @@ class _Bounder:
                 result.append(stmt)
         return result
 
-    def access(self, stmt: Load | Store) -> Block:
+    def access(self, stmt: Access) -> Block:
         box, clamps = stmt.access, list[Stmt]()
         if max(box.shape, default=1) > LONGEST_AXIS:
             raise self.launch.refuse(f"a tile may be {LONGEST_AXIS:,} long, and this is {box.shape}", stmt.source)

@@ -13,22 +13,17 @@ from turnout.dsl.ir.expressions import Expr, Source, Value, rearranged, values_i
 from turnout.dsl.ir.statements import (
     Assign,
     Load,
-    Matmul,
     Print,
     Reduce,
-    Region,
     Scan,
     Share,
     Stated,
     Stmt,
     Store,
     Total,
-    each,
-    reads,
     replace_values,
     transform,
     walk,
-    writes,
 )
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
@@ -78,8 +73,6 @@ class _Inference:
         self.launch, self.ranges = launch, launch.ranges()
         self.classes: dict[Axis, _Class] = {}
         self.made_at: dict[Value, Source | None] = {}
-        read_otherwise = reads(stmt for stmt in walk(launch.body) if not isinstance(stmt, Matmul | Region))
-        self.kept_operands = writes(each(Read, launch.body)) - read_otherwise
 
     def visit(self, stmt: Stmt) -> None:
         for value in stmt.defines:
@@ -102,7 +95,7 @@ class _Inference:
             case Load(target=tile, access=access) | Store(value=Value() as tile, access=access):
                 for value in stmt.reads:
                     self.join(tile, value, None, stmt)
-                self.contiguous(tile, boxes.unit_axis(access), boxes.access_width(access, self.ranges))
+                self.contiguous(tile, boxes.unit_axis(access), boxes.preferred_run(access, self.ranges))
             case SharedLoad():
                 self.gather(stmt)
             case Share(target=Shared(buffer=buffer), value=Value() as tile):
@@ -125,20 +118,14 @@ class _Inference:
                 self.assign(self.classes[index, rows], axis_layout, f"the copy at {load.source}", load)
 
     def multiply(self, product: Product) -> None:
-        """A left operand in registers lies as an accumulator does, since it is usually made from one.
-
-        For 8 bits that is not what the atom wants, and `permute_k` makes up the difference. So one that is only read
-        from shared memory, or that happens to lie as the atom wants, gets the atom's layout.
-        """
         matmuls.check(self.launch, product)
         self.fix(product.target, matmuls.result_layouts(self.launch, product), product)
-        left = product.a
-        if not isinstance(left, Value) or left.shared:
-            return
-        wanted = matmuls.left_operand_layouts(self.launch, left.shape, product.atom.a)
-        if left not in self.kept_operands and self.classes[left, 1].axis_layout != wanted[1]:
-            wanted = matmuls.left_operand_layouts(self.launch, left.shape, product.atom.c)
-        self.fix(left, wanted, product)
+        for side, options in matmuls.register_operands(self.launch, product).items():
+            tile = matmuls.operands(product)[side]
+            assert isinstance(tile, Value)
+            held = [self.classes[tile, n].axis_layout for n in (0, 1)]
+            possible = [option for option in options if all(has in (None, want) for has, want in zip(held, option))]
+            self.fix(tile, (possible or options)[0], product)
 
     def obey(self, stated: Stated) -> None:
         tile, what = stated.value, f"the schedule's register layout for {stated.name!r}"

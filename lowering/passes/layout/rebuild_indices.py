@@ -7,16 +7,15 @@ that are looked up in a table, as pages are, are rebuilt too, by whichever threa
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import Expr, Shape, Value, is_op, nodes, substitute, values_in
 from turnout.dsl.ir.statements import (
+    Access,
     Assign,
     Block,
     Load,
     Stated,
     Stmt,
-    Store,
     each,
     reads,
     stored_tensors,
@@ -100,9 +99,9 @@ def _with_own_copies(user: Stmt, recipes: list[Assign | Load]) -> Block:
 
 def _recipes(body: Block) -> dict[Value, Assign | Load]:
     """The tiles that follow from scalars alone, or from tables of indices, each with the statement that makes it."""
-    coordinates = [expr for stmt in walk(body) if isinstance(stmt, Load | Store) for expr in stmt.access.expressions()]
+    coordinates = [expr for stmt in walk(body) if isinstance(stmt, Access) for expr in stmt.access.expressions()]
     needed = depends_on((value for expr in coordinates for value in values_in(expr) if value.shape), definitions(body))
-    looked_up, stored = {value for value in needed if value.dtype is i32}, stored_tensors(body)
+    looked_up, stored = {value for value in needed if value.dtype.kind == "int"}, stored_tensors(body)
     stated = reads(each(Stated, body))
     recipes: dict[Value, Assign | Load] = {}
     for stmt in walk(body):

@@ -58,7 +58,9 @@ def _writes_parts_of_sectors(launch: Launch, store: Store, ranges: RangeAnalysis
 def _by_tma(launch: Launch, store: Store, ranges: RangeAnalysis) -> StagedStore | None:
     tile, box = store.value, boxes.for_tma_store(store.access, ranges)
     atom = launch.target.copy_atom("registers", "shared", "warp", tile.dtype.bits)
-    if not (launch.target.tma_store and atom and box and boxes.unit_axis(box) == 1 and tile.dtype.bits == 16):
+    if not (launch.target.tma_store and atom and box and boxes.unit_axis(box) == 1):
+        return None
+    if not (tile.dtype.is_narrow and tile.dtype.bits == 16):
         return None
     if not matmuls.lies_in_warpgroups(launch, tile) or counts_of(tile)[1] % 4:  # stmatrix moves 16 columns.
         return None

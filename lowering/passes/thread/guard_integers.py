@@ -1,6 +1,6 @@
 """Spells out the edge cases that the backend leaves undefined, unless they provably cannot arise.
 
-These are a shift by less than 0 or more than 31, and a reversed loop with a bound at the least i32.
+These are a shift by less than 0 or by all of the bits, and a reversed loop with a bound at the least i32.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ADDRESSED
 
 
-@holds_if_none("every shift of an i32 is provably by 0 to 31")
+@holds_if_none("every shift is provably by less than the width of its dtype")
 def SHIFTS_ARE_DEFINED(launch: Launch) -> Iterator[Stmt]:
     ranges = launch.ranges()
     for stmt in walk(launch.body):
@@ -23,10 +23,10 @@ def SHIFTS_ARE_DEFINED(launch: Launch) -> Iterator[Stmt]:
 
 
 def _may_shift_too_far(expr: Expr, ranges: RangeAnalysis) -> bool:
-    if not (isinstance(expr, Apply) and expr.op in ("shl", "shr") and expr.dtype is i32):
+    if not (isinstance(expr, Apply) and expr.op in ("shl", "shr")):
         return False
     amount = expr.args[1]
-    return not (ranges.holds(amount >= 0) and ranges.holds(amount < 32))
+    return not (ranges.holds(amount >= 0) and ranges.holds(amount < expr.dtype.bits))
 
 
 @contract(needs=[ADDRESSED], leaves=[SHIFTS_ARE_DEFINED])
@@ -38,10 +38,10 @@ def guard_integers(launch: Launch) -> None:
             return expr
         value, amount = expr.args
         # As in NumPy, every bit is shifted out.
-        bounded = apply("unsigned_min", amount, 31)
-        if expr.op == "shr":
+        bounded = apply("unsigned_min", amount, expr.dtype.bits - 1)
+        if expr.op == "shr" and expr.dtype.signed:
             return value >> bounded
-        return apply("where", apply("eq", amount, bounded), value << bounded, 0)
+        return apply("where", apply("eq", amount, bounded), apply(expr.op, value, bounded), 0)
 
     def guarded(stmt: Stmt) -> Block:
         stmt = stmt.map(lambda expr: rewrite(expr, guarded_shift))

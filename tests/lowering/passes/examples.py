@@ -70,9 +70,9 @@ def gemm_of_bytes(a: Annotated[tn.In, tn.e4m3, 64, 1024], b: Annotated[tn.In, tn
         tn.store(c, acc)
 
 
-def computed_bytes(a: Annotated[tn.In, tn.f32, 64, 32], b: Annotated[tn.In, tn.e4m3, 16, 32], c: Result):
+def computed_bytes(a: Annotated[tn.In, tn.e4m3, 64, 32], b: Annotated[tn.In, tn.e4m3, 16, 32], c: Result):
     for _ in tn.tiles(1):
-        left = tn.load(a).to(tn.e4m3)
+        left = (tn.load(a) @ tn.load(a.tiled(32)[0]).T).to(tn.e4m3)
         tn.store(c, left @ tn.load(b).T)
 
 
