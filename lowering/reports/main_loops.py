@@ -33,15 +33,24 @@ def _program(name: str) -> Path:
         raise CompilerError(f"counting instructions needs the package nvidia-cuda-{name}") from None
 
 
-def main_loops(cubin: bytes) -> list[list[str]]:
-    """Each loop's SASS instructions."""
+def disassembled(cubin: bytes) -> dict[int, str]:
+    """The SASS instructions by their addresses, without their predicates."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         environment = os.environ | {"NVDISASM_PATH": str(_program("nvdisasm").parent)}
         command = [str(_program("cuobjdump")), "-sass", file.name]
         sass = subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)}
-    loops = [span for span in _loops(code) if any(re.match(r"\w+MMA", code[at]) for at in span)]
+    return {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)}
+
+
+def main_loops(cubin: bytes) -> list[list[str]]:
+    """Each loop's SASS instructions."""
+    return innermost_loops(disassembled(cubin), holding=r"\w+MMA")
+
+
+def innermost_loops(code: dict[int, str], holding: str) -> list[list[str]]:
+    """Of the loops with an instruction that starts as the pattern `holding` does."""
+    loops = [span for span in _loops(code) if any(re.match(holding, code[at]) for at in span)]
     innermost = [span for span in loops if not any(_is_within(other, span) for other in loops)]
     merged: list[range] = []
     for span in sorted(innermost, key=lambda span: span.start):

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 import turnout as tn
+from turnout.dsl.arch import Branch
 from turnout.ops.gemm import count_splits
 from turnout.ops.library.tensors import capacity
 from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
 
     title: str
     make: Callable[[], Problem]
+    branches: tuple[str, ...] = tuple(map(str, Branch))  # those that can run it
 
 
 class Gemm:

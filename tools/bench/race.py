@@ -26,10 +26,19 @@ def race(problem: Problem, contenders: Sequence[Contender], method: Method) -> d
     return results
 
 
+def spoil(outputs: Sequence[torch.Tensor]) -> None:
+    """So that no contender passes on what another wrote."""
+    for output in outputs:
+        output.fill_(math.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
+
+
+def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return float((got.double() - want).norm() / want.norm())
+
+
 def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]) -> str | None:
     """Runs a contender once, and says why it must not be timed, if there is a reason."""
-    for output in problem.outputs:
-        output.fill_(math.nan)
+    spoil(problem.outputs)
     try:
         with contender.setting():
             own = contender.run()
@@ -43,7 +52,7 @@ def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]
     if contender.work:  # A yardstick does other work, so there is nothing to compare.
         return None
     for got, want in zip(problem.outputs if own is None else [own], exact):
-        off = ((got.double() - want).norm() / want.norm()).item()
-        if not off < getattr(problem, "tolerance", TOLERANCE[got.dtype]):
+        off = relative_error(got, want)
+        if not off < (getattr(problem, "tolerance", None) or TOLERANCE[got.dtype]):
             return f"wrong: a relative error of {off:.1e}"
     return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from turnout.tools.bench.goals import Goal
 
 UNITS = dict.fromkeys(("skinny", "decoding", "rows", "scan", "others"), "GB/s")
-PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba")
+PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba", "torch")
 
 
 @dataclass
@@ -46,10 +46,11 @@ class Row:
     title: str
     results: dict[str, Result]
     ceiling: float | None = None  # the card's best rate in this row's unit
+    own_unit: str = ""  # where a table's problems differ in it
 
     @property
     def unit(self) -> str:
-        return UNITS.get(self.kernel, "TFLOP/s")
+        return self.own_unit or UNITS.get(self.kernel, "TFLOP/s")
 
     @property
     def ours(self) -> str:
@@ -91,6 +92,11 @@ class Row:
     def columns(self) -> list[str]:
         """Our branches and the libraries. What a branch is held against is shown as a ratio."""
         return [name for name, result in self.results.items() if not result.rivals]
+
+    @property
+    def heading(self) -> tuple[str, ...]:
+        """Rows that agree in this are printed together."""
+        return self.kernel, self.unit, *(self.columns if self.own_unit else ())
 
     def __str__(self) -> str:
         speeds = (self.results[name].speed for name in self.columns)
@@ -189,16 +195,16 @@ class Report:
     def __str__(self) -> str:
         lines = [", ".join(f"{name} {value}" for name, value in self.machine.items())]
         lines += [f"The ceiling measured is {rate:,.0f} {unit}." for unit, rate in self.ceilings.items()]
-        for kernel in dict.fromkeys(row.kernel for row in self.rows):
-            rows = [row for row in self.rows if row.kernel == kernel]
-            header = f"{kernel + ' ' + rows[0].unit:<26}" + "".join(f"{name:>7}" for name in rows[0].columns)
+        for heading in dict.fromkeys(row.heading for row in self.rows):
+            rows = [row for row in self.rows if row.heading == heading]
+            header = f"{rows[0].kernel + ' ' + rows[0].unit:<26}" + "".join(f"{name:>7}" for name in rows[0].columns)
             lines += ["", header, *map(str, rows), *self._means(rows)]
         return "\n".join([*lines, "", *self._verdict()])
 
     def _means(self, rows: Sequence[Row]) -> Iterator[str]:
         for library in (name for name in rows[0].columns if name not in self.branches):
             line = f"{'mean / ' + library:<26}"
-            for branch in self.branches:
+            for branch in (name for name in rows[0].columns if name in self.branches):
                 ratios = _ratios(rows, branch, library)
                 line += f"{statistics.geometric_mean(ratios):7.2f}" if ratios else f"{'-':>7}"
             yield line

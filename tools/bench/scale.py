@@ -1,10 +1,13 @@
 """How large the benchmark's problems are: for a card, or for a rehearsal of the same code on the simulator."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
 from turnout.tools.bench.timing import Method
+
+Sizes = TypeVar("Sizes")
 
 _PROJECTIONS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # n and k in Llama 3 8B
 
@@ -33,9 +36,15 @@ class Scale:
     scan: tuple[int, int, int] = (4, 8192, 64)  # batch, length and heads
     streamed_rows: int = 16384
 
+    is_small: bool = False
+
     @property
     def device(self) -> str:
         return self.method.device
+
+    def choose(self, real: Sizes, small: Sizes) -> Sizes:
+        """For a problem that keeps its own sizes."""
+        return small if self.is_small else real
 
     def randn(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -65,4 +74,5 @@ SMALL = Scale(
     row_elements=(16384, 8192, 4096),
     scan=(1, 70, 2),
     streamed_rows=8,
+    is_small=True,
 )

@@ -22,6 +22,7 @@ from turnout.runtime.settings import bundle_folders
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
 from turnout.tools.bench.features import decodings, features, fp8_attentions
+from turnout.tools.bench.gallery.table import gallery
 from turnout.tools.bench.goals import GOALS
 from turnout.tools.bench.problems import Entry, Gemm, attentions, gemms, skinnies
 from turnout.tools.bench.race import race
@@ -57,6 +58,7 @@ TABLES = {
     "rows": Table(rows, "softmax", _HOPPER),
     "scan": Table(scans, "mamba_chunk_scan", _HOPPER),
     "others": Table(others, "softmax_backward", _HOPPER),
+    "gallery": Table(gallery, "histogram"),
 }
 
 
@@ -134,7 +136,7 @@ def measure(
     contenders = [problem.ours(kernels, branch) for branch in branches] + problem.peers(kernels, branches[0])
     if references:
         contenders += references.contenders(problem)
-    return Row(table, entry.title, race(problem, contenders, scale.method))
+    return Row(table, entry.title, race(problem, contenders, scale.method), own_unit=getattr(problem, "unit", ""))
 
 
 class Bench:
@@ -185,8 +187,10 @@ class Bench:
         self.report.ceilings = measure_ceilings(self.scale)
         with mock.patch.dict(os.environ, TURNOUT_BUNDLE=self.bundle):  # for turnout.ops
             for table in self.tables:
-                branches = self._branches_of(table)
                 for entry in TABLES[table].entries(self.scale, self.quick):
+                    branches = [branch for branch in self._branches_of(table) if branch in entry.branches]
+                    if not branches:
+                        continue
                     try:
                         row = measure(table, entry, branches, self.kernels, self.scale, self.references)
                     except torch.OutOfMemoryError:

@@ -96,10 +96,11 @@ def _settings() -> dict[str, Any]:
 
 def _copy_turnout(target: Path) -> None:
     """Each folder is copied from where it lies, since a clone may have no links to them."""
-    folders = [folder for package, folder in _settings()["setuptools"]["package-dir"].items() if package]
+    listed = _settings()["setuptools"]["package-dir"]
+    folders = {package.removeprefix("turnout."): folder for package, folder in listed.items() if package}
     shutil.copytree(CHECKOUT / "src/turnout", target, ignore=shutil.ignore_patterns(*folders, *_NOT_SOURCE))
-    for folder in folders:
-        shutil.copytree(CHECKOUT / folder, target / folder, ignore=shutil.ignore_patterns(*_NOT_SOURCE))
+    for name, folder in folders.items():
+        shutil.copytree(CHECKOUT / folder, target / name, ignore=shutil.ignore_patterns(*_NOT_SOURCE))
 
 
 def _copy_distribution(name: str, target: Path) -> None:

@@ -60,7 +60,8 @@ CANDIDATES = [
 
 
 def variants_of(quick: bool) -> dict[tn.Kernel, Sets]:
-    lists = [tested.quick(), MEASURED_QUICKLY] if quick else [tested.quick(), tested.others(), MEASURED]
+    lists = [tested.quick()]
+    lists += [MEASURED_QUICKLY] if quick else [tested.others(), MEASURED, measured.of_the_gallery()]
     joined: dict[tn.Kernel, Sets] = {}
     for each in lists:
         for kernel, sets in each.items():

@@ -84,7 +84,8 @@ def _comparisons(outcomes: Outcomes) -> Iterator[str]:
 
 def _rows(outcomes: Outcomes) -> Iterator[Row]:
     for row in (outcome.data["row"] for outcome in outcomes.values() if "row" in outcome.data):
-        yield Row(row["kernel"], row["title"], {name: Result(**result) for name, result in row["results"].items()})
+        results = {name: Result(**result) for name, result in row["results"].items()}
+        yield Row(row["kernel"], row["title"], results, own_unit=row.get("own_unit", ""))
 
 
 def _tables(outcomes: Outcomes, on_hopper: bool) -> Iterator[str]:

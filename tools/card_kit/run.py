@@ -36,6 +36,13 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
+def _stages(asked: list[str], quick: bool) -> list[str]:
+    held = [name for name, stage in STAGES.items() if stage.is_in_quick_kit or not quick]
+    if lacking := [name for name in asked if name not in held]:
+        raise Error(f"the stage {lacking[0]} needs the full kit, and this is the quick one")
+    return list(dict.fromkeys(asked or held))
+
+
 def unpack(archive: Path, folder: Path) -> None:
     try:
         with zipfile.ZipFile(archive) as packed:
@@ -52,11 +59,12 @@ def main(kit_folder: str) -> int:
     arguments, kit = _arguments(), Path(kit_folder)
     rehearsed = CAPABILITIES[arguments.capability or "9.0"] if arguments.rehearse else 0
     output = Path(arguments.output or kit / ("rehearsal" if rehearsed else "results")).expanduser().absolute()
-    names = list(dict.fromkeys(arguments.stages or STAGES))
     try:
+        description = json.loads((kit / "kit.json").read_bytes())
+        names = _stages(arguments.stages, description["quick"])
         with tempfile.TemporaryDirectory() as unpacked:
             unpack(kit / "bundles.zip", Path(unpacked))
-            runner = Runner(kit, json.loads((kit / "kit.json").read_bytes()), Path(unpacked), output, rehearsed)
+            runner = Runner(kit, description, Path(unpacked), output, rehearsed)
             for name in names:
                 runner.run_stage(name, STAGES[name])
     except (Error, OSError) as error:

@@ -24,6 +24,7 @@ class Stage:
     summary: str
     steps: tuple[Step, ...]
     seconds: float = STAGE_SECONDS
+    is_in_quick_kit: bool = True
 
 
 _PRODUCTS = ["attention", "backward", "gemm", "skinny"]
@@ -59,6 +60,12 @@ STAGES = {
     "memory": Stage(
         "the benchmarks that memory bounds, for sm90",
         (Step("memory", "benchmarks", {"tables": ["decoding", "rows", "scan", "others"]}),),
+    ),
+    "gallery": Stage(
+        "the gallery's kernels beside Triton and torch, in the full kit",
+        # A case may have to compile and tune several Triton kernels.
+        (Step("gallery", "benchmarks", {"tables": ["gallery"]}, case_seconds=180),),
+        is_in_quick_kit=False,
     ),
     "branches": Stage(
         "the benchmarks of the other branches that the card can run",

@@ -56,7 +56,12 @@ def bench(
     if build:
         from turnout.tools.cli import measured
 
-        measured.build(bundle_folder(build), measured.MEASURED, [*DEFAULT_BRANCHES, *branches])
+        wanted = dict(measured.MEASURED)
+        if importlib.util.find_spec("torch"):
+            wanted |= measured.of_the_gallery()
+        else:
+            typer.echo("The table `gallery` is left out, since its problems need torch.", err=True)
+        measured.build(bundle_folder(build), wanted, [*DEFAULT_BRANCHES, *branches])
         return
     require_packages("turnout bench", "torch")
     if plot:

@@ -64,6 +64,17 @@ MEASURED: dict[tn.Kernel, Sets] = {
 }
 
 
+def of_the_gallery() -> dict[tn.Kernel, Sets]:
+    """Its problems state their variants, and they need torch."""
+    from turnout.tools.bench.gallery.table import exhibits
+
+    wanted: dict[tn.Kernel, Sets] = {}
+    for exhibit in exhibits():
+        for kernel, choice in exhibit.variants.items():
+            wanted.setdefault(kernel, []).append(choice | {"arch": tuple(exhibit.branches())})
+    return wanted
+
+
 def variants(kernel: tn.Kernel, sets: Sets, branches: Sequence[Branch] = DEFAULT_BRANCHES) -> list[Any]:
     """Just these, where `turnout compile` would build every combination of their values."""
     definition = definition_of(kernel)

@@ -32,7 +32,7 @@ def serve(job: Job, line: Line) -> None:
 
 
 def _is_measured(table: str, entry: Entry, branch: str, quick: bool) -> bool:
-    if branch not in TABLES[table].branches:
+    if branch not in TABLES[table].branches or branch not in entry.branches:
         return False
     # To build in time, the quick kit has more than one head size only for sm90.
     other_head_size = entry.title.startswith("d=") and not entry.title.startswith("d=128 ")

@@ -1,0 +1,161 @@
+"""Counts the SASS instructions of the gallery's kernels beside those of their Triton peers. It needs no GPU.
+
+Both are compiled for sm90 and sm80, at the same tile. A count is of the instructions that all of a block's threads
+issue, for each element or for each 1,024 multiply-adds. Exits with 1 if ours has more than Triton's best, or spills.
+"""
+
+import argparse
+import ast
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from turnout.dsl.arch import CARDS, Branch
+from turnout.lowering.driver.build import lower_variant
+from turnout.lowering.reports.main_loops import disassembled, innermost_loops
+from turnout.lowering.targets.limits import WARP
+from turnout.lowering.targets.mma_atoms import GROUP_ROWS, WARP_ROWS
+from turnout.tools.bench.gallery.exhibit import Counted, Exhibit
+from turnout.tools.bench.gallery.table import exhibits
+from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.timing import Method
+from turnout.tools.cli.measured import variants
+
+MULTIPLY_ADDS = 1024
+WITHOUT_DATA = Scale(Method(device="meta"))  # Triton specialises on real sizes and strides, and reads no element.
+
+
+class Count(NamedTuple):
+    each: float  # instructions for each element
+    instructions: list[str]  # of one thread
+    warps: int
+    spills: bool
+    note: str = ""
+
+    def __str__(self) -> str:
+        spills = ", SPILLS" if self.spills else ""
+        return f"{self.each:7.2f} ({len(self.instructions)} x {self.warps} warps{self.note}{spills})"
+
+
+class NoCard:
+    """All that Triton asks of its driver before it compiles."""
+
+    def __init__(self, branch: Branch) -> None:
+        self.capability = branch.value
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.capability, WARP)
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton keeps one target for each device.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def _multiply_adds(instruction: str) -> int:
+    """One warp's share."""
+    if shape := re.match(r"\wGMMA\.64x(\d+)x(\d+)", instruction):
+        return GROUP_ROWS // 4 * int(shape[1]) * int(shape[2])
+    if shape := re.match(r"\wMMA\.168(\d+)", instruction):
+        return WARP_ROWS * 8 * int(shape[1])
+    return 0
+
+
+def _count(cubin: bytes, warps: int, counted: Counted) -> Count:
+    code = disassembled(cubin)
+    spills = any(text.startswith(("STL", "LDL")) for text in code.values())
+    if counted.part == "products":
+        loop = min(innermost_loops(code, holding=r"\w+MMA"), key=len)
+        return Count(WARP * len(loop) * MULTIPLY_ADDS / sum(map(_multiply_adds, loop)), loop, warps, spills)
+    if counted.part == "loops":
+        part = [text for loop in innermost_loops(code, holding=r"LDG|UTMALDG") for text in loop]
+    else:
+        end = max(at for at, text in code.items() if text.startswith("EXIT"))  # Padding and cold paths follow.
+        part = [text for at, text in code.items() if at <= end]
+    return Count(WARP * warps * len(part) / counted.elements, part, warps, spills)
+
+
+def ours(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Count:
+    ((program, choice),) = variants(counted.kernel, [exhibit.variants[counted.kernel]], [branch])
+    lowered = lower_variant(program, choice)
+    launch, _ = lowered.launches[counted.launch]
+    return _count(lowered.compile().files[counted.launch]["cubin"], launch.schedule.threads // WARP, counted)
+
+
+def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterator[Count]:
+    """One for each configuration that fits the card's shared memory."""
+    triton.runtime.driver.set_active(NoCard(branch))
+    launches = {}
+
+    def record(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        launches[kernel.__name__] = kernel, grid, arguments, constants
+
+    exhibit(WITHOUT_DATA).in_triton(exhibit.peer_module(), record, branch)
+    kernel, grid, arguments, constants = launches[counted.peer]
+    for configuration in exhibit.tried:
+        # Warming up specialises on the arguments as a launch does: on alignment, and on multiples of 16.
+        compiled = kernel.warmup(*arguments, grid=grid, **constants, **configuration)
+        if compiled.metadata.shared <= CARDS[branch.name].shared_bytes:
+            count = _count(compiled.asm["cubin"], configuration["num_warps"], counted)
+            yield count._replace(note=f", {configuration['num_stages']} stages")
+
+
+def lines_of_code(module: str) -> int:
+    """Those that are not blank, a comment, a docstring or an import."""
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin
+    source = Path(spec.origin).read_text()
+    lines = dict(enumerate(source.splitlines(), start=1))
+    for node in ast.walk(ast.parse(source)):
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if isinstance(node, ast.stmt) and (is_docstring or isinstance(node, ast.Import | ast.ImportFrom)):
+            for number in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                del lines[number]
+    return sum(bool(line.strip()) and not line.strip().startswith("#") for line in lines.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="files of examples/gallery, by default all")
+    parser.add_argument("--arch", choices=("sm90", "sm80"), help="only this branch")
+    parser.add_argument("--sass", metavar="DIR", type=Path, help="for the instructions that were counted")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - {exhibit.name() for exhibit in exhibits()}:
+        parser.error(f"the gallery has no {', '.join(sorted(unknown))}")
+    branches = [Branch[arguments.arch]] if arguments.arch else [Branch.sm90, Branch.sm80]
+
+    missed = False
+    for exhibit in exhibits():
+        if arguments.names and exhibit.name() not in arguments.names:
+            continue
+        lines = [
+            lines_of_code(f"turnout.{folder}.{exhibit.name()}") for folder in ("gallery", "tools.bench.gallery.triton")
+        ]
+        print(f"{exhibit.title}: {lines[0]} lines, and {lines[1]} in Triton", flush=True)
+        for counted in exhibit.counted:
+            for branch in (branch for branch in branches if branch in exhibit.branches()):
+                our = ours(exhibit, counted, branch)
+                best = min(tritons(exhibit, counted, branch), key=lambda count: (count.spills, count.each))
+                falls_short = our.spills or our.each > best.each
+                missed |= falls_short
+                verdict = "LONGER" if our.each > best.each else "SPILLS" if our.spills else "ok"
+                print(
+                    f"  {counted.kernel.__name__} {branch} {counted.part}: {our}  Triton {best}  {verdict}", flush=True
+                )
+                if arguments.sass:
+                    arguments.sass.mkdir(parents=True, exist_ok=True)
+                    for author, count in (("turnout", our), ("triton", best)):
+                        file = arguments.sass / f"{exhibit.__name__}-{counted.peer}-{branch}-{author}.sass"
+                        file.write_text("\n".join(count.instructions) + "\n")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

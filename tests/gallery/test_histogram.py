@@ -1,0 +1,10 @@
+import torch
+
+from turnout.gallery.histogram import histogram
+
+
+def test_it_adds_to_the_counts_and_leaves_out_tokens_with_no_bin(everywhere):
+    tokens = torch.randint(-5, 310, (2500,), dtype=torch.int32)
+    counts = torch.ones(301, dtype=torch.int32)
+    histogram(tokens, counts)
+    assert torch.equal(counts, 1 + torch.bincount(tokens[(tokens >= 0) & (tokens < 301)], minlength=301))

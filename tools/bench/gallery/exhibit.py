@@ -1,0 +1,139 @@
+"""The shape of a gallery kernel's problem. The benchmark times it, the GPU tests check it, and its code is counted."""
+
+import importlib
+import importlib.util
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import torch
+
+import turnout as tn
+from turnout.dsl.arch import Branch
+from turnout.tools.bench.contenders import NO_CPU_PATH, Contender, compiled, on_branch
+from turnout.tools.bench.scale import Scale
+
+Launch = Callable[..., None]
+"""`launch(kernel, grid, *arguments, **constants)` stands for Triton's `kernel[grid](*arguments, **constants)`."""
+
+Configuration = dict[str, int]
+
+
+def configurations(warps: Sequence[int] = (4, 8, 16), stages: Sequence[int] = (1,)) -> list[Configuration]:
+    """Triton's options, in every combination."""
+    return [{"num_warps": count, "num_stages": depth} for count, depth in itertools.product(warps, stages)]
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A launch of ours and its counterpart in Triton, whose instructions `benchmarks/gallery.py` compares."""
+
+    kernel: tn.Kernel
+    peer: str
+    """The name of the Triton kernel."""
+
+    part: Literal["products", "loops", "whole"]
+    """The shortest innermost loop that multiplies matrices; all innermost loops together; or the whole kernel."""
+
+    elements: int = 0
+    """How many a block handles in one trip, or in all. For products it is read from the matrix instructions."""
+
+    launch: int = 0
+    """Which of our kernel's launches it is."""
+
+
+class Exhibit(ABC):
+    """A problem for one file of `examples/gallery/`, whose name its module has. A module may define several."""
+
+    title: ClassVar[str]
+    variants: ClassVar[dict[tn.Kernel, dict[str, Any]]]
+    """The kernels that `run` calls, each with a value for every axis."""
+
+    counted: ClassVar[Sequence[Counted]]
+    tried: ClassVar[Sequence[Configuration]] = configurations()
+    """Triton gets the best of these."""
+
+    needs: ClassVar[str] = ""
+    """A feature of the card, such as "fp8"."""
+
+    unit: ClassVar[str] = "GB/s"
+    work: float
+    """Thousandths of a byte for GB/s, and operations for TFLOP/s."""
+
+    outputs: list[torch.Tensor]
+    tolerance = 4e-3  # on |got - exact| / |exact|, for each output
+
+    def __init__(self, scale: Scale) -> None:
+        """A subclass makes its tensors, on `scale.device`. That may be "meta", so it must not read them."""
+        self.scale = scale
+
+    @abstractmethod
+    def exact(self) -> list[torch.Tensor]:
+        """What the outputs should hold, in float64."""
+
+    @abstractmethod
+    def run(self, kernels: Mapping[str, tn.Kernel]) -> None:
+        """Fills the outputs with our kernels, whatever they held."""
+
+    @abstractmethod
+    def in_triton(self, peer: Any, launch: Launch, branch: Branch) -> None:
+        """Fills the outputs with the module `peer`, at the tiles that our kernels have on `branch`."""
+
+    @abstractmethod
+    def in_torch(self) -> Contender:
+        """The best that torch alone does: `self.eager(...)` or `self.compiled(...)`."""
+
+    def eager(self, function: Callable[[], torch.Tensor], absent: str = "") -> Contender:
+        """`function` returns the first output."""
+        return Contender("torch", function, absent=absent)
+
+    def compiled(self, function: Callable[..., torch.Tensor], *arguments: Any) -> Contender:
+        """`function` returns the first output, and goes through `torch.compile`."""
+        return compiled("torch", function, lambda made: made(*arguments), self.scale)
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.__module__.rpartition(".")[2]
+
+    @classmethod
+    def branches(cls) -> list[Branch]:
+        return [branch for branch in Branch if not cls.needs or branch.has(cls.needs)]
+
+    @classmethod
+    def peer_module(cls) -> Any:
+        return importlib.import_module(f"{__package__}.triton.{cls.name()}")
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        return on_branch(branch, partial(self.run, kernels))
+
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
+        absent = NO_CPU_PATH if self.scale.device == "cpu" else ""
+        if not importlib.util.find_spec("triton"):
+            absent = "it is not installed"
+        fastest = _Fastest(self.tried)
+
+        def in_triton() -> None:
+            if not fastest.tuned:  # Tuning repeats each launch, which spoils an output that is added to.
+                self.in_triton(self.peer_module(), fastest, Branch[branch])
+            self.in_triton(self.peer_module(), fastest, Branch[branch])
+
+        return [Contender("Triton", in_triton, absent=absent), self.in_torch()]
+
+
+class _Fastest:
+    """Launches each Triton kernel in the configuration that Triton's own tuner finds fastest."""
+
+    def __init__(self, tried: Sequence[Configuration]) -> None:
+        self.tried = tried
+        self.tuned: dict[str, Any] = {}
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if kernel.__name__ not in self.tuned:
+            import triton
+
+            options = [triton.Config({}, **each) for each in self.tried]
+            self.tuned[kernel.__name__] = triton.autotune(options, key=[])(kernel)
+        self.tuned[kernel.__name__][grid](*arguments, **constants)
