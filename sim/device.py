@@ -19,7 +19,7 @@ from turnout.sim.machine.registers import integer
 from turnout.sim.machine.state import Launch, Resources
 from turnout.sim.machine.tensor_map import encode
 from turnout.sim.races.detector import Races
-from turnout.sim.running.scheduler import Scheduler
+from turnout.sim.running.scheduler import Scheduler, first_blocks
 from turnout.sim.targets import Target, limits_of
 
 _REGISTERS = 65_536
@@ -34,6 +34,7 @@ class Simulator:
     multiprocessors: int = 2
     seed: int | None = None  # With one, launches are checked, and every second launch of a kernel shuffles its warps.
     ends: int | None = None  # Only so many clusters run, at each end of the grid.
+    descending: bool = False  # Clusters start from the end of the grid, as nothing forbids a card to do.
 
     def load(self, code: Code) -> "Kernel":
         return Kernel(self, code)
@@ -85,7 +86,8 @@ class Kernel:
                 chance = random.Random(f"{device.seed} {number}")
         launch = Launch(self._resources, grid, spaces, races)
         with np.errstate(all="ignore"):
-            Scheduler(self._name, self._program, launch, device.multiprocessors, chance, device.ends).run()
+            firsts = first_blocks(grid, self._resources.cluster, device.ends, device.descending)
+            Scheduler(self._name, self._program, launch, device.multiprocessors, chance, firsts).run()
 
 
 def _target_problem(target: Target, capability: int) -> str | None:

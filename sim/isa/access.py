@@ -7,13 +7,13 @@ import numpy as np
 
 from turnout.sim.faults import Fault
 from turnout.sim.isa.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.isa.ordering import SCOPES, Semantics, after_strong_access, semantics
 from turnout.sim.machine.memory import LANE_SHIFT, RANK_SHIFT, UNITS, WINDOW_SHIFT, WINDOWS, Memory
 from turnout.sim.machine.state import Warp
 from turnout.sim.numerics.dtypes import BITS, DTYPES, INTEGERS, Array
-from turnout.sim.races.shadow import ATOMIC, READ, WRITE
+from turnout.sim.races.shadow import READ, WRITE
 
 GENERIC = "generic"
-SCOPES = ("cta", "cluster", "gpu", "sys")
 _SPACES = {**{name: name for name in WINDOWS}, "shared::cta": "shared", "param::entry": "param"}
 _WINDOW_SPACES = {WINDOWS[space]: space for space in ("global", "shared::cluster", "local", "param")}
 _TYPES = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
@@ -59,7 +59,7 @@ def route(warp: Warp, space: str, address: Array) -> Iterator[tuple[Memory, Arra
                 yield memory, chosen, (within | lanes)[chosen]
 
 
-def load(warp: Warp, space: str, address: Array, size: int, kind: str = READ) -> Array:
+def load(warp: Warp, space: str, address: Array, size: int) -> Array:
     if space in warp.spaces:
         values = warp.spaces[space].load(address, size)
     else:
@@ -67,15 +67,15 @@ def load(warp: Warp, space: str, address: Array, size: int, kind: str = READ) ->
         for memory, part, within in route(warp, space, address):
             values[part] = memory.load(within, size)
     if warp.races and space != "param":
-        _check_races(warp, kind, space, address, size)
+        _check_races(warp, READ, space, address, size)
     return values
 
 
-def store(warp: Warp, space: str, address: Array, values: Array, kind: str = WRITE) -> None:
+def store(warp: Warp, space: str, address: Array, values: Array) -> None:
     for memory, part, within in route(warp, space, address):
         memory.store(within, values[part])
     if warp.races:
-        _check_races(warp, kind, space, address, values.itemsize)
+        _check_races(warp, WRITE, space, address, values.itemsize)
 
 
 def _check_races(warp: Warp, kind: str, space: str, address: Array, size: int) -> None:
@@ -90,10 +90,9 @@ def _access(spelling: Spelling) -> Form:
     size, policy = count * DTYPES[name].itemsize, cache_policy(spelling)
     if size not in UNITS:
         raise Fault("an access has at most 16 bytes")
-    strong = spelling.option("volatile", "relaxed", "acquire", "release") and space == "global"
-    plain_kind = WRITE if spelling.name == "st" else READ
-    kind = ATOMIC if strong else plain_kind
-    # Ordering and caching change no value where one warp runs at a time.
+    order = spelling.option("volatile", "relaxed", "acquire", "release")
+    strong = semantics(spelling, order) if order and space in ("global", GENERIC) else None
+    # Caching changes no value where one warp runs at a time.
     for hints in (
         ("weak",),
         SCOPES,
@@ -103,16 +102,41 @@ def _access(spelling: Spelling) -> Form:
         PREFETCH_SIZES,
     ):
         spelling.option(*hints)
+    if strong:
+        return _strong(spelling.name == "st", strong, space, name, count, policy)
 
     def read(warp: Warp, address: Array, *_: Array) -> Array:
-        return load(warp, space, address, size, kind)[..., None].view(DTYPES[name]).swapaxes(1, 2)
+        return load(warp, space, address, size)[..., None].view(DTYPES[name]).swapaxes(1, 2)
 
     def write(warp: Warp, address: Array, values: Array, *_: Array) -> None:
-        store(warp, space, address, np.ascontiguousarray(values.swapaxes(1, 2)).view(UNITS[size])[..., 0], kind)
+        store(warp, space, address, np.ascontiguousarray(values.swapaxes(1, 2)).view(UNITS[size])[..., 0])
 
     if spelling.name == "st":
         return Form(write, f"[] {name}*{count} {policy}", Kind.STORE)
     return Form(read, f"={name}*{count} [] {policy}", Kind.LOAD)
+
+
+def _strong(is_store: bool, how: Semantics, space: str, name: str, count: int, policy: str) -> Form:
+    """An access that may order others, so no batch takes them past it."""
+    size = count * DTYPES[name].itemsize
+
+    def read(warp: Warp, address: Array, *_: Array) -> Array:
+        values = np.empty(address.shape, UNITS[size])
+        for memory, part, within in route(warp, space, address):
+            values[part] = memory.load(within, size)
+            after_strong_access(warp, how, memory, within, values[part])
+        return values[:, None].view(DTYPES[name]).T
+
+    def write(warp: Warp, address: Array, values: Array, *_: Array) -> None:
+        units = np.ascontiguousarray(values.T).view(UNITS[size])[:, 0]
+        for memory, part, within in route(warp, space, address):
+            found = memory.units[size].take(memory.locate(within, size, True))
+            memory.store(within, units[part])
+            after_strong_access(warp, how, memory, within, found)
+
+    if is_store:
+        return Form(write, f"[] {name}*{count} {policy}", Kind.ORDERED)
+    return Form(read, f"={name}*{count} [] {policy}", Kind.ORDERED)
 
 
 @instruction("cvta")

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from turnout.sim.isa.access import SCOPES, cache_policy, route, space_of
+from turnout.sim.isa.access import cache_policy, route, space_of
 from turnout.sim.isa.floating import maximum, minimum, paired
 from turnout.sim.isa.forms import Action, Form, Kind, Spelling, instruction, repeated
+from turnout.sim.isa.ordering import after_strong_access, semantics
 from turnout.sim.machine.memory import UNITS
 from turnout.sim.machine.state import Warp
 from turnout.sim.numerics.dtypes import DTYPES, FLOATS, Array
 from turnout.sim.numerics.rounding import flush
-from turnout.sim.races.shadow import ATOMIC
 
 TYPES = ("b16", "b32", "b64", "u32", "u64", "s32", "s64", *FLOATS)
 # name → the new value, from the old one and the operands
@@ -39,8 +39,7 @@ def _flushing_add(a: Array, b: Array) -> Array:
 
 @instruction("atom", "red")
 def _atomic(spelling: Spelling) -> Form:
-    spelling.option("relaxed", "acquire", "release", "acq_rel")
-    spelling.option(*SCOPES)
+    how = semantics(spelling, spelling.option("relaxed", "acquire", "release", "acq_rel") or "relaxed")
     spelling.flag("noftz")
     space, operation, name = space_of(spelling), spelling.one_of(*OPERATIONS), spelling.one_of(*TYPES)
     count = int((spelling.option("v2", "v4") or "v1")[1])
@@ -52,8 +51,7 @@ def _atomic(spelling: Spelling) -> Form:
         found = np.empty((len(address), count), dtype)
         for memory, part, within in route(warp, space, address):
             lanes, index = np.arange(len(address))[part], memory.locate(within, size, True)
-            if warp.races:
-                warp.check_access(ATOMIC, memory, within, size)
+            before = memory.units[size].take(index)
             while len(lanes):
                 now = np.unique(index, return_index=True)[1]
                 old = found[lanes[now]] = memory.units[size][index[now], None].view(dtype)
@@ -61,6 +59,7 @@ def _atomic(spelling: Spelling) -> Form:
                 new = add(old, *(np.ascontiguousarray(operand.T[lanes[now]]) for operand in operands[:arity]))
                 memory.units[size][index[now]] = new.view(UNITS[size])[:, 0]
                 lanes, index = np.delete(lanes, now), np.delete(index, now)
+            after_strong_access(warp, how, memory, within, before)
         return found.T
 
     value = f"{name}*{count}"

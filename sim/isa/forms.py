@@ -139,4 +139,4 @@ def repeated(word: str, count: int) -> str:
 
 
 def nothing(*_: object) -> None:
-    """The action of a hint, or of a fence: the simulator has no caches, and one order of memory."""
+    """The action of a hint: the simulator has no caches."""

@@ -11,7 +11,7 @@ from turnout.sim.isa.forms import Form, Kind, Spelling, instruction
 from turnout.sim.machine.state import Warp
 from turnout.sim.numerics.dtypes import Array
 
-_CONVERSION = re.compile(r"%[-+ #0-9.]*(.?)")
+_CONVERSION = re.compile(r"(%[-+ #0-9.]*)(l{0,2})(.?)")
 _ARGUMENTS = {**dict.fromkeys("di", "i4"), **dict.fromkeys("uxX", "u4"), **dict.fromkeys("efgEG", "f8")}
 
 
@@ -21,14 +21,17 @@ def _vprintf(spelling: Spelling) -> Form:
 
     def action(warp: Warp, formats: Array, arguments: Array) -> Array:
         text, offset, columns = _text(warp, formats.astype(np.int64)), 0, []
-        for kind in (match[1] for match in _CONVERSION.finditer(text) if match[1] != "%"):
+        for _, long, kind in _CONVERSION.findall(text):
+            if kind == "%":
+                continue
             if kind not in _ARGUMENTS:
                 raise Fault(f"the simulator lacks the conversion `%{kind}` of printf")
-            dtype = np.dtype(_ARGUMENTS[kind])
+            dtype = np.dtype(f"{_ARGUMENTS[kind][0]}8" if long else _ARGUMENTS[kind])
             size = dtype.itemsize
             offset += -offset % size
             columns.append(load(warp, GENERIC, arguments.astype(np.int64) + offset, size).view(dtype).tolist())
             offset += size
+        text = _CONVERSION.sub(r"\1\3", text)  # Python has no `ll`.
         sys.stdout.write("".join(text % tuple(column[lane] for column in columns) for lane in range(len(formats))))
         return np.full(len(formats), len(columns), np.int32)
 

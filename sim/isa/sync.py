@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator
 from typing import NoReturn
 
 from turnout.sim.faults import Fault
-from turnout.sim.isa.access import SCOPES
 from turnout.sim.isa.forms import Form, Kind, Spelling, instruction, nothing
+from turnout.sim.isa.ordering import fence
 from turnout.sim.machine.barriers import PAUSE, Wait
 from turnout.sim.machine.state import NAMED_BARRIERS, Warp
 from turnout.sim.machine.warpgroup import WARPS
@@ -91,10 +91,7 @@ def _cluster_wait(spelling: Spelling) -> Form:
 @instruction("fence", "membar")
 def _fence(spelling: Spelling) -> Form:
     if not spelling.flag("proxy"):
-        spelling.flag("mbarrier_init")
-        spelling.option("sc", "acq_rel", "acquire", "release")
-        spelling.one_of(*SCOPES, "gl")
-        return Form(nothing, "", Kind.ORDERED)
+        return fence(spelling)
     proxy, space = spelling.one_of("async", "alias"), spelling.option("global", "shared::cta", "shared::cluster")
     spaces = [name for name in FENCED if proxy == "async" and (space or name).startswith(name)]
     return Form(lambda warp: warp.races and warp.clock.fence(spaces), "", Kind.ORDERED)

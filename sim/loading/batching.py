@@ -143,12 +143,15 @@ def _closure(steps: list[Step]) -> Closure:
     def run(warp: Warp) -> None:
         warp.statement, warp.batch = statement, numbers
         try:
-            results = action(warp, *_gather(warp, reads))
+            operands = _gather(warp, reads)
+            results = action(warp, *operands)
         except Fault:
             if len(steps) > 1:  # one by one, to name the line at fault
                 for step in steps:
                     _closure([step])(warp)
             raise
+        if warp.block.watch.is_on:
+            warp.block.watch.note((warp.index, statement.number, *(operand.tobytes() for operand in operands)))
         if writes:
             _scatter(warp, writes, results)
 

@@ -137,6 +137,7 @@ class Wait(NamedTuple):
     describe: Callable[[], str]
     mbarriers: tuple[MBarrier, ...] = ()  # whose copies would help
     expires: bool = False  # whether it gives up when nothing else can run
+    poll: Statement | None = None  # the read of global memory that it spins on
 
 
 # Lets the warps that an arrival has woken run before the one that woke them.

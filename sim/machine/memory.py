@@ -97,6 +97,11 @@ class GlobalMemory(Memory):
                 raise Fault(self._explain(int(stray[0]), size, write))
         return address - self.origin
 
+    def place(self, address: int) -> str:
+        """Names an address that is in bounds."""
+        span = next(span for span in self._spans if 0 <= address - span.address < span.size)
+        return f"byte {address - span.address} of `{span.name}`"
+
     def _explain(self, address: int, size: int, write: bool) -> str:
         what = f"{_access(size, write)} at global address {address % 2**64:#x}"
         if not self._spans:

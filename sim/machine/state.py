@@ -14,6 +14,7 @@ from turnout.sim.machine.copy_groups import BulkQueue, CopyQueues
 from turnout.sim.machine.lanes import WARP, lane_numbers
 from turnout.sim.machine.memory import RANK_SHIFT, SHARED_START, LocalMemory, Memory
 from turnout.sim.machine.registers import Dim3, Place, RegisterLayout
+from turnout.sim.machine.spins import Watch
 from turnout.sim.machine.warpgroup import WARPS, Multiply, MultiplyQueue
 from turnout.sim.numerics.dtypes import Array, poison
 from turnout.sim.ptx import Statement
@@ -98,6 +99,7 @@ class Block:
         self.mbarriers: dict[int, MBarrier] = {}  # by offset
         self.spare_registers = 0  # given up by `setmaxnreg`, summed over warps
         self.warpgroups: defaultdict[int, Warpgroup] = defaultdict(Warpgroup)
+        self.watch = Watch()
         self.races = launch.races
         self.suffix = f" of block {index}" if resources.cluster > 1 else ""  # Messages name it where it has peers.
         if launch.races:
@@ -120,6 +122,11 @@ class Block:
                     raise Fault(f"the block exits with {copy.statement} in flight: no wait on {mbarrier} saw it land")
         if self.races:
             self._check_exit_in_any_order()
+
+    def fingerprint(self) -> int:
+        """Changes when the block makes any progress."""
+        warps = [] if self.watch.is_hopeless else [warp.fingerprint() for warp in self.warps if warp.live]
+        return hash((self.watch.progress, *warps))
 
     def _check_exit_in_any_order(self) -> None:
         """What reaches its shared memory must be sure to end first, and not just have done so in this run."""
@@ -152,6 +159,8 @@ class Warp:
         self.live = (1 << min(resources.threads - WARP * index, WARP)) - 1
         self.paths = [Path(0, self.live)]  # in program order
         self.trips = 0  # backward branches taken
+        self.spin: Wait | None = None  # after an idle poll: what it will wait for at its next backward branch
+        self.steps_aside = False  # after an atomic of one thread: it lets others run at its next barrier
         self.copies = CopyQueues()
         self.bulk: defaultdict[int, BulkQueue] = defaultdict(BulkQueue)  # by lane
         self.multiplies = MultiplyQueue()

@@ -13,11 +13,11 @@ from turnout.sim.faults import Fault
 from turnout.sim.machine.memory import Memory, swizzled
 from turnout.sim.numerics.dtypes import DTYPES, Array
 
-# A tensor's dtype -> PTX's name for what TMA sees, which for every 8-bit type is a byte.
-ELEMENTS = {dtype.name: "u8" if dtype.tma == "UINT8" else dtype.ptx for dtype in TENSOR_DTYPES}
+# A tensor's dtype -> PTX's name for what TMA sees, which for a narrow type with no name there is an unsigned integer.
+ELEMENTS = {dtype.name: f"u{dtype.bits}" if dtype.tma.startswith("UINT") else dtype.ptx for dtype in TENSOR_DTYPES}
 MAX_RANK = 5
 _MAGIC = b"simulTMA"
-_FORMAT = struct.Struct(f"<8s4sBBQ{MAX_RANK}Q{MAX_RANK}Q{MAX_RANK}H")
+_FORMAT = struct.Struct(f"<8s8sBBQ{MAX_RANK}Q{MAX_RANK}Q{MAX_RANK}H")
 
 
 def itemsize(tensor_map: TensorMap) -> int:

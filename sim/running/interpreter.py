@@ -12,7 +12,7 @@ from turnout.sim.machine.barriers import PAUSE, Wait
 from turnout.sim.machine.lanes import lane_numbers, lane_set, runs
 from turnout.sim.machine.state import Path, Warp
 
-# A loop may be polling memory, so after this many trips it steps aside until nothing else can run.
+# Any loop may be polling memory with plain loads, so after this many trips it steps aside until nothing else can run.
 _PATIENCE = 256
 _POLLING = Wait(lambda: False, lambda: "a value in memory to change, in a loop that makes no progress", expires=True)
 
@@ -47,7 +47,7 @@ def run(program: Program, warp: Warp, path: Path | None, briefly: bool) -> bool:
             if path.wait is None:
                 path.task = None
                 _leave(program, warp, path, node)
-                if briefly and warp.live:
+                if (briefly or warp.steps_aside) and warp.live:
                     return True
         path = runnable(warp)
     return False
@@ -105,8 +105,12 @@ def _enter(program: Program, warp: Warp, target: int, lanes: int, backward: bool
         if path.node == target and not path.task:
             path.lanes |= lanes
             return
-    if backward:
-        warp.trips += 1
-    warp.paths.append(Path(target, lanes, _POLLING if backward and warp.trips % _PATIENCE == 0 else None))
+    warp.paths.append(Path(target, lanes, _before_next_trip(warp) if backward else None))
     if len(warp.paths) > 1:
         warp.paths.sort(key=lambda path: path.node)
+
+
+def _before_next_trip(warp: Warp) -> Wait | None:
+    warp.trips += 1
+    spin, warp.spin = warp.spin, None
+    return spin or (_POLLING if warp.trips % _PATIENCE == 0 else None)

@@ -162,5 +162,5 @@ def test_a_deadlock_says_what_each_warp_waits_for():
 
 
 def test_polling_for_nothing_is_a_deadlock():
-    message = fault("L: ld.volatile.global.b32 r0, [arg0]; setp.eq.u32 p0, r0, 0; @p0 bra L;")
+    message = fault("L: ld.global.b32 r0, [arg0]; setp.eq.u32 p0, r0, 0; @p0 bra L;")
     assert re.search("deadlock.* for a value in memory to change", message)

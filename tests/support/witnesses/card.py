@@ -15,9 +15,13 @@ ELEMENTS = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
     torch.float32: "f32",
     torch.int32: "i32",
+    torch.int8: "i8",
+    torch.uint8: "u8",
 }
+SCALARS = {"i32": "i", "i64": "q", "fp32": "f"}
 SWIZZLES = (0, 32, 64, 128)  # by the value of CUDA's enumeration
 
 
@@ -42,11 +46,12 @@ class Card:
         return 0
 
     def run(self, kernel, *arguments, blocks=1, mends=(), **options):
-        """`options` are the kernel's constants and Triton's own, such as `num_warps`.
+        """`blocks` is a count or a grid. `options` are the kernel's constants and Triton's own, such as `num_warps`.
 
         Each of `mends` rewrites the PTX, where that breaks a rule of the manual which the simulator enforces.
         """
-        compiled = kernel.warmup(*arguments, grid=(blocks,), **options)
+        grid = blocks if isinstance(blocks, tuple) else (blocks,)
+        compiled = kernel.warmup(*arguments, grid=grid, **options)
         parameters = Parameters(self.device, compiled, arguments)
         text = compiled.asm["ptx"]
         for mend in mends:
@@ -64,7 +69,7 @@ class Card:
             threads = WARP * metadata.num_warps
             code = Code(compiled.name, text, None, threads, metadata.shared, metadata.num_ctas, offsets, len(packed))
             self._loaded[text] = self.device.load(code)
-        grid = (blocks * metadata.num_ctas, 1, 1)
+        grid = (grid[0] * metadata.num_ctas, *grid[1:], 1, 1)[:3]
         self._loaded[text].launch(grid, bytes(packed), 0, list(parameters.spans.values()))
 
 
@@ -91,8 +96,8 @@ class Parameters:
             self._add_descriptor(name, argument, next(self._layouts))
         elif kind.startswith("*"):
             self.values.append(struct.pack("Q", self._address(name, argument)))
-        elif kind == "i32":
-            self.values.append(struct.pack("i", argument))
+        elif kind in SCALARS:
+            self.values.append(struct.pack(SCALARS[kind], argument))
         else:  # Triton makes a constant of an integer that is 1, and passes nothing for it.
             assert kind == "constexpr", f"no witness has needed a parameter of type {kind}"
 

@@ -13,7 +13,7 @@ from turnout.sim.machine.registers import integer
 
 FOLLOWED = re.compile(
     r"^(mma|wgmma|ldmatrix|stmatrix|movmatrix|cp|mbarrier|fence|setmaxnreg|mapa|atom|red|barrier\.cluster|bar\.arrive)\b"
-    r"|shared::cluster|e4m3|e5m2|approx|f32x2|^(add|sub|fma)\..*f32\.b?f16"
+    r"|^(ld|st)\..*(acquire|release)|shared::cluster|e4m3|e5m2|approx|f32x2|^(add|sub|fma)\..*f32\.b?f16"
 )
 # These are compulsory, or spell out a default, or only hint to a cache.
 IDLE_MODIFIERS = {"sync", "aligned", "tile", "L2::128B"}
@@ -93,9 +93,10 @@ def _literals(origins):
 
 
 def _plain_opcode(statement):
-    idle = IDLE_MODIFIERS | ATOMIC_DEFAULTS if statement.opcode.startswith(("atom", "red")) else IDLE_MODIFIERS
-    words = statement.opcode.replace("shared::cta", "shared").split(".")
-    return ".".join(word for word in words if word not in idle)
+    name, *words = statement.opcode.replace("shared::cta", "shared").split(".")
+    if name in ("atom", "red", "ld", "st"):  # Compilers differ on whether the space or the order comes first.
+        words = sorted((word for word in words if word not in ATOMIC_DEFAULTS), key=lambda word: word != "global")
+    return ".".join([name, *(word for word in words if word not in IDLE_MODIFIERS)])
 
 
 def _cp_async_forms(statement):
