@@ -159,7 +159,7 @@ class Scheduler:
         if len(clauses) > _MOST_CLAUSES:
             clauses[_MOST_CLAUSES:] = [f"and {len(clauses) - _MOST_CLAUSES} more"]
         message = f"Kernel `{self._name}` is in deadlock. These wait: {'; '.join(clauses)}."
-        if spins and next(self._queued, None):
+        if spins and any(self._queued):
             message += " Other blocks cannot start until one of these ends."
         return message
 

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from turnout.dsl.declarations import Choice, TensorType, chosen
-from turnout.dsl.dtypes import DType
+from turnout.dsl.dtypes import DType, u32
 from turnout.runtime.tensors import Geometry
 
 Array = np.ndarray[Any, Any]
-UNWRITTEN = 0x7F  # in every byte: a NaN in e4m3, and otherwise a number that no test reaches
+UNWRITTEN = 0x7F  # in every byte: a NaN in 8-bit floats, and in wider types a number that no test reaches
 NAN = 0xFF
 ULPS, LEAST_TOLERANCE = 8, 2e-4
 
@@ -51,7 +51,12 @@ class Placed:
 
 
 def random_values(random: np.random.Generator, dtype: DType, shape: Sequence[int]) -> Array:
-    """Floats are eighths, so that sums of products are exact. Integers differ, so that they can be scattered to."""
+    """Floats are eighths, so that sums of products are exact. Indices differ, so that they can be scattered to."""
+    if dtype.kind == "bool":
+        return random.random(tuple(shape)) < 0.5
+    if dtype.kind == "int" and (dtype.bits == 8 or dtype is u32):  # These hold data more often than indices.
+        limits = np.iinfo(dtype.numpy)
+        return random.integers(limits.min, limits.max, shape, endpoint=True)
     if dtype.kind == "int":
         return random.permutation(math.prod(shape)).reshape(shape)
     return np.round(random.standard_normal(shape, np.float32) * 6) / 8
@@ -63,28 +68,48 @@ def tolerance(dtypes: set[DType]) -> float:
     return min(max([LEAST_TOLERANCE, *(ULPS * step / 2 for step in steps)]), 0.25)
 
 
-def difference(name: str, got: Placed, want: Placed, before: Placed, share: float) -> str | None:
+class Leeway(NamedTuple):
+    """How a tensor may differ from the reference's."""
+
+    share: float  # for floats, as `tolerance` gives it
+    units: int = 0  # for integers
+
+
+def difference(name: str, got: Placed, want: Placed, before: Placed, leeway: Leeway) -> str | None:
     """Describes the first element, or the first byte of a gap, in which `got` differs from `want` by too much."""
-    ours, theirs = (each.array.astype(np.float64) for each in (got, want))
     we_left, they_left = (_bits(each.array) == _bits(before.array) for each in (got, want))
-    finite = np.isfinite(theirs) & ~they_left
-    scale = np.sqrt(np.mean(np.square(theirs[finite]))) if finite.any() else 0.0
-    if got.array.dtype.kind == "i":
-        share = 0
-    wrong = ~np.isclose(ours, theirs, share, share * scale, equal_nan=True)
+    ours, theirs = _numbers(got.array), _numbers(want.array)
+    wrong = _apart(ours, theirs, ~they_left, leeway)
     if wrong.any():
         at = tuple(map(int, np.argwhere(wrong)[0]))
         element, count = f"{name}[{', '.join(map(str, at))}]", f"({wrong.sum():,} of {wrong.size:,} elements differ)"
+        our, their = (format(each[at], "g" if each.dtype.kind == "f" else "d") for each in (ours, theirs))
         if we_left[at]:
-            return f"the compiled code never writes {element}, which the reference sets to {theirs[at]:g} {count}"
+            return f"the compiled code never writes {element}, which the reference sets to {their} {count}"
         if they_left[at]:
-            return f"the compiled code writes {ours[at]:g} to {element}, which the reference leaves alone {count}"
-        return f"{element} is {ours[at]:g}, and the reference has {theirs[at]:g} {count}"
+            return f"the compiled code writes {our} to {element}, which the reference leaves alone {count}"
+        return f"{element} is {our}, and the reference has {their} {count}"
     got.array[...] = want.array  # Only the gaps can differ now.
     stray = np.flatnonzero(got.raw != want.raw)
     if stray.size:
         return f"the compiled code writes byte {stray[0]} from the start of {name}, which lies between its elements"
     return None
+
+
+def _numbers(array: Array) -> Array:
+    """Integers stay exact, and a boolean is the byte that holds it."""
+    if array.dtype.kind == "b":
+        array = _bits(array)
+    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float64)
+
+
+def _apart(ours: Array, theirs: Array, written: Array, leeway: Leeway) -> Array:
+    if theirs.dtype.kind == "i":
+        distance = (np.maximum(ours, theirs) - np.minimum(ours, theirs)).view(np.uint64)
+        return np.asarray(distance > leeway.units)
+    finite = np.isfinite(theirs) & written
+    scale = np.sqrt(np.mean(np.square(theirs[finite]))) if finite.any() else 0.0
+    return np.asarray(~np.isclose(ours, theirs, leeway.share, leeway.share * scale, equal_nan=True))
 
 
 def _bits(array: Array) -> Array:

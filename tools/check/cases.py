@@ -9,11 +9,11 @@ import numpy as np
 
 from turnout.dsl.declarations import Choice, ScalarType, TensorType, chosen
 from turnout.dsl.definition import Definition
-from turnout.dsl.dtypes import boolean, i32
+from turnout.dsl.dtypes import boolean
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, VariantError
 from turnout.dsl.ir.dependencies import definitions, depends_on
 from turnout.dsl.ir.expressions import mistake, values_in
-from turnout.dsl.ir.statements import Load, Loop, Matmul, Program, Store, Tiles, each, walk
+from turnout.dsl.ir.statements import Access, Load, Loop, Matmul, Program, Store, Tiles, each, walk
 from turnout.dsl.signature import source_of
 from turnout.providers import host
 from turnout.runtime.arguments import Call, check_call, python_number
@@ -56,6 +56,8 @@ class Cases:
         self.tensors = {p.name: p for p in interface.parameters if isinstance(p, TensorType)}
         self.scalars = {p.name: p for p in interface.parameters if isinstance(p, ScalarType)}
         self.requirements = host.requirements(program)
+        accesses = [stmt for stmt in walk(program.body) if isinstance(stmt, Access)]
+        self.flags = {stmt.access.tensor.name for stmt in accesses if not isinstance(stmt, Load | Store)}
         self.refusal = ""  # the reason for the last draw that was refused
         self.steps: dict[str, int] = {}  # what each named size must be a multiple of
         for tensor in self.tensors.values():
@@ -75,7 +77,7 @@ class Cases:
         """Learns the tiles in which these launches access named sizes, and gives the names."""
         defined, indices = definitions(list(launches)), {loop.target for loop in each(Loop, launches)}
         met = set()
-        for box in (stmt.access for stmt in walk(launches) if isinstance(stmt, Load | Store)):
+        for box in (stmt.access for stmt in walk(launches) if isinstance(stmt, Access)):
             for n, name in enumerate(self.tensors[box.tensor.name].dimensions):
                 if isinstance(name, str) and name not in skipped:
                     met.add(name)
@@ -189,6 +191,8 @@ class Cases:
         if isinstance(array, np.ndarray):
             return array
         geometry = draw.call.tensors[name]
+        if name in self.flags and geometry.dtype.kind == "int":  # Flags, locks and counters start at zero.
+            return np.zeros(geometry.shape, geometry.dtype.numpy)
         return None if self.tensors[name].role == "Out" else random_values(random, geometry.dtype, geometry.shape)
 
 
@@ -197,4 +201,4 @@ def _scalar(random: np.random.Generator, declared: ScalarType) -> Any:
         return declared.default
     if declared.dtype is boolean:
         return random.random() < 0.5
-    return random.choice([0, 1, 2, 7, 70] if declared.dtype is i32 else [0.125, 0.25, 1.0])
+    return random.choice([0, 1, 2, 7, 70] if declared.dtype.kind == "int" else [0.125, 0.25, 1.0])

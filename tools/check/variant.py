@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, CompilerError, DeviceError
-from turnout.dsl.ir.statements import Program, Store, each, stored_tensors, walk
+from turnout.dsl.ir.statements import Atomic, Program, Signal, Store, Wait, stored_tensors, walk
 from turnout.lowering.reports.source_lines import source_lines
 from turnout.providers import host
 from turnout.runtime.arguments import listed
@@ -19,8 +20,11 @@ from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Interface
 from turnout.runtime.replay import Run
 from turnout.sim import Simulator
-from turnout.tools.check.arrays import Placed, difference, tolerance
+from turnout.tools.check.arrays import Placed, difference
 from turnout.tools.check.cases import Case, Cases
+from turnout.tools.check.leeway import leeways
+
+CROWD = 16  # multiprocessors: enough for each work item of most cases to have a block of its own
 
 
 class Verdict(NamedTuple):
@@ -47,33 +51,40 @@ class Checker:
     def __init__(
         self, definition: Definition, interface: Interface, program: Program, choice: Choice, seed: int
     ) -> None:
-        self.program, self.device = program, Simulator(program.arch.value, seed=seed)
+        self.program, self.devices = program, _devices(program, seed)
         self.results = interface.results
         self.written = {tensor.name for tensor in stored_tensors(program.body)}
-        self.tolerance = tolerance({value.dtype for stmt in walk(program.body) for value in stmt.writes})
+        self.leeways = leeways(program)
         cases = Cases(definition, interface, program, choice)
-        self.expected = [
-            Expected(case, _placed(case), _ran(case, host.interpreted(program, case.call)[0]))
-            for case in cases.draw(seed)
-        ]
+        self.expected: list[Expected] = []
+        self.stuck: Verdict | None = None  # if the interpreter itself meets a wait that cannot end
+        for case in cases.draw(seed):
+            try:
+                after = _ran(case, host.interpreted(program, case.call)[0])
+            except DeviceError as error:
+                self.stuck = Verdict(0, str(error), _arguments(case))
+                break
+            self.expected.append(Expected(case, _placed(case), after))
         self.refusal = cases.refusal
 
     def check(self, compiled: Compiled, locates: bool = True) -> Verdict:
         """Stops at the first fault. To locate one in the source takes another compile."""
+        if self.stuck:
+            return self.stuck
         if not any(expected.writes_something for expected in self.expected):
             tried = "make it write nothing" if self.expected else f"are refused, as in: {self.refusal}"
             return Verdict(0, f"all the arguments that were tried {tried}. Supply some with check_inputs")
-        loaded = None
-        for number, expected in enumerate(self.expected):
-            call = expected.case.call
+        loaded: dict[Simulator, Loaded] = {}
+        for (number, expected), device in itertools.product(enumerate(self.expected), self.devices):
             try:
-                loaded = loaded or Loaded(compiled, self.device, cubin_fits=False)
-                got = _ran(expected.case, Prepared(loaded, Host(self.device), call, self.written).run)
-                fault = self.compare(got, expected)
+                if device not in loaded:
+                    loaded[device] = Loaded(compiled, device, cubin_fits=False)
+                prepared = Prepared(loaded[device], Host(device), expected.case.call, self.written)
+                fault = self.compare(_ran(expected.case, prepared.run), expected)
             except (DeviceError, ArgumentError) as error:
                 fault = self.located(str(error), compiled) if locates else str(error)
             if fault:
-                return Verdict(number, fault, listed({**{n: call.tensors[n] for n in call.given}, **call.scalars}))
+                return Verdict(number, fault, _arguments(expected.case))
         return Verdict(len(self.expected))
 
     def disagreement(self, other: Program) -> str | None:
@@ -89,8 +100,9 @@ class Checker:
 
     def compare(self, got: dict[str, Placed], expected: Expected) -> str | None:
         for name in (name for name in got if name in self.written):
-            if fault := difference(name, got[name], expected.after[name], expected.before[name], self.tolerance):
-                stores = [store for store in each(Store, self.program.body) if store.access.tensor.name == name]
+            if fault := difference(name, got[name], expected.after[name], expected.before[name], self.leeways[name]):
+                writes = [stmt for stmt in walk(self.program.body) if isinstance(stmt, Store | Atomic | Signal)]
+                stores = [stmt for stmt in writes if stmt.access.tensor.name == name]
                 return f"{fault}. It is stored at {', '.join(dict.fromkeys(str(store.source) for store in stores))}."
         return None
 
@@ -109,6 +121,21 @@ class Checker:
             return f"{line}, {mention[0]}" if line else mention[0]
 
         return re.sub(r"PTX line (\d+)", with_source, message)
+
+
+def _devices(program: Program, seed: int) -> list[Simulator]:
+    """Each case runs on each of these. Where work items meet in memory, much depends on which of them run together."""
+    capability = program.arch.value
+    if not any(isinstance(stmt, Atomic | Signal | Wait) for stmt in walk(program.body)):
+        return [Simulator(capability, seed=seed)]
+    alone = Simulator(capability, multiprocessors=1, seed=seed, descending=True)
+    crowd = Simulator(capability, multiprocessors=CROWD, seed=seed)
+    return [alone, crowd, crowd]  # A second launch shuffles the warps.
+
+
+def _arguments(case: Case) -> str:
+    call = case.call
+    return listed({**{name: call.tensors[name] for name in call.given}, **call.scalars})
 
 
 def _launch_named(message: str, launches: Sequence[Files]) -> Files | None:
