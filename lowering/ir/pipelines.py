@@ -8,13 +8,27 @@ A pipeline is a circular buffer in shared memory, as in CUTLASS. Its producer ma
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from types import EllipsisType
 
 from turnout.dsl.ir.expressions import TRUE, Expr
 from turnout.dsl.ir.statements import Assign, Box, Region, Stmt
+from turnout.dsl.schedule import Schedule
 from turnout.lowering.ir.values import Buffer, Shared, TensorMap
 from turnout.lowering.targets.copy_atoms import CopyAtom
+
+
+def stated_depths(plan: Schedule) -> Mapping[str | EllipsisType, int]:
+    return plan.depth if isinstance(plan.depth, Mapping) else {}
+
+
+def depth_in_a_loop(plan: Schedule, name: str, is_an_operand: bool = False) -> int:
+    """A number serves every load. A dict serves those that it names and, by `...`, the other operands of matmuls."""
+    if isinstance(plan.depth, int):
+        return plan.depth
+    return plan.depth.get(name, plan.depth.get(..., 1) if is_an_operand else 1)
 
 
 class Filler(Enum):

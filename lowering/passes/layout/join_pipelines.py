@@ -2,13 +2,16 @@
 
 Two loads are joined if they feed the same statements, as a GEMM's A and B do. A small one, such as a row of scales,
 also rides with the load before it, if that costs no more arrivals.
+
+A load that only threads read, such as packed weights, would need a barrier or an arrival from every thread anyway. With
+several slots it joins its neighbour, and the later of the two moves up to the earlier.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Stmt, each, transform, walk
+from turnout.dsl.ir.statements import Assign, Block, Load, Matmul, Region, Stmt, each, transform, walk, writes
 from turnout.lowering.analysis.last_reads import done_reading_at
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
@@ -20,38 +23,65 @@ RIDER_BYTES = 1024
 
 @holds_if_none("no load could share the pipeline of the one before it")
 def PIPELINES_JOINED(launch: Launch) -> Iterator[Stmt]:
-    unchanged = {load.pipeline for load in each(SharedLoad, _joined(launch.body))}
+    unchanged = {load.pipeline for load in each(SharedLoad, _joined(launch))}
     return (load for load in each(SharedLoad, launch.body) if load.pipeline not in unchanged)
 
 
 @contract(needs=[BUFFERS_ASSIGNED], leaves=[PIPELINES_JOINED])
 def join_pipelines(launch: Launch) -> None:
-    launch.body = _joined(launch.body)
+    launch.body = _joined(launch)
 
 
-def _joined(block: Block) -> Block:
+def _joined(launch: Launch) -> Block:
     users: dict[Value, list[Stmt]] = {}
-    for stmt in walk(block):
+    for stmt in walk(launch.body):
         for value in dict.fromkeys(stmt.reads):
             users.setdefault(value, []).append(stmt)
+    multiplied = {value for value, readers in users.items() if any(isinstance(user, Matmul) for user in readers)}
+
+    def may_move_up(first: SharedLoad, second: SharedLoad) -> bool:
+        if not _are_alike(first, second) or second.pipeline.depth == 1:
+            return False
+        if any(users[tile] == users[second.target[0]] for tile in first.target):
+            return True
+        # Blocks multicast only into slots that one thread of each warpgroup releases.
+        only_threads_read_one = multiplied.isdisjoint(first.target) or multiplied.isdisjoint(second.target)
+        return only_threads_read_one and launch.schedule.cluster == (1, 1)
 
     def joined(region: Stmt) -> Block | None:
         if not isinstance(region, Region):
             return None
-        body: dict[Stmt, None] = {}  # in order, and quick to delete from
+        body: Block = []
         last: SharedLoad | None = None
+        since: Block = []  # what follows `last`, which is not in the body yet
         for stmt in region.body:
-            if isinstance(stmt, SharedLoad):
-                if last and _can_join(last, stmt, users, region.body):
-                    del body[last]
-                    stmt = _as_one(last, stmt)
-                last = stmt
-            elif not (isinstance(stmt, Assign) and not stmt.target.shape):  # Only scalars may stand between the two.
-                last = None
-            body[stmt] = None
-        return [region.but(body=list(body))]
+            if not isinstance(stmt, SharedLoad):
+                since.append(stmt)
+            elif last and all(map(_is_scalar, since)) and _can_join(last, stmt, users, region.body):
+                body, last, since = body + since, _as_one(last, stmt), []
+            elif last and may_move_up(last, stmt) and (address := _address(stmt, since)) is not None:
+                body, last, since = body + address, _as_one(last, stmt), [s for s in since if s not in address]
+            else:
+                body, last, since = body + ([last] if last else []) + since, stmt, []
+        return [region.but(body=body + ([last] if last else []) + since)]
 
-    return transform(block, joined)
+    return transform(launch.body, joined)
+
+
+def _is_scalar(stmt: Stmt) -> bool:
+    return isinstance(stmt, Assign) and not stmt.target.shape
+
+
+def _address(load: SharedLoad, between: Block) -> Block | None:
+    """Those of the statements that work a load's address out, if all of them can move up with it."""
+    wanted, found = set(load.reads), []
+    for stmt in reversed(between):
+        if not wanted.isdisjoint(writes([stmt])):
+            if not isinstance(stmt, Assign | Load) or stmt.target.mutable:
+                return None
+            wanted.update(stmt.reads)
+            found.append(stmt)
+    return found[::-1]
 
 
 def _as_one(first: SharedLoad, second: SharedLoad) -> SharedLoad:
@@ -59,9 +89,13 @@ def _as_one(first: SharedLoad, second: SharedLoad) -> SharedLoad:
     return second.but(target=first.target + second.target, pipeline=pipeline, boxes=first.boxes + second.boxes)
 
 
-def _can_join(first: SharedLoad, second: SharedLoad, users: dict[Value, list[Stmt]], body: Block) -> bool:
+def _are_alike(first: SharedLoad, second: SharedLoad) -> bool:
     kinds = {(load.pipeline.depth, load.pipeline.filler, load.stage) for load in (first, second)}
-    if len(kinds) > 1 or second.pipeline.raw or len(second.target) > 1:
+    return len(kinds) == 1 and not second.pipeline.raw and len(second.target) == 1
+
+
+def _can_join(first: SharedLoad, second: SharedLoad, users: dict[Value, list[Stmt]], body: Block) -> bool:
+    if not _are_alike(first, second):
         return False
     (tile,) = second.target
     if users[tile] == users[first.target[0]]:

@@ -62,7 +62,7 @@ def tma_loads(launch: Launch, load: SharedLoad, count: Value, multicasts: Multic
 
 
 def _rows(box: Box) -> int:
-    return box.shape[1 - (boxes.unit_axis(box) or 0)]
+    return math.prod(box.shape) // box.shape[boxes.unit_axis(box) or 0]
 
 
 def _boxes(launch: Launch, buffer: Buffer, box: Box, part: _Part) -> Iterator[tuple[TensorMap, Expr, tuple[Expr, ...]]]:
