@@ -4,7 +4,21 @@ from collections.abc import Iterator
 
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import Value, is_f32_sum, is_op, nodes
-from turnout.dsl.ir.statements import Access, Assign, Block, Load, Matmul, Share, Stmt, Store, Tiles, each, reads, walk
+from turnout.dsl.ir.statements import (
+    Access,
+    Assign,
+    Block,
+    Load,
+    Matmul,
+    Share,
+    Stmt,
+    Store,
+    Tiles,
+    each,
+    orders_memory,
+    reads,
+    walk,
+)
 from turnout.lowering.analysis.slices import loaded_tensors
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Fill, Refill, Release, SharedLoad, SyncPoint, Transpose
@@ -75,8 +89,8 @@ def LAYOUTS_INFERRED(launch: Launch) -> Iterator[Stmt]:
 def TMA_WRITES_ALONE(launch: Launch) -> Iterator[Stmt]:
     staged = {stmt.tensor_map.tensor for stmt in walk(launch.body) if isinstance(stmt, StagedStore | StagedAdd)}
     for stmt in walk(launch.body):
-        stored = {stmt.access.tensor} if isinstance(stmt, Store) else set()
-        if not staged.isdisjoint(stored | loaded_tensors([stmt])):
+        touched = {stmt.access.tensor} if isinstance(stmt, Access) else set()
+        if not staged.isdisjoint(touched | loaded_tensors([stmt])) or (staged and orders_memory(stmt)):
             yield stmt
 
 

@@ -9,7 +9,23 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from turnout.dsl.ir.statements import Block, Load, Loop, Region, Share, Stmt, Store, Tensor, Tiles, walk
+from turnout.dsl.ir.expressions import Value
+from turnout.dsl.ir.statements import (
+    Atomic,
+    Block,
+    Load,
+    Loop,
+    Region,
+    Share,
+    Signal,
+    Stmt,
+    Store,
+    Tensor,
+    Tiles,
+    Wait,
+    reads,
+    walk,
+)
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Fill
 from turnout.lowering.ir.sync import AwaitCopies, Barrier, Commit
@@ -19,13 +35,14 @@ from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.properties import BARRIERS_PLACED, COPIES_PIPELINED, MEMORY_ALLOCATED
 
 
-class _Sum(NamedTuple):
-    """A tensor that is being added to. Additions need no order among themselves."""
+class _Update(NamedTuple):
+    """A tensor that is changed atomically, while no thread looks. Such changes of one kind need no order."""
 
     tensor: Tensor
+    op: str
 
 
-Memory = Buffer | Tensor | _Sum
+Memory = Buffer | Tensor | _Update
 
 
 @dataclass
@@ -49,8 +66,8 @@ def place_barriers(launch: Launch) -> None:
 
 
 def _collide(a: Memory, b: Memory) -> bool:
-    if isinstance(a, _Sum) or isinstance(b, _Sum):
-        tensors = {memory.tensor if isinstance(memory, _Sum) else memory for memory in (a, b)}
+    if isinstance(a, _Update) or isinstance(b, _Update):
+        tensors = {memory.tensor if isinstance(memory, _Update) else memory for memory in (a, b)}
         return a != b and len(tensors) == 1
     return a.overlaps(b) if isinstance(a, Buffer) and isinstance(b, Buffer) else a is b
 
@@ -60,23 +77,29 @@ def _buffers(memories: set[Memory]) -> set[Memory]:
 
 
 def _read_by(stmt: Stmt) -> list[Memory]:
-    if isinstance(stmt, Load | Fill):
-        return [stmt.access.tensor if isinstance(stmt, Load) else stmt.box.tensor]
+    if isinstance(stmt, Load | Wait | Fill):
+        return [stmt.box.tensor if isinstance(stmt, Fill) else stmt.access.tensor]
     return [value.buffer for value in stmt.reads if isinstance(value, Shared) and not value.buffer.asynchronous]
 
 
-def _written_by(stmt: Stmt) -> list[Memory]:
+def _written_by(stmt: Stmt, used: set[Value]) -> list[Memory]:
+    """`used` has the values that some statement reads."""
     match stmt:
         case Share(target=Shared(buffer=Buffer(asynchronous=False) as buffer)) | Fill(buffer=buffer):
             return [buffer]
-        case Store(access=access, add=add):
-            return [_Sum(access.tensor) if add else access.tensor]
+        case Store(access=access, add=True) | Signal(access=access):
+            return [_Update(access.tensor, "add")]
+        case Atomic(op="add" | "max" | "min") if stmt.target not in used:
+            return [_Update(stmt.access.tensor, stmt.op)]
+        case Store(access=access) | Atomic(access=access):
+            return [access.tensor]
     return []
 
 
 class _Placer:
     def __init__(self, launch: Launch) -> None:
         self.persistent, self.blocks = launch.schedule.persistent, launch.schedule.blocks
+        self.used = reads(launch.body)
 
     def block(self, block: Block, entry: _State) -> tuple[Block, _State]:
         result: Block = []
@@ -91,8 +114,8 @@ class _Placer:
             else:
                 # A slot that is filled in turn was last read before the barrier that followed the last write.
                 steady = isinstance(stmt, Fill) and stmt.steady
-                steady |= isinstance(stmt, ShareInto) and state.written.isdisjoint(_written_by(stmt))
-                self.prepare(_read_by(stmt), _written_by(stmt), steady, state, result)
+                steady |= isinstance(stmt, ShareInto) and state.written.isdisjoint(_written_by(stmt, self.used))
+                self.prepare(_read_by(stmt), _written_by(stmt, self.used), steady, state, result)
                 self.append(stmt, state, result)
         return result, state
 
@@ -134,8 +157,7 @@ class _Placer:
         if after_write or overwrites:
             self.append(Barrier(), state, result)
 
-    @staticmethod
-    def append(stmt: Stmt, state: _State, result: Block) -> None:
+    def append(self, stmt: Stmt, state: _State, result: Block) -> None:
         result.append(stmt)
         state.read.update(_read_by(stmt))
         if isinstance(stmt, Fill):
@@ -148,4 +170,4 @@ class _Placer:
         elif isinstance(stmt, Barrier):
             state.read, state.written = set(), set()
         else:
-            state.written.update(_written_by(stmt))
+            state.written.update(_written_by(stmt, self.used))
