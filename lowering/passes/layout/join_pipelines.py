@@ -74,7 +74,8 @@ def _is_scalar(stmt: Stmt) -> bool:
 
 def _address(load: SharedLoad, between: Block) -> Block | None:
     """Those of the statements that work a load's address out, if all of them can move up with it."""
-    wanted, found = set(load.reads), []
+    wanted = set(load.reads)
+    found: Block = []
     for stmt in reversed(between):
         if not wanted.isdisjoint(writes([stmt])):
             if not isinstance(stmt, Assign | Load) or stmt.target.mutable:

@@ -24,7 +24,7 @@ def filled_after(load: Load, copied: Value, ranges: RangeAnalysis) -> Block:
 
 def _inside(box: Box, ranges: RangeAnalysis) -> tuple[Expr, Expr]:
     """Whether all of a dense box's elements exist, and which do."""
-    edges = [(n, ZERO, extent) for n, extent in enumerate(box.tensor.extents)]
+    edges: list[tuple[int, Expr, Expr]] = [(n, ZERO, extent) for n, extent in enumerate(box.tensor.extents)]
     edges += [(window.dimension, window.start, window.stop) for window in box.windows]
     is_whole, exists = box.inside, box.inside
     for dimension, start, stop in edges:
