@@ -1,5 +1,6 @@
 """The reference interpreter: what a traced program means, in NumPy, with no layout, thread or schedule."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.ir import statements as ir
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
+from turnout.dsl.ir.regroups import Lookup, Regroup
 from turnout.dsl.operations import OPERATIONS, saturated
 
 Array = np.ndarray[Any, Any]
@@ -29,7 +31,7 @@ def _typed(value: Any, dtype: DType) -> Array:
     if dtype.kind == "int" and np.asarray(value).dtype.kind == "f":  # The hardware saturates, and NaN gives 0.
         limits, number = np.iinfo(dtype.numpy), np.nan_to_num(np.float64(value))
         truncated = np.maximum(number, limits.min).astype(dtype.numpy)
-        return np.where(number >= limits.max, dtype.numpy.type(limits.max), truncated)
+        return np.asarray(np.where(number >= limits.max, dtype.numpy.type(limits.max), truncated))
     return np.asarray(saturated(value, dtype)).astype(dtype.numpy, copy=False)
 
 
@@ -69,6 +71,10 @@ class _Machine:
                 self.set(target, _REDUCTIONS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
             case ir.Scan():
                 self.scan(stmt)
+            case Regroup(target=target, values=values):
+                self.set(target, stmt.of_arrays([self.evaluate(value) for value in values]))
+            case Lookup():
+                self.look_up(stmt)
             case ir.Print(parts=parts):
                 columns = np.broadcast_arrays(*(self.evaluate(p) if isinstance(p, Expr) else p for p in parts))
                 for line in zip(*(column.ravel().tolist() for column in columns)):
@@ -120,7 +126,14 @@ class _Machine:
             for line, combine in zip(lines, stmt.combine):
                 line[n] = self.evaluate(combine)
         for target, result in zip(stmt.target, results):
-            self.set(target, result)
+            self.set(target, result.take([-1], stmt.axis) if isinstance(stmt, ir.Fold) else result)
+
+    def look_up(self, stmt: Lookup) -> None:
+        tile, own = self.evaluate(stmt.tile), np.indices(stmt.target.shape, sparse=True)
+        point = [own[index] if isinstance(index, int) else self.evaluate(index) for index in stmt.indices]
+        nearest = tuple(np.clip(at, 0, size - 1) for at, size in zip(point, tile.shape))
+        inside = functools.reduce(np.logical_and, map(np.equal, point, nearest))
+        self.set(stmt.target, np.where(inside, tile[nearest], np.zeros((), tile.dtype)))
 
     def set(self, target: Value, value: Any) -> None:
         typed = _typed(value, target.dtype)

@@ -15,6 +15,7 @@ from turnout.lowering.passes.contracts import Pass
 from turnout.lowering.passes.layout.bound_indices import bound_indices
 from turnout.lowering.passes.layout.check_schedule import check_schedule
 from turnout.lowering.passes.layout.distribute_indices import distribute_indices
+from turnout.lowering.passes.layout.expand_regroups import expand_regroups
 from turnout.lowering.passes.layout.expand_scans import expand_scans
 from turnout.lowering.passes.layout.finish_reductions import finish_reductions
 from turnout.lowering.passes.layout.fuse_accumulations import fuse_accumulations
@@ -48,6 +49,7 @@ from turnout.lowering.passes.sync.place_fences import place_fences
 from turnout.lowering.passes.sync.place_waits import place_waits
 from turnout.lowering.passes.sync.stage_additions import stage_additions
 from turnout.lowering.passes.thread.address_accesses import address_accesses
+from turnout.lowering.passes.thread.address_lookups import address_lookups
 from turnout.lowering.passes.thread.choose_divisions import choose_divisions
 from turnout.lowering.passes.thread.distribute_work import distribute_work
 from turnout.lowering.passes.thread.guard_integers import guard_integers
@@ -72,6 +74,7 @@ PASSES: tuple[Pass, ...] = (
     join_pipelines,
     read_shared,
     infer_layouts,
+    expand_regroups,
     permute_k,
     finish_reductions,
     expand_scans,
@@ -100,6 +103,7 @@ PASSES: tuple[Pass, ...] = (
     place_fences,
     assign_barriers,
     # Thread: addresses, masks and work items.
+    address_lookups,
     address_accesses,
     guard_integers,
     choose_divisions,

@@ -62,7 +62,7 @@ class _Calculator:
             return as_scalar(float(rest[0]), dtype)
         operands = [self.value(operand) for operand in rest]
         if op == "bitcast":
-            return reinterpreted(*operands, dtype=dtype)
+            return reinterpreted(operands[0], dtype)
         if dtype.kind != "int":
             return as_scalar(OPERATIONS[op].evaluate(*operands), dtype)
         result = exact_integer(op, dtype, operands)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -183,11 +182,16 @@ def _write_parameter(parameter: Parameter) -> Json:
     }
 
 
+def _number(text: str, dtype: DType) -> bool | int | float:
+    if dtype.kind == "int":
+        return int(text.removesuffix(".0"))
+    return float(text) if dtype.kind == "float" else bool(float(text))
+
+
 def _read_parameter(data: Json, axes: Mapping[str, Switch]) -> Parameter:
     dtype = _read_value(data["type"], axes)
     if "role" not in data:
-        kind = {"float": float, "int": int, "bool": bool}[dtype.kind]
-        return ScalarType(data["name"], dtype, None if data["default"] is None else kind(Decimal(data["default"])))
+        return ScalarType(data["name"], dtype, None if data["default"] is None else _number(data["default"], dtype))
     strides = Strides(_read_value(data["unit"], axes), _read_value(data["align"], axes))
     dimensions = tuple(_read_value(dimension, axes) for dimension in data["dimensions"])
     return TensorType(data["name"], data["role"], dtype, dimensions, strides, data.get("optional", False))

@@ -273,6 +273,13 @@ class Scan(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Fold(Scan):
+    """Only the last prefix of a scan, so the axis has size 1. If `commutative`, the elements may meet in any order."""
+
+    commutative: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Print(Stmt):
     """A line of text and numbers, for each element of the tiles among them."""
 

@@ -7,6 +7,7 @@ from turnout.dsl.dtypes import boolean, i32
 from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nodes
 from turnout.dsl.ir.printer import show_block
+from turnout.dsl.ir.regroups import Regroup
 from turnout.dsl.ir.statements import Assign, Atomic, Block, Load, Loop, Matmul, Reduce, Region, Scan, Stmt, Store, When
 from turnout.dsl.operations import COMPARISONS, OPERATIONS
 
@@ -68,8 +69,10 @@ def _type_fault(stmt: Stmt) -> str | None:
         case Reduce(target=target, value=value, axis=axis):
             fits = target.shape == (*value.shape[:axis], 1, *value.shape[axis + 1 :]) and target.dtype is value.dtype
         case Scan(target=targets, values=values, combine=combine):
-            kinds = [(value.dtype, values[0].shape) for value in combine]
-            fits = kinds == [(v.dtype, v.shape) for v in targets] == [(v.dtype, v.shape) for v in values]
+            dtypes = {tuple(value.dtype for value in group) for group in (targets, values, combine)}
+            fits = len(dtypes) == 1 and all(len({value.shape for value in group}) == 1 for group in (targets, values))
+        case Regroup(target=target, values=values):
+            fits = all(value.dtype is target.dtype and value.shape for value in values)
         case Loop(start=start, stop=stop):
             fits = all(bound.dtype is i32 and not bound.shape for bound in (start, stop))
         case When(condition=condition):

@@ -7,7 +7,7 @@ round to one that is inside. Lowering narrows them again where it can prove that
 import numbers
 from collections.abc import Sequence
 
-from turnout.dsl.dtypes import I32_RANGE, boolean, i32, i64, u32
+from turnout.dsl.dtypes import I32_RANGE, i32, i64
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape
 from turnout.dsl.tracing.builder import builder, error
@@ -25,14 +25,6 @@ def static_shape(shape: object, what: str) -> Shape:
 def index_of(expr: Expr) -> Index:
     """An expression as a Python integer if it is static, and otherwise as a tile."""
     return expr.value if isinstance(expr, Const) else tile_of(expr)
-
-
-def as_index(tile: Tile) -> Expr:
-    """A tile of any integers as one of i32 or i64, which are what coordinates are worked out in."""
-    if tile.dtype.kind != "int":
-        way_out = "; for a mask, write tn.where(mask, index, -1)" if tile.dtype is boolean else ""
-        raise error(f"a tile of indices must hold integers, not {tile.dtype}{way_out}")
-    return tile.to(i64 if tile.dtype is u32 else tile.dtype.computed_in).read()
 
 
 def widened(index: Index) -> Index:

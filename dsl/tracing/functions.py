@@ -65,7 +65,7 @@ def var(initial: Number) -> Var:
 
 
 def shared(tile: Tile, name: str = "shared") -> Tile:
-    """A read-only copy of a tile in shared memory: the one way for elements to move between threads.
+    """A read-only copy of a tile in shared memory, where every thread can read every element.
 
     Each use reads it in whatever layout that use needs. Schedules know the buffer by `name`.
     """

@@ -8,7 +8,7 @@ import numbers
 
 import numpy as np
 
-from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32, i64
+from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i32, i64, u32
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign
@@ -118,6 +118,14 @@ def convert(value: Expr, dtype: DType) -> Expr:
     if value.dtype is boolean:
         return ir.apply("where", value, ir.const(1, dtype), ir.const(0, dtype))
     return ir.cast(value, dtype)
+
+
+def as_index(value: Expr) -> Value:
+    """Integers of any type as i32 or i64, which are what coordinates are worked out in."""
+    if value.dtype.kind != "int":
+        way_out = "; for a mask, write tn.where(mask, index, -1)" if value.dtype is boolean else ""
+        raise error(f"a tile of indices must hold integers, not {value.dtype}{way_out}")
+    return assigned(convert(value, i64 if value.dtype is u32 else value.dtype.computed_in))
 
 
 def with_rank(value: Expr, rank: int) -> Expr:

@@ -28,6 +28,11 @@ def record_pointwise(op: str, *items: object) -> Value:
     return assigned(result if op in COMPARISONS else convert(result, dtype), shape)
 
 
+def in_common_dtype(values: list[Expr]) -> list[Expr]:
+    dtype = _promoted(values)
+    return [assigned(convert(value, dtype)) for value in values]
+
+
 def _select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     """`tn.where`. It does no arithmetic, so narrow floats stay as they are."""
     if condition.dtype is not boolean:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NoReturn, Self, TypeAlias, cast
 
 from turnout.dsl.dtypes import DType
@@ -13,7 +14,9 @@ from turnout.dsl.tracing.builder import Traced, builder, error
 from turnout.dsl.tracing.operands import assigned, checked_dtype, convert, describe, fitted, operand
 from turnout.dsl.tracing.products import record_product
 from turnout.dsl.tracing.promotion import record_pointwise
+from turnout.dsl.tracing.regrouping import rearranged, reshaped
 from turnout.dsl.tracing.second_names import Names, refuse_lost_update
+from turnout.dsl.tracing.subscripts import subscripted
 
 
 class Tile(Traced):
@@ -62,25 +65,29 @@ class Tile(Traced):
             raise error(f".T needs a tile with two axes, not {self!r}")
         return tile_of(ir.rearrange(self.read(), (1, 0)))
 
+    def permute(self, *axes: int) -> Tile:
+        """The same elements with the axes in another order. Each stays in the thread that holds it."""
+        order = [axis_of(self, axis) for axis in axes]
+        if sorted(order) != list(range(len(self.shape))):
+            raise error(f"{axes} is not an order of the {len(self.shape)} axes of {self!r}")
+        return Tile(rearranged(self.read(), order))
+
+    def reshape(self, *shape: Index | Sequence[Index]) -> Tile:
+        """The same elements in row-major order, in another shape. One size may be -1."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        return Tile(reshaped(self.read(), sizes))
+
     def __getitem__(self, key: object) -> Tile:
-        """Adds an axis of size 1 with None, as in `x[:, None]`, and drops one with 0, as in `x[:, 0]`."""
-        axes: list[int | None] = []
-        rest = list(range(len(self.shape)))
-        for item in key if isinstance(key, tuple) else (key,):
-            if item is None:
-                axes.append(None)
-            elif rest and isinstance(item, slice) and all(x is None for x in (item.start, item.stop, item.step)):
-                axes.append(rest.pop(0))
-            elif rest and type(item) is int and item == 0 and self.shape[rest[0]] == 1:
-                rest.pop(0)
-            else:
-                raise error(
-                    f"{self!r} is spread over threads, so it takes only `:`, None, and 0 on an axis of size 1. "
-                    "Index the view before tn.load, or select with tn.where"
-                )
-        axes += rest
-        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
-        return tile_of(ir.rearrange(self.read(), tuple(axes)), shape)
+        """NumPy's static indices and slices, as in `x[:, None]`, `x[:, ::2]` and `x[-1]`.
+
+        A run-time index, or a tile of them, reads the tile from shared memory, and gives zero past its edge.
+        """
+        return Tile(subscripted(self.read(), key))
+
+    def __iter__(self) -> Iterator[Tile]:
+        if not self.shape:
+            raise error(f"Python cannot iterate over {self!r}")
+        return (self[n] for n in range(self.shape[0]))
 
     # Products and reductions
 

@@ -22,9 +22,9 @@ from turnout.dsl.ir.expressions import Expr, Shape
 from turnout.dsl.ir.statements import Tensor
 from turnout.dsl.tracing.builder import error
 from turnout.dsl.tracing.composed import Composed
-from turnout.dsl.tracing.extents import as_index, count_of_tiles, index_of, narrowed, static_shape, widened
+from turnout.dsl.tracing.extents import count_of_tiles, index_of, narrowed, static_shape, widened
 from turnout.dsl.tracing.functions import clamp, maximum, minimum
-from turnout.dsl.tracing.operands import common_shape, scalar, with_rank
+from turnout.dsl.tracing.operands import as_index, common_shape, scalar, with_rank
 from turnout.dsl.tracing.tiles import Index, Tile, tile_of
 
 FAR = 2**32
@@ -99,7 +99,8 @@ class View:
                 parts = [slice(None) if part is None else part for part in item]
                 return self._unnested(n, len(parts))[*items[:n], *parts, *items[n + 1 :]]
 
-        index_tiles = {n: as_index(item) for n, item in enumerate(items) if isinstance(item, Tile) and item.shape}
+        tiles = {n: item for n, item in enumerate(items) if isinstance(item, Tile) and item.shape}
+        index_tiles = {n: as_index(tile.read()) for n, tile in tiles.items()}
         index_shape = self._gathered_shape(list(index_tiles.values()))
         view = self
         for n, item in reversed(list(enumerate(items))):  # From the last, so that dropping an axis renumbers none.
@@ -274,7 +275,7 @@ class Tiling:
 def _position(item: object) -> Index:
     """One scalar index of a view."""
     if isinstance(item, Tile) and item.dtype.kind == "int" and not item.shape:
-        return tile_of(as_index(item))
+        return Tile(as_index(item.read()))
     position = index_of(scalar(item, i32, "an index of a view"))
     if isinstance(position, int) and position < 0:
         raise error(f"index {position} does not count from the end, as indices never wrap; subtract from the extent")

@@ -10,7 +10,7 @@ from turnout.lowering.emit.expressions import Expressions, combiner, held_as
 from turnout.lowering.emit.writer import Writer, comment, text_code
 from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices
 from turnout.lowering.ir.products import Mma, PermuteK, Product, Promote
-from turnout.lowering.ir.tiles import Pool, Shuffle, Vote
+from turnout.lowering.ir.tiles import Pick, Pool, Shuffle, Vote
 from turnout.lowering.ir.values import Remarked, counts_of
 from turnout.lowering.ir.work import Role
 
@@ -50,6 +50,8 @@ class TileEmitter:
                 self.reduce(stmt)
             case Shuffle():
                 self.shuffle(stmt)
+            case Pick():
+                self.pick(stmt)
             case Pool():
                 self.pool(stmt)
             case Vote():
@@ -148,6 +150,19 @@ class TileEmitter:
 
         self.elementwise(stmt.target, folded)
 
+    def pick(self, stmt: Pick) -> None:
+        held = " + ".join(f"values_of({list(counts_of(tile))}, {self.code.name(tile)})" for tile in stmt.values)
+        picked = f"pick({held}, {_listed(stmt.numbers)})"
+        if stmt.partners:
+            picked = f"from_lanes({picked}, {stmt.kept}, {_listed(stmt.partners)})"
+        table = f"as_tile({list(counts_of(stmt.target))}, {picked})"
+        if stmt.target in self.fragments:
+            name = self.out.names(stmt, "picked")
+            self.out.line(f"{name} = {table}")
+            self.elementwise(stmt.target, lambda index: f"{name}[{', '.join(index)}]")
+        else:
+            self.out.line(f"{self.code.name(stmt.target)} = {table}")
+
     def pool(self, stmt: Pool) -> None:
         def element(index: list[str]) -> str:
             (row,) = (at for at, size in zip(index, stmt.target.shape) if size > 1)
@@ -161,6 +176,14 @@ class TileEmitter:
         with self.each(counts_of(stmt.tiles[0]) if stmt.tiles else []) as index:
             numbers = [self.code.typed(part, index) for part in stmt.parts if isinstance(part, Expr)]
             self.out.line(f"print_line({', '.join([text_code(text), *numbers])})")
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    """Python for a list of numbers, as a range or a repetition where it is one."""
+    first, step = numbers[0], numbers[1] - numbers[0] if len(numbers) > 1 else 0
+    if any(number != first + n * step for n, number in enumerate(numbers)):
+        return str(list(numbers))
+    return str(range(first, numbers[-1] + step, step)) if step else f"[{first}] * {len(numbers)}"
 
 
 def _format_of(part: str | Expr) -> str:

@@ -9,6 +9,7 @@ from turnout.dsl.ir.statements import Assign, Block, Tensor
 from turnout.dsl.schedule import Schedule
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.pipelines import Filler, Pipeline
+from turnout.lowering.ir.tiles import Exchange
 from turnout.lowering.ir.values import BLOCK, GROUP, THREAD, Buffer
 from turnout.lowering.ir.work import Role
 from turnout.lowering.layouts.axis_layouts import Threads
@@ -51,6 +52,9 @@ class Launch:
     """The size of the grid."""
     counter: Value | None = None
     """The address of the dynamic tile scheduler's counter, which is zero before the launch and after it."""
+
+    exchanges: list[Exchange] = field(default_factory=list)
+    """Those that `expand_regroups` has sent through shared memory, for `turnout explain`."""
 
     @cached_property
     def threads(self) -> Threads:

@@ -25,6 +25,37 @@ class Read(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class ReadAt(Read):
+    """Copies some elements of it. `indices` means what it does in a `Lookup`."""
+
+    indices: tuple[Expr | int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Stmt):
+    """The same tile in another layout. `expand_regroups` finds it a way there."""
+
+    target: Value
+    value: Expr
+    reason: str
+    field: str | None = None
+    """Which operand it is, where the statement that needs it could read the same tile as another too."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Stmt):
+    """Each of a thread's values is one that it, or another lane of its warp, holds of the `values`."""
+
+    target: Value
+    values: tuple[Expr, ...]
+    numbers: tuple[int, ...]
+    """For each value of the target, which of a thread's values it is, counted through all the tiles."""
+    partners: tuple[int, ...] = ()
+    """And whose, if not the thread's own: that of lane `lane & kept ^ partner`."""
+    kept: int = 31
+
+
+@dataclass(frozen=True, eq=False)
 class Shuffle(Stmt):
     """Folds together the values of the lanes whose numbers differ only in these `bits`."""
 
@@ -74,6 +105,11 @@ class ScanRuns(ScanStep):
     """Scans each run of the axis that lies within one warp. Any targets after the prefixes take the runs' totals."""
 
     levels: tuple[Level, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FoldRuns(ScanRuns):
+    """The same, with only the totals as targets."""
 
 
 @dataclass(frozen=True, eq=False)

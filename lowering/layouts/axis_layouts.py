@@ -97,6 +97,16 @@ class Threads:
         """Every thread holds the whole axis."""
         return self.axis_layout({}, Layout(extent))
 
+    def filled(self, strides: dict[int, int], extent: int) -> AxisLayout:
+        """Those of the digits that fit an axis of this extent, with a thread's own values in the gaps between them."""
+        kept, gaps, covered = {}, [], 1
+        for digit, stride in sorted(strides.items(), key=lambda item: item[1]):
+            span = stride * self.radices[digit]
+            if stride % covered == 0 and extent % span == 0:
+                gaps.append((stride // covered, covered))
+                kept[digit], covered = stride, span
+        return self.axis_layout(kept, from_modes([*gaps, (extent // covered, covered)]))
+
     def projected(self, axis_layouts: Sequence[AxisLayout], shape: Shape) -> tuple[AxisLayout, ...]:
         """The layouts of a tile of this shape that broadcasts to one with the given layouts."""
         return tuple(axis_layout if size > 1 else self.whole(1) for axis_layout, size in zip(axis_layouts, shape))

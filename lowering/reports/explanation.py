@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from turnout.dsl.ir.expressions import TRUE, Const, Expr, Source
+from turnout.dsl.ir.expressions import TRUE, Const, Expr, Source, values_in
 from turnout.dsl.ir.statements import Assign, Stmt, each, walk
 from turnout.lowering.analysis import bank_conflicts, register_budget
 from turnout.lowering.analysis.register_budget import RegisterSplit
@@ -30,7 +30,7 @@ from turnout.lowering.ir.sync import (
     NamedBarrier,
     Turn,
 )
-from turnout.lowering.ir.tiles import ScanRuns, Shuffle
+from turnout.lowering.ir.tiles import Exchange, Pick, ScanRuns, Shuffle
 from turnout.lowering.ir.values import Buffer, Registers, TensorMap, counts_of, round_up
 from turnout.lowering.ir.work import Role
 from turnout.lowering.layouts.register_layouts import thread_value_layout
@@ -60,6 +60,8 @@ def notes(launch: Launch) -> dict[Source | None, list[str]]:
 
     for buffer in launch.buffers:
         add(buffer.source, f"shared: {describe_buffer(buffer)}")
+    for exchange in launch.exchanges:
+        add(exchange.source, f"exchange: {_exchange(exchange)}")
     for role in each(Role, launch.body):
         who = "" if role.name == "compute" else f"{ROLES[role.name]} "
         describe = _Describer(role)
@@ -96,6 +98,8 @@ class _Describer:
             yield f"wait: {wait}"
 
     def conflicts(self, address: Expr, size: int = VECTOR_BYTES) -> str:
+        if any(value.shape for value in values_in(address)):
+            return "with bank conflicts that depend on the indices"
         ways = bank_conflicts.ways(bank_conflicts.addresses_of(address, self.threads, self.scalars), size)
         return "no bank conflict" if ways == 1 else f"{ways}-way bank conflict"
 
@@ -127,6 +131,8 @@ class _Describer:
                 return f"TMA {'adds to' if stmt.add else 'store of'} {_box(stmt.tensor_map)}"
             case Shuffle() if stmt.bits:
                 return f"shuffles across {1 << len(stmt.bits)} lanes"
+            case Pick() if stmt.partners:
+                return "a shuffle for each value"
             case ScanRuns():
                 bits = sum(len(level) for level in stmt.levels if isinstance(level, tuple))
                 return f"shuffles across {1 << bits} lanes" if bits else None
@@ -139,6 +145,17 @@ def _held(tile: Registers) -> str:
         what = f"{tile.name}, {what}"
     layout = thread_value_layout(tile.axis_layouts, tile.shape)
     return f"registers: {what}, {register_budget.taken_by(tile)} a thread, layout {layout}"
+
+
+def _exchange(stmt: Exchange) -> str:
+    tile = stmt.value
+    assert isinstance(tile, Registers)
+    name = tile.name or stmt.target.name or "a tile"
+    written, read = (math.prod(counts_of(each)) * tile.dtype.bytes for each in (tile, stmt.target))
+    return (
+        f"{name}, {tile.dtype} {tile.shape}, goes through shared memory, since {stmt.reason}. "
+        f"A thread writes {written:,} bytes, waits at a barrier and reads {read:,}"
+    )
 
 
 def _product(stmt: Stmt) -> str | None:

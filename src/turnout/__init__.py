@@ -14,7 +14,6 @@ from turnout.dsl.core import (
     blocked_product,
     coalesce,
     complement,
-    concatenate,
     downcast,
     equivalent,
     filter,
@@ -86,6 +85,7 @@ from turnout.dsl.tracing.maths import (
     tanh,
 )
 from turnout.dsl.tracing.scans import cumsum, scan
+from turnout.dsl.tracing.shapes import concatenate, stack
 from turnout.dsl.tracing.tiles import Index, Tile, Var
 from turnout.dsl.tracing.views import In, InOut, Out, Tiling, View
 
@@ -167,6 +167,8 @@ __all__ = [  # noqa: RUF022
     "cdiv",
     "given",
     "matmul",
+    "concatenate",
+    "stack",
     "cumsum",
     "scan",
     "print",
@@ -194,7 +196,6 @@ __all__ = [  # noqa: RUF022
     "coalesce",
     "complement",
     "composition",
-    "concatenate",
     "downcast",
     "equivalent",
     "filter",

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from turnout.dsl.dtypes import I32_RANGE, i32
 from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, apply, is_op, nodes, rewrite, wide
-from turnout.dsl.ir.statements import Assign, Block, Load, Stmt, Store, transform, walk
+from turnout.dsl.ir.statements import Assign, Atomic, Block, Load, Stmt, Store, transform, walk
 from turnout.dsl.operations import COMPARISONS
 from turnout.lowering.analysis.narrowing import Narrowing
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.tiles import ReadAt
 from turnout.lowering.ir.values import layouts_of, steps, thread_offset
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import LAYOUTS_INFERRED
@@ -32,7 +33,7 @@ def distribute_indices(launch: Launch) -> None:
 
 
 def _distributed(stmt: Stmt, ranges: RangeAnalysis) -> Block | None:
-    if not isinstance(stmt, Assign | Load | Store):
+    if not isinstance(stmt, Assign | Load | Store | Atomic | ReadAt):
         return None
     axis_layouts = layouts_of(stmt.value if isinstance(stmt, Store) else stmt.target)
 

@@ -1,18 +1,23 @@
-"""Gives every register tile a layout for each axis, by fixed rules: there is no solver and no hidden conversion.
+"""Gives every register tile a layout for each axis, by fixed rules and with no solver.
 
 Axes that meet in a pointwise operation, a broadcast, a reduction or a transpose form a class. A matmul fixes the
-classes of its accumulator and of an A operand in registers, and the schedule those of the tiles whose layouts it
-states. The other classes are laid out for coalesced access.
+classes of its result and of its operands in registers, and the schedule those of the tiles whose layouts it states.
+The other classes are laid out for coalesced access.
+
+Where a tile cannot join those that it meets, a copy of it does, which is *exchanged* through shared memory. The
+largest tiles are joined first, so that what is left to exchange is as small as can be.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from turnout.dsl.errors import LayoutError
 from turnout.dsl.ir.expressions import Expr, Source, Value, rearranged, values_in
+from turnout.dsl.ir.regroups import Regroup
 from turnout.dsl.ir.statements import (
+    Access,
     Assign,
-    Load,
     Print,
     Reduce,
     Scan,
@@ -21,6 +26,7 @@ from turnout.dsl.ir.statements import (
     Stmt,
     Store,
     Total,
+    each,
     replace_values,
     transform,
     walk,
@@ -28,82 +34,87 @@ from turnout.dsl.ir.statements import (
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
 from turnout.lowering.ir.products import Product
-from turnout.lowering.ir.tiles import Read
+from turnout.lowering.ir.tiles import Exchange, Read, ReadAt
 from turnout.lowering.ir.values import Registers, Shared
 from turnout.lowering.layouts import boxes, matmuls, shared_layouts
+from turnout.lowering.layouts.axis_classes import AxisClass, AxisClasses
 from turnout.lowering.layouts.axis_layouts import AxisLayout
+from turnout.lowering.layouts.axis_links import Links, links_of, untouched_axes
 from turnout.lowering.layouts.matrices import is_whole_blocks
 from turnout.lowering.layouts.register_layouts import axis_layouts_for
 from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.layout.exchanges import with_exchanges
 from turnout.lowering.passes.properties import ATOMS_SELECTED, LAYOUTS_INFERRED, READS_ARE_EXPLICIT
 from turnout.lowering.targets.mma_atoms import ACCUMULATOR
 
 MAX_VALUES = 1024  # of one tile, in one thread
 
-Axis = tuple[Value, int]
-
-
-@dataclass(eq=False)
-class _Class:
-    """Axes that must have one layout."""
-
-    members: list[Axis]
-    axis_layout: AxisLayout | None = None
-    fixed_by: str | None = None
-    run: int = 0  # the widest access along it, in elements, if memory is contiguous there
+Pairs = list[tuple[int, int]]
+"""Axes of one tile, each with the axis of another that it must lie as."""
 
 
 @contract(needs=[ATOMS_SELECTED, READS_ARE_EXPLICIT], leaves=[LAYOUTS_INFERRED])
 def infer_layouts(launch: Launch) -> None:
     inference = _Inference(launch)
-    statements = list(walk(launch.body))
-    for stmt in statements:
+    for stmt in walk(launch.body):
         inference.visit(stmt)
-    for stmt in statements:
-        if isinstance(stmt, Read):
-            inference.prefer_ldmatrix(stmt)
-    for value in sorted(inference.made_at, key=lambda value: -math.prod(value.shape)):
-        inference.coalesce(value)
-    body = transform(launch.body, lambda stmt: [] if isinstance(stmt, Stated) else None)
+    for _, meet in sorted(inference.meetings, key=lambda meeting: -math.prod(meeting[0].shape) * meeting[0].dtype.bits):
+        meet()
+    paired = [product for product in each(Product, launch.body) if matmuls.is_paired(product)]
+    if paired and inference.exchanges and launch.target.optional:  # The launch is then tried with no such product.
+        raise launch.refuse("this product would have to be exchanged with the tiles that it meets", paired[0].source)
+
+    body = with_exchanges(launch.body, inference.exchanges)
+    inference.choose_the_rest(list(walk(body)))
+    body = transform(body, lambda stmt: [] if isinstance(stmt, Stated) else None)
     launch.body = replace_values(body, {value: inference.placed(value) for value in inference.made_at})
 
 
 class _Inference:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.ranges = launch, launch.ranges()
-        self.classes: dict[Axis, _Class] = {}
+        self.classes = AxisClasses()
         self.made_at: dict[Value, Source | None] = {}
+        self.names: dict[Value, str] = {}  # A tile with no name has that of the one tile that it is made from.
+        self.meetings: list[tuple[Value, Callable[[], None]]] = []  # each with the tile that it may exchange
+        self.exchanges: dict[Stmt, list[Exchange]] = {}  # by the statement that reads the copies
+
+    def add(self, tile: Value, source: Source | None) -> None:
+        self.made_at[tile] = source
+        self.classes.add(tile)
 
     def visit(self, stmt: Stmt) -> None:
+        """Fixes what a statement fixes outright, and notes where it has tiles meet."""
         for value in stmt.defines:
             if value.shape and not value.shared:
-                self.made_at[value] = stmt.source
-                self.classes.update({(value, n): _Class([(value, n)]) for n in range(len(value.shape))})
+                self.add(value, stmt.source)
+                self.names[value] = value.name or (self.names.get(stmt.reads[0], "") if len(stmt.reads) == 1 else "")
         match stmt:
             case Assign(target=target) | Total(target=target) | Reduce(target=target):
                 tile, axes = rearranged(stmt.value)
-                for value in stmt.reads:
-                    self.join(target, value, axes if value is tile else None, stmt)
-            case Scan(target=(tile, *others)):
-                for value in (*others, *stmt.reads):
-                    self.join(tile, value, None, stmt)
-            case Print(tiles=[Value() as tile, *_]):
-                for value in stmt.reads:
-                    self.join(tile, value, None, stmt)
+                pairs = [(n, axis) for n, axis in enumerate(axes) if axis is not None]
+                self.meet(stmt, target, stmt.reads, pairs if isinstance(tile, Value) else None)
+            case Regroup():
+                self.meet(stmt, stmt.target, stmt.reads, untouched_axes(stmt))
+            case Scan(values=(Value() as first, *_)):
+                for target in stmt.target:
+                    self.join(stmt, target, first, None)
+                self.meet(stmt, first, stmt.reads)
+            case Print(tiles=[Value() as tile, *_]) | ReadAt(target=tile):
+                self.meet(stmt, tile, stmt.reads)
             case Stated():
                 self.obey(stmt)
-            case Load(target=tile, access=access) | Store(value=Value() as tile, access=access):
-                for value in stmt.reads:
-                    self.join(tile, value, None, stmt)
-                self.contiguous(tile, boxes.unit_axis(access), boxes.preferred_run(access, self.ranges))
+            case Access(access=box) if box.shape and (isinstance(stmt, Store) or stmt.writes):
+                tile = stmt.value if isinstance(stmt, Store) else stmt.writes[0]
+                assert isinstance(tile, Value)
+                self.meet(stmt, tile, stmt.reads)
+                self.contiguous(tile, boxes.unit_axis(box), boxes.preferred_run(box, self.ranges))
             case SharedLoad():
                 self.gather(stmt)
-            case Share(target=Shared(buffer=buffer), value=Value() as tile):
-                axis = shared_layouts.major_axis(buffer.layout, buffer.dtype)
-                if not any(self.classes[tile, n].run for n in range(len(tile.shape))):
-                    self.contiguous(tile, axis, shared_layouts.run_along(buffer.layout, buffer.dtype, axis))
             case Product():
                 self.multiply(stmt)
+
+    # What statements demand
 
     def gather(self, load: SharedLoad) -> None:
         """The indices of gathered rows lie with the threads that copy those rows."""
@@ -115,7 +126,7 @@ class _Inference:
             chunks = copiers.chunks(box.shape, box.tensor.dtype, 1 - rows)
             axis_layout, _ = copiers.pooled(chunks[rows], chunks[1 - rows])
             for index in (value for start in box.origin for value in values_in(start) if value.shape):
-                self.assign(self.classes[index, rows], axis_layout, f"the copy at {load.source}", load)
+                self.fix_axis(index, rows, axis_layout, load, "the copy")
 
     def multiply(self, product: Product) -> None:
         matmuls.check(self.launch, product)
@@ -123,9 +134,16 @@ class _Inference:
         for side, options in matmuls.register_operands(self.launch, product).items():
             tile = matmuls.operands(product)[side]
             assert isinstance(tile, Value)
-            held = [self.classes[tile, n].axis_layout for n in (0, 1)]
-            possible = [option for option in options if all(has in (None, want) for has, want in zip(held, option))]
-            self.fix(tile, (possible or options)[0], product)
+            self.meetings.append((tile, partial(self.lay_out_operand, product, side.lower(), tile, options)))
+
+    def lay_out_operand(self, product: Product, field: str, tile: Value, options: list[tuple[AxisLayout, ...]]) -> None:
+        """The first layout that the tile can have, or else the first of all for a copy of it."""
+        groups = self.classes.of(tile)
+        possible = [option for option in options if all(map(AxisClass.accepts, groups, option))]
+        if not possible:
+            reason = _reason(groups, f"the matmul at {product.source}")
+            tile = self.exchanged(product, tile, reason, field)
+        self.fix(tile, (possible or options)[0], product)
 
     def obey(self, stated: Stated) -> None:
         tile, what = stated.value, f"the schedule's register layout for {stated.name!r}"
@@ -136,98 +154,122 @@ class _Inference:
             raise self.launch.refuse(f"{what}, {stated.layout}, {reason}", stated.source) from None
         self.fix(tile, axis_layouts, stated, what)
 
-    def contiguous(self, tile: Value, axis: int | None, run: int) -> None:
-        if axis is not None:
-            self.classes[tile, axis].run = max(self.classes[tile, axis].run, run)
-
-    def join(self, target: Value, value: Value, axes: tuple[int | None, ...] | None, stmt: Stmt) -> None:
-        """Merges the classes of two tiles' axes. Axis `n` of the target runs along axis `axes[n]` of the value."""
-        for n, axis in enumerate(axes or range(len(value.shape))):
-            if axis is None or not value.shape or value.shape[axis] == 1 or target.shape[n] == 1:
-                continue
-            kept, merged = sorted((self.classes[target, n], self.classes[value, axis]), key=lambda c: -len(c.members))
-            if kept is merged:
-                continue
-            if merged.axis_layout:
-                self.assign(kept, merged.axis_layout, merged.fixed_by, stmt)
-            kept.run = max(kept.run, merged.run)
-            kept.members += merged.members
-            self.classes.update(dict.fromkeys(merged.members, kept))
-
-    def fix(self, value: Value, axis_layouts: tuple[AxisLayout, ...], stmt: Stmt, cause: str = "the matmul") -> None:
+    def fix(self, tile: Value, axis_layouts: tuple[AxisLayout, ...], stmt: Stmt, cause: str = "the matmul") -> None:
         for n, axis_layout in enumerate(axis_layouts):
-            self.assign(self.classes[value, n], axis_layout, f"{cause} at {stmt.source}", stmt)
+            self.fix_axis(tile, n, axis_layout, stmt, cause)
 
-    def assign(self, group: _Class, axis_layout: AxisLayout, fixed_by: str | None, stmt: Stmt) -> None:
+    def fix_axis(self, tile: Value, axis: int, axis_layout: AxisLayout, stmt: Stmt, cause: str) -> None:
+        group, fixed_by = self.classes[tile, axis], f"{cause} at {stmt.source}"
         if group.axis_layout not in (None, axis_layout):
-            down, across = self.launch.schedule.warps
-            way_out = "Pass the tile through tn.shared"
+            way_out = "Give each a tile of its own"
             if "schedule" in f"{group.fixed_by} {fixed_by}":
-                way_out += ", or change the schedule's register_layouts"
-            elif across > 1:
-                way_out += f", or stack the warps down the rows with warps=({down * across}, 1)"
+                way_out = "Change the schedule's register_layouts"
             raise self.launch.refuse(
-                f"one axis of a tile needs two layouts here: {group.fixed_by} spreads it as "
+                f"axis {axis} of {_named(tile)} needs two layouts: {group.fixed_by} spreads it as "
                 f"{group.axis_layout}, and {fixed_by} as {axis_layout}. {way_out}",
                 stmt.source,
             )
         group.axis_layout, group.fixed_by = axis_layout, group.fixed_by or fixed_by
 
+    def contiguous(self, tile: Value, axis: int | None, run: int) -> None:
+        if axis is not None:
+            self.classes[tile, axis].run = max(self.classes[tile, axis].run, run)
+
+    # Where tiles meet
+
+    def meet(self, stmt: Stmt, tile: Value, values: Iterable[Value], pairs: Pairs | None = None) -> None:
+        for value in dict.fromkeys(values):
+            if value.shape and not value.shared and (value is not tile or pairs):
+                self.meetings.append((value, partial(self.join, stmt, tile, value, pairs)))
+
+    def join(self, stmt: Stmt, tile: Value, value: Value, pairs: Pairs | None) -> None:
+        """Merges the classes of two tiles' axes. With no `pairs`, each axis meets the one of its own number."""
+        if pairs is None:
+            pairs = [(n, n) for n in range(len(value.shape))]
+        pairs = [(own, other) for own, other in pairs if tile.shape[own] > 1 and value.shape[other] > 1]
+        for own, other in pairs:
+            wanted, held = self.classes[tile, own], self.classes[value, other]
+            if not wanted.can_merge(held):
+                value = self.exchanged(stmt, value, _reason([held], wanted.fixed_by))
+                break
+        for own, other in pairs:
+            self.classes.merge((tile, own), (value, other))
+
+    def exchanged(self, stmt: Stmt, tile: Value, reason: str, field: str | None = None) -> Value:
+        copy = Value(self.names[tile], tile.dtype, tile.shape)
+        self.add(copy, stmt.source)
+        self.exchanges.setdefault(stmt, []).append(Exchange(copy, tile, reason, field, **stmt.at))
+        return copy
+
+    # What is still free
+
+    def choose_the_rest(self, statements: list[Stmt]) -> None:
+        for share in (stmt for stmt in statements if isinstance(stmt, Share)):
+            self.prefer_vectors(share)
+        links = [link for stmt in statements if isinstance(stmt, Regroup) for link in links_of(stmt)]
+        linked = Links(links, self.classes, self.launch.threads)
+        linked.spread()
+        for read in (stmt for stmt in statements if isinstance(stmt, Read)):
+            self.prefer_ldmatrix(read)
+        linked.share_runs()
+        linked.spread()
+        for tile in sorted(self.made_at, key=lambda tile: -math.prod(tile.shape)):
+            linked.parts_first(tile, self.coalesce)
+
+    def prefer_vectors(self, share: Share) -> None:
+        shared, tile = share.target, share.value
+        assert isinstance(shared, Shared) and isinstance(tile, Value)
+        if not any(group.run for group in self.classes.of(tile)):
+            self.contiguous(tile, *shared_layouts.contiguity(shared))
+
     def prefer_ldmatrix(self, read: Read) -> None:
         """A free tile that is read across a shared tile's rows takes the layout that ldmatrix transposes into."""
         tile, axes = rearranged(read.value)
         assert isinstance(tile, Shared)
-        groups = [self.classes[read.target, n] for n in range(len(axes))]
-        major = shared_layouts.major_axis(tile.buffer.layout, tile.dtype)
+        groups = self.classes.of(read.target)
+        major, run = shared_layouts.contiguity(tile)
+        if isinstance(read, ReadAt):
+            along = read.indices[axes.index(major)] if major in axes else None
+            if isinstance(along, int) and not any(group.run for group in groups):
+                self.contiguous(read.target, along, run)
+            return
         across = axes == (major, 1 - major) and groups[1].run > 0
-        free = len(set(groups)) == 2 and not any(
-            other.axis_layout for group in groups for other in self.neighbours(group)
-        )
+        free = not any(other.axis_layout for group in groups for other in (group, *group.neighbours))
         if across and free and tile.dtype.bits == 16 and is_whole_blocks(self.launch, read.target.shape):
             threads, shape = self.launch.threads, read.target.shape
             layouts = tuple(threads.fragment(ACCUMULATOR, axis, shape[axis], shared_by=axis) for axis in (0, 1))
             self.fix(read.target, layouts, read)
         elif major in axes and not any(group.run for group in groups):
-            self.contiguous(
-                read.target, axes.index(major), shared_layouts.run_along(tile.buffer.layout, tile.dtype, major)
-            )
+            self.contiguous(read.target, axes.index(major), run)
 
-    def neighbours(self, group: _Class) -> set[_Class]:
-        """The classes that share a tile with this one, itself included."""
-        return {self.classes[value, n] for value, _ in group.members for n in range(len(value.shape))}
-
-    def digits_beside(self, group: _Class) -> frozenset[int]:
-        """The digits of a thread's number that a class must leave alone, since another axis of some tile has them."""
-        layouts = [other.axis_layout for other in self.neighbours(group) if other.axis_layout]
-        return frozenset(digit for axis_layout in layouts for digit in axis_layout.digits)
-
-    def coalesce(self, value: Value) -> None:
+    def coalesce(self, tile: Value) -> None:
         """Lays out the axes of a tile that nothing has fixed."""
-        groups = [self.classes[value, n] for n in range(len(value.shape))]
-        taken = [None if group.axis_layout else self.digits_beside(group) for group in groups]
-        widest = max(range(len(groups)), key=lambda n: (groups[n].run if value.shape[n] > 1 else 0, n))
+        groups = self.classes.of(tile)
+        taken = [None if group.axis_layout else group.digits_beside for group in groups]
+        widest = max(range(len(groups)), key=lambda n: (groups[n].run if tile.shape[n] > 1 else 0, n))
         runs = {widest: groups[widest].run or 1}
-        for n, axis_layout in self.launch.threads.coalesced(value.shape, runs, taken).items():
+        for n, axis_layout in self.launch.threads.coalesced(tile.shape, runs, taken).items():
             groups[n].axis_layout = axis_layout
 
-    def placed(self, value: Value) -> Expr:
-        axis_layouts = tuple(
-            self.classes[value, n].axis_layout or self.launch.threads.whole(1) for n in range(len(value.shape))
-        )
-        what = f"`{value.name}`" if value.name else "this tile"
-        digits = [digit for axis_layout in axis_layouts for digit in axis_layout.digits]
-        if len(digits) > len(set(digits)):
-            raise self.launch.refuse(
-                f"two axes of {what} are spread over the same threads, as when a tile meets its own transpose. "
-                "Pass one operand through tn.shared",
-                self.made_at[value],
-            )
-        placed = Registers(value.name, value.dtype, value.shape, value.mutable, axis_layouts=axis_layouts)
+    def placed(self, tile: Value) -> Expr:
+        axis_layouts = tuple(group.axis_layout or self.launch.threads.whole(1) for group in self.classes.of(tile))
+        placed = Registers(tile.name, tile.dtype, tile.shape, tile.mutable, axis_layouts=axis_layouts)
         count = math.prod(placed.counts)
         if count > MAX_VALUES:
             raise self.launch.refuse(
-                f"{what}, of shape {value.shape}, gives each thread {count} values, and the limit is {MAX_VALUES}. "
+                f"{_named(tile)} gives each thread {count} values, and the limit is {MAX_VALUES}. "
                 f"Use a smaller tile, sizes that the threads divide, or more than warps={self.launch.schedule.warps}",
-                self.made_at[value],
+                self.made_at[tile],
             )
         return placed
+
+
+def _named(tile: Value) -> str:
+    return f"{f'`{tile.name}`' if tile.name else 'this tile'}, of shape {tile.shape},"
+
+
+def _reason(held: list[AxisClass], wanted_by: str | None) -> str:
+    held_by = next((group.fixed_by for group in held if group.fixed_by), None)
+    if held_by and wanted_by and held_by != wanted_by:
+        return f"{held_by} spreads it over the threads in one way, and {wanted_by} in another"
+    return "one of its axes meets another that the same threads are spread along"

@@ -1,9 +1,10 @@
 """Makes each use of a shared tile, other than by a matmul, a `Read` in the layout that its user needs."""
 
 from turnout.dsl.ir.expressions import Apply, Expr, Value, rearranged, with_args
+from turnout.dsl.ir.regroups import Lookup
 from turnout.dsl.ir.statements import Block, Matmul, Region, Stated, Stmt, each, transform, walk
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.tiles import Read
+from turnout.lowering.ir.tiles import Read, ReadAt
 from turnout.lowering.ir.values import Shared
 from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.properties import BUFFERS_ASSIGNED, READS_ARE_EXPLICIT
@@ -56,5 +57,8 @@ def _with_reads(stmt: Stmt) -> Block | None:
             return copy
         return with_args(expr, tuple(map(in_registers, expr.args))) if isinstance(expr, Apply) else expr
 
+    if isinstance(stmt, Lookup):
+        indices = tuple(index if isinstance(index, int) else in_registers(index) for index in stmt.indices)
+        return [*reads, ReadAt(stmt.target, stmt.tile, indices, **stmt.at)]
     user = stmt.map(in_registers)
     return [*reads, user]

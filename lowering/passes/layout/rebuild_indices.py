@@ -8,7 +8,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from turnout.dsl.ir.dependencies import definitions, depends_on
-from turnout.dsl.ir.expressions import Expr, Shape, Value, is_op, nodes, substitute, values_in
+from turnout.dsl.ir.expressions import (
+    Apply,
+    Expr,
+    Shape,
+    Value,
+    iota,
+    is_op,
+    nodes,
+    rearranged,
+    substitute,
+    values_in,
+    with_args,
+)
 from turnout.dsl.ir.statements import (
     Access,
     Assign,
@@ -83,8 +95,11 @@ def _with_own_copies(user: Stmt, recipes: list[Assign | Load]) -> Block:
             block.append(recipe.map(lambda expr: substitute(expr, built)).but(target=built[value], stage=user.stage))
         elif is_op(recipe.value, "rearrange"):  # That relabels the axes of a tile, which must have all of them.
             (tile,) = recipe.reads
-            whole = defined(tile, built[tile], tile.shape)
-            built[value] = defined(value, substitute(recipe.value, {tile: whole}), value.shape)
+            if any(part.shape for part in values_in(built[tile])):
+                expr = substitute(recipe.value, {tile: defined(tile, built[tile], tile.shape)})
+            else:
+                expr = _relabelled(built[tile], rearranged(recipe.value)[1], value.shape)
+            built[value] = defined(value, expr, value.shape)
         else:
             expr = substitute(recipe.value, built)
             is_small = sum(1 for _ in nodes(expr)) <= INLINE_NODES
@@ -95,6 +110,15 @@ def _with_own_copies(user: Stmt, recipes: list[Assign | Load]) -> Block:
             value: defined(value, built[value], value.shape) for value in dict.fromkeys(user.reads) if value in built
         }
     return [*block, user.map(lambda expr: substitute(expr, built))]
+
+
+def _relabelled(expr: Expr, axes: tuple[int | None, ...], shape: Shape) -> Expr:
+    """An expression of coordinates along other axes. The range analysis sees through this, and not a rearranging."""
+    if not isinstance(expr, Apply):
+        return expr
+    if expr.op == "iota":
+        return iota(shape, next(n for n, axis in enumerate(axes) if axis == expr.detail))
+    return with_args(expr, tuple(_relabelled(arg, axes, shape) for arg in expr.args))
 
 
 def _recipes(body: Block) -> dict[Value, Assign | Load]:

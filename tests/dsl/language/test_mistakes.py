@@ -101,7 +101,7 @@ def indexed_tile(x, y):
     tile(x)[3]  # here
 
 
-@mistake("@ needs two f16, two bf16.* two e4m3.* tiles, not f32 and f16")
+@mistake("@ .*f32 and f16")
 def matmul_dtype(x, y):
     tile(x).to(tn.f32) @ tile(x)  # here
 
@@ -200,7 +200,7 @@ def layout_unknown_to_wgmma(x, y):
     keep(y, tile(x) @ tile(x))  # here
 
 
-@mistake("a tile that indexes a view must hold i32, not f16")
+@mistake("a tile of indices must hold integers, not f16")
 def float_indices(x, y):
     x[tile(x)]  # here
 

@@ -42,6 +42,19 @@ def needless_branch(x: Vector):
             tn.store(x, 1.0)
 
 
+def swap_pairs_and_shift(x: Annotated[tn.InOut, tn.f32, 512]):
+    for _ in tn.tiles(1):
+        t = tn.load(x)
+        tn.store(x.tiled(256)[0], t[::2] - t[1::2])
+        tn.store(x.tiled(256)[1], t[1:257])
+
+
+def square_each_place(x: Vector):
+    for _ in tn.tiles(1):
+        (position,) = tn.indices(128)
+        tn.store(x, tn.shared(tn.load(x))[position * position])
+
+
 def gemm(a: Left, b: Right, c: Result):
     for _ in tn.tiles(1):
         acc = tn.var(tn.zeros((64, 16)))
@@ -170,6 +183,8 @@ EXAMPLES = {
     "join_pipelines": Example(gemm),
     "read_shared": Example(turn_twice),
     "infer_layouts": Example(gemm),
+    "expand_regroups": Example(swap_pairs_and_shift),
+    "address_lookups": Example(square_each_place),
     "permute_k": Example(computed_bytes, Branch.sm89),
     "finish_reductions": Example(normalise),
     "expand_scans": Example(running_sum),
