@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from turnout.dsl.errors import KernelError
 from turnout.dsl.ir.statements import Block, Program, Tiles, orders_memory, walk, writes
 from turnout.dsl.ir.verifier import verify
+from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import BUILT_IN
 from turnout.lowering.passes.cleanup.common_subexpressions import common_subexpressions
@@ -34,6 +35,7 @@ from turnout.lowering.passes.overlap.check_registers import check_registers
 from turnout.lowering.passes.overlap.expand_matmuls import expand_matmuls
 from turnout.lowering.passes.overlap.pipeline_cp_async import pipeline_cp_async
 from turnout.lowering.passes.overlap.prefetch_fragments import prefetch_fragments
+from turnout.lowering.passes.overlap.prefetch_registers import prefetch_registers
 from turnout.lowering.passes.overlap.promote_sums import promote_sums
 from turnout.lowering.passes.overlap.skip_if_one import skip_if_one
 from turnout.lowering.passes.overlap.software_pipeline import software_pipeline
@@ -54,7 +56,7 @@ from turnout.lowering.passes.thread.choose_divisions import choose_divisions
 from turnout.lowering.passes.thread.distribute_work import distribute_work
 from turnout.lowering.passes.thread.guard_integers import guard_integers
 from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
-from turnout.lowering.targets.archs import TARGETS
+from turnout.lowering.targets.archs import TARGETS, Target
 
 VERIFIES_EACH_PASS = False
 """Tests set this. It checks every contract, and names the pass at fault, but takes a third of the time."""
@@ -91,6 +93,7 @@ PASSES: tuple[Pass, ...] = (
     simplify,
     specialise_warps,
     check_registers,
+    prefetch_registers,
     promote_sums,
     # Sync: the memory, barriers, waits and fences that make the overlap safe.
     multi_buffer,
@@ -133,20 +136,26 @@ def lower(program: Program, passes: Sequence[Pass] = PASSES) -> list[Launch]:
 
 
 def _lower_launch(program: Program, work: Tiles, host: Block, passes: Sequence[Pass]) -> Launch:
-    """A launch that is refused is tried again without its target's optional atoms. The first refusal is reported."""
-    best, host_length = TARGETS[program.arch], len(host)
-    refusals = []
+    """A launch that is refused is tried again without its extras, and then without its target's optional atoms.
+
+    The refusal that is reported is the one with all the atoms and no extras.
+    """
+    best, host_length, schedule = TARGETS[program.arch], len(host), work.schedule or program.schedule
+    refusals: dict[Target, KernelError] = {}
     for target in (best, *best.fallbacks()):
-        schedule = work.schedule or program.schedule
-        launch = Launch(program.name, target, schedule, program.tensors, host, [work], work.source)
-        launch.orders_memory = any(map(orders_memory, walk(work.body)))
-        try:
-            _run(launch, passes)
-            return launch
-        except KernelError as refusal:
-            refusals.append(refusal)
-            del host[host_length:]
-    raise refusals[0]
+        attempts: list[frozenset[Extra]] = [frozenset()]
+        for forgone in attempts:
+            launch = Launch(program.name, target, schedule, program.tensors, host, [work], work.source, forgone=forgone)
+            launch.orders_memory = any(map(orders_memory, walk(work.body)))
+            try:
+                _run(launch, passes)
+                return launch
+            except KernelError as refusal:
+                refusals[target] = refusal
+                del host[host_length:]
+            leaner = [forgone | {extra} for extra in Extra if extra in launch.taken]
+            attempts += [attempt for attempt in leaner if attempt not in attempts]
+    raise refusals[best]
 
 
 def _run(launch: Launch, passes: Sequence[Pass]) -> None:

@@ -126,7 +126,7 @@ def _with_tma(arch: tn.Arch, variant: Variant) -> Plan:
     two_slots_fit = (queries + 4 * keys) * row_bytes <= SHARED_FOR_TILES
     return replace(
         _with_mma_sync(variant, Tiling(queries, keys, warps=queries // 16)),
-        depth=2 if two_slots_fit else 1,
+        depth={...: 2 if two_slots_fit else 1},
         # On these cards, a branch around the rescale makes ptxas copy the accumulator, which costs as much.
         slack=0.0,
         skip_if_one=(),

@@ -66,7 +66,8 @@ def schedule(arch: tn.Arch, state_dim: int) -> tn.Schedule:
         warps=(warps, 1),
         # Two blocks on a multiprocessor hide each other's waits for their asynchronous products.
         resident=2 if arch.has("wgmma") and not has_large_state else 1,
-        depth=1 if has_large_state and arch != tn.sm90 else 2,  # Only sm90 has room for two chunks of a large B and C.
+        # Only sm90 has room for two chunks of a large B and C.
+        depth={...: 1 if has_large_state and arch != tn.sm90 else 2},
         # Every warp holds all of a chunk's steps (the warps' stride is 0), so that it can sum them with no barrier.
         register_layouts={"dt": tn.Layout(((32, warps), tokens_per_lane), ((tokens_per_lane, 0), 1))},
     )

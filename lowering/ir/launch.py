@@ -8,6 +8,7 @@ from turnout.dsl.ir.expressions import Apply, Expr, Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Tensor
 from turnout.dsl.schedule import Schedule
 from turnout.lowering.analysis.ranges import RangeAnalysis
+from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.pipelines import Filler, Pipeline
 from turnout.lowering.ir.tiles import Exchange
 from turnout.lowering.ir.values import BLOCK, GROUP, THREAD, Buffer
@@ -33,6 +34,9 @@ class Launch:
     source: Source | None
     orders_memory: bool = False
     """Whether its work items hand data to each other, by flags or by atomics on single elements."""
+    forgone: frozenset[Extra] = frozenset()
+    """The extras that it must do without, since it was refused with them."""
+    taken: set[Extra] = field(default_factory=set)
 
     # Set by `select_atoms`:
     mma_atoms: set[MmaAtom] = field(default_factory=set)
@@ -132,6 +136,12 @@ class Launch:
         """The most shared memory that a block may use, if the resident blocks are to fit on one multiprocessor."""
         in_all = self.target.cards.shared_bytes + RESERVED_BYTES
         return in_all // self.schedule.resident - RESERVED_BYTES
+
+    def takes(self, extra: Extra) -> bool:
+        """Whether a pass may give it an extra. If so, the pass must."""
+        if extra not in self.forgone:
+            self.taken.add(extra)
+        return extra in self.taken
 
     def ranges(self) -> RangeAnalysis:
         counts = {THREAD: self.threads.count, GROUP: max(self.groups, 1), BLOCK: 2**31 - 1}

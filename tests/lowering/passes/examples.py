@@ -164,6 +164,14 @@ def scale_by_item(x: Vector, factor: tn.f32):
         tn.store(x, tn.load(x) * (factor * i))
 
 
+def scale_by_rows(factors: Annotated[tn.In, tn.f32, 8], x: Vector):
+    for _ in tn.tiles(1):
+        acc = tn.var(tn.load(x))
+        for j in tn.loop(8):
+            acc *= tn.load(factors[j])
+        tn.store(x, acc)
+
+
 class Example(NamedTuple):
     function: object
     branch: Branch = Branch.sm80
@@ -197,6 +205,7 @@ EXAMPLES = {
     "prefetch_fragments": Example(gemm, schedule=tn.Schedule(depth=2)),
     "split_loops": Example(halve_late_trips),
     "specialise_warps": Example(gemm, Branch.sm90, tn.Schedule(depth=2)),
+    "prefetch_registers": Example(scale_by_rows, schedule=tn.Schedule(depth=2)),
     "promote_sums": Example(gemm_of_bytes, Branch.sm90),
     "multi_buffer": Example(turn_twice, schedule=tn.Schedule(depth={"turned": 2})),
     "stage_additions": Example(gemm_into_a_sum, Branch.sm90),
