@@ -1,6 +1,6 @@
 """Records a matrix product."""
 
-from turnout.dsl.dtypes import DType, f32, i32
+from turnout.dsl.dtypes import DType, f32
 from turnout.dsl.ir.expressions import Expr, Value
 from turnout.dsl.ir.statements import Matmul
 from turnout.dsl.tracing.builder import builder, error
@@ -20,8 +20,15 @@ def _result_dtype(a: DType, b: DType, precision: str | None) -> DType:
         raise error(f'the precision of tn.matmul is "tf32" or None, not {precision!r}')
     if precision and (a, b) != (f32, f32):
         raise error(f'precision="tf32" is for two f32 tiles, not {a} and {b}')
-    if a is b and (a.is_narrow or precision):
+    if (a, b) == (f32, f32) and not precision:
+        raise error(
+            "@ does not multiply f32 tiles, since tensor cores would cut them to tf32, with 10 bits of fraction. "
+            'Ask for that with tn.matmul(a, b, precision="tf32"), or convert with .to()'
+        )
+    if a is b and a.kind == "float":
         return f32
-    if a is b and (a.kind, a.bits) == ("int", 8):
-        return i32
-    raise error(f"@ needs two tiles of one float of 8 or 16 bits, or of i8 or u8, not {a} and {b}; convert with .to()")
+    if a.bits == b.bits == 8 and a.kind == b.kind != "bool":
+        return a.computed_in
+    raise error(
+        f"@ needs two tiles of f16, of bf16, of 8-bit floats or of 8-bit integers, not {a} and {b}; convert with .to()"
+    )

@@ -8,12 +8,12 @@ from turnout.lowering.emit.expressions import layout_code
 from turnout.lowering.emit.tiles import TileEmitter
 from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices, TransposeMatrices
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.products import Mma, PermuteK, Product, ProductSlice
-from turnout.lowering.ir.values import GROUP, SHARED_BASE, THREAD, Buffer, Shared, Side
+from turnout.lowering.ir.products import Mma, PermuteK, Product, ProductSlice, TransposeWords
+from turnout.lowering.ir.values import GROUP, SHARED_BASE, THREAD, Buffer, Fragment, Shared, Side, layouts_of
 from turnout.lowering.layouts import matmuls
 from turnout.lowering.layouts.matmuls import SharedOperand
-from turnout.lowering.targets.copy_atoms import CopyAtom
-from turnout.lowering.targets.limits import WARP, WARPGROUP
+from turnout.lowering.targets.copy_atoms import LOAD_WORDS, CopyAtom
+from turnout.lowering.targets.limits import WARP, WARPGROUP, WORD_BYTES
 from turnout.lowering.targets.mma_atoms import MMA_SYNC, MmaAtom
 
 
@@ -32,13 +32,15 @@ class MatrixEmitter:
                 blocks = self.blocks(stmt.value, stmt.address)
                 self.out.line(f"stmatrix({self.copy_op(stmt.atom)}, {name(stmt.value)}, {blocks})")
             case TransposeMatrices():
+                helper = "transpose_words" if isinstance(stmt, TransposeWords) else "transpose_bytes"
                 origin, destination = (f"lambda r, c: {self.code(at, 'rc')}" for at in (stmt.origin, stmt.destination))
-                self.out.line(f"transpose_bytes({list(stmt.counts)}, {origin}, {destination})")
+                self.out.line(f"{helper}({list(stmt.counts)}, {origin}, {destination})")
             case StagePanel():
                 self.stage_panel(stmt)
             case PermuteK():
                 self.tiles.start(stmt.target)
-                self.out.line(f"permute_k({name(stmt.target)}, {name(stmt.value)})")
+                helper = "permute_k" if stmt.value.dtype.bytes == 1 else "permute_k_of_words"
+                self.out.line(f"{helper}({name(stmt.target)}, {name(stmt.value)})")
             case Mma():
                 self.mma_step(stmt)
             case Product():
@@ -59,31 +61,44 @@ class MatrixEmitter:
     def load(self, stmt: LoadMatrices) -> None:
         tile = stmt.target
         self.tiles.start(tile)
+        if stmt.atom is LOAD_WORDS:
+            self.out.line(f"load_words({self.code.name(tile)}, {self.blocks(tile, stmt.address)}, step={stmt.step})")
+            return
         arguments = [self.copy_op(stmt.atom), self.code.name(tile), self.blocks(tile, stmt.address)]
         if stmt.step is not None:
             arguments.append(f"step={stmt.step}")
         if stmt.atom.transposes and tile.dtype.bytes == 1:
-            self.out.line(f"ldmatrix_bytes({', '.join(arguments)}, permuted_k={stmt.permuted_k})")
+            assert isinstance(tile, Fragment)
+            self.out.line(f'ldmatrix_bytes({", ".join(arguments)}, side="{tile.side}", permuted_k={stmt.permuted_k})')
         else:
             self.out.line(f"ldmatrix({', '.join(arguments)})")
 
-    def tiled_mma(self, atom: MmaAtom, dtype: DType, warps: tuple[int, int]) -> str:
-        op = atom.cute.format(operands=dtype.cute, accumulator=atom.accumulator.cute, shape=atom.shape)
-        return self.out.once("mma", f"tiled_mma({op}, {warps})")
+    def tiled_mma(self, atom: MmaAtom, a: DType, b: DType, warps: tuple[int, int]) -> str:
+        op = atom.cute.format(a=a.cute, b=b.cute, accumulator=atom.accumulator.cute, shape=atom.shape)
+        return self.out.once("mma", f"tiled_mma({op}, {warps}, {atom.k})")
+
+    def left_operand(self, tile: Expr, atom: MmaAtom) -> str:
+        """One that is in registers."""
+        registers = self.code.name(tile)
+        if tile.dtype.bytes == WORD_BYTES and layouts_of(tile)[1].run > 1:
+            registers = f"in_single_words({registers})"
+        return f"as_a_operand({registers}, {_type_of(tile.dtype, atom)})"
 
     def mma_step(self, stmt: Mma) -> None:
-        mma = self.tiled_mma(stmt.atom, stmt.a.dtype, self.launch.schedule.warps)
-        arguments = [mma, *map(self.code.name, (stmt.target, stmt.a, stmt.b)), f"step={stmt.step}"]
+        atom, name = stmt.atom, self.code.name
+        mma = self.tiled_mma(atom, stmt.a.dtype, stmt.b.dtype, self.launch.schedule.warps)
+        right = f"as_b_operand({name(stmt.b)}, {_type_of(stmt.b.dtype, atom)})"
+        arguments = [mma, name(stmt.target), self.left_operand(stmt.a, atom), right, f"step={stmt.step}"]
         self.out.line(f"{'promoted_mma_step' if stmt.promoted else 'mma_step'}({', '.join(arguments)})")
 
-    def tensor(self, buffer: Buffer, start: Expr, slots: int) -> str:
-        """Some of a buffer's slots, as a (row, column, slot) tensor of CuTe's."""
+    def tensor(self, buffer: Buffer, start: Expr, slots: int, kind: str) -> str:
+        """Some of a buffer's slots, as a (row, column, slot) tensor of CuTe's, with elements of that type."""
         rows, columns = buffer.layout.layout
         whole = concatenate(rows, columns, Layout(slots, buffer.slot_bytes // buffer.dtype.bytes))
         layout = self.out.once(f"{buffer.name}_layout", layout_code(whole))
         swizzle = buffer.byte_swizzle
         pattern = f"cute.make_swizzle({swizzle.bits}, {swizzle.base}, {swizzle.shift})"
-        code = f"shared_tensor({self.code(start)}, {buffer.dtype.cute}, {pattern}, {layout}, {buffer.alignment})"
+        code = f"shared_tensor({self.code(start)}, {kind}, {pattern}, {layout}, {buffer.alignment})"
         return self.out.once(f"{buffer.name}_shared", code)
 
     def tiled_wgmma(self, product: Product) -> str:
@@ -92,7 +107,8 @@ class MatrixEmitter:
         down, across = self.launch.for_product(rows).warps
         a, b = matmuls.shared_operand(product, "A"), matmuls.shared_operand(product, "B")
         op = atom.cute.format(
-            operands=product.a.dtype.cute,
+            a=product.a.dtype.cute,
+            b=product.b.dtype.cute,
             accumulator=atom.accumulator.cute,
             shape=(atom.shape[0], columns // across, atom.k),
             a_source=f"warpgroup.OperandSource.{'SMEM' if a else 'RMEM'}",
@@ -104,9 +120,9 @@ class MatrixEmitter:
     def wgmma_operand(self, product: Product, side: Side, mma: str) -> str:
         operand = matmuls.shared_operand(product, side)
         if operand is None:
-            return f"as_a_operand({self.code.name(product.a)}, {product.a.dtype.cute})"
+            return self.left_operand(product.a, product.atom)
         buffer = operand.tile.buffer
-        tiles = self.tensor(buffer, SHARED_BASE + buffer.offset, buffer.depth)
+        tiles = self.tensor(buffer, SHARED_BASE + buffer.offset, buffer.depth, _type_of(buffer.dtype, product.atom))
         if operand.is_reversed:
             tiles = f"transposed({tiles})"
         if side == "B" and isinstance(product, ProductSlice) and product.target.shape[1] < product.b.shape[1]:
@@ -123,19 +139,25 @@ class MatrixEmitter:
             k = product.atom.k
             arguments.append(f"steps=range({product.terms.start // k}, {product.terms.stop // k})")
         self.tiles.start(product.target)
-        self.out.line(f"start_wgmma({', '.join(arguments)})")
+        helper = "start_integer_wgmma" if product.atom.operand_kind == "int" else "start_wgmma"
+        self.out.line(f"{helper}({', '.join(arguments)})")
 
     def stage_panel(self, stmt: StagePanel) -> None:
         dtype = stmt.value.dtype
         # A warpgroup's accumulator lies as that of four mma.sync, one below the other.
-        mma = self.tiled_mma(MMA_SYNC, dtype, (WARPGROUP // WARP, 1))
+        mma = self.tiled_mma(MMA_SYNC, dtype, dtype, (WARPGROUP // WARP, 1))
         atom = f"cute.make_copy_atom({self.copy_op(stmt.atom)}, {dtype.cute})"
         copy = self.out.once("panel_copy", f"cute.make_tiled_copy_C({atom}, {mma})")
-        slots = self.tensor(stmt.buffer, stmt.start, stmt.slots)
+        slots = self.tensor(stmt.buffer, stmt.start, stmt.slots, dtype.cute)
         own = f"{copy}.get_slice({self.code(THREAD % WARPGROUP)}).partition_D({slots})"
         destination = self.out.once(f"{stmt.buffer.name}_destination", own)
         slot = f"{destination}[None, None, None, {stmt.panel % stmt.slots}]"
         self.out.line(f"stage_panel({copy}, {self.code.name(stmt.value)}, {stmt.panel}, {slot})")
+
+
+def _type_of(dtype: DType, atom: MmaAtom) -> str:
+    """CuTe's type for an operand."""
+    return f"cutlass.{atom.read_as}" if atom.read_as else dtype.cute
 
 
 def _major_mode(operand: SharedOperand | None) -> str:

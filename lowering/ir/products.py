@@ -5,6 +5,7 @@ from functools import cached_property
 
 from turnout.dsl.ir.expressions import Expr, Shape, Value, values_in
 from turnout.dsl.ir.statements import Matmul, Stmt
+from turnout.lowering.ir.accesses import TransposeMatrices
 from turnout.lowering.ir.values import Fragment
 from turnout.lowering.targets.copy_atoms import CopyAtom
 from turnout.lowering.targets.mma_atoms import MmaAtom
@@ -52,10 +53,15 @@ class Promote(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class PermuteK(Stmt):
-    """Trades bytes between lanes, from an accumulator's order of columns to that of an 8-bit left operand."""
+    """Trades elements between lanes, from an accumulator's order of columns to that of an operand of 8 or 32 bits."""
 
     target: Value
     value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class TransposeWords(TransposeMatrices):
+    """The same by plain loads and stores, for elements of 32 bits. Each block has four of each."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from turnout.lowering.ir.products import Product
 from turnout.lowering.ir.values import GROUP, Registers, Shared, Side, layouts_of
 from turnout.lowering.layouts import shared_layouts
 from turnout.lowering.layouts.axis_layouts import AxisLayout
-from turnout.lowering.layouts.transposes import PAIRED_ACCUMULATOR, PAIRED_B
+from turnout.lowering.layouts.transposes import PAIRED_A, PAIRED_ACCUMULATOR, PAIRED_B, PERMUTED_B
 from turnout.lowering.targets.copy_atoms import CopyAtom
 from turnout.lowering.targets.limits import VECTOR_BYTES
 from turnout.lowering.targets.mma_atoms import ACCUMULATOR, GROUP_ROWS, WARP_ROWS, FragmentLayout
@@ -45,10 +45,15 @@ def fetch_atom(launch: Launch, dtype: DType, transposes: bool) -> CopyAtom | Non
     return launch.target.copy_atom("shared", "registers", "warp", dtype.bits, transposes)
 
 
-def is_paired(product: Product) -> bool:
-    """Whether its right operand is bytes that ldmatrix transposes, so that its instructions come in pairs."""
-    right = shared_operand(product, "B")
-    return product.atom.k_major_only and right is not None and not right.is_k_major
+def is_transposed_on_fetch(product: Product, side: Side) -> bool:
+    """Whether an operand lies across k in shared memory, although its atom wants it along k."""
+    operand = shared_operand(product, side)
+    return product.atom.k_major_only and operand is not None and not operand.is_k_major
+
+
+def is_paired(product: Product, side: Side = "B") -> bool:
+    """Whether an operand is bytes that ldmatrix transposes, which gives a lane neighbouring rows or columns."""
+    return product.atom.operand_bits == 8 and is_transposed_on_fetch(product, side)
 
 
 def accumulator_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout = ACCUMULATOR) -> tuple[AxisLayout, ...]:
@@ -60,7 +65,10 @@ def accumulator_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout = A
 
 def result_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
     matrix = PAIRED_ACCUMULATOR if is_paired(product) else product.atom.c
-    return accumulator_layouts(launch, product.target.shape, matrix)
+    rows, columns = accumulator_layouts(launch, product.target.shape, matrix)
+    if is_paired(product, "A"):
+        rows, _ = left_operand_layouts(launch, product.a.shape, PAIRED_A)
+    return rows, columns
 
 
 def left_operand_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout) -> tuple[AxisLayout, ...]:
@@ -69,9 +77,20 @@ def left_operand_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout) -
     return threads.fragment(matrix, 0, shape[0], shared_by=0), threads.fragment(matrix, 1, shape[1], shared_by=None)
 
 
-def right_operand_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
-    """A right operand in registers, as (n, k). Warps share its rows out as they do the columns of the result."""
-    matrix = PAIRED_B if is_paired(product) else product.atom.b
+def fragment_layouts(launch: Launch, product: Product, side: Side) -> tuple[AxisLayout, ...]:
+    """An operand as mma.sync takes it: (m, k) on the left, and (n, k) on the right."""
+    if side == "B":
+        return _right_operand_layouts(launch, product)
+    return left_operand_layouts(launch, product.a.shape, PAIRED_A if is_paired(product, "A") else product.atom.a)
+
+
+def _right_operand_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
+    """Warps share its rows out as they do the columns of the result."""
+    matrix = product.atom.b
+    if is_paired(product):
+        matrix = PAIRED_B
+    elif product.permuted_k and is_transposed_on_fetch(product, "B"):
+        matrix = PERMUTED_B
     assert matrix is not None
     threads = launch.for_product(product.target.shape[0])
     k, n = product.b.shape
@@ -85,16 +104,20 @@ Layouts = tuple[AxisLayout, ...]
 def register_operands(launch: Launch, product: Product) -> dict[Side, list[Layouts]]:
     """For each operand that lies in registers, the layouts that it may have, with the cheapest first.
 
-    A left operand is usually made from an accumulator, so it may always lie as one. For 8 bits that is not what the
-    atom wants, and `permute_k` makes up the difference.
+    A left operand is usually made from an accumulator, so it may always lie as one. For 8 and 32 bits that is not
+    what the atom wants, and `permute_k` makes up the difference.
     """
-    if shared_operand(product, "A"):
-        return {}
-    return {"A": [left_operand_layouts(launch, product.a.shape, matrix) for matrix in (product.atom.a, product.atom.c)]}
+    options: dict[Side, list[Layouts]] = {}
+    if not shared_operand(product, "A"):
+        matrices = (product.atom.a, product.atom.c)
+        options["A"] = [left_operand_layouts(launch, product.a.shape, matrix) for matrix in matrices]
+    if not shared_operand(product, "B"):
+        options["B"] = [_right_operand_layouts(launch, product)[::-1]]
+    return options
 
 
 def holds_k_as_the_atom_does(launch: Launch, product: Product) -> bool:
-    """Whether the left operand needs no permuting. An 8-bit one that is laid out as an accumulator does."""
+    """Whether the left operand needs no permuting. One of 8 or 32 bits that lies as an accumulator does."""
     if not isinstance(product.a, Registers):
         return True
     return product.a.axis_layouts == left_operand_layouts(launch, product.a.shape, product.atom.a)
@@ -142,14 +165,17 @@ def _shape_fault(launch: Launch, product: Product) -> str | None:
             f"{atom.instruction} gives a warpgroup at most {atom.most_columns} columns, and n={n} with warps={warps} "
             "asks for more"
         )
+    if not atom.has_width(n // warps[1]):
+        return (
+            f"{atom.instruction} of {product.a.dtype} gives a warpgroup 8 or 24 columns, or a multiple of "
+            f"{atom.wide_step}, and n={n} with warps={warps} asks for {n // warps[1]}. Change the tile or the warps"
+        )
     return None
 
 
 def _operand_fault(launch: Launch, product: Product, side: Side) -> str | None:
     atom, operand = product.atom, shared_operand(product, side)
     if operand is None:
-        if side == "B":
-            return "the right operand of @ must be in shared memory: use a tn.load directly, or wrap it in tn.shared"
         return None
     buffer = operand.tile.buffer
     if len(operand.tile.shape) != 2:
@@ -172,8 +198,8 @@ def _operand_fault(launch: Launch, product: Product, side: Side) -> str | None:
 
 
 def may_lie_across_k(launch: Launch, product: Product, side: Side) -> bool:
-    """Whether an operand may be contiguous along m or n: its atom reads it so, or ldmatrix transposes it."""
+    """Whether an operand may be contiguous along m or n: its atom reads it so, or it is transposed on fetch."""
     if not product.atom.k_major_only:
         return True
-    is_fetched = side == "B" and not product.atom.reads_shared
-    return is_fetched and fetch_atom(launch, product.b.dtype, transposes=True) is not None
+    dtype = operands(product)[side].dtype
+    return not product.atom.reads_shared and fetch_atom(launch, dtype, transposes=True) is not None

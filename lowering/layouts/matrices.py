@@ -22,7 +22,7 @@ def is_whole_blocks(launch: Launch, shape: Shape) -> bool:
 
 def matrix_atom(launch: Launch, tile: Expr, view: Expr, source: Space, destination: Space) -> CopyAtom | None:
     """The atom that moves a register tile to or from a view of shared memory, if its layout allows one."""
-    if not tile.dtype.is_narrow or len(tile.shape) != 2:
+    if tile.dtype.kind == "bool" or tile.dtype.bytes > WORD_BYTES or len(tile.shape) != 2:
         return None
     contiguous, run = shared_layouts.contiguity(view)
     transposes = contiguous == 0
@@ -53,7 +53,11 @@ def pointed_rows(tile: Expr, contiguous: int) -> list[AxisLayout]:
 
     A lane's lowest three bits choose a row of a matrix, as it lies in memory. The other two choose the matrix. Those of
     a right operand are counted along k first, and all others down the rows first.
+
+    Words that must be transposed are loaded one by one, so there each of a lane's own elements has its address.
     """
+    if tile.dtype.bytes == WORD_BYTES and contiguous == 0:
+        return list(layouts_of(tile))
     k_first = isinstance(tile, Fragment) and tile.side == "B"
     result = []
     for axis, axis_layout in enumerate(layouts_of(tile)):

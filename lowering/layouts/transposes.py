@@ -1,4 +1,4 @@
-"""How a tile of bytes is transposed, since the 8-bit matrix instructions take only operands that lie along k.
+"""How a tile is transposed for the matrix instructions of 8 and 32 bits, which take only operands that lie along k.
 
 ldmatrix transposes pairs of bytes. From each matrix, a lane therefore gets two values of k for each of two neighbouring
 columns. From two matrices it picks (prmt) the four values of k of one column, which make a word of an operand:
@@ -9,18 +9,22 @@ columns. From two matrices it picks (prmt) the four values of k of one column, w
 That order of k is the one in which an accumulator's lanes hold their columns, so it suits a left operand that an
 earlier product made. For any other, the lanes point at their rows in another order, and get k0 to k3.
 
-For wgmma, two of the producer's warps store these words back to shared memory. For mma.sync they stay in registers: one
-instruction takes the even words, and the next the odd ones.
+For wgmma, two of the producer's warps store these words back to shared memory. For mma.sync they stay in registers.
+Of a right operand, one instruction takes the even words and the next the odd ones. Of a left operand, the even words
+take the place of rows 0 to 7, and the odd ones that of rows 8 to 15.
+
+Elements of 32 bits need no picking. The producer's threads transpose squares of 4 x 4, and for mma.sync each lane loads
+just its own elements.
 """
 
-from turnout.dsl.core import Layout
-from turnout.dsl.ir.expressions import Expr, rearranged, substitute
+from turnout.dsl.core import Layout, concatenate
+from turnout.dsl.ir.expressions import Expr, Shape, rearranged, substitute
 from turnout.dsl.ir.statements import Block, replace_values
 from turnout.lowering.ir.accesses import TransposeMatrices
 from turnout.lowering.ir.launch import TRANSPOSERS
 from turnout.lowering.ir.pipelines import Transpose
-from turnout.lowering.ir.products import Fetch
-from turnout.lowering.ir.values import THREAD, Shared
+from turnout.lowering.ir.products import Fetch, TransposeWords
+from turnout.lowering.ir.values import THREAD, Buffer, Shared
 from turnout.lowering.layouts import shared_layouts
 from turnout.lowering.layouts.axis_layouts import LANE_DIGITS, AxisLayout, in_groups
 from turnout.lowering.layouts.shared_addresses import shared_address
@@ -31,6 +35,10 @@ TRANSPOSED_BLOCK = 32  # The producer transposes tiles in squares of this size.
 # What such a pair of mma.sync takes as its right operand, and what it gives: four neighbouring columns to a lane.
 PAIRED_B = FragmentLayout((16, 32), Layout(((4, 8), (4, 2, 2)), ((64, 2), (16, 256, 1))))
 PAIRED_ACCUMULATOR = FragmentLayout((16, 16), Layout(((4, 8), (4, 2)), ((64, 1), (16, 8))))
+# A transposed left operand. A lane holds two neighbouring rows of it, and so of the result.
+PAIRED_A = FragmentLayout((16, 32), Layout(((4, 8), (4, 2, 2)), ((64, 2), (16, 1, 256))))
+# A right operand of 32 bits that holds k in the order of an accumulator's columns.
+PERMUTED_B = FragmentLayout((8, 8), Layout(((4, 8), 2), ((16, 1), 8)))
 
 
 def _rows_of_k(permuted_k: bool) -> dict[int, int]:
@@ -43,13 +51,17 @@ def _crossed(address: Expr, scalars: Block, before: Block) -> Expr:
 
     Without that, eight rows that are not neighbours would meet in only four groups of banks.
     """
-    crossed = {THREAD: THREAD ^ ((THREAD & 4) << 1)}
-    before += replace_values(scalars, crossed)
-    return substitute(address, crossed)
+    return _as_thread(THREAD ^ ((THREAD & 4) << 1), address, scalars, before)
+
+
+def _as_thread(other: Expr, address: Expr, scalars: Block, before: Block) -> Expr:
+    """The address that another thread would have, if it is made from these scalars."""
+    before += replace_values(scalars, {THREAD: other})
+    return substitute(address, {THREAD: other})
 
 
 def transposing_fetch(fetch: Fetch, view: Expr, slot: Expr, before: Block) -> Expr:
-    """Where each lane points ldmatrix, for each block of 16 x 32 of a right operand. `view` has it as (n, k)."""
+    """Where each lane points ldmatrix, for each block of 16 x 32 of an operand. `view` has k as its last axis."""
     tile, axes = rearranged(view)
     assert isinstance(tile, Shared)
     n, k = fetch.target.axis_layouts
@@ -67,13 +79,23 @@ def transposing_fetch(fetch: Fetch, view: Expr, slot: Expr, before: Block) -> Ex
 
 
 def transposing_copy(stmt: Transpose, before: Block) -> TransposeMatrices:
-    """The producer's way. A warp moves 16 values of k for 32 columns at a time."""
+    """The producer's way."""
     buffer = stmt.buffer
-    assert buffer.raw is not None
     k = shared_layouts.major_axis(buffer.layout, buffer.dtype)
     axes = (k, 1 - k)
     shape = tuple(shared_layouts.extents(buffer.layout)[axis] for axis in axes)
-    down, across = (Layout(size // TRANSPOSED_BLOCK, TRANSPOSED_BLOCK) for size in shape)
+    return (_copy_of_bytes if buffer.dtype.bytes == 1 else _copy_of_words)(stmt, axes, shape, before)
+
+
+def _blocks(shape: Shape) -> list[Layout]:
+    return [Layout(size // TRANSPOSED_BLOCK, TRANSPOSED_BLOCK) for size in shape]
+
+
+def _copy_of_bytes(stmt: Transpose, axes: tuple[int, int], shape: Shape, before: Block) -> TransposeMatrices:
+    """A warp moves 16 values of k for 32 columns at a time."""
+    buffer = stmt.buffer
+    assert buffer.raw is not None
+    down, across = _blocks(shape)
     second_warp = {LANE_DIGITS: 16}
 
     read = [
@@ -89,3 +111,29 @@ def transposing_copy(stmt: Transpose, before: Block) -> TransposeMatrices:
     scalars: Block = []
     destination = _crossed(shared_address(buffer, stmt.slot, axes, shape, written, scalars), scalars, before)
     return TransposeMatrices(origin, destination, (down.size, across.size), **stmt.at)
+
+
+def _copy_of_words(stmt: Transpose, axes: tuple[int, int], shape: Shape, before: Block) -> TransposeWords:
+    """A thread moves 4 values of k for 4 columns at a time.
+
+    Eight neighbouring lanes take their squares along a diagonal, so that neither their loads nor their stores meet in
+    a bank.
+    """
+    buffer = stmt.buffer
+    assert buffer.raw is not None
+    down, across = _blocks(shape)
+    of_columns, of_k = {0: 4, 1: 8, 2: 16}, {3: 4, 4: 8, LANE_DIGITS: 16}
+    read = [
+        TRANSPOSERS.axis_layout(of_k | {3: 1}, concatenate(Layout(4, 2), down))
+        if buffer.permuted_k
+        else TRANSPOSERS.axis_layout(of_k, concatenate(Layout(4), down)),
+        TRANSPOSERS.axis_layout(of_columns, across),
+    ]
+    written = [TRANSPOSERS.axis_layout(of_k, down), TRANSPOSERS.axis_layout(of_columns, concatenate(Layout(4), across))]
+
+    def address(side: Buffer, axis_layouts: list[AxisLayout]) -> Expr:
+        scalars: Block = []
+        own = shared_address(side, stmt.slot, axes, shape, axis_layouts, scalars)
+        return _as_thread(THREAD ^ ((THREAD & 6) << 2), own, scalars, before)
+
+    return TransposeWords(address(buffer.raw, read), address(buffer, written), (down.size, across.size), **stmt.at)

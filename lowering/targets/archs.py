@@ -62,24 +62,22 @@ class Target:
                 yield replace(self, copy_atoms=tuple(atom for atom in self.copy_atoms if atom not in missing))
 
 
-_AMPERE_COPIES = (copies.CP_ASYNC, copies.LDMATRIX, copies.LDMATRIX_TRANS)
+_AMPERE_MMAS = (mmas.MMA_SYNC, mmas.MMA_SYNC_INT8)
+_WGMMAS = (mmas.WGMMA, mmas.WGMMA_FP8, mmas.WGMMA_INT8)
+_BYTES = copies.LDMATRIX_TRANS_BYTES
+_AMPERE_COPIES = (copies.CP_ASYNC, copies.LDMATRIX, copies.LDMATRIX_TRANS, _BYTES, copies.LOAD_WORDS)
 _HOPPER_COPIES = (*_AMPERE_COPIES, copies.TMA_LOAD, copies.TMA_STORE, copies.STMATRIX, copies.STMATRIX_TRANS)
 
 _ROWS = (
-    Target(Branch.sm80, (mmas.MMA_SYNC,), _AMPERE_COPIES),
-    Target(Branch.sm86, (mmas.MMA_SYNC,), _AMPERE_COPIES),
-    Target(
-        Branch.sm89,
-        (mmas.MMA_SYNC, mmas.MMA_SYNC_FP8_SHORT),
-        (*_AMPERE_COPIES, copies.LDMATRIX_TRANS_BYTES),
-        optional=(copies.LDMATRIX_TRANS_BYTES,),
-    ),
-    Target(Branch.sm90, (mmas.WGMMA, mmas.WGMMA_FP8, mmas.MMA_SYNC), _HOPPER_COPIES),
+    Target(Branch.sm80, _AMPERE_MMAS, _AMPERE_COPIES, optional=(_BYTES,)),
+    Target(Branch.sm86, _AMPERE_MMAS, _AMPERE_COPIES, optional=(_BYTES,)),
+    Target(Branch.sm89, (*_AMPERE_MMAS, mmas.MMA_SYNC_FP8_SHORT), _AMPERE_COPIES, optional=(_BYTES,)),
+    Target(Branch.sm90, (*_WGMMAS, *_AMPERE_MMAS), _HOPPER_COPIES, optional=(_BYTES,)),
     Target(
         Branch.sm120,
-        (mmas.MMA_SYNC, mmas.MMA_SYNC_FP8),
-        (*_HOPPER_COPIES, copies.LDMATRIX_TRANS_BYTES),
-        optional=(copies.TMA_STORE, copies.TMA_LOAD, copies.LDMATRIX_TRANS_BYTES),
+        (*_AMPERE_MMAS, mmas.MMA_SYNC_FP8),
+        _HOPPER_COPIES,
+        optional=(copies.TMA_STORE, copies.TMA_LOAD, _BYTES),
     ),
 )
 TARGETS = {target.branch: target for target in _ROWS}

@@ -48,18 +48,20 @@ LDMATRIX = CopyAtom(
     source="shared",
     destination="registers",
     issuer="warp",
-    element_bits=(8, 16),
     spelling="warp.LdMatrix8x8x16bOp",
 )
 LDMATRIX_TRANS = replace(LDMATRIX, instruction="ldmatrix.trans", element_bits=(16,), transposes=True)
 LDMATRIX_TRANS_BYTES = replace(LDMATRIX_TRANS, instruction="ldmatrix.trans and prmt", element_bits=(8,))
 """The hardware transposes only pairs of bytes, so this gives columns in another order: see `layouts/transposes.py`."""
+LOAD_WORDS = replace(LDMATRIX_TRANS, instruction="ld.shared", element_bits=(32,), spelling="load_words")
+"""It does not transpose words at all. Each lane loads its own, one at a time."""
 
 STMATRIX = replace(
     LDMATRIX,
     instruction="stmatrix",
     source="registers",
     destination="shared",
+    element_bits=(8, 16),
     spelling="warp.StMatrix8x8x16bOp",
 )
 STMATRIX_TRANS = replace(STMATRIX, instruction="stmatrix.trans", element_bits=(16,), transposes=True)

@@ -5,9 +5,10 @@ matmul, and later passes ask it what they need to know.
 """
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from turnout.dsl.core import Layout
-from turnout.dsl.dtypes import DType, f32
+from turnout.dsl.dtypes import DType, f32, i32
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,10 @@ class FragmentLayout:
 #     row 0      0 0 1 1 2 2 3 3     the lanes that hold an accumulator's first rows.
 #     row 1      4 4 5 5 6 6 7 7     Row 8 is held by the same lanes as row 0.
 ACCUMULATOR = FragmentLayout((16, 8), Layout(((4, 8), (2, 2)), ((32, 1), (16, 8))))
+A_OF_32_BITS = FragmentLayout((16, 8), Layout(((4, 8), (2, 2)), ((16, 1), (8, 64))))
 A_OF_16_BITS = FragmentLayout((16, 16), Layout(((4, 8), (2, 2, 2)), ((32, 1), (16, 8, 128))))
 A_OF_8_BITS = FragmentLayout((16, 32), Layout(((4, 8), (4, 2, 2)), ((64, 1), (16, 8, 256))))
+B_OF_32_BITS = FragmentLayout((8, 8), Layout(((4, 8), 2), ((8, 1), 32)))
 B_OF_16_BITS = FragmentLayout((8, 16), Layout(((4, 8), (2, 2)), ((16, 1), (8, 64))))
 B_OF_8_BITS = FragmentLayout((8, 32), Layout(((4, 8), (4, 2)), ((32, 1), (8, 128))))
 
@@ -36,11 +39,15 @@ class MmaAtom:
     """PTX's name for it."""
     operand_kind: str
     operand_bits: int
-    """It multiplies two tiles of any one dtype that is of this kind and width."""
+    """It multiplies tiles whose dtypes are of this kind and width. Of an f32 it ignores the last 13 bits."""
+    read_as: str | None = None
+    """CuTe's type for the operands, if that is not their dtype's."""
     accumulator: DType
     shape: tuple[int, int, int]
     """m, n and k. Where n can vary, this is the least, and the others are its multiples up to `most_columns`."""
     most_columns: int
+    wide_step: int = 8
+    """From twice this many columns on, n must be a multiple of it."""
     warps: int
     """How many warps run one instruction together. They stand one below the other, and share its rows equally."""
     a: FragmentLayout
@@ -55,10 +62,10 @@ class MmaAtom:
     short_sums: bool
     """Whether it keeps fewer bits of a sum than f32 has, so that a long sum must be promoted into f32 in parts."""
     cute: str
-    """Its operation in `cutlass.cute.nvgpu`, with gaps that the emitter fills."""
+    """Its operation in `cutlass.cute.nvgpu`, or in `emit/device`, with gaps that the emitter fills."""
     sass: str
     """How its opcode starts in a disassembly."""
-    rate: int
+    rate: int | Fraction
     """Its peak, as a multiple of the card's `tensor_operations`."""
 
     @property
@@ -68,6 +75,9 @@ class MmaAtom:
     @property
     def reads_shared(self) -> bool:
         return self.b is None
+
+    def has_width(self, columns: int) -> bool:
+        return columns < 2 * self.wide_step or columns % self.wide_step == 0
 
     def takes(self, dtype: DType) -> bool:
         return (dtype.kind, dtype.bits) == (self.operand_kind, self.operand_bits)
@@ -91,8 +101,8 @@ MMA_SYNC = MmaAtom(
     asynchronous=False,
     k_major_only=False,
     short_sums=False,
-    cute="warp.MmaF16BF16Op({operands}, {accumulator}, {shape})",
-    sass="HMMA",
+    cute="warp.MmaF16BF16Op({a}, {accumulator}, {shape})",
+    sass="HMMA.16816",
     rate=1,
 )
 MMA_SYNC_FP8 = replace(
@@ -102,12 +112,25 @@ MMA_SYNC_FP8 = replace(
     a=A_OF_8_BITS,
     b=B_OF_8_BITS,
     k_major_only=True,
-    cute="warp.MmaFP8Op({operands}, {accumulator}, {shape})",
+    cute="mma_of_bytes({a}, {b}, {accumulator}, {shape})",
     sass="QMMA",
     rate=2,
 )
 MMA_SYNC_FP8_SHORT = replace(MMA_SYNC_FP8, short_sums=True)
 """The same instruction on Ada, whose tensor cores keep 13 bits of a sum, as Hopper's do."""
+MMA_SYNC_INT8 = replace(MMA_SYNC_FP8, operand_kind="int", accumulator=i32, sass="IMMA")
+MMA_SYNC_TF32 = replace(
+    MMA_SYNC,
+    operand_bits=32,
+    read_as="TFloat32",
+    shape=(16, 8, 8),
+    a=A_OF_32_BITS,
+    b=B_OF_32_BITS,
+    k_major_only=True,
+    cute="warp.MmaTF32Op({shape})",
+    sass="HMMA.1688",
+    rate=Fraction(1, 2),
+)
 
 WGMMA = MmaAtom(
     instruction="wgmma",
@@ -123,7 +146,7 @@ WGMMA = MmaAtom(
     asynchronous=True,
     k_major_only=False,
     short_sums=False,
-    cute="warpgroup.MmaF16BF16Op({operands}, {accumulator}, {shape}, {a_source}, {a_major}, {b_major})",
+    cute="warpgroup.MmaF16BF16Op({a}, {accumulator}, {shape}, {a_source}, {a_major}, {b_major})",
     sass="HGMMA",
     rate=1,
 )
@@ -134,9 +157,28 @@ WGMMA_FP8 = replace(
     a=A_OF_8_BITS,
     k_major_only=True,
     short_sums=True,
-    cute="warpgroup.MmaF8Op({operands}, {operands}, {accumulator}, {shape}, {a_source}, {a_major}, {b_major})",
+    cute="warpgroup.MmaF8Op({a}, {b}, {accumulator}, {shape}, {a_source}, {a_major}, {b_major})",
     sass="QGMMA",
     rate=2,
+)
+WGMMA_INT8 = replace(
+    WGMMA_FP8,
+    operand_kind="int",
+    accumulator=i32,
+    wide_step=16,
+    short_sums=False,
+    cute="warpgroup.MmaI8Op({a}, {b}, {accumulator}, {shape}, {a_source}, {a_major}, {b_major})",
+    sass="IGMMA",
+)
+WGMMA_TF32 = replace(
+    WGMMA,
+    operand_bits=32,
+    read_as="TFloat32",
+    shape=(64, 8, 8),
+    a=A_OF_32_BITS,
+    k_major_only=True,
+    cute="wgmma_of_tf32({shape}, {a_source})",
+    rate=Fraction(1, 2),
 )
 
 WARP_ROWS = ACCUMULATOR.shape[0]

@@ -12,6 +12,8 @@ from turnout.sim.numerics import fragments
 from turnout.sim.numerics.dtypes import DTYPES, FP8, Array
 from turnout.sim.numerics.fp8_sums import MMA_ADDERS
 
+INT8 = ("s8", "u8")
+
 
 def require_whole(warp: Warp) -> None:
     if warp.active != ALL:
@@ -22,9 +24,37 @@ def require_whole(warp: Warp) -> None:
 def _mma(spelling: Spelling) -> Form:
     spelling.require("sync", "aligned", "row", "col")
     shape = spelling.one_of("m16n8k8", "m16n8k16", "m16n8k32")
+    if shape == "m16n8k32" and spelling.flag("s32"):
+        return _mma_of_integers(spelling)
+    if shape == "m16n8k8" and spelling.flag("tf32"):
+        return _mma_of_tf32(spelling)
     if shape == "m16n8k32":
         return _mma_of_fp8(spelling)
     return _mma_of_halves(spelling, depth=2 if shape == "m16n8k16" else 1)
+
+
+def _mma_of_integers(spelling: Spelling) -> Form:
+    spelling.require("s32")
+    a_type, b_type = DTYPES[spelling.one_of(*INT8)], DTYPES[spelling.one_of(*INT8)]
+    saturates = spelling.flag("satfinite")
+
+    def action(a: Array, b: Array, c: Array) -> Array:
+        left, right = fragments.operand(a, 2, a_type), fragments.operand(b, 1, b_type)
+        total = fragments.integer_sum(left, right, fragments.accumulator_matrix(c), saturates)
+        return fragments.accumulator_registers(total)
+
+    return Form(action, "=s32*4 b32*4 b32*2 s32*4", Kind.WARPWISE, aligned=True)
+
+
+def _mma_of_tf32(spelling: Spelling) -> Form:
+    spelling.require("f32", "tf32", "f32")
+
+    def action(a: Array, b: Array, c: Array) -> Array:
+        left, right = fragments.operand(a, 2, DTYPES["f32"]), fragments.operand(b, 1, DTYPES["f32"])
+        total: Array = fragments.accumulator_registers(left @ right.swapaxes(1, 2)) + c
+        return total
+
+    return Form(action, "=f32*4 b32*4 b32*2 f32*4", Kind.WARPWISE, aligned=True)
 
 
 def _mma_of_fp8(spelling: Spelling) -> Form:

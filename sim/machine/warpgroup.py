@@ -3,6 +3,7 @@
 Each is one operation of four warps, computed when a wait first demands it. Until then its accumulators hold
 tickets: signalling NaNs that name the operation and the register. A `mov` copies a ticket, as ptxas would have
 given both names one register; arithmetic destroys it. The wait exchanges the tickets that it finds for values.
+An integer may have the bits of a ticket by chance, so each lane's ticket differs, and one counts only if all are there.
 """
 
 from collections import deque
@@ -13,14 +14,16 @@ import numpy as np
 
 from turnout.sim.faults import Fault
 from turnout.sim.machine.copy_groups import SharedRead
+from turnout.sim.machine.lanes import WARP
 from turnout.sim.machine.memory import SHARED_START, Memory, swizzled
 from turnout.sim.numerics import fp8_sums, fragments
-from turnout.sim.numerics.dtypes import Array, DType
+from turnout.sim.numerics.dtypes import DTYPES, Array, DType
 from turnout.sim.ptx import Statement
 
 WARPS = 4
 ROWS = 64
-_FIRST_TAG, _TAGS = 0xFF8001, 0x3FFF  # a ticket is `tag << 8 | register`
+_FIRST_TAG, _TAGS = 0xFF8001, 0x3FFF  # The first lane's ticket is `tag << 8 | register`.
+_OF_LANES = np.arange(WARP, dtype=np.uint32) ** 2 % 251  # What each lane's ticket differs by.
 _SPANS = (0, 128, 64, 32)
 
 
@@ -31,6 +34,11 @@ class Tile(NamedTuple):
     rows: int
     dtype: DType
     mn_major: bool
+
+
+class Arithmetic(NamedTuple):
+    sign: int  # of a product of floats
+    saturates: bool  # for a sum of integers, which otherwise wraps
 
 
 @lru_cache(4096)
@@ -61,15 +69,18 @@ def _chunks(tile: Tile, shared_bytes: int) -> Array:
 class Multiply:
     """One `wgmma`. `a` is None when that operand is in registers."""
 
-    def __init__(self, statement: Statement, number: int, a: Tile | None, b: Tile, sign: int, shared: Memory) -> None:
+    def __init__(
+        self, statement: Statement, number: int, a: Tile | None, b: Tile, arithmetic: Arithmetic, shared: Memory
+    ) -> None:
         self.statement, self.number = statement, number
         self.tag = _FIRST_TAG + number % _TAGS
-        self.a, self.b, self._sign = a, b, sign
+        self.a, self.b, self._arithmetic = a, b, arithmetic
+        self.dtype = DTYPES["s32" if b.dtype.kind in "iu" else "f32"]  # of the accumulator
         self._reads = [
             (tile, SharedRead(statement, shared, _chunks(tile, len(shared.data)))) for tile in (a, b) if tile
         ]
         self.left: dict[int, Array] = {}  # by warp: A's rows, if they come from registers
-        self.left_type = (a or b).dtype  # Whoever fills `left` sets it, since the two FP8 types may be mixed.
+        self.left_type = (a or b).dtype  # Whoever fills `left` sets it, since types of 8 bits may be mixed.
         self.addends: dict[int, Array | Multiply | None] = {}  # by warp: registers, an earlier result, or nothing
         self._result: Array | None = None
         self.chunks = [read.index for _, read in self._reads]  # what it reads of shared memory
@@ -83,8 +94,10 @@ class Multiply:
             matrices = [(tile, fragments.widen(read.finish(), tile.dtype)) for tile, read in self._reads]
             *shared, right = (matrix.T if tile.mn_major else matrix for tile, matrix in matrices)
             left = shared[0] if shared else np.concatenate([self.left[warp] for warp in range(WARPS)])
-            left, accumulator = left * np.float32(self._sign), self._accumulator()
-            if self.b.dtype.itemsize == 1:
+            left, accumulator = left * self._arithmetic.sign, self._accumulator()
+            if self.dtype.kind == "i":
+                total = fragments.integer_sum(left, right, accumulator, self._arithmetic.saturates)
+            elif self.b.dtype.itemsize == 1:
                 total = fp8_sums.HOPPER.multiply_add(left, self.left_type, right, self.b.dtype, accumulator)
             else:
                 total = left @ right.T + accumulator
@@ -94,7 +107,7 @@ class Multiply:
 
     def _accumulator(self) -> Array:
         """The (64, N) matrix that the product is added to."""
-        matrix = np.zeros((WARPS, ROWS // WARPS, self.b.rows), np.float32)
+        matrix = np.zeros((WARPS, ROWS // WARPS, self.b.rows), self.dtype)
         for warp, addend in self.addends.items():
             if isinstance(addend, Multiply):
                 matrix[warp] = addend.result()[warp]
@@ -105,7 +118,7 @@ class Multiply:
 
 @lru_cache(1024)
 def _tickets(tag: int, count: int) -> Array:
-    return np.arange(tag << 8, (tag << 8) + count, dtype=np.uint32)[:, None]
+    return np.arange(tag << 8, (tag << 8) + count, dtype=np.uint32)[:, None] ^ _OF_LANES
 
 
 class Issued(NamedTuple):
@@ -128,7 +141,20 @@ class MultiplyQueue:
     def chained(self, held: Array) -> Multiply | None:
         """The operation in flight whose accumulators are exactly these registers."""
         earlier = self.by_tag.get(held.item(0) >> 8)
-        return earlier if earlier and held[:, 0].tobytes() == earlier.tickets().tobytes() else None
+        return earlier if earlier and held.tobytes() == earlier.tickets().tobytes() else None
+
+    def owner(self, words: Array, slots: Array) -> Multiply | None:
+        """An operation in flight that has an accumulator in one of these registers."""
+        tags = words[slots, 0] >> 8
+        for tag in self.by_tag.keys() & tags.tolist():
+            if _are_tickets(words[slots[tags == tag]]).any():
+                return self.by_tag[tag]
+        return None
+
+
+def _are_tickets(registers: Array) -> Array:
+    found: Array = (registers == registers[:, :1] ^ _OF_LANES).all(axis=1)
+    return found
 
 
 def redeem(words: Array, carriers: Array, done: list[Multiply], warp: int) -> None:
@@ -139,5 +165,6 @@ def redeem(words: Array, carriers: Array, done: list[Multiply], warp: int) -> No
     for multiply in done:
         if multiply.tag in present:
             values = fragments.accumulator_registers(multiply.result()[warp, None])[0].view(np.uint32)
-            found = tags == multiply.tag
+            found = np.flatnonzero(tags == multiply.tag)
+            found = found[_are_tickets(words[carriers[found]])]
             words[carriers[found]] = values.take(tickets[found] & 0xFF, 0, mode="clip")

@@ -12,8 +12,24 @@ from turnout.sim.numerics.dtypes import Array, DType
 
 
 def widen(raw: Array, dtype: DType) -> Array:
-    """Bytes or words of `dtype` values, as f32."""
-    return raw.view(dtype).astype(np.float32)
+    """Bytes or words of `dtype` values, as tensor cores read them: integers as i32, and floats as f32.
+
+    An f32 is read as a tf32, which is to ignore its last 13 bits.
+    """
+    if dtype == np.float32:
+        cut: Array = (raw.view(np.uint32) & 0xFFFF_E000).view(np.float32)
+        return cut
+    return raw.view(dtype).astype(np.int32 if dtype.kind in "iu" else np.float32)
+
+
+def integer_sum(a: Array, b: Array, accumulator: Array, saturates: bool) -> Array:
+    """`a @ b.T + accumulator`, as an i32 that wraps or saturates."""
+    # An f32 holds one instruction's sum exactly, and NumPy multiplies floats far faster.
+    product = a.astype(np.float32) @ b.astype(np.float32).swapaxes(-1, -2)
+    total: Array = product.astype(np.int64) + accumulator
+    if saturates:
+        total = np.clip(total, -(2**31), 2**31 - 1)
+    return total.astype(np.int32)
 
 
 def operand(registers: Array, tiles_down: int, dtype: DType) -> Array:

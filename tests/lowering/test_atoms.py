@@ -48,7 +48,7 @@ def test_an_atom_s_layouts_are_cute_s(atom, name):
 def test_a_target_s_atoms_agree_with_its_features(branch):
     target = TARGETS[branch]
     found = {
-        "fp8": any(atom.operand_bits == 8 for atom in target.mma_atoms),
+        "fp8": any(atom.takes(DTYPES["e4m3"]) for atom in target.mma_atoms),
         "wgmma": any(atom.asynchronous for atom in target.mma_atoms),
         "tma": bool(target.tma_load and target.tma_store),
         "stmatrix": bool(target.copy_atom("registers", "shared", "warp")),

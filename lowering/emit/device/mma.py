@@ -4,29 +4,44 @@ from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import cute_nvgpu
+from cutlass.cute.atom import Trait, make_atom
+from cutlass.cute.core import _pack_shape
+from cutlass.cutlass_dsl import T
 
-from turnout.lowering.emit.device.fragments import as_a_operand
+from turnout.lowering.emit.device.fragments import blocks_in
 from turnout.lowering.emit.device.tiles import coordinates_of
 
 
-def tiled_mma(op: Any, warps: tuple[int, int]) -> cute.TiledMma:
-    return cute.make_tiled_mma(op, (*warps, 1), permutation_mnk=(16 * warps[0], 16 * warps[1], op.shape_mnk[2]))
+def tiled_mma(op: Any, warps: tuple[int, int], k: int) -> cute.TiledMma:
+    return cute.make_tiled_mma(op, (*warps, 1), permutation_mnk=(16 * warps[0], 16 * warps[1], k))
+
+
+def mma_of_bytes(a: Any, b: Any, accumulator: Any, shape: tuple[int, int, int]) -> cute.MmaAtom:
+    """CuTe's Python has no operation for integers, nor for two kinds of FP8. Its compiler has, so this asks that."""
+    sizes = _pack_shape(shape).type.attribute
+    if accumulator is Float32:
+        atom = cute_nvgpu.MmaAtomSM89Type.get(sizes, a.mlir_type, b.mlir_type, accumulator.mlir_type)
+    else:
+        operands = [T.si8() if each.signed else T.ui8() for each in (a, b)]
+        wraps = ir.Attribute.parse("#cute_nvgpu.mma_int_overflow<wrapped>")
+        atom = cute_nvgpu.MmaAtomSM80Type.get(sizes, *operands, accumulator.mlir_type, wraps)
+    return cute.MmaAtom(None, Trait(make_atom(atom)))
 
 
 def as_b_operand(tile: cute.Tensor, dtype: Any) -> cute.Tensor:
     """A fragment tile as (one instruction's values, block of columns, step along k). Two blocks share an ldmatrix."""
-    (_, down), (_, across) = tile.shape
+    down, steps = blocks_in(tile)
     run = 32 // dtype.width
-    layout = cute.make_layout(
-        ((run, 2), (2, down), across // 2), stride=((1, run), (2 * run, 2 * run * across), 4 * run)
-    )
+    layout = cute.make_layout(((run, 2), (2, down), steps), stride=((1, run), (2 * run, 4 * run * steps), 4 * run))
     return cute.make_tensor(cute.recast_ptr(tile.iterator, dtype=dtype), layout)
 
 
-def paired_tile(rows: int, columns: int) -> cute.Tensor:
+def paired_tile(rows: int, columns: int, dtype: Any = Float32) -> cute.Tensor:
     """An accumulator of which one instruction forms a thread's columns 0 and 2, and the next its columns 1 and 3."""
     layout = cute.make_layout(((2, rows // 2), (2, 2, columns // 4)), stride=((2, 2 * columns), (4, 1, 8)))
-    return cute.make_tensor(cute.make_rmem_tensor(rows * columns, Float32).iterator, layout)
+    return cute.make_tensor(cute.make_rmem_tensor(rows * columns, dtype).iterator, layout)
 
 
 def as_accumulator(tile: cute.Tensor) -> cute.Tensor:
@@ -36,20 +51,18 @@ def as_accumulator(tile: cute.Tensor) -> cute.Tensor:
 
 
 def mma_step(mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, step: int) -> None:
-    dtype, accumulator = mma.op.ab_dtype, as_accumulator(tile)
-    left, right = as_a_operand(a, dtype)[None, None, step], as_b_operand(b, dtype)[None, None, step]
-    cute.gemm(mma, accumulator, left, right, accumulator)
+    accumulator = as_accumulator(tile)
+    cute.gemm(mma, accumulator, a[None, None, step], b[None, None, step], accumulator)
 
 
 def promoted_mma_step(mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, step: int) -> None:
     """Each instruction starts from zero, and its result is added in f32, which keeps more bits than the tensor core."""
-    dtype, totals = mma.op.ab_dtype, as_accumulator(tile)
-    left, right = as_a_operand(a, dtype), as_b_operand(b, dtype)
+    totals = as_accumulator(tile)
     # One instruction at a time, since ptxas would otherwise hold the results of a whole step, and spill.
     for m, n in coordinates_of(totals.shape[1:]):
         part = cute.make_rmem_tensor((totals.shape[0], 1, 1), Float32)
         part.fill(0.0)
-        cute.gemm(mma, part, one_block(left[None, m, step]), one_block(right[None, n, step]), part)
+        cute.gemm(mma, part, one_block(a[None, m, step]), one_block(b[None, n, step]), part)
         for e in range(cute.size(part)):
             totals[e, m, n] += part[e]
 

@@ -1,13 +1,30 @@
 """Products by wgmma, which reads its operands from shared memory through descriptors."""
 
+import copy
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass.cute.nvgpu import warpgroup
+from cutlass import Boolean, Float32, Int32, TFloat32
+from cutlass._mlir.dialects import cute_nvgpu, llvm
+from cutlass.cute.atom import make_atom
+from cutlass.cute.core import _pack_shape
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
+
+from turnout.lowering.emit.device.fragments import words_of
+from turnout.lowering.emit.device.tiles import coordinates_of
 
 
 def tiled_wgmma(op: Any, groups: tuple[int, int]) -> cute.TiledMma:
-    return cute.make_tiled_mma(cute.make_mma_atom(op), (*groups, 1))
+    return cute.make_tiled_mma(op, (*groups, 1))
+
+
+def wgmma_of_tf32(shape: tuple[int, int, int], a_source: Any) -> cute.MmaAtom:
+    """CuTe's Python has no operation for it. Its compiler has, so this asks that."""
+    major, tf32 = OperandMajorMode.K._to_ir(), TFloat32.mlir_type
+    atom = cute_nvgpu.MmaAtomSM90Type.get(
+        _pack_shape(shape).type.attribute, major, major, tf32, tf32, Float32.mlir_type, a_source._to_ir()
+    )
+    return cute.MmaAtom(None, warpgroup.mma.MmaTraits(make_atom(atom, [Boolean(False).ir_value()])))
 
 
 def transposed(tiles: cute.Tensor) -> cute.Tensor:
@@ -23,16 +40,55 @@ def some_columns(tiles: cute.Tensor, first: int, count: int, groups: int) -> cut
     return cute.make_tensor(tiles.iterator + first * pitch, cute.make_layout(shape, stride=stride))
 
 
+def as_wide_accumulator(tile: cute.Tensor) -> cute.Tensor:
+    """The same storage as (one instruction's values, block of rows, 1)."""
+    (_, down), (_, across) = tile.shape
+    return cute.make_tensor(tile.iterator, cute.make_layout(((2, 2, across), down, 1)))
+
+
 def start_wgmma(
     mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: bool, steps: range | None = None
 ) -> None:
     """Starts a product as one group: the whole of it, or some of its steps along k."""
-    (_, down), (_, across) = tile.shape
-    accumulator = cute.make_tensor(tile.iterator, cute.make_layout(((2, 2, across), down, 1)))
-    atom = cute.make_mma_atom(mma.op)
+    accumulator = as_wide_accumulator(tile)
+    atom = cute.make_mma_atom(mma.op) if mma.op else copy.copy(mma)
     atom.set(warpgroup.Field.ACCUMULATE, accumulate)
     warpgroup.fence()
     for step in steps or range(cute.size(a.shape[2])):
         cute.gemm(atom, accumulator, a[None, None, step], b[None, None, step], accumulator)
         atom.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.commit_group()
+
+
+def start_integer_wgmma(mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: bool) -> None:
+    """The same in inline PTX, since CuTe's own instruction saturates where an i32 should wrap."""
+    op, accumulator = mma.op, as_wide_accumulator(tile)
+    kinds = ".".join("s8" if dtype.signed else "u8" for dtype in (op.a_dtype, op.b_dtype))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{op.shape_mnk[1]}k32.s32.{kinds}"
+    warpgroup.fence()
+    for step, block in coordinates_of((cute.size(a.shape[2]), accumulator.shape[1])):
+        left = a[None, block, step]
+        if op.a_src is warpgroup.OperandSource.RMEM:
+            inputs = [words_of(left)[n] for n in range(4)]
+        else:
+            inputs = [tcgen05.smem_descriptor_to_int(left.iterator)]
+        inputs.append(tcgen05.smem_descriptor_to_int(b[None, 0, step].iterator))
+        wgmma_in_ptx(instruction, accumulator[None, block, 0], inputs, accumulate or step > 0)
+    warpgroup.commit_group()
+
+
+def wgmma_in_ptx(instruction: str, sums: cute.Tensor, inputs: list[Any], accumulate: bool) -> None:
+    """`inputs` are A's descriptor or its four registers, and then B's descriptor."""
+    count = cute.size(sums)
+    *a, b = (f"${2 * count + n}" for n in range(len(inputs)))
+    left = a[0] if len(a) == 1 else f"{{{', '.join(a)}}}"
+    results = ", ".join(f"${n}" for n in range(count))
+    multiply = f"{instruction} {{{results}}}, {left}, {b}, adds;"
+    code = f"{{ .reg .pred adds; setp.ne.b32 adds, {int(accumulate)}, 0; {multiply} }}"
+    # Each result is tied to the register of the sum that it replaces.
+    constraints = ["=r"] * count + [str(n) for n in range(count)] + ["r" if x.width == 32 else "l" for x in inputs]
+    operands = [x.ir_value() for x in (*(sums[n] for n in range(count)), *inputs)]
+    kind = llvm.StructType.get_literal([Int32.mlir_type] * count)
+    result = llvm.inline_asm(kind, operands, code, ",".join(constraints), has_side_effects=True)
+    for n in range(count):
+        sums[n] = Int32(llvm.extractvalue(Int32.mlir_type, result, [n]))

@@ -1,8 +1,9 @@
-"""Makes the two operands of an 8-bit product agree on the order of k.
+"""Makes the two operands of a product of 8 or 32 bits agree on the order of k.
 
 Of each 16 columns, lane t of an accumulator holds 2t, 2t + 1, 2t + 8 and 2t + 9, where an 8-bit left operand should
-hold 4t to 4t + 3. A sum does not care about the order of its terms. So a right operand that is transposed anyway is put
-in the accumulator's order, at no cost, as FlashAttention-3 does with V. Otherwise the left operand's lanes trade bytes.
+hold 4t to 4t + 3, and a 32-bit one t, t + 4, t + 8 and t + 12. A sum does not care about the order of its terms. So a
+right operand that is transposed anyway is put in the accumulator's order, at no cost, as FlashAttention-3 does with V.
+Otherwise the left operand's lanes trade elements.
 """
 
 from dataclasses import replace
@@ -30,11 +31,12 @@ def permute_k(launch: Launch) -> None:
     changed: dict[Stmt, Stmt] = {}
     for product in products:
         left, right = product.a, rearranged(product.b)[0]
-        assert isinstance(left, Registers) and isinstance(right, Shared)
-        right.buffer.permuted_k = right.buffer.raw is not None and right not in read_otherwise
-        if right.buffer.permuted_k or matmuls.is_paired(product):
-            changed[product] = product.but(permuted_k=True)
-            continue
+        assert isinstance(left, Registers)
+        if isinstance(right, Shared):
+            right.buffer.permuted_k = right.buffer.raw is not None and right not in read_otherwise
+            if right.buffer.permuted_k or matmuls.is_transposed_on_fetch(product, "B"):
+                changed[product] = product.but(permuted_k=True)
+                continue
         if left not in trades:
             in_order = matmuls.left_operand_layouts(launch, left.shape, product.atom.a)
             trades[left] = PermuteK(replace(left, name=f"{left.name}_in_order", axis_layouts=in_order), left)

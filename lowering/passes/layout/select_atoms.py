@@ -2,12 +2,14 @@
 
 A matmul gets the first of its target's atoms that takes its dtype and whose warps the schedule has, one below the
 other. A copy's atom depends on layouts that are not known yet, so the pass that makes each copy chooses that.
+A right operand that the kernel computes is put in shared memory here, if its atom cannot take it from registers.
 """
 
 from turnout.dsl.ir.statements import Block, Matmul, Stmt, each, transform
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Product
 from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.layout.right_operands import share_right_operands
 from turnout.lowering.passes.properties import ATOMS_SELECTED, ONE_LOOP_OF_WORK
 from turnout.lowering.targets.limits import WARPGROUP
 from turnout.lowering.targets.mma_atoms import MmaAtom
@@ -20,7 +22,7 @@ def select_atoms(launch: Launch) -> None:
             return None
         return [Product(stmt.target, stmt.a, stmt.b, stmt.accumulate, atom=_atom_for(launch, stmt), **stmt.at)]
 
-    launch.body = transform(launch.body, selected)
+    launch.body = share_right_operands(transform(launch.body, selected))
     products = each(Product, launch.body)
     launch.mma_atoms = {product.atom for product in products}
     launch.heights = {product.target.shape[0] for product in products}

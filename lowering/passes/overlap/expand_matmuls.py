@@ -8,7 +8,7 @@ takes four additions, which hide under the next instruction, and no registers fo
 
 from dataclasses import replace
 
-from turnout.dsl.ir.expressions import Value, const
+from turnout.dsl.ir.expressions import Value, const, rearrange
 from turnout.dsl.ir.statements import Assign, Block, Declare, Stmt, each, replace_values, transform
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Fetch, Mma, Product
@@ -46,6 +46,11 @@ def _steps(launch: Launch, product: Product) -> Block:
             fetches.append(_first_fetch(launch, product, side, shared))
             operand = fetches[-1].target
             block.append(Declare(operand, **at))
+        elif side == "B":  # Its elements are in the right threads already. This only puts them in order.
+            assert isinstance(operand, Value)
+            fragment = _fragment(launch, product, side, operand.name or "right")
+            block += [Declare(fragment, **at), Assign(fragment, rearrange(operand, (1, 0)), **at)]
+            operand = fragment
         assert isinstance(operand, Value)
         in_registers.append(operand)
 
@@ -56,14 +61,14 @@ def _steps(launch: Launch, product: Product) -> Block:
     return block
 
 
+def _fragment(launch: Launch, product: Product, side: Side, name: str) -> Fragment:
+    operand, layouts = matmuls.operands(product)[side], matmuls.fragment_layouts(launch, product, side)
+    shape = operand.shape if side == "A" else operand.shape[::-1]
+    return Fragment(f"{name}_fragment", operand.dtype, shape, mutable=True, axis_layouts=layouts, side=side)
+
+
 def _first_fetch(launch: Launch, product: Product, side: Side, shared: SharedOperand) -> Fetch:
-    operand = matmuls.operands(product)[side]
-    if side == "A":
-        shape, layouts = operand.shape, matmuls.left_operand_layouts(launch, operand.shape, product.atom.a)
-    else:
-        shape, layouts = operand.shape[::-1], matmuls.right_operand_layouts(launch, product)
-    name = f"{shared.tile.name}_fragment"
-    fragment = Fragment(name, operand.dtype, shape, mutable=True, axis_layouts=layouts, side=side)
+    operand, fragment = matmuls.operands(product)[side], _fragment(launch, product, side, shared.tile.name)
     atom = matmuls.fetch_atom(launch, operand.dtype, transposes=not shared.is_k_major)
     assert atom is not None  # `matmuls.check` saw to that.
     # The producer may have put the buffer in the left operand's order already.

@@ -133,9 +133,12 @@ class _Promoter:
         return [region.but(body=self.block(region.body, live_at_end))]
 
     def in_runs(self, loop: Loop, live_at_end: Live) -> Block | None:
-        """The loop in runs of trips, if it does nothing to its FP8 sums but add to them, and has the registers."""
+        """The loop in runs of trips, if it does nothing to its FP8 sums but add to them, and has the registers.
+
+        One that may end early is left whole.
+        """
         sums = [stmt for stmt in each(Product, loop.body) if _is_short_sum(stmt)]
-        if not sums or any(product not in loop.body for product in sums):
+        if not sums or loop.condition is not None or any(product not in loop.body for product in sums):
             return None
         totals = list(dict.fromkeys(product.target for product in sums))
         if any(_touches(stmt, total) for stmt in loop.body if stmt not in sums for total in totals):
