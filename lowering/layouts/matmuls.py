@@ -51,9 +51,10 @@ def is_transposed_on_fetch(product: Product, side: Side) -> bool:
     return product.atom.k_major_only and operand is not None and not operand.is_k_major
 
 
-def is_paired(product: Product, side: Side = "B") -> bool:
-    """Whether an operand is bytes that ldmatrix transposes, which gives a lane neighbouring rows or columns."""
-    return product.atom.operand_bits == 8 and is_transposed_on_fetch(product, side)
+def is_paired(product: Product, side: Side | None = None) -> bool:
+    """Whether that operand, or either, is bytes that ldmatrix transposes. A lane then has pairs of rows or columns."""
+    sides = [side] if side else operands(product)
+    return product.atom.operand_bits == 8 and any(is_transposed_on_fetch(product, each) for each in sides)
 
 
 def accumulator_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout = ACCUMULATOR) -> tuple[AxisLayout, ...]:
@@ -64,7 +65,7 @@ def accumulator_layouts(launch: Launch, shape: Shape, matrix: FragmentLayout = A
 
 
 def result_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
-    matrix = PAIRED_ACCUMULATOR if is_paired(product) else product.atom.c
+    matrix = PAIRED_ACCUMULATOR if is_paired(product, "B") else product.atom.c
     rows, columns = accumulator_layouts(launch, product.target.shape, matrix)
     if is_paired(product, "A"):
         rows, _ = left_operand_layouts(launch, product.a.shape, PAIRED_A)
@@ -87,7 +88,7 @@ def fragment_layouts(launch: Launch, product: Product, side: Side) -> tuple[Axis
 def _right_operand_layouts(launch: Launch, product: Product) -> tuple[AxisLayout, ...]:
     """Warps share its rows out as they do the columns of the result."""
     matrix = product.atom.b
-    if is_paired(product):
+    if is_paired(product, "B"):
         matrix = PAIRED_B
     elif product.permuted_k and is_transposed_on_fetch(product, "B"):
         matrix = PERMUTED_B

@@ -55,7 +55,7 @@ def _steps(launch: Launch, product: Product) -> Block:
         in_registers.append(operand)
 
     a, b = in_registers
-    mma = Mma(target, a, b, 0, product.atom, matmuls.is_paired(product), _is_long_sum(launch, product), **at)
+    mma = Mma(target, a, b, 0, product.atom, matmuls.is_paired(product, "B"), _is_long_sum(launch, product), **at)
     for step in range(product.a.shape[1] // product.atom.k):
         block += [stmt.but(step=step) for stmt in (*fetches, mma)]
     return block
@@ -72,7 +72,7 @@ def _first_fetch(launch: Launch, product: Product, side: Side, shared: SharedOpe
     atom = matmuls.fetch_atom(launch, operand.dtype, transposes=not shared.is_k_major)
     assert atom is not None  # `matmuls.check` saw to that.
     # The producer may have put the buffer in the left operand's order already.
-    permutes = product.permuted_k and matmuls.is_paired(product)
+    permutes = product.permuted_k and matmuls.is_paired(product, side)
     return Fetch(fragment, operand, 0, atom, permutes, **product.at)
 
 
