@@ -46,10 +46,8 @@ def _words(operands: list[Operand]) -> Array:
 
 def _owner(warp: Warp, slots: Array) -> str | None:
     """The `wgmma` in flight, if any, whose accumulator is in one of these registers."""
-    in_flight = warp.multiplies.by_tag
-    for tag in in_flight.keys() & (warp.words[slots, 0] >> 8).tolist():
-        return str(in_flight[tag].statement)
-    return None
+    owner = warp.multiplies.owner(warp.words, slots)
+    return str(owner.statement) if owner else None
 
 
 def _fence(warp: Warp, is_fence: bool) -> None:
