@@ -7,9 +7,10 @@ memory, and read back in a layout that coalesces.
 import math
 from collections import Counter
 
-from turnout.dsl.ir.statements import Block, Loop, Share, Stmt, Store, each, transform
+from turnout.dsl.ir.statements import Access, Block, Loop, Share, Stmt, Store, each, transform
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.analysis.slices import loaded_tensors
+from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
 from turnout.lowering.ir.tiles import Read, StagedStore
@@ -26,22 +27,23 @@ SECTOR_BYTES = 32
 def route_stores(launch: Launch) -> None:
     ranges = launch.ranges()
     loaded = loaded_tensors(launch.body)
-    stores = Counter(store.access.tensor for store in each(Store, launch.body))
+    accesses = Counter(stmt.access.tensor for stmt in each(Access, launch.body))
     in_loops = {stmt for loop in each(Loop, launch.body) for stmt in each(Store, loop.body)}
-    # A producer's pipelines keep their memory to the end, so a whole tile would seldom fit beside them.
-    has_room = not any(load.pipeline.has_barriers for load in each(SharedLoad, launch.body))
+    # A whole tile seldom fits beside a producer's slots. It can take theirs only if no other work item follows.
+    has_producer = any(load.pipeline.has_barriers for load in each(SharedLoad, launch.body))
+    has_room = not (has_producer and launch.schedule.persistent)
 
     def routed(stmt: Stmt) -> Block | None:
         if not (isinstance(stmt, Store) and _writes_parts_of_sectors(launch, stmt, ranges)):
             return None
         tensor, repeated = stmt.access.tensor, stmt in in_loops
-        # Nothing orders a TMA store against the launch's other accesses, so it must be the only one.
-        is_alone = stores[tensor] == 1 and tensor not in loaded and not stmt.add
+        # Nothing orders a TMA store against the launch's other accesses or its flags, so it must be the only one.
+        is_alone = accesses[tensor] == 1 and tensor not in loaded and not stmt.add and not launch.orders_memory
         # In a loop it first waits for the last trip's, which only a single warpgroup can do with no more barriers.
         can_repeat = not repeated or launch.groups == 1
         if is_alone and can_repeat and (by_tma := _by_tma(launch, stmt, ranges)):
-            return [by_tma.but(repeated=repeated)]
-        return _coalesced(launch, stmt) if has_room and not repeated else None
+            return [by_tma.but(repeated=repeated)] if launch.takes(Extra.STAGING) else None
+        return _coalesced(launch, stmt) if has_room and not repeated and launch.takes(Extra.STAGING) else None
 
     launch.body = transform(launch.body, routed)
 
@@ -49,7 +51,9 @@ def route_stores(launch: Launch) -> None:
 def _writes_parts_of_sectors(launch: Launch, store: Store, ranges: RangeAnalysis) -> bool:
     box, tile = store.access, store.value
     axis = boxes.unit_axis(box)
-    if axis is None or not (box.is_dense and isinstance(tile, Registers) and boxes.is_bulk(box, ranges)):
+    if axis is None or len(box.shape) != 2 or not isinstance(tile, Registers):
+        return False
+    if not (box.is_dense and boxes.is_bulk(box, ranges)):
         return False
     written = launch.threads.contiguous(tile.axis_layouts[axis])
     return written * tile.dtype.bytes < SECTOR_BYTES and written < tile.shape[axis]
