@@ -8,7 +8,7 @@ import turnout as tn
 @tn.kernel(schedule=tn.Schedule(tile=(2048,)))
 def histogram(
     plan: tn.Schedule,
-    tokens: Annotated[tn.In, tn.i32, "n"],
+    tokens: Annotated[tn.In, tn.i64, "n"],
     counts: Annotated[tn.InOut, tn.i32, "bins"],
 ) -> None:
     """Adds one to counts[t] for each token t. A token that has no bin is left out."""

@@ -26,7 +26,7 @@ class Histogram(Exhibit):
     def __init__(self, scale: Scale) -> None:
         super().__init__(scale)
         length, bins = scale.choose((1 << 24, 50257), small=(2500, 301))
-        self.tokens = torch.randint(bins, (length,), dtype=torch.int32, device=scale.device)
+        self.tokens = torch.randint(bins, (length,), device=scale.device)
         self.counts = torch.empty(bins, dtype=torch.int32, device=scale.device)
         self.work, self.outputs = 1000.0 * self.tokens.nbytes, [self.counts]
 

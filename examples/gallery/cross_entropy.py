@@ -1,0 +1,41 @@
+"""Cross-entropy and its gradient in one launch, which never stores the probabilities."""
+
+from math import inf, nan
+from typing import Annotated
+
+import turnout as tn
+
+DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.f32)
+ANY_LENGTH = tn.Strides(align=2)  # GPT-2 has 50,257 tokens, so its rows start anywhere.
+LOWEST = -3e38  # With -inf in its place, a piece that is all -inf would compute inf - inf.
+
+
+@tn.kernel(schedule=tn.Schedule(tile=(4096,)))
+def cross_entropy(
+    plan: tn.Schedule,
+    logits: Annotated[tn.In, DTYPE, "rows", "vocabulary", ANY_LENGTH],
+    labels: Annotated[tn.In, tn.i64, "rows"],
+    losses: Annotated[tn.Out, tn.f32, "rows"],
+    gradient: Annotated[tn.Out, DTYPE, "rows", "vocabulary", ANY_LENGTH],
+    scale: tn.f32 = 1.0,
+    ignore_index: tn.i64 = -100,
+) -> None:
+    """`gradient` is that of `scale * losses.sum()`. An ignored row gets zeros, and a label out of range a NaN loss."""
+    for (row,) in tn.tiles(logits.shape[0]):
+        pieces, outputs = logits[row].tiled(*plan.tile), gradient[row].tiled(*plan.tile)
+        peak, total = tn.var(LOWEST), tn.var(tn.zeros((1,)))
+        for j in tn.loop(pieces.shape[0]):
+            x = tn.load(pieces[j], fill=-inf).to(tn.f32)
+            new_peak = tn.maximum(peak, x.max(axis=0)[0])
+            total.set(total * tn.exp(peak - new_peak) + tn.exp(x - new_peak).partial_sum(axis=0))
+            peak.set(new_peak)
+        log_total = peak + tn.log(total.total()[0])
+
+        label = tn.load(labels[row])
+        weight = tn.where(label == ignore_index, 0.0, scale)
+        for j in tn.loop(pieces.shape[0], reverse=True):  # The last pieces are the likeliest to be in L2 still.
+            tn.store(outputs[j], (weight * tn.exp(tn.load(pieces[j]) - log_total)).to(gradient.dtype))
+
+        loss = log_total - tn.load(logits[row, label], fill=nan)
+        tn.store(losses[row], tn.where(label == ignore_index, 0.0, loss))
+        tn.store(gradient[row, label], (weight * (tn.exp(-loss) - 1)).to(gradient.dtype))
