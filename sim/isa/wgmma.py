@@ -12,7 +12,7 @@ from turnout.sim.isa.sync import uniform
 from turnout.sim.machine.barriers import Wait
 from turnout.sim.machine.lanes import runs
 from turnout.sim.machine.state import Warp
-from turnout.sim.machine.warpgroup import ROWS, WARPS, Arithmetic, Issued, Multiply, Tile, redeem
+from turnout.sim.machine.warpgroup import ROWS, WARPS, Issued, Multiply, Tile, redeem
 from turnout.sim.numerics import fragments
 from turnout.sim.numerics.dtypes import DTYPES, FP8, Array
 from turnout.sim.races.clocks import Epoch
@@ -32,10 +32,9 @@ def _multiply(spelling: Spelling) -> Form:
         raise Fault(f"an integer `wgmma` has a k of 32, and an n of 8, 24 or a multiple of 16, not m64n{n}k{k}")
     types = INT8 if is_integer else _FLOATS[k]
     a_type, b_type = _TYPES[spelling.one_of(*types)], _TYPES[spelling.one_of(*types)]
-    saturates = is_integer and spelling.flag("satfinite")
     in_registers = spelling.length(1) > 0
     signs = [] if is_integer else [spelling.literal(4), spelling.literal(5)]
-    arithmetic = Arithmetic(math.prod(signs), saturates)
+    sign = math.prod(signs)
     # The last operands say which of A and B is transposed. Only a tile of 16 bits in shared memory has such a flag.
     tiles_in_shared = 1 if in_registers else 2
     flags = [bool(spelling.literal(6 + i)) for i in range(tiles_in_shared)] if k == 16 else []
@@ -44,7 +43,7 @@ def _multiply(spelling: Spelling) -> Form:
     def action(warp: Warp, held: Array, a: Array, b: Array, accumulate: Array) -> Array:
         require_whole(warp)
         left = None if in_registers else Tile(uniform(a, "A's descriptor"), ROWS, a_type, a_mn_major)
-        multiply = _join(warp, left, Tile(uniform(b, "B's descriptor"), n, b_type, b_mn_major), arithmetic)
+        multiply = _join(warp, left, Tile(uniform(b, "B's descriptor"), n, b_type, b_mn_major), sign)
         queue, part, borrowed = warp.multiplies, warp.index % WARPS, None
         if in_registers:
             words = warp.words[a]
@@ -68,12 +67,12 @@ def _epoch(warp: Warp, multiply: Multiply) -> Epoch:
     return Epoch(warp.clock.channels(name, is_async=True), multiply.number + 1)
 
 
-def _join(warp: Warp, a: Tile | None, b: Tile, arithmetic: Arithmetic) -> Multiply:
+def _join(warp: Warp, a: Tile | None, b: Tile, sign: int) -> Multiply:
     """The warp's next operation, which the first warp of the four to issue it creates."""
     started, number = warp.group.multiplies, warp.multiplies.count
     warp.multiplies.count += 1
     if number not in started:
-        started[number] = Multiply(warp.statement, number, a, b, arithmetic, warp.block.shared)
+        started[number] = Multiply(warp.statement, number, a, b, sign, warp.block.shared)
     multiply = started[number]
     if multiply.statement is not warp.statement:
         raise Fault(f"another warp of the warpgroup issued {multiply.statement} instead")

@@ -36,11 +36,6 @@ class Tile(NamedTuple):
     mn_major: bool
 
 
-class Arithmetic(NamedTuple):
-    sign: int  # of a product of floats
-    saturates: bool  # for a sum of integers, which otherwise wraps
-
-
 @lru_cache(4096)
 def _chunks(tile: Tile, shared_bytes: int) -> Array:
     """The index of each 16 bytes of a tile, as (rows, 2) if it is K-major and (16, rows / 8) if not."""
@@ -69,12 +64,10 @@ def _chunks(tile: Tile, shared_bytes: int) -> Array:
 class Multiply:
     """One `wgmma`. `a` is None when that operand is in registers."""
 
-    def __init__(
-        self, statement: Statement, number: int, a: Tile | None, b: Tile, arithmetic: Arithmetic, shared: Memory
-    ) -> None:
+    def __init__(self, statement: Statement, number: int, a: Tile | None, b: Tile, sign: int, shared: Memory) -> None:
         self.statement, self.number = statement, number
         self.tag = _FIRST_TAG + number % _TAGS
-        self.a, self.b, self._arithmetic = a, b, arithmetic
+        self.a, self.b, self._sign = a, b, sign
         self.dtype = DTYPES["s32" if b.dtype.kind in "iu" else "f32"]  # of the accumulator
         self._reads = [
             (tile, SharedRead(statement, shared, _chunks(tile, len(shared.data)))) for tile in (a, b) if tile
@@ -94,9 +87,9 @@ class Multiply:
             matrices = [(tile, fragments.widen(read.finish(), tile.dtype)) for tile, read in self._reads]
             *shared, right = (matrix.T if tile.mn_major else matrix for tile, matrix in matrices)
             left = shared[0] if shared else np.concatenate([self.left[warp] for warp in range(WARPS)])
-            left, accumulator = left * self._arithmetic.sign, self._accumulator()
+            left, accumulator = left * self._sign, self._accumulator()
             if self.dtype.kind == "i":
-                total = fragments.integer_sum(left, right, accumulator, self._arithmetic.saturates)
+                total = fragments.integer_sum(left, right, accumulator)
             elif self.b.dtype.itemsize == 1:
                 total = fp8_sums.HOPPER.multiply_add(left, self.left_type, right, self.b.dtype, accumulator)
             else:

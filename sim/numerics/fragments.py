@@ -22,7 +22,7 @@ def widen(raw: Array, dtype: DType) -> Array:
     return raw.view(dtype).astype(np.int32 if dtype.kind in "iu" else np.float32)
 
 
-def integer_sum(a: Array, b: Array, accumulator: Array, saturates: bool) -> Array:
+def integer_sum(a: Array, b: Array, accumulator: Array, saturates: bool = False) -> Array:
     """`a @ b.T + accumulator`, as an i32 that wraps or saturates."""
     # An f32 holds one instruction's sum exactly, and NumPy multiplies floats far faster.
     product = a.astype(np.float32) @ b.astype(np.float32).swapaxes(-1, -2)
