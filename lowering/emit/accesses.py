@@ -8,7 +8,17 @@ from turnout.dsl.ir.expressions import TRUE, Expr, const
 from turnout.dsl.ir.statements import Stmt
 from turnout.lowering.emit.expressions import held_as
 from turnout.lowering.emit.tiles import TileEmitter
-from turnout.lowering.ir.accesses import Addresses, CopyVectors, LoadVectors, StoreVectors
+from turnout.lowering.ir.accesses import (
+    Addresses,
+    CopyVectors,
+    Edges,
+    LoadSpans,
+    LoadVectors,
+    Realign,
+    Runs,
+    StoreRuns,
+    StoreVectors,
+)
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import counts_of
 
@@ -27,6 +37,13 @@ class AccessEmitter:
                 self.load(stmt)
             case StoreVectors():
                 self.store(stmt)
+            case LoadSpans():
+                self.load_spans(stmt)
+            case Realign():
+                self.tiles.start(stmt.target)
+                self.out.line(f"realign({self.code.name(stmt.target)}, {self.code.name(stmt.spans)}, {stmt.axis})")
+            case StoreRuns():
+                self.store_runs(stmt)
             case CopyVectors():
                 self.copy(stmt)
             case _:
@@ -70,6 +87,33 @@ class AccessEmitter:
                 self.out.line(f"store_vector({vector}, {address}, {SPACES[stmt.space]})")
             else:
                 self.out.line(f"store_scalar({vector}, {held_as(tile.dtype)}, {address})")
+
+    def edges(self, edges: Edges, index: list[str]) -> str:
+        start, stop = ("None" if edge is None else self.code.typed(edge, index) for edge in (edges.start, edges.stop))
+        return f"({start}, {stop})"
+
+    def runs(self, runs: Runs, dtype: DType, index: list[str]) -> str:
+        place = f"{self.code(runs.address, index)}, {self.code(runs.mask, index)}, {self.edges(runs.edges, index)}"
+        form = f"firsts={list(runs.firsts)}, length={runs.length}, width={runs.width}, shifts={list(runs.shifts)}"
+        return f"runs_at({place}, {held_as(dtype)}, {form})"
+
+    def load_spans(self, stmt: LoadSpans) -> None:
+        def row(index: list[str]) -> str:
+            runs, readable = self.runs(stmt.runs, stmt.fill.dtype, index), self.edges(stmt.readable, index)
+            return f"load_spans({runs}, {readable}, {stmt.overhang}, {self.code.typed(stmt.fill)})"
+
+        rows = self.tiles.function(len(stmt.runs.counts), row)
+        self.out.line(f"{self.code.name(stmt.target)} = tabulate({list(stmt.runs.counts)}, {rows})")
+
+    def store_runs(self, stmt: StoreRuns) -> None:
+        tile, axis = stmt.value, stmt.runs.axis
+        with self.tiles.each(stmt.runs.counts) as index:
+            runs = self.runs(stmt.runs, tile.dtype, index)
+            elements = f"elements_of({self.code.name(tile)}, [{', '.join(index)}], {axis}, {counts_of(tile)[axis]})"
+            if any(stmt.runs.shifts):
+                self.out.line(f"store_shifted_runs({runs}, {elements}, {self.code(stmt.lane)}, {stmt.lanes})")
+            else:
+                self.out.line(f"store_aligned_runs({runs}, {elements})")
 
     def addition(self, dtype: DType, values: str, address: str) -> str:
         is_wide = self.launch.target.has("wide_atomics")

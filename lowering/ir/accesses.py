@@ -37,6 +37,66 @@ class StoreVectors(Stmt):
     add: bool = False
 
 
+@dataclass(frozen=True)
+class Edges(Node):
+    """Positions along a row, counted from a thread's first element. None stands for an edge that is never reached."""
+
+    start: Expr | None
+    stop: Expr | None
+
+
+@dataclass(frozen=True)
+class Runs(Node):
+    """Where a thread's runs of neighbours along `axis` lie, if they may be unaligned, or an edge may cut them.
+
+    `address`, `mask` and `edges` have one element for each row. The address is that of the thread's first element.
+    """
+
+    address: Expr
+    mask: Expr
+    edges: Edges
+    axis: int
+    counts: Shape
+    """How many rows a thread has along each other axis."""
+    firsts: tuple[int, ...]
+    """The position at which each run starts."""
+    length: int
+    width: int
+    """The elements in an aligned vector. It divides a run's length."""
+    shifts: tuple[int, ...]
+    """The bytes by which the runs may start past an aligned address."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoadSpans(Stmt):
+    """Loads the aligned vectors that each run between the `readable` edges starts in, and `overhang` more words."""
+
+    target: Value
+    runs: Runs
+    readable: Edges
+    overhang: int
+    fill: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Realign(Stmt):
+    """Shifts each run out of its span. It loads the runs that have none, an element at a time."""
+
+    target: Value
+    spans: Value
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class StoreRuns(Stmt):
+    """Stores aligned vectors. Shifted ones are put together by groups of so many `lanes`, whose runs are neighbours."""
+
+    runs: Runs
+    value: Expr
+    lane: Expr
+    lanes: int
+
+
 @dataclass(frozen=True, eq=False)
 class CopyVectors(Stmt):
     """Starts copies of 16 bytes to shared memory, `counts` of them along each axis. A false mask brings zeros."""

@@ -13,6 +13,8 @@ from turnout.runtime.limits import END_ROWS, MAX_EXTENT
 
 TMA_RANK = 5
 TMA_BOX = 256
+FEWEST_SHIFTED = 16
+"""A shift that is known only at run time costs each row some branches, which so many elements in a thread repay."""
 
 
 def unit_axis(access: Box) -> int | None:
@@ -31,6 +33,36 @@ def access_width(access: Box, ranges: RangeAnalysis) -> int:
     edges = [access.origin[dimension], tensor.extents[dimension]]
     edges += [edge for w in access.windows if w.dimension == dimension for edge in (w.start, w.stop)]
     return math.gcd(tensor.align // tensor.dtype.bytes, access.shape[axis], *map(ranges.divisor, edges))
+
+
+def row_edges(box: Box) -> list[Window]:
+    """The edges along the contiguous dimension: the tensor's own, and those of slices."""
+    dimension = box.tensor.unit
+    assert dimension is not None
+    return [
+        Window(dimension, ZERO, box.tensor.extents[dimension]),
+        *(w for w in box.windows if w.dimension == dimension),
+    ]
+
+
+def shifts(box: Box, width: int, ranges: RangeAnalysis) -> tuple[int, ...]:
+    """The bytes by which the box's rows may start past an aligned vector of so many elements."""
+    assert box.tensor.unit is not None
+    size, start = box.tensor.dtype.bytes, box.origin[box.tensor.unit]
+    most = min(box.tensor.align // size, width)
+    step, least = max((math.gcd(ranges.divisor(start - n), most), -n) for n in range(most))
+    return tuple(range(-least * size, width * size, step * size))
+
+
+def run_width(box: Box, run: int, ranges: RangeAnalysis) -> int | None:
+    """The width of the vectors that move runs of so many neighbours, where that beats vectors of `access_width`."""
+    size = box.tensor.dtype.bytes
+    width, narrow = math.gcd(run, VECTOR_BYTES // size), math.gcd(run, access_width(box, ranges))
+    if width == narrow or (width < 4 and width * size < VECTOR_BYTES):
+        return None
+    # A shifted run meets one more vector than it fills, and takes some arithmetic.
+    vectors = run // width + any(shifts(box, width, ranges))
+    return width if 3 * vectors <= 2 * (run // narrow) else None
 
 
 def preferred_run(access: Box, ranges: RangeAnalysis) -> int:

@@ -14,6 +14,9 @@ from turnout.lowering.ir.values import Registers, define, steps, thread_offset
 from turnout.lowering.layouts import boxes
 from turnout.lowering.layouts.axis_layouts import AxisLayout, Threads, in_vectors
 
+Offsets = dict[int, Expr]
+"""By the tensor's dimension."""
+
 
 class GlobalAddresses:
     """Each method defines the scalars that its result is made from by statements that it adds to `before`."""
@@ -42,19 +45,49 @@ class GlobalAddresses:
         columns = [n for n in dimensions if n == box.tensor.unit]
         return self.along(columns, pooled, box.but(inside=apply("ne", pooled, 0)), axis_layouts, before)
 
+    def of_rows(self, box: Box, axis_layouts: Sequence[AxisLayout], width: int, before: Block) -> Addresses:
+        """The address of a thread's first element in each row, and whether the row exists."""
+        axis, dimensions = boxes.unit_axis(box) or 0, range(len(box.origin))
+        firsts = in_vectors(axis_layouts, axis, axis_layouts[axis].count)
+        own, static = self.offsets(dimensions, box, firsts, before)
+        address = self.address(dimensions, box.tensor.address, box, own, static, width, before)
+        others = [n for n in dimensions if n != box.tensor.unit]
+        return Addresses(address, self.mask(box, others, own, static, before), axis, width)
+
     def along(
         self, dimensions: Sequence[int], address: Expr, access: Box, axis_layouts: Sequence[AxisLayout], before: Block
     ) -> Addresses:
         """Adds these dimensions' part to an address, and tests their edges."""
-        tensor, axis = access.tensor, boxes.unit_axis(access) or 0
+        axis = boxes.unit_axis(access) or 0
         width = math.gcd(boxes.access_width(access, self.ranges), axis_layouts[axis].run) if axis_layouts else 1
-        own: dict[int, Expr] = {}  # by dimension: how far into the box the thread's first vector lies
-        static: dict[int, Expr] = {}  # and how far from that one each of its vectors
-        for n, (dimension, axis_layout) in enumerate(zip(access.dimensions, in_vectors(axis_layouts, axis, width))):
+        own, static = self.offsets(dimensions, access, in_vectors(axis_layouts, axis, width), before)
+        address = self.address(dimensions, address, access, own, static, width, before)
+        return Addresses(address, self.mask(access, dimensions, own, static, before), axis, width)
+
+    def offsets(
+        self, dimensions: Sequence[int], access: Box, vectors: Sequence[AxisLayout], before: Block
+    ) -> tuple[Offsets, Offsets]:
+        """How far into the box the thread's first vector lies, and how far from that one each of its vectors."""
+        own: Offsets = {}
+        static: Offsets = {}
+        for n, (dimension, axis_layout) in enumerate(zip(access.dimensions, vectors)):
             if dimension is None or dimension not in dimensions:
                 continue
             own[dimension], static[dimension] = thread_offset(axis_layout), steps(access.shape, n, axis_layout.values)
-            own[dimension] = define(before, f"{tensor.name}_{'row' if n == 0 else 'column'}", own[dimension])
+            own[dimension] = define(before, f"{access.tensor.name}_{'row' if n == 0 else 'column'}", own[dimension])
+        return own, static
+
+    def address(
+        self,
+        dimensions: Sequence[int],
+        address: Expr,
+        access: Box,
+        own: Offsets,
+        static: Offsets,
+        width: int,
+        before: Block,
+    ) -> Expr:
+        tensor = access.tensor
         # What no loop changes comes first, so that the beginning of the sum is the same on every trip.
         origin = {n: access.origin[n] for n in dimensions}
         moving = {
@@ -71,16 +104,14 @@ class GlobalAddresses:
             address = define(before, f"{tensor.name}_gmem", address, remark)
         for n, at in static.items():
             address += wide(at) * self.pitch(tensor, n)
-        return Addresses(address, self.mask(access, dimensions, own, static, before), axis, width)
+        return address
 
     def pitch(self, tensor: Tensor, dimension: int) -> Expr:
         """A stride in bytes."""
         stride = wide(tensor.strides[dimension]) * tensor.dtype.bytes
         return self.launch.on_host(f"{tensor.name}_pitch{dimension}", stride)
 
-    def mask(
-        self, box: Box, dimensions: Sequence[int], own: dict[int, Expr], static: dict[int, Expr], before: Block
-    ) -> Expr:
+    def mask(self, box: Box, dimensions: Sequence[int], own: Offsets, static: Offsets, before: Block) -> Expr:
         """Which of a thread's vectors exist. An edge is tested only if the box is not provably inside it."""
         whole = box.inside
         each_vector: Expr = TRUE

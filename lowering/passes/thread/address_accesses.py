@@ -5,8 +5,30 @@ from collections.abc import Sequence
 
 from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Value, apply, rearrange, rearranged
-from turnout.dsl.ir.statements import Block, Load, Print, Share, Stmt, Store, When, each, transform
-from turnout.lowering.ir.accesses import Addresses, CopyVectors, LoadMatrices, LoadVectors, StoreMatrices, StoreVectors
+from turnout.dsl.ir.statements import (
+    Assign,
+    Block,
+    Load,
+    Print,
+    Region,
+    Share,
+    Stmt,
+    Store,
+    When,
+    each,
+    transform,
+    writes,
+)
+from turnout.lowering.ir.accesses import (
+    Addresses,
+    CopyVectors,
+    LoadMatrices,
+    LoadSpans,
+    LoadVectors,
+    Realign,
+    StoreMatrices,
+    StoreVectors,
+)
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Bind, Fill, Transpose
 from turnout.lowering.ir.products import Fetch
@@ -16,6 +38,7 @@ from turnout.lowering.layouts import boxes, shared_layouts
 from turnout.lowering.layouts.axis_layouts import AxisLayout, Threads, in_vectors
 from turnout.lowering.layouts.global_addresses import GlobalAddresses
 from turnout.lowering.layouts.matrices import matrix_atom, pointed_rows
+from turnout.lowering.layouts.runs import RunAccesses
 from turnout.lowering.layouts.shared_addresses import shared_address
 from turnout.lowering.layouts.transposes import transposing_copy, transposing_fetch
 from turnout.lowering.passes.contracts import contract
@@ -30,9 +53,24 @@ def address_accesses(launch: Launch) -> None:
     def lowered(stmt: Stmt) -> Block | None:
         before: Block = []
         access = addresser.access(stmt, before)
-        return [*(scalar.but(**stmt.at) for scalar in before), access] if access else None
+        return [*(step.but(**stmt.at) for step in before), access] if access else None
 
-    launch.body = transform(launch.body, lowered)
+    launch.body = _with_loads_together(transform(launch.body, lowered))
+
+
+def _with_loads_together(block: Block) -> Block:
+    """A `Realign` waits for its spans. So it moves down past other loads, which are then in flight at the same time."""
+    result: Block = []
+    waiting: Block = []
+    for stmt in block:
+        if isinstance(stmt, Region):
+            stmt = stmt.but(body=_with_loads_together(stmt.body))
+        is_load = isinstance(stmt, Assign | LoadSpans | LoadVectors | Realign)
+        if not (is_load and writes(waiting).isdisjoint([*stmt.reads, *stmt.writes])):
+            result += waiting
+            waiting = []
+        (waiting if isinstance(stmt, Realign) else result).append(stmt)
+    return result + waiting
 
 
 class _Addresser:
@@ -40,17 +78,17 @@ class _Addresser:
 
     def __init__(self, launch: Launch) -> None:
         self.launch, self.in_tensor = launch, GlobalAddresses(launch)
+        self.in_runs = RunAccesses(self.in_tensor)
         self.fetched: dict[Fragment, tuple[Expr, Expr]] = {}  # the last view that each was fetched from, and where
         self.slots: dict[Value, Expr] = {tile: bind.slot for bind in each(Bind, launch.body) for tile in bind.target}
         self.slots |= {share.target: share.slot for share in each(ShareInto, launch.body)}
 
     def access(self, stmt: Stmt, before: Block) -> Stmt | None:
         match stmt:
-            case Load(target=tile, access=box):
-                addresses = self.in_tensor(box, layouts_of(tile), before)
-                return LoadVectors(tile, addresses, "global", stmt.fill, **stmt.at)
+            case Load():
+                return self.in_runs.load(stmt, before) or self.load(stmt, before)
             case Store():
-                return self.once(self.store(stmt, before), layouts_of(stmt.value))
+                return self.once(self.in_runs.store(stmt, before) or self.store(stmt, before), layouts_of(stmt.value))
             case Print(tiles=tiles):
                 return self.once(stmt, layouts_of(tiles[0]) if tiles else ())
             case Fetch():
@@ -64,6 +102,10 @@ class _Addresser:
             case Transpose():
                 return transposing_copy(stmt, before)
         return None
+
+    def load(self, stmt: Load, before: Block) -> Stmt:
+        addresses = self.in_tensor(stmt.access, layouts_of(stmt.target), before)
+        return LoadVectors(stmt.target, addresses, "global", stmt.fill, **stmt.at)
 
     def store(self, stmt: Store, before: Block) -> Stmt:
         addresses = self.in_tensor(stmt.access, layouts_of(stmt.value), before)
