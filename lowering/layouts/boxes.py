@@ -71,8 +71,8 @@ def preferred_run(access: Box, ranges: RangeAnalysis) -> int:
 
 
 def is_bulk(access: Box, ranges: RangeAnalysis) -> bool:
-    """Whether it is a matrix that moves 16 bytes at a time."""
-    return len(access.shape) == 2 and access_width(access, ranges) * access.tensor.dtype.bytes == VECTOR_BYTES
+    """Whether it is a matrix or a vector that moves 16 bytes at a time."""
+    return len(access.shape) <= 2 and access_width(access, ranges) * access.tensor.dtype.bytes == VECTOR_BYTES
 
 
 def last_coordinate(box: Box, dimension: int) -> Expr:
@@ -124,7 +124,7 @@ def tensor_map(box: Box, rows: int, span: int = 0) -> TensorMap:
         folded = [n for n in others if n != end][-1]
     others = [n for n in others if n != folded]
     columns = span // tensor.dtype.bytes if span else box.size(walked[0])
-    sizes = (columns, rows, *(1 for _ in others))
+    sizes = (columns, *(rows for _ in walked[1:]), *(1 for _ in others))
     swizzle = span if span > VECTOR_BYTES else 0
     return TensorMap(tensor, (*walked, *others), sizes, swizzle, end, folded)
 

@@ -153,7 +153,7 @@ class _Addresser:
         if not self.in_tensor.ranges.holds(stmt.wanted):
             source = source.but(mask=stmt.wanted & source.mask)
         vectors = in_vectors(layouts, axis, VECTOR_BYTES // buffer.dtype.bytes)
-        destination = shared_address(buffer, stmt.slot, (0, 1), box.shape, vectors, before)
+        destination = shared_address(buffer, stmt.slot, range(len(box.shape)), box.shape, vectors, before)
         copy = CopyVectors(destination, source, tuple(along.count for along in vectors), stmt.atom, **stmt.at)
         return self.once(copy, layouts, copiers)
 
