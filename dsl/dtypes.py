@@ -19,6 +19,7 @@ class DType:
     kind: Literal["float", "int", "bool"]
     bits: int
     signed: bool = True
+    fraction_bits: int = 0
     long_name: str
     """What NumPy (with ml_dtypes) and torch call it."""
     dlpack: int
@@ -91,6 +92,7 @@ f16 = DType(
     name="f16",
     kind="float",
     bits=16,
+    fraction_bits=10,
     long_name="float16",
     dlpack=2,
     tma="FLOAT16",
@@ -102,6 +104,7 @@ bf16 = DType(
     name="bf16",
     kind="float",
     bits=16,
+    fraction_bits=7,
     long_name="bfloat16",
     dlpack=4,
     tma="BFLOAT16",
@@ -112,6 +115,7 @@ e4m3 = DType(
     name="e4m3",
     kind="float",
     bits=8,
+    fraction_bits=3,
     long_name="float8_e4m3fn",
     dlpack=10,
     tma="UINT8",
@@ -125,6 +129,7 @@ e5m2 = DType(
     name="e5m2",
     kind="float",
     bits=8,
+    fraction_bits=2,
     long_name="float8_e5m2",
     dlpack=12,
     tma="UINT8",
@@ -137,6 +142,7 @@ f32 = DType(
     name="f32",
     kind="float",
     bits=32,
+    fraction_bits=23,
     long_name="float32",
     dlpack=2,
     tma="FLOAT32",

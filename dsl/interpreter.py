@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from turnout.dsl import philox
 from turnout.dsl.dtypes import DType
-from turnout.dsl.errors import ArgumentError
+from turnout.dsl.errors import ArgumentError, DeviceError
 from turnout.dsl.ir import statements as ir
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
 from turnout.dsl.ir.regroups import Lookup, Regroup
@@ -18,10 +19,13 @@ Array = np.ndarray[Any, Any]
 _REDUCTIONS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
 
 
-def interpret(program: ir.Program, arguments: Mapping[str, Any]) -> None:
-    """Runs a program on NumPy arrays and Python scalars, by name. Stores change the arrays in place."""
+def interpret(program: ir.Program, arguments: Mapping[str, Any], backward: bool = False) -> None:
+    """Runs a program on NumPy arrays and Python scalars, by name. Stores change the arrays in place.
+
+    With `backward`, what has no fixed order runs in the opposite one: work items, and the elements of an atomic.
+    """
     with np.errstate(all="ignore"):
-        _Machine(arguments).run(program.body)
+        _Machine(arguments, backward).run(program.body)
 
 
 def _typed(value: Any, dtype: DType) -> Array:
@@ -43,11 +47,28 @@ def _as_multiplied(operand: Array) -> Array:
     return operand.astype(np.int32 if operand.dtype.kind in "iu" else np.float32)
 
 
+def _in_atomic_order(number: Any) -> Any:
+    """Atomics compare floats by their bits, so -0.0 is less than 0.0, and a NaN is past the infinity of its sign."""
+    if number.dtype.kind != "f":
+        return number
+    bits = int(number.view(np.int32))
+    return bits ^ (bits >> 31 & 0x7FFF_FFFF)
+
+
+_ATOMICS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "max": lambda old, new: abs(new) if new != new else max(old, new, key=_in_atomic_order),
+    "min": lambda old, new: -abs(new) if new != new else min(old, new, key=_in_atomic_order),
+    "exchange": lambda old, new: new,
+    "cas": lambda old, expected, new: new if old.tobytes() == expected.tobytes() else old,
+}
+
+
 class _Machine:
     """Runs statements one after another. Each value of the program is one array, of its tile's shape."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self.arguments = arguments
+    def __init__(self, arguments: Mapping[str, Any], backward: bool) -> None:
+        self.arguments, self.order = arguments, slice(None, None, -1 if backward else 1)
         self.values: dict[Value, Array] = {}
         self.operands: list[Array] = []  # of a scan's function
 
@@ -65,6 +86,15 @@ class _Machine:
                 self.load(stmt)
             case ir.Store():
                 self.store(stmt)
+            case ir.Atomic():
+                self.atomic(stmt)
+            case ir.Signal(access=flag, amount=amount):
+                point, _ = self.locate(flag)
+                self.arguments[flag.tensor.name][point] += self.evaluate(amount)
+            case ir.Wait():
+                self.wait(stmt)
+            case ir.Random(target=target, seed=seed, counters=counters):
+                self.set(target, philox.stream(int(self.evaluate(seed)), self.evaluate(counters), target.dtype))
             case ir.Matmul(target=target, a=a, b=b):
                 self.set(target, _as_multiplied(self.evaluate(a)) @ _as_multiplied(self.evaluate(b)))
             case ir.Reduce(target=target, op=op, value=value, axis=axis):
@@ -88,11 +118,15 @@ class _Machine:
             case ir.Loop(target=index, body=body):
                 trips = range(int(self.evaluate(stmt.start)), int(self.evaluate(stmt.stop)))
                 for trip in reversed(trips) if stmt.reverse else trips:
+                    if stmt.condition and not self.evaluate(stmt.condition):
+                        break
                     self.set(index, trip)
                     self.run(body)
             case ir.Tiles(target=coordinates, extents=extents, body=body):
-                for item in itertools.product(*(range(int(self.evaluate(extent))) for extent in extents)):
-                    for coordinate, number in zip(coordinates, item):
+                order = slice(None) if ir.waits(body) else self.order
+                numbers = [range(int(self.evaluate(extent)))[order] for extent in extents]
+                for item in itertools.product(*reversed(numbers)):  # The first coordinate runs fastest.
+                    for coordinate, number in zip(reversed(coordinates), item):
                         self.set(coordinate, number)
                     self.run(body)
             case _:
@@ -115,6 +149,29 @@ class _Machine:
             np.add.at(tensor, point, values)  # Unlike +=, it counts a coordinate that comes twice.
         else:
             tensor[point] = values
+
+    def atomic(self, stmt: ir.Atomic) -> None:
+        point, inside = self.locate(stmt.access)
+        tensor = self.arguments[stmt.access.tensor.name]
+        operands = [self.evaluate(operand)[inside] for operand in stmt.operands]
+        before = np.zeros(inside.shape, tensor.dtype)
+        found = before[inside]
+        for n in range(len(found))[self.order]:
+            at = tuple(coordinates[n] for coordinates in point)
+            found[n] = tensor[at]
+            tensor[at] = _ATOMICS[stmt.op](found[n], *(operand[n] for operand in operands))
+        before[inside] = found
+        self.set(stmt.target, before)
+
+    def wait(self, stmt: ir.Wait) -> None:
+        """All earlier items have run, so a flag that is too low now will stay so."""
+        point, inside = self.locate(stmt.access)
+        name, count = stmt.access.tensor.name, self.evaluate(stmt.count)
+        if inside and (flag := self.arguments[name][point].item()) < count:
+            raise DeviceError(
+                f"{stmt.source}: deadlock: a work item waits for {name}{[at.item() for at in point]} to reach {count}, "
+                f"and all earlier items have left it at {flag}. An item may wait only for earlier ones"
+            )
 
     def scan(self, stmt: ir.Scan) -> None:
         """Combines one element after another along the axis, in place, through views that have that axis first."""

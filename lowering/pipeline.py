@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from turnout.dsl.errors import KernelError
-from turnout.dsl.ir.statements import Block, Program, Tiles, orders_memory, walk, writes
+from turnout.dsl.ir.statements import Block, Program, Tiles, orders_memory, waits, walk, writes
 from turnout.dsl.ir.verifier import verify
 from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.launch import Launch
@@ -16,11 +16,13 @@ from turnout.lowering.passes.contracts import Pass
 from turnout.lowering.passes.layout.bound_indices import bound_indices
 from turnout.lowering.passes.layout.check_schedule import check_schedule
 from turnout.lowering.passes.layout.distribute_indices import distribute_indices
+from turnout.lowering.passes.layout.expand_atomics import expand_atomics
 from turnout.lowering.passes.layout.expand_regroups import expand_regroups
 from turnout.lowering.passes.layout.expand_scans import expand_scans
 from turnout.lowering.passes.layout.finish_reductions import finish_reductions
 from turnout.lowering.passes.layout.fuse_accumulations import fuse_accumulations
 from turnout.lowering.passes.layout.fuse_multiply_adds import fuse_multiply_adds
+from turnout.lowering.passes.layout.group_counters import group_counters
 from turnout.lowering.passes.layout.infer_layouts import infer_layouts
 from turnout.lowering.passes.layout.join_pipelines import join_pipelines
 from turnout.lowering.passes.layout.pad_clusters import pad_clusters
@@ -41,6 +43,7 @@ from turnout.lowering.passes.overlap.skip_if_one import skip_if_one
 from turnout.lowering.passes.overlap.software_pipeline import software_pipeline
 from turnout.lowering.passes.overlap.specialise_warps import specialise_warps
 from turnout.lowering.passes.overlap.split_loops import check_splits, split_loops
+from turnout.lowering.passes.overlap.start_in_order import start_in_order
 from turnout.lowering.passes.sync.allocate_shared import allocate_shared
 from turnout.lowering.passes.sync.assign_barriers import assign_barriers
 from turnout.lowering.passes.sync.expand_staging import expand_staging
@@ -51,6 +54,7 @@ from turnout.lowering.passes.sync.place_fences import place_fences
 from turnout.lowering.passes.sync.place_waits import place_waits
 from turnout.lowering.passes.sync.stage_additions import stage_additions
 from turnout.lowering.passes.thread.address_accesses import address_accesses
+from turnout.lowering.passes.thread.address_atomics import address_atomics
 from turnout.lowering.passes.thread.address_lookups import address_lookups
 from turnout.lowering.passes.thread.choose_divisions import choose_divisions
 from turnout.lowering.passes.thread.distribute_work import distribute_work
@@ -69,6 +73,7 @@ PASSES: tuple[Pass, ...] = (
     rebuild_indices,
     simplify,
     check_splits,
+    group_counters,
     fuse_accumulations,
     round_products,
     select_atoms,
@@ -80,6 +85,7 @@ PASSES: tuple[Pass, ...] = (
     permute_k,
     finish_reductions,
     expand_scans,
+    expand_atomics,
     route_stores,
     distribute_indices,
     # Overlap: what runs at the same time as what.
@@ -91,6 +97,7 @@ PASSES: tuple[Pass, ...] = (
     prefetch_fragments,
     split_loops,
     simplify,
+    start_in_order,
     specialise_warps,
     check_registers,
     prefetch_registers,
@@ -107,6 +114,7 @@ PASSES: tuple[Pass, ...] = (
     assign_barriers,
     # Thread: addresses, masks and work items.
     address_lookups,
+    address_atomics,
     address_accesses,
     guard_integers,
     choose_divisions,
@@ -147,6 +155,7 @@ def _lower_launch(program: Program, work: Tiles, host: Block, passes: Sequence[P
         for forgone in attempts:
             launch = Launch(program.name, target, schedule, program.tensors, host, [work], work.source, forgone=forgone)
             launch.orders_memory = any(map(orders_memory, walk(work.body)))
+            launch.waits = waits(work.body)
             try:
                 _run(launch, passes)
                 return launch

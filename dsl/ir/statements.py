@@ -113,6 +113,8 @@ class Stmt(Node):
 
     source: Source | None = None
     stage: str | None = None
+    has_effect = False
+    """Whether it is needed even if nothing reads its target. One with no target always is."""
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
@@ -190,6 +192,7 @@ class Atomic(Access):
     access: Box
     op: str
     operands: tuple[Expr, ...]
+    has_effect = True
 
     @property
     def orders_memory(self) -> bool:
@@ -277,6 +280,15 @@ class Fold(Scan):
     """Only the last prefix of a scan, so the axis has size 1. If `commutative`, the elements may meet in any order."""
 
     commutative: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Random(Stmt):
+    """The elements at `counters` of a seed's stream of bits, as `turnout.dsl.philox` defines it."""
+
+    target: Value
+    seed: Expr
+    counters: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -386,6 +398,12 @@ def stored_tensors(block: Iterable[Stmt]) -> set[Tensor]:
 def orders_memory(stmt: Stmt) -> bool:
     """Whether it orders this work item's accesses against those of others."""
     return isinstance(stmt, Signal | Wait) or (isinstance(stmt, Atomic) and stmt.orders_memory)
+
+
+def waits(block: Iterable[Stmt]) -> bool:
+    """Whether a work item may wait for others: by a flag, or by trying an atomic again and again."""
+    spins = [loop.body for loop in each(Loop, block) if loop.condition]
+    return bool(each(Wait, block)) or any(each(Atomic, body) for body in spins)
 
 
 def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:

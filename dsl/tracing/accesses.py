@@ -15,8 +15,8 @@ from turnout.dsl.tracing.views import Tiling, View
 ADDED_ATOMICALLY = (f16, bf16, f32, i32, u32, i64)
 
 
-def _checked(view: object, verb: str, refused: str) -> View:
-    """The first argument of `tn.load` or `tn.store`: a view of a tensor whose role is not `refused`."""
+def accessible(view: object, verb: str, refused: str) -> View:
+    """The first argument of `tn.load` or its like: a view of a tensor whose role is not `refused`."""
     if not isinstance(view, View):
         message = f"tn.{verb} takes a view of a tensor argument, not {type(view).__name__}"
         if isinstance(view, Tiling):
@@ -26,7 +26,7 @@ def _checked(view: object, verb: str, refused: str) -> View:
         raise error(message)
     if view._role == refused:
         raise error(f"tn.{verb} cannot use {view._tensor.name}, which is declared tn.{refused}; declare it tn.InOut")
-    return view
+    return view._with_static_spans()
 
 
 def given(view: View) -> Tile:
@@ -50,16 +50,16 @@ def load(view: View, name: str | None = None, *, fill: Tile | float | None = Non
     travels: straight to registers, or through shared memory by `cp.async` or TMA. A schedule refers to the load by
     `name`, which by default is the tensor argument's.
     """
-    access = box_of(_checked(view, "load", refused="Out"), "load")
+    access = box_of(accessible(view, "load", refused="Out"), "load")
     if not isinstance(name, str | None):
         raise error(f"tn.load's second argument is a name for schedules, not {name!r}; a fill goes in as fill=...")
-    outside = None if fill is None else _as_stored(fill, view, (), f"the fill for {access.tensor.name}")
+    outside = None if fill is None else as_stored(fill, view, (), f"the fill for {access.tensor.name}")
     result = Value("", access.tensor.dtype, access.shape)
     builder().emit(Load(result, access, name or access.tensor.name, outside))
     return Tile(result).to(view.dtype)
 
 
-def _as_stored(item: object, view: View, shape: Shape, what: str) -> Expr:
+def as_stored(item: object, view: View, shape: Shape, what: str) -> Expr:
     """An operand of the view's dtype, as memory holds it."""
     value = convert(fitted(item, view.dtype, shape, what), view.dtype.stored_as)
     return value if isinstance(value, Const) else assigned(value)
@@ -70,11 +70,11 @@ def store(view: View, tile: Tile | float, *, add: bool = False) -> None:
 
     With `add`, each element is added to what is there, atomically and in no fixed order. That needs a `tn.InOut`.
     """
-    access = box_of(_checked(view, "store", refused="In"), "store")
+    access = box_of(accessible(view, "store", refused="In"), "store")
     if add:
-        _checked(view, "store with add=True", refused="Out")  # Adding reads what is there.
+        accessible(view, "store with add=True", refused="Out")  # Adding reads what is there.
         if view.dtype not in ADDED_ATOMICALLY:
             name = access.tensor.name
             raise error(f"tn.store cannot add to {name}, which holds {view.dtype}; add into a wider tensor")
-    value = _as_stored(tile, view, access.shape, f"the view of {access.tensor.name}")
+    value = as_stored(tile, view, access.shape, f"the view of {access.tensor.name}")
     builder().emit(Store(access, assigned(value, access.shape), bool(add)))

@@ -9,10 +9,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 
-from turnout.dsl.errors import KernelError, LayoutError
-from turnout.dsl.ir.expressions import Source, Value, mistake
+from turnout.dsl.errors import Error, KernelError, LayoutError
+from turnout.dsl.ir.expressions import Expr, Source, Value, mistake
 from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Require, Stmt, Tiles, When
+from turnout.dsl.tracing.arithmetic import Arithmetic
 from turnout.dsl.tracing.doubts import Doubts
+from turnout.dsl.tracing.habits import our_spelling
 from turnout.dsl.tracing.snapshots import Snapshot
 
 MAX_STATEMENTS = 50_000
@@ -33,7 +35,7 @@ class Scope:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return not frame.f_globals.get("__name__", "").startswith(("turnout.dsl.", "contextlib"))
+    return not frame.f_globals.get("__name__", "").startswith(("turnout.dsl.", "contextlib", "triton."))
 
 
 def _user_frame() -> FrameType:
@@ -48,6 +50,13 @@ def users_frames() -> list[FrameType]:
     outward = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     traced = itertools.takewhile(lambda frame: frame.f_globals.get("__name__") != "turnout.dsl.definition", outward)
     return [frame for frame in traced if _is_users(frame)][::-1]
+
+
+def _raised_at(fault: Exception) -> Source:
+    """The innermost of the user's lines that an exception has come through."""
+    lines = [(frame, line) for frame, line in traceback.walk_tb(fault.__traceback__) if _is_users(frame)]
+    frame, line = lines[-1]
+    return Source(frame.f_code.co_filename, line)
 
 
 def here() -> Source:
@@ -67,6 +76,13 @@ def builder() -> "Builder":
     if active is None:
         raise error("this works only inside a kernel, while it is traced")
     return active
+
+
+def name_of(value: Expr) -> str:
+    """For a message: the kernel's name for a value, in backquotes, or nothing."""
+    active = _active.get()
+    name = active.name_of(value) if active and isinstance(value, Value) else ""
+    return name and f"`{name}`"
 
 
 class Traced:
@@ -90,6 +106,7 @@ class Builder:
         self.made_at: dict[Value, tuple[Source | None, Region | None]] = {}
         self.names: dict[str, set[Value]] = {}  # what each of the user's variables has held
         self.frame: FrameType | None = None  # where names were last read
+        self.arithmetic = Arithmetic()
 
     @contextmanager
     def active(self) -> Iterator[Block]:
@@ -99,9 +116,11 @@ class Builder:
             yield self.scopes[0].block
         except LayoutError as fault:
             # The layout algebra knows nothing of traces, so its errors get the user's line here.
-            users_lines = [(frame, line) for frame, line in traceback.walk_tb(fault.__traceback__) if _is_users(frame)]
-            frame, line = users_lines[-1]
-            raise mistake(Source(frame.f_code.co_filename, line), str(fault)) from None
+            raise mistake(_raised_at(fault), str(fault)) from None
+        except (AttributeError, NameError, TypeError, ValueError) as fault:
+            if isinstance(fault, Error) or not (advice := our_spelling(fault, _raised_at(fault).text)):
+                raise
+            raise mistake(_raised_at(fault), advice) from None
         finally:
             _active.reset(token)
         if len(self.scopes) > 1:
@@ -125,6 +144,7 @@ class Builder:
         stmt = self.located(stmt)
         scope = self.scopes[-1]
         scope.block.append(stmt)
+        self.arithmetic.note(stmt)
         if not isinstance(stmt, Region):
             self._define(stmt, scope)
 
@@ -145,6 +165,7 @@ class Builder:
         """Starts the body of a region. Statements go there until `close`, and the caller then emits the region."""
         scope = Scope(region, retraces=retraces)
         self.scopes.append(scope)
+        self.arithmetic.note(region)
         if sum(isinstance(each.region, Loop) for each in self.scopes) > MAX_NESTED_LOOPS:
             raise error(f"tn.loop nests {MAX_NESTED_LOOPS} deep at most; join two loops into one, with // and %")
         if sum(isinstance(each.region, Loop | When) for each in self.scopes) > MAX_NESTED_BLOCKS:
@@ -171,6 +192,12 @@ class Builder:
                 elif name == "self":
                     self._name_variables_of(held)
 
+    def name_of(self, value: Value) -> str:
+        """What the kernel calls a value, or the variable that it was read from. It is empty if nothing holds it."""
+        self.learn_names()
+        read_from = self.arithmetic.variables.get(value)
+        return value.name or (read_from.name if read_from else "")
+
     def _name_variables_of(self, helper: object) -> None:
         """A helper class keeps its state in attributes, as in `self.total = tn.var(0)`. Those name it too."""
         for name, held in getattr(helper, "__dict__", {}).items():
@@ -187,7 +214,7 @@ class Builder:
         assert region is not None
         if isinstance(region, When):
             return mistake(region.source, "a tn.when cannot be left by an exception, or from within a generator")
-        return mistake(region.source, "a run-time loop cannot be left by `break` or `return`; use tn.when in its body")
+        return mistake(region.source, "a run-time loop cannot be left by `break` or `return`; use tn.break_if")
 
     def _out_of_scope(self, value: Value) -> KernelError:
         what = f"`{value.name}`" if value.name else "a value"

@@ -1,16 +1,17 @@
 """Run-time control flow. Python's own `if`, `for` and functions are the compile-time language."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from turnout.dsl.dtypes import boolean, i32
+from turnout.dsl.dtypes import I32_RANGE, boolean, i32
 from turnout.dsl.errors import KernelError, RuledOut
-from turnout.dsl.ir.expressions import TRUE, Value, mistake
+from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, Value, as_expr, mistake
 from turnout.dsl.ir.printer import show_block
-from turnout.dsl.ir.statements import Block, Loop, Region, Require, Tiles, When, walk, writes
+from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Require, Tiles, When, each, walk, writes
 from turnout.dsl.schedule import Schedule
 from turnout.dsl.tracing.builder import builder, error, here
+from turnout.dsl.tracing.exits import Exit, Retest, without_exits
 from turnout.dsl.tracing.operands import scalar, static_condition
 from turnout.dsl.tracing.python_state import PythonState
 from turnout.dsl.tracing.tiles import Index, Tile
@@ -54,13 +55,62 @@ def loop(start: Index, stop: Index | None = None, /, *, reverse: bool = False) -
         for i in tn.loop(count):
             total += tn.load(x[i])
 
-    The body is recorded once, for all trips, so only a `tn.var` carries a value from one trip to the next. There is no
-    `break`. Python's own `range` unrolls instead.
+    The body is recorded once, for all trips, so only a `tn.var` carries a value from one trip to the next. To leave
+    early there are `tn.break_if` and `tn.continue_if`. Python's own `range` unrolls instead.
     """
     bounds = (0, start) if stop is None else (start, stop)
     first, end = (scalar(bound, i32, "a bound of tn.loop") for bound in bounds)
     index = Value("", i32)
     return _traced_twice(Loop(index, first, end, bool(reverse)), Tile(index))
+
+
+def while_loop(condition: Callable[[], Tile | bool]) -> Iterator[Tile]:
+    """A loop that runs while a function gives true. It yields the number of each trip, and makes 2^31 - 1 at most.
+
+        n = tn.var(start)
+        for _ in tn.while_loop(lambda: n > 1):
+            n //= 2
+
+    The condition is a function because it is worked out again before each trip, from the `tn.var`s that it reads.
+    """
+    if not callable(condition):
+        raise error(f"tn.while_loop takes a function, as in tn.while_loop(lambda: n > 0), not {condition!r}")
+    trace, running, trip = builder(), Value("running", boolean, mutable=True), Value("", i32)
+
+    def test() -> None:
+        trace.emit(Assign(running, _condition(condition(), "tn.while_loop")))
+
+    trace.emit(Declare(running))
+    test()
+    for _ in _traced_twice(Loop(trip, ZERO, as_expr(I32_RANGE[-1]), condition=running), None):
+        yield Tile(trip)
+        scope = trace.open(Retest(source=here()))
+        test()
+        trace.close(scope)
+        trace.emit(Retest(body=scope.block))
+
+
+def break_if(condition: Tile | bool) -> None:
+    """Leaves the innermost `tn.loop` or `tn.while_loop`, if a scalar of boolean is true."""
+    if not any(isinstance(scope.region, Loop) for scope in builder().scopes):
+        raise error("tn.break_if must stand in a tn.loop or a tn.while_loop; to leave a work item, use tn.return_if")
+    builder().emit(Exit(_condition(condition, "tn.break_if"), "loop"))
+
+
+def continue_if(condition: Tile | bool) -> None:
+    """Skips the rest of this trip of the innermost run-time loop, or of `tn.tiles`, if a scalar of boolean is true."""
+    builder().emit(Exit(_condition(condition, "tn.continue_if"), "trip"))
+
+
+def return_if(condition: Tile | bool) -> None:
+    """Skips the rest of this work item, from within any loops, if a scalar of boolean is true."""
+    builder().emit(Exit(_condition(condition, "tn.return_if"), "item"))
+
+
+def _condition(condition: Tile | bool, of: str) -> Expr:
+    if type(condition) is int:
+        static_condition(condition, of)
+    return scalar(condition, boolean, f"the condition of {of}")
 
 
 def _traced_twice(region: Region, item: object) -> Iterator[Any]:
@@ -69,7 +119,7 @@ def _traced_twice(region: Region, item: object) -> Iterator[Any]:
     located = trace.located(region)
     assert isinstance(located, Region)
     number = trace.doubts.number_block()
-    before = PythonState() if trace.watches_python and not _always_runs(located) else None
+    before = PythonState() if trace.watches_python else None
     first = last = trace.open(located)
     yield item
     trace.close(first)
@@ -84,14 +134,18 @@ def _traced_twice(region: Region, item: object) -> Iterator[Any]:
             inner = [refusal for block, refusal in trace.doubts.refusals.items() if block > number]
             raise inner[0] if inner else _differs(located)
         between.refuse_counting(last, _RECORDED_ONCE)
-    if before:
+    whole = located.but(body=first.block)
+    if before and not _always_runs(whole):
         before.doubt_changes(last, number, _MAY_NOT_RUN)
-    trace.emit(located.but(body=first.block))
+    trace.emit(without_exits(whole) if isinstance(whole, Tiles) else whole)
 
 
 def _always_runs(region: Region) -> bool:
+    """Whether some trip or work item is sure to reach the end of the body."""
+    if each(Exit, region.body):
+        return False
     if isinstance(region, Loop):
-        return (region.start < region.stop) == TRUE
+        return region.condition is None and (region.start < region.stop) == TRUE
     return isinstance(region, Tiles) and all((extent > 0) == TRUE for extent in region.extents)
 
 
@@ -120,9 +174,7 @@ def when(condition: Tile | bool, *, split: bool = False) -> Iterator[None]:
     interval between them, with no branch in it. That is how attention masks only the blocks on the diagonal.
     """
     trace = builder()
-    if type(condition) is int:
-        static_condition(condition, "tn.when")
-    region = trace.located(When(scalar(condition, boolean, "the condition of tn.when"), bool(split)))
+    region = trace.located(When(_condition(condition, "tn.when"), bool(split)))
     assert isinstance(region, When)
     number = trace.doubts.number_block()
     # A branch that is statically taken is plain Python.

@@ -14,7 +14,7 @@ from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign
 from turnout.dsl.operations import integer_range
 from turnout.dsl.switches import one_of
-from turnout.dsl.tracing.builder import Traced, builder, error
+from turnout.dsl.tracing.builder import Traced, builder, error, name_of
 
 
 def operand(item: object) -> Expr:
@@ -30,7 +30,7 @@ def operand(item: object) -> Expr:
     if is_array(item):
         raise error(f"expected a tile or a number, not {type(item).__name__}; {NO_CAPTURE}")
     if hasattr(item, "tiled"):  # It is a view, whose class is built on top of this module too.
-        raise error(f"expected a tile or a number, not {item!r}; read it with tn.load")
+        raise error(f"expected a tile or a number, not {item!r}; index it, and read it with tn.load")
     raise error(f"expected a tile or a number, not {item!r}")
 
 
@@ -89,8 +89,9 @@ def checked_dtype(dtype: object) -> DType:
 
 
 def describe(value: Expr) -> str:
-    """A value's type, as messages give it."""
-    return f"a {value.shape} tile of {value.dtype}" if value.shape else f"a scalar of {value.dtype}"
+    """A value's type, as messages give it, with the kernel's name for it if it has one."""
+    kind = f"a {value.shape} tile of {value.dtype}" if value.shape else f"a scalar of {value.dtype}"
+    return f"{kind} ({name})" if (name := name_of(value)) else kind
 
 
 def assigned(expr: Expr, shape: Shape | None = None) -> Value:
@@ -149,5 +150,6 @@ def broadcast_shape(*values: Expr) -> Shape:
     """The shape that these broadcast to. There must be one."""
     shape = common_shape(*values)
     if shape is None:
-        raise error(f"shapes {' and '.join(str(value.shape) for value in values)} do not broadcast together")
+        shapes = [f"{value.shape} of {name}" if (name := name_of(value)) else str(value.shape) for value in values]
+        raise error(f"shapes {' and '.join(shapes)} do not broadcast together")
     return shape

@@ -96,8 +96,7 @@ class PythonState:
                 raise mistake(
                     Source(now.code.co_filename, line),
                     "`continue`, `break` and `return` cannot leave a tn.when: Python would take them whatever the "
-                    "condition. Put the statements that this skips under `with tn.when(~condition)`, or choose a "
-                    "value with tn.where",
+                    "condition. Use tn.continue_if, tn.break_if or tn.return_if, or choose a value with tn.where",
                 )
 
     def doubt_changes(self, scope: Scope, number: int, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Cumulative sums, and scans by the user's own associative function."""
+"""Cumulative sums, and scans and reductions by the user's own associative function."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 from turnout.dsl.dtypes import DType, boolean, i32
 from turnout.dsl.ir.expressions import TRUE, Apply, Expr, Value, mistake, substitute
-from turnout.dsl.ir.statements import Assign, Block, Scan, When
+from turnout.dsl.ir.statements import Assign, Block, Fold, Scan, When
 from turnout.dsl.tracing.builder import builder, error, here
 from turnout.dsl.tracing.operands import assigned, broadcast_shape, convert, fitted, with_rank
 from turnout.dsl.tracing.tiles import Tile, axis_of, tile_of
@@ -36,30 +36,62 @@ def scan(combine: Callable[..., object], tiles: Tile | Sequence[Tile], axis: int
     Several tiles are scanned together if they come as a tuple. `combine` then takes and returns tuples, as the scan
     does. If it is a named tuple, so are they. Narrow types are scanned in f32 or i32.
     """
+    return _combined("scan", combine, tiles, axis, bool(reverse))
+
+
+@overload
+def reduce(combine: Callable[[Tile, Tile], object], tiles: Tile, axis: int, *, commutative: bool = ...) -> Tile: ...
+@overload
+def reduce(
+    combine: Callable[[Record, Record], object], tiles: Record, axis: int, *, commutative: bool = ...
+) -> Record: ...
+@overload
+def reduce(
+    combine: Callable[..., object], tiles: list[Tile], axis: int, *, commutative: bool = ...
+) -> tuple[Tile, ...]: ...
+def reduce(
+    combine: Callable[..., object], tiles: Tile | Sequence[Tile], axis: int, *, commutative: bool = False
+) -> Any:
+    """The last element of `tn.scan`, so the axis stays, with size 1.
+
+    Say `commutative` if the order of `combine`'s two operands makes no difference. Each thread then reduces all of its
+    own elements before any meet those of others, which takes fewer shuffles.
+    """
+    return _combined("reduce", combine, tiles, axis, bool(commutative))
+
+
+def _combined(
+    function: str, combine: Callable[..., object], tiles: Tile | Sequence[Tile], axis: int, option: bool
+) -> Any:
+    """`option` is a scan's `reverse`, or a reduction's `commutative`."""
     if not callable(combine):
-        raise error(f"tn.scan takes a function first, then the tiles and the axis, but got {combine!r}")
+        raise error(f"tn.{function} takes a function first, then the tiles and the axis, but got {combine!r}")
     members = list(tiles) if isinstance(tiles, tuple | list) else [tiles]
     if not members or not all(isinstance(tile, Tile) for tile in members):
-        raise error(f"a scan takes a tile, or a tuple of them, not {tiles!r}")
+        raise error(f"tn.{function} takes a tile, or a tuple of them, not {tiles!r}")
     if not isinstance(tiles, tuple | list):
-        (result,) = _scan_together(lambda earlier, later: (combine(*earlier, *later),), members, axis, reverse)
+        (result,) = _together(function, lambda earlier, later: (combine(*earlier, *later),), members, axis, option)
         return result
     record = getattr(tiles, "_make", tuple)
     return record(
-        _scan_together(lambda earlier, later: combine(record(earlier), record(later)), members, axis, reverse)
+        _together(function, lambda earlier, later: combine(record(earlier), record(later)), members, axis, option)
     )
 
 
-def _scan_together(combine: Callable[..., object], tiles: list[Any], axis: int, reverse: bool) -> list[Tile]:
-    """Records one scan of several tiles. Each travels between lanes as its dtype's carrier, of 32 bits or more."""
+def _together(function: str, combine: Callable[..., object], tiles: list[Any], axis: int, option: bool) -> list[Tile]:
+    """Records one statement for several tiles. Each travels between lanes as its dtype's carrier."""
     values = [tile.read() for tile in tiles]
     shape = broadcast_shape(*values)
     dtypes = [boolean if value.dtype is boolean else value.dtype.carrier for value in values]
     carried = [assigned(convert(value, value.dtype.carrier)) for value in values]
     inputs = tuple(assigned(with_rank(value, len(shape)), shape) for value in carried)
     axis = axis_of(Tile(inputs[0]), axis)
-    results = tuple(Value("", value.dtype, shape) for value in inputs)
-    builder().emit(Scan(results, inputs, axis, _trace_combine(combine, dtypes), bool(reverse)))
+    if function == "reduce":
+        results = tuple(Value("", value.dtype, (*shape[:axis], 1, *shape[axis + 1 :])) for value in inputs)
+        builder().emit(Fold(results, inputs, axis, _trace_combine(combine, dtypes), commutative=option))
+    else:
+        results = tuple(Value("", value.dtype, shape) for value in inputs)
+        builder().emit(Scan(results, inputs, axis, _trace_combine(combine, dtypes), reverse=option))
     return [Tile(result).to(dtype) for result, dtype in zip(results, dtypes)]
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, Self, TypeAlias, cast
 
 from turnout.dsl.dtypes import DType
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Reduce, Total
+from turnout.dsl.tracing.bitcasts import reinterpreted
 from turnout.dsl.tracing.builder import Traced, builder, error
 from turnout.dsl.tracing.operands import assigned, checked_dtype, convert, describe, fitted, operand
 from turnout.dsl.tracing.products import record_product
@@ -56,6 +57,10 @@ class Tile(Traced):
         """Converts each element. Floats round to nearest, or truncate and saturate to an integer. Integers wrap."""
         return tile_of(convert(self.read(), checked_dtype(dtype)))
 
+    def bitcast(self, dtype: DType) -> Tile:
+        """The same bits as another type. For another width the last axis grows or shrinks, as in torch's `view`."""
+        return Tile(reinterpreted(self.read(), checked_dtype(dtype)))
+
     # Axes
 
     @property
@@ -95,17 +100,34 @@ class Tile(Traced):
         """The matrix product, on tensor cores. Narrow floats give f32, and 8-bit integers give i32."""
         return Tile(record_product(self.read(), operand(other)))
 
-    def max(self, axis: int) -> Tile:
-        """The greatest element along an axis, or NaN if any is. The axis stays, with size 1."""
+    def max(self, axis: int | None = None) -> Tile:
+        """The greatest element, or NaN if any is. An axis stays, with size 1, and with none this is a scalar."""
         return self._reduce(propagating_nan("max", self), axis)
 
-    def min(self, axis: int) -> Tile:
-        """The least element along an axis, or NaN if any is. The axis stays, with size 1."""
+    def min(self, axis: int | None = None) -> Tile:
+        """The least element, as `max` gives the greatest."""
         return self._reduce(propagating_nan("min", self), axis)
 
-    def sum(self, axis: int) -> Tile:
-        """The sum along an axis. Types of under 32 bits are summed in f32 or i32. The axis stays, with size 1."""
+    def sum(self, axis: int | None = None) -> Tile:
+        """The sum, in 32 bits or more. An axis stays, with size 1, and with none this is a scalar."""
         return self._reduce("add", axis)
+
+    def argmax(self, axis: int | None = None) -> Tile:
+        """Where the first of the greatest elements is, or the first NaN. It has the shape of `max`'s result."""
+        return self._first_of(Tile.max, axis)
+
+    def argmin(self, axis: int | None = None) -> Tile:
+        """Where the first of the least elements is, or the first NaN."""
+        return self._first_of(Tile.min, axis)
+
+    def _first_of(self, extreme: Callable[[Tile, int], Tile], axis: int | None) -> Tile:
+        if axis is None:
+            return self.reshape(-1)._first_of(extreme, 0)[0]
+        tile, axis = self.copy(), axis_of(self, axis)
+        is_extreme = tile == extreme(tile, axis)
+        if tile.dtype.kind == "float":
+            is_extreme = is_extreme | (tile != tile)
+        return pointwise("where", is_extreme, positions(tile, axis), tile.shape[axis]).min(axis)
 
     def partial_sum(self, axis: int) -> Tile:
         """Like `sum`, but each thread adds only its own elements, and `.total()` later adds across the threads.
@@ -121,7 +143,9 @@ class Tile(Traced):
         builder().emit(Total(result, self.read()))
         return Tile(result)
 
-    def _reduce(self, op: str, axis: int, partial: bool = False) -> Tile:
+    def _reduce(self, op: str, axis: int | None, partial: bool = False) -> Tile:
+        if axis is None:
+            return self.reshape(-1)._reduce(op, 0)[0]
         axis = axis_of(self, axis)
         value = self.to(self.dtype.carrier).read()
         result = Value("", value.dtype, (*self.shape[:axis], 1, *self.shape[axis + 1 :]))
@@ -348,6 +372,11 @@ def tile_of(expr: Expr, shape: Shape | None = None) -> Tile:
 def pointwise(op: str, *items: object) -> Tile:
     """Applies a row of `turnout.dsl.operations.OPERATIONS` to tiles and numbers."""
     return Tile(record_pointwise(op, *items))
+
+
+def positions(tile: Tile, axis: int) -> Tile:
+    """Each element's coordinate along one axis."""
+    return tile_of(ir.iota(tile.shape, axis), tile.shape)
 
 
 def propagating_nan(op: str, *items: object) -> str:

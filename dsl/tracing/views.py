@@ -20,11 +20,11 @@ from turnout.dsl.core import AnyLayout
 from turnout.dsl.dtypes import DType, boolean, i32, i64
 from turnout.dsl.ir.expressions import Expr, Shape
 from turnout.dsl.ir.statements import Tensor
-from turnout.dsl.tracing.builder import error
+from turnout.dsl.tracing.builder import builder, error
 from turnout.dsl.tracing.composed import Composed
 from turnout.dsl.tracing.extents import count_of_tiles, index_of, narrowed, static_shape, widened
 from turnout.dsl.tracing.functions import clamp, maximum, minimum
-from turnout.dsl.tracing.operands import as_index, common_shape, scalar, with_rank
+from turnout.dsl.tracing.operands import as_index, common_shape, operand, scalar, with_rank
 from turnout.dsl.tracing.tiles import Index, Tile, tile_of
 
 FAR = 2**32
@@ -41,6 +41,8 @@ class Axis(NamedTuple):
     """Whether it spans its dimension. The space's own edge is then the axis's edge, and it needs no `Bound`."""
     index_axis: int | None = None
     """In a gather, which axis of the tiles of indices it is."""
+    span: int | None = None
+    """For a slice whose ends are a static distance apart: that distance, before it is cut to the axis."""
 
 
 class Bound(NamedTuple):
@@ -56,6 +58,7 @@ class View:
     """Some elements of a tensor argument, which `tn.load` reads and `tn.store` writes. Making one moves no data.
 
         x[b, first:last]          an index and a slice, by static or run-time integers
+        x[k * 64 : k * 64 + 64]   a slice of a static size, which can be loaded and stored as it is
         x[rows]                   a gather or a scatter, by a tile of indices
         x.tiled(64, 32)[i, j]     one tile
 
@@ -152,6 +155,9 @@ class View:
 
     __hash__ = object.__hash__
 
+    def __add__(self, other: object) -> NoReturn:
+        raise error(f"{self!r} is no pointer; index it, as in x[offsets] or x.tiled(64)[i], and read it with tn.load")
+
     def __iter__(self) -> NoReturn:
         raise error(f"Python cannot iterate over {self!r}; index it in a tn.loop")
 
@@ -185,7 +191,16 @@ class View:
         extent = self._axes[n].extent
         start = 0 if item.start is None else _near(_position(item.start))
         stop = extent if item.stop is None else minimum(_position(item.stop), extent)
-        return self._offset(n, start, widened(maximum(stop, start)) - widened(start))
+        view = self._offset(n, start, widened(maximum(stop, start)) - widened(start))
+        if item.stop is None or isinstance(view._axes[n].extent, int):
+            return view
+        span = builder().arithmetic.distance(operand(0 if item.start is None else item.start), operand(item.stop))
+        return replace(view, _axes=(*view._axes[:n], view._axes[n]._replace(span=span), *view._axes[n + 1 :]))
+
+    def _with_static_spans(self) -> View:
+        """For an access: what such a slice has past the end of its axis is past the edge, as a last tile's is."""
+        axes = (axis._replace(extent=axis.span) if axis.span and axis.span > 0 else axis for axis in self._axes)
+        return replace(self, _axes=tuple(axes))
 
     def _offset(self, n: int, offset: Index, extent: Index | None) -> View:
         """Starts axis `n` at `offset`, with a new extent, or drops the axis for None. The old edges still hold."""

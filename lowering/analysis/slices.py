@@ -8,6 +8,7 @@ from turnout.dsl.ir.statements import (
     Atomic,
     Block,
     Load,
+    Loop,
     Region,
     Stmt,
     Tensor,
@@ -66,7 +67,9 @@ class Sources:
             if value not in found:
                 found[value] = self.writers.get(value, [])
                 for writer in found[value]:
-                    queue += [v for stmt in (writer, *self.around[writer] * value.mutable) for v in stmt.reads]
+                    # A loop's index does not depend on whether the loop ends early.
+                    own = writer.but(condition=None) if isinstance(writer, Loop) else writer
+                    queue += [v for stmt in (own, *self.around[writer] * value.mutable) for v in stmt.reads]
         return found
 
 

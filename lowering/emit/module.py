@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.statements import Assign, each, walk
 from turnout.lowering.analysis.register_budget import register_split
-from turnout.lowering.emit.expressions import converted
+from turnout.lowering.emit.atomics import spell_draw
+from turnout.lowering.emit.expressions import Expressions, converted
 from turnout.lowering.emit.prelude import prelude
 from turnout.lowering.emit.roles import emit_role
 from turnout.lowering.emit.writer import Names, Writer, comment, identifier, wrap
@@ -32,6 +33,7 @@ def emit(launch: Launch, title: str) -> Emitted:
     roles = each(Role, launch.body)
     needs = {role: _needs(launch, role) for role in roles}
     needed = {thing: None for role in roles for thing in needs[role]}
+    needed |= dict.fromkeys(launch.first_draw.reads if launch.first_draw else ())
     parameters: list[Parameter] = [thing for thing in needed if isinstance(thing, TensorMap)]
     parameters += [stmt.target for stmt in each(Assign, launch.host) if stmt.target in needed]
     names = Names()
@@ -84,6 +86,8 @@ def _kernel(launch: Launch, parameters: list[Parameter], calls: dict[Role, str],
             out.line(f"{names[value]} = {converted(names[value], value.dtype)}")
     out.line(f"{names[SHARED_BASE]} = cute.arch.get_dyn_smem(Uint8, alignment={BASE_ALIGNMENT}).toint()")
     out.line(f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]")
+    if launch.first_draw:
+        out.line(spell_draw(launch.first_draw, Expressions(names)))
     if launch.may_have_producer:
         out.line(f"{names[GROUP]} = cute.arch.make_warp_uniform({thread} // {WARPGROUP})")
     if launch.schedule.blocks > 1:

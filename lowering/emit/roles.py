@@ -3,17 +3,20 @@
 import itertools
 
 from turnout.dsl.errors import CompilerError
+from turnout.dsl.ir.expressions import Expr
 from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Stmt, When
 from turnout.lowering.emit.accesses import AccessEmitter
+from turnout.lowering.emit.atomics import AtomicEmitter
 from turnout.lowering.emit.expressions import Expressions
 from turnout.lowering.emit.matrices import MatrixEmitter
+from turnout.lowering.emit.random import emit_draw
 from turnout.lowering.emit.scans import emit_scan
 from turnout.lowering.emit.sync import spell_sync
 from turnout.lowering.emit.tiles import TileEmitter
 from turnout.lowering.emit.writer import Names, Writer
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Bind
-from turnout.lowering.ir.tiles import ScanStep
+from turnout.lowering.ir.tiles import Draw, ScanStep
 from turnout.lowering.ir.work import ItemLoop, Role, While
 
 
@@ -29,6 +32,7 @@ class _RoleEmitter:
         self.out, self.code = out, Expressions(out.names)
         self.tiles = TileEmitter(role, out)
         self.accesses = AccessEmitter(launch, self.tiles)
+        self.atomics = AtomicEmitter(launch, self.tiles)
         self.matrices = MatrixEmitter(launch, self.tiles)
 
     def block(self, block: Block) -> None:
@@ -40,15 +44,30 @@ class _RoleEmitter:
                 self.statement(stmt)
 
     def statement(self, stmt: Stmt) -> None:
-        if isinstance(stmt, Region):
+        if isinstance(stmt, Loop) and stmt.condition:
+            self.loop_that_may_end(stmt, stmt.condition)
+        elif isinstance(stmt, Region):
             with self.out.block(self.header(stmt)):
                 self.block(stmt.body)
+        elif isinstance(stmt, Draw):
+            emit_draw(self.tiles, stmt)
         elif isinstance(stmt, ScanStep):
             emit_scan(self.tiles, stmt)
         elif line := spell_sync(stmt, self.out, self.code):
             self.out.line(line)
-        elif not (self.tiles.emit(stmt) or self.accesses.emit(stmt) or self.matrices.emit(stmt)):
+        elif not (
+            self.tiles.emit(stmt) or self.accesses.emit(stmt) or self.matrices.emit(stmt) or self.atomics.emit(stmt)
+        ):
             raise CompilerError(f"no pass lowered {type(stmt).__name__}, and the emitter cannot spell it")
+
+    def loop_that_may_end(self, loop: Loop, condition: Expr) -> None:
+        """CuTe's `for` has no `break`, so this is a `while` that counts for itself."""
+        index = loop.target
+        first, has_trip = (loop.stop - 1, index >= loop.start) if loop.reverse else (loop.start, index < loop.stop)
+        self.out.line(f"{self.code.name(index)} = {self.code.typed(first)}")
+        with self.out.block(f"while {self.code(has_trip & condition)}"):
+            self.block(loop.body)
+            self.out.line(f"{self.code.name(index)} = {self.code(index + (-1 if loop.reverse else 1))}")
 
     def header(self, region: Region) -> str:
         code = self.code

@@ -2,7 +2,7 @@
 
 from turnout.dsl.ir.expressions import Apply, Expr, Value, rewrite
 from turnout.lowering.emit.tiles import Element, TileEmitter
-from turnout.lowering.ir.tiles import CarryIn, ScanRuns, ScanStep
+from turnout.lowering.ir.tiles import CarryIn, FoldRuns, ScanRuns, ScanStep
 from turnout.lowering.ir.values import counts_of
 
 
@@ -14,7 +14,8 @@ def emit_scan(tiles: TileEmitter, stmt: ScanStep) -> None:
 
     common = f"{_function(tiles, stmt)}, {stmt.reverse}"
     if isinstance(stmt, ScanRuns):
-        work, groups = f"scan_runs, {common}, {list(stmt.levels)}", group(stmt.values)
+        helper = "fold_runs" if isinstance(stmt, FoldRuns) else "scan_runs"
+        work, groups = f"{helper}, {common}, {list(stmt.levels)}", group(stmt.values)
     else:
         assert isinstance(stmt, CarryIn)
         places = ", ".join(code.typed(stmt.first + stmt.steps(n)) for n in range(stmt.steps.size))

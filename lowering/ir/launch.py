@@ -12,7 +12,7 @@ from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.pipelines import Filler, Pipeline
 from turnout.lowering.ir.tiles import Exchange
 from turnout.lowering.ir.values import BLOCK, GROUP, THREAD, Buffer
-from turnout.lowering.ir.work import Role
+from turnout.lowering.ir.work import DrawTogether, Role
 from turnout.lowering.layouts.axis_layouts import Threads
 from turnout.lowering.targets.archs import Target
 from turnout.lowering.targets.limits import RESERVED_BYTES, WARP, WARPGROUP
@@ -34,6 +34,8 @@ class Launch:
     source: Source | None
     orders_memory: bool = False
     """Whether its work items hand data to each other, by flags or by atomics on single elements."""
+    waits: bool = False
+    """Whether a work item may wait for earlier ones, so that all must start in order."""
     forgone: frozenset[Extra] = frozenset()
     """The extras that it must do without, since it was refused with them."""
     taken: set[Extra] = field(default_factory=set)
@@ -56,6 +58,9 @@ class Launch:
     """The size of the grid."""
     counter: Value | None = None
     """The address of the dynamic tile scheduler's counter, which is zero before the launch and after it."""
+
+    first_draw: DrawTogether | None = None
+    """In a launch that waits: how each block comes by the number that takes the place of its own."""
 
     exchanges: list[Exchange] = field(default_factory=list)
     """Those that `expand_regroups` has sent through shared memory, for `turnout explain`."""

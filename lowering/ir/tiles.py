@@ -1,11 +1,12 @@
 """Statements on whole tiles that lowering adds to those of the traced kernel."""
 
+import math
 from dataclasses import dataclass
 
 from turnout.dsl.core import Layout
 from turnout.dsl.ir.expressions import Expr, Value
-from turnout.dsl.ir.statements import Node, Share, Stmt
-from turnout.lowering.ir.values import Buffer, Shared, TensorMap
+from turnout.dsl.ir.statements import Node, Random, Share, Stmt
+from turnout.lowering.ir.values import Buffer, Shared, TensorMap, layouts_of
 from turnout.lowering.targets.copy_atoms import CopyAtom
 
 
@@ -53,6 +54,19 @@ class Pick(Stmt):
     partners: tuple[int, ...] = ()
     """And whose, if not the thread's own: that of lane `lane & kept ^ partner`."""
     kept: int = 31
+
+
+@dataclass(frozen=True, eq=False)
+class Draw(Random):
+    """Each `run` neighbours along one axis have their bits from one call of the generator."""
+
+    axis: int
+    run: int
+
+    @property
+    def served(self) -> int:
+        """How many of a thread's values share a call, once the tile has a layout."""
+        return math.gcd(self.run, layouts_of(self.target)[self.axis].run) if self.target.shape else 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,6 +45,17 @@ class DrawItem(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class DrawTogether(Stmt):
+    """All threads of a block get one number from that counter, through the word of shared memory at `address`."""
+
+    target: Value
+    counter: Expr
+    draws: Expr
+    """How many the whole launch makes."""
+    address: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class PostItem(PipelineStmt):
     """Writes an item's number into a slot of the scheduler's pipeline."""
 

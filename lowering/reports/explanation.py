@@ -18,6 +18,7 @@ from turnout.lowering.ir.accesses import (
     TmaStore,
     TransposeMatrices,
 )
+from turnout.lowering.ir.atomics import AtomicAt, WaitAt
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Acquire, Await, TmaLoad
 from turnout.lowering.ir.products import Mma, Product, Promote
@@ -30,7 +31,7 @@ from turnout.lowering.ir.sync import (
     NamedBarrier,
     Turn,
 )
-from turnout.lowering.ir.tiles import Exchange, Pick, ScanRuns, Shuffle
+from turnout.lowering.ir.tiles import Draw, Exchange, Pick, ScanRuns, Shuffle
 from turnout.lowering.ir.values import Buffer, Registers, TensorMap, counts_of, round_up
 from turnout.lowering.ir.work import Role
 from turnout.lowering.layouts.register_layouts import thread_value_layout
@@ -94,6 +95,8 @@ class _Describer:
             yield f"move: {moved}"
         if product := _product(stmt):
             yield f"matmul: {product}"
+        if isinstance(stmt, Draw):
+            yield f"random: one call of the generator for every {stmt.served} of a thread's values"
         if wait := _wait(stmt):
             yield f"wait: {wait}"
 
@@ -131,6 +134,11 @@ class _Describer:
                 return f"TMA {'adds to' if stmt.add else 'store of'} {_box(stmt.tensor_map)}"
             case Shuffle() if stmt.bits:
                 return f"shuffles across {1 << len(stmt.bits)} lanes"
+            case AtomicAt():
+                return (
+                    f"atomic {stmt.op} of {stmt.target.dtype.bytes} bytes"
+                    + ", which orders memory" * stmt.orders_memory
+                )
             case Pick() if stmt.partners:
                 return "a shuffle for each value"
             case ScanRuns():
@@ -181,6 +189,8 @@ def _wait(stmt: Stmt) -> str | None:
         case AwaitCopies() | AwaitMatmuls():
             what = "cp.async" if isinstance(stmt, AwaitCopies) else "wgmma"
             return f"for all but the last {stmt.pending} of the {what} groups" if stmt.pending else f"for every {what}"
+        case WaitAt():
+            return "until the flag has been signalled"
         case AwaitStores():
             return "until TMA has read what was staged"
         case Turn():

@@ -49,7 +49,9 @@ from turnout.dsl.signature import Hook
 from turnout.dsl.switches import Flag, Switch
 from turnout.dsl.tracing.accesses import given, load, store
 from turnout.dsl.tracing.algebra import composition, flat_divide, logical_divide, tiled_divide, zipped_divide
-from turnout.dsl.tracing.control import loop, require, stage, tiles, when
+from turnout.dsl.tracing.atomics import atomic_add, atomic_cas, atomic_exchange, atomic_max, atomic_min, signal, wait
+from turnout.dsl.tracing.bits import mulhi, unpack4
+from turnout.dsl.tracing.control import break_if, continue_if, loop, require, return_if, stage, tiles, when, while_loop
 from turnout.dsl.tracing.functions import (
     cdiv,
     clamp,
@@ -84,8 +86,10 @@ from turnout.dsl.tracing.maths import (
     sqrt,
     tanh,
 )
-from turnout.dsl.tracing.scans import cumsum, scan
+from turnout.dsl.tracing.random import rand, random_bits
+from turnout.dsl.tracing.scans import cumsum, reduce, scan
 from turnout.dsl.tracing.shapes import concatenate, stack
+from turnout.dsl.tracing.sorting import argsort, sort, topk
 from turnout.dsl.tracing.tiles import Index, Tile, Var
 from turnout.dsl.tracing.views import In, InOut, Out, Tiling, View
 
@@ -148,7 +152,11 @@ __all__ = [  # noqa: RUF022
     "DType",
     "tiles",
     "loop",
+    "while_loop",
     "when",
+    "break_if",
+    "continue_if",
+    "return_if",
     "stage",
     "require",
     "load",
@@ -171,8 +179,24 @@ __all__ = [  # noqa: RUF022
     "stack",
     "cumsum",
     "scan",
+    "reduce",
+    "sort",
+    "argsort",
+    "topk",
+    "rand",
+    "random_bits",
+    "mulhi",
+    "unpack4",
     "print",
     "rounded_mul",
+    # Between work items
+    "atomic_add",
+    "atomic_max",
+    "atomic_min",
+    "atomic_exchange",
+    "atomic_cas",
+    "signal",
+    "wait",
     # Maths
     "floor",
     "ceil",

@@ -92,8 +92,9 @@ def truncate(kind: str, x: Float32, dtype: Any) -> Any:
 
 
 def bitcast(x: Any, dtype: Any) -> Any:
-    """An 8-bit float is held as its bits already."""
-    return dtype(x) if dtype.width == 8 else at_run_time(x).bitcast(dtype)
+    """Between two types of one width. An 8-bit float is held as an integer already."""
+    x = at_run_time(x)
+    return x.bitcast(dtype) if type(x).is_float != dtype.is_float else dtype(x)
 
 
 def high_half(a: Any, b: Any) -> Any:

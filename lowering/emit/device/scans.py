@@ -1,5 +1,6 @@
 """Scans. A line is a thread's elements along the scanned axis, each a tuple with a part for each tile."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,6 +50,16 @@ def scan_runs(op: Callable[..., Any], reverse: bool, levels: Sequence[Any], line
         if isinstance(level, int):
             totals = totals[level - 1 :: level]
     return [prefixes, totals]
+
+
+def fold_runs(op: Callable[..., Any], reverse: bool, levels: Sequence[Any], totals: list[Any]) -> list[list[Any]]:
+    """The same for the totals alone."""
+    for level in levels:
+        if isinstance(level, int):
+            totals = [functools.reduce(op, totals[n : n + level]) for n in range(0, len(totals), level)]
+        else:
+            totals = [scan_lanes(op, reverse, level, total)[2] for total in totals]
+    return [totals]
 
 
 def carry_in(

@@ -1,7 +1,7 @@
 """Finds the statements that matter, for the passes that drop the others."""
 
 from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Atomic, Block, Region, Stmt, Tiles, When, walk
+from turnout.dsl.ir.statements import Block, Region, Stmt, Tiles, When, walk
 
 
 def live_statements(block: Block) -> set[Stmt]:
@@ -15,7 +15,7 @@ def live_statements(block: Block) -> set[Stmt]:
         if isinstance(stmt, Region):
             parents.update(dict.fromkeys(stmt.body, stmt))
         # A statement that writes no value is there for its effect, unless it is only a branch.
-        if isinstance(stmt, Tiles | Atomic) or not (stmt.writes or isinstance(stmt, When)):
+        if stmt.has_effect or isinstance(stmt, Tiles) or not (stmt.writes or isinstance(stmt, When)):
             pending.append(stmt)
     live = set(pending)
     while pending:

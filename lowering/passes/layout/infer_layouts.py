@@ -34,7 +34,7 @@ from turnout.dsl.ir.statements import (
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
 from turnout.lowering.ir.products import Product
-from turnout.lowering.ir.tiles import Exchange, Read, ReadAt
+from turnout.lowering.ir.tiles import Draw, Exchange, Read, ReadAt
 from turnout.lowering.ir.values import Registers, Shared
 from turnout.lowering.layouts import boxes, matmuls, shared_layouts
 from turnout.lowering.layouts.axis_classes import AxisClass, AxisClasses
@@ -102,6 +102,9 @@ class _Inference:
                 self.meet(stmt, first, stmt.reads)
             case Print(tiles=[Value() as tile, *_]) | ReadAt(target=tile):
                 self.meet(stmt, tile, stmt.reads)
+            case Draw(target=tile) if tile.shape:
+                self.meet(stmt, tile, stmt.reads)
+                self.contiguous(tile, stmt.axis if stmt.run > 1 else None, stmt.run)
             case Stated():
                 self.obey(stmt)
             case Access(access=box) if box.shape and (isinstance(stmt, Store) or stmt.writes):

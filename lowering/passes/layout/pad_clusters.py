@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from turnout.dsl.ir.expressions import TRUE, Expr, ceil_div
-from turnout.dsl.ir.statements import Block, Print, Stmt, Store, Tiles, When, each, transform
+from turnout.dsl.ir.statements import Atomic, Block, Print, Signal, Stmt, Store, Tiles, When, each, transform
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ONE_LOOP_OF_WORK
@@ -33,6 +33,8 @@ def pad_clusters(launch: Launch) -> None:
             extents[n] = ceil_div(extents[n], size) * size
 
     def guarded(stmt: Stmt) -> Block | None:
-        return [When(real, body=[stmt], **stmt.at)] if isinstance(stmt, Store | Print) else None
+        if isinstance(stmt, Atomic):  # Its result must stay in scope.
+            return [stmt.but(access=stmt.access.but(inside=stmt.access.inside & real))]
+        return [When(real, body=[stmt], **stmt.at)] if isinstance(stmt, Store | Signal | Print) else None
 
     launch.body = [work.but(extents=tuple(extents), body=transform(work.body, guarded))]

@@ -23,9 +23,11 @@ from turnout.dsl.ir.statements import (
     When,
     clone,
     each,
+    orders_memory,
     reads,
     replace_values,
     transform,
+    walk,
     writes,
 )
 from turnout.dsl.schedule import Lag
@@ -74,6 +76,11 @@ def software_pipeline(launch: Launch) -> None:
         rest = [stmt for stmt in loop.body if stmt not in scalars]
         if not any(stmt.stage in launch.schedule.stages for stmt in rest):
             return None
+        if loop.condition or any(map(orders_memory, walk(loop.body))):
+            raise launch.refuse(
+                "the schedule orders this loop's stages, so the loop can neither end early, nor signal or wait",
+                loop.source,
+            )
         parts = _parts(launch, rest)
         _check_dependencies(launch, parts)
         parts.sort(key=lambda part: part.position)

@@ -55,6 +55,18 @@ def square_each_place(x: Vector):
         tn.store(x, tn.shared(tn.load(x))[position * position])
 
 
+def noise(x: Annotated[tn.Out, tn.u32, 512], seed: tn.i64):
+    for _ in tn.tiles(1):
+        (position,) = tn.indices(512)
+        tn.store(x, tn.random_bits(seed, position))
+
+
+def take_a_ticket(counter: Annotated[tn.InOut, tn.i32, 1], x: Vector):
+    for _ in tn.tiles(1):
+        ticket = tn.atomic_add(counter[0], 1)
+        tn.store(x[ticket], 1.0)
+
+
 def gemm(a: Left, b: Right, c: Result):
     for _ in tn.tiles(1):
         acc = tn.var(tn.zeros((64, 16)))
@@ -193,6 +205,9 @@ EXAMPLES = {
     "infer_layouts": Example(gemm),
     "expand_regroups": Example(swap_pairs_and_shift),
     "address_lookups": Example(square_each_place),
+    "group_counters": Example(noise),
+    "expand_atomics": Example(take_a_ticket),
+    "address_atomics": Example(take_a_ticket),
     "permute_k": Example(computed_bytes, Branch.sm89),
     "finish_reductions": Example(normalise),
     "expand_scans": Example(running_sum),

@@ -1,0 +1,71 @@
+"""Our spelling for what people are used to from Triton, to give in place of Python's own error."""
+
+import re
+
+_TILES = "A kernel's work items are the coordinates of `for i, j in tn.tiles(m, n):`"
+_VIEWS = "Index the tensor, as in `x.tiled(64, 64)[i, j]` or `x[rows, k * 64 : k * 64 + 64]`"
+_METHOD = "It is a method of the tile, as in `t.{}`"
+
+NAMES = {
+    "program_id": _TILES,
+    "num_programs": _TILES,
+    "arange": f"For coordinates, write `(i,) = tn.indices(n)`. A load or a store needs none. {_VIEWS}",
+    "make_block_ptr": _VIEWS,
+    "make_tensor_descriptor": f"The compiler uses TMA where it can. {_VIEWS}",
+    "advance": _VIEWS,
+    "dot": "Write `acc += a @ b`",
+    "trans": "Write `t.T`",
+    "range": "Write `tn.loop(n)`; the schedule's depth takes the place of num_stages",
+    "static_range": "Python's own `range` unrolls",
+    "constexpr": "Python's own values are static; for one that callers choose, use a tn.Switch",
+    "static_assert": "Write `tn.require(condition, message)`",
+    "multiple_of": "Write `tn.require(n % 16 == 0, message)`",
+    "join": "Write `tn.stack([a, b], -1)`",
+    "split": "Write `t[..., 0]` and `t[..., 1]`",
+    "interleave": "Write `tn.stack([a, b], -1).reshape(rows, -1)`",
+    "cat": "Write `tn.concatenate([a, b])`",
+    "gather": "Index the tile, as in `t[indices]`",
+    "flip": "Write `t[::-1]`",
+    "expand_dims": "Write `t[:, None]`",
+    "associative_scan": "Write `tn.scan(combine, t, axis)`",
+    "atomic_xchg": "Write `tn.atomic_exchange(view, t)`",
+    "randint": "Write `tn.random_bits(seed, counters)`",
+    "umulhi": "Write `tn.mulhi(a, b)`",
+    "device_print": "Write `tn.print(...)`",
+    "debug_barrier": "The compiler places the barriers",
+    "abs": "Write Python's `abs(t)`",
+    "cast": _METHOD.format("to(tn.f32)"),
+    "bitcast": _METHOD.format("bitcast(tn.i32)"),
+    "reshape": _METHOD.format("reshape(8, -1)"),
+    "permute": _METHOD.format("permute(1, 0, 2)"),
+    **{name: _METHOD.format(f"{name}(axis)") for name in ("sum", "max", "min", "argmax", "argmin")},
+    **{f"float{bits}": f"Write `tn.f{bits}`" for bits in (16, 32)},
+    **{f"int{bits}": f"Write `tn.i{bits}`" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"Write `tn.u{bits}`" for bits in (8, 32)},
+    "bfloat16": "Write `tn.bf16`",
+}
+KEYWORDS = {
+    "mask": "A view has edges of its own, so it needs no mask: past them a load gives `fill=` and a store is dropped. "
+    "For other edges, slice the view, or index it by `tn.where(wanted, index, -1)`",
+    "other": "What a load gives past an edge is `fill=`",
+    "boundary_check": "Every access is checked against its view's edges",
+    "keep_dims": "A reduction always keeps its axis",
+    "keepdims": "A reduction always keeps its axis",
+    "bitcast": "Write `t.bitcast(dtype)`",
+    "input_precision": 'Write `tn.matmul(a, b, precision="tf32")`',
+    "sem": "An atomic on one element acquires and releases, and one on a tile is relaxed",
+}
+
+
+def our_spelling(fault: Exception, line: str) -> str | None:
+    """Advice, if an exception that a line of a kernel raised comes from a habit."""
+    if keyword := re.search(r"unexpected keyword argument '(\w+)'", str(fault)):
+        return f"there is no `{keyword[1]}=` here. {KEYWORDS[keyword[1]]}" if keyword[1] in KEYWORDS else None
+    lacking = fault.name if isinstance(fault, AttributeError | NameError) else None
+    if lacking in NAMES and (isinstance(fault, NameError) or re.search(rf"\b(tn|turnout)\.{lacking}\b", line)):
+        is_ours = isinstance(fault, AttributeError) or lacking in ("program_id", "num_programs", "arange")
+        return f"Turnout has no `{lacking}`. {NAMES[lacking]}" if is_ours else None
+    called = re.search(r"\btl\.(\w+)", line)
+    if called and (lacking == "tl" or "triton" in str(fault).lower()):
+        return f"`{called[0]}` is Triton's. {NAMES.get(called[1], f'Try `tn.{called[1]}`')}"
+    return None

@@ -1,0 +1,55 @@
+"""Finds the neighbouring counters of random numbers that one call of the generator serves.
+
+Those are the runs that count up by one from a multiple of their length. Each thread is then given whole runs.
+"""
+
+import math
+from collections.abc import Iterator
+
+from turnout.dsl.dtypes import i32
+from turnout.dsl.ir.expressions import Apply, Expr, apply, cast, iota
+from turnout.dsl.ir.statements import Block, Random, Stmt, each, transform
+from turnout.dsl.philox import CALL_BYTES
+from turnout.lowering.analysis.ranges import RangeAnalysis
+from turnout.lowering.ir.launch import Launch
+from turnout.lowering.ir.tiles import Draw
+from turnout.lowering.passes.contracts import contract, holds_if_none
+from turnout.lowering.passes.properties import NO_DEAD_CODE
+
+DEEPEST = 8  # levels of arithmetic that are looked through
+
+
+@holds_if_none("each random tile says which of its elements share a call")
+def COUNTERS_GROUPED(launch: Launch) -> Iterator[Stmt]:
+    return (stmt for stmt in each(Random, launch.body) if not isinstance(stmt, Draw))
+
+
+@contract(needs=[NO_DEAD_CODE], leaves=[COUNTERS_GROUPED])
+def group_counters(launch: Launch) -> None:
+    if not each(Random, launch.body):
+        return
+    ranges = launch.ranges()
+
+    def grouped(stmt: Stmt) -> Block | None:
+        if not isinstance(stmt, Random):
+            return None
+        shape, most = stmt.target.shape, CALL_BYTES // stmt.target.dtype.bytes
+        low = _low_bits(stmt.counters, ranges, DEEPEST)
+        runs = [(math.gcd(most, size, ranges.divisor(low - iota(shape, n))), n) for n, size in enumerate(shape)]
+        run, axis = max(runs, default=(1, 0))
+        return [Draw(stmt.target, stmt.seed, stmt.counters, axis, run, **stmt.at)]
+
+    launch.body = transform(launch.body, grouped)
+
+
+def _low_bits(expr: Expr, ranges: RangeAnalysis, depth: int) -> Expr:
+    """The same sum in i32 throughout. A part that may wrap before it is widened would otherwise hide its terms."""
+    definition = ranges.resolve(expr)
+    if depth and isinstance(definition, Apply):
+        if definition.op in ("add", "sub", "mul"):
+            return apply(definition.op, *(_low_bits(arg, ranges, depth - 1) for arg in definition.args))
+        if definition.op == "cast" and all(
+            x.dtype.kind == "int" and x.dtype.bits >= 32 for x in (expr, *definition.args)
+        ):
+            return _low_bits(definition.args[0], ranges, depth)
+    return cast(expr, i32)
