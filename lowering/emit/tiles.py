@@ -7,6 +7,7 @@ from turnout.dsl.dtypes import f32, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value
 from turnout.dsl.ir.statements import Assign, Declare, Print, Reduce, Stmt, each, walk
 from turnout.lowering.emit.expressions import Expressions, combiner, held_as
+from turnout.lowering.emit.fragments import fragment_code
 from turnout.lowering.emit.writer import Writer, comment, text_code
 from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices
 from turnout.lowering.ir.products import Mma, PermuteK, Product, Promote
@@ -32,7 +33,7 @@ class TileEmitter:
             match stmt:
                 case Product() | Mma():
                     self.operands.add(stmt.a)
-                    self.fragments.add(stmt.target)
+                    self.fragments.update((stmt.target, stmt.b))
                 case PermuteK():
                     self.operands.update((stmt.value, stmt.target))
                 case LoadMatrices(target=tile) | StoreMatrices(value=tile) | StagePanel(value=tile):
@@ -68,10 +69,8 @@ class TileEmitter:
         name, kind, counts = self.code.name(tile), held_as(tile.dtype), counts_of(tile)
         if not tile.shape:
             self.out.line(f"{name} = {kind}(0)")
-        elif tile in self.paired:
-            self.out.line(f"{name} = paired_tile({counts[0]}, {counts[1]})")
         elif tile in self.fragments:
-            self.out.line(f"{name} = fragment_tile({counts[0]}, {counts[1]}, {kind})")
+            self.out.line(f"{name} = {fragment_code(tile, paired=tile in self.paired)}")
         else:
             self.out.line(f"{name} = cute.make_rmem_tensor({counts}, {kind})")
 

@@ -21,7 +21,7 @@ from turnout.lowering.ir.accesses import (
 from turnout.lowering.ir.atomics import AtomicAt, WaitAt
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import Acquire, Await, TmaLoad
-from turnout.lowering.ir.products import Mma, Product, Promote
+from turnout.lowering.ir.products import Mma, Product, Promote, TransposeWords
 from turnout.lowering.ir.sync import (
     AwaitCopies,
     AwaitMatmuls,
@@ -35,8 +35,8 @@ from turnout.lowering.ir.tiles import Draw, Exchange, Pick, ScanRuns, Shuffle
 from turnout.lowering.ir.values import Buffer, Registers, TensorMap, counts_of, round_up
 from turnout.lowering.ir.work import Role
 from turnout.lowering.layouts.register_layouts import thread_value_layout
-from turnout.lowering.targets.copy_atoms import Space
-from turnout.lowering.targets.limits import VECTOR_BYTES, WARP
+from turnout.lowering.targets.copy_atoms import LOAD_WORDS, Space
+from turnout.lowering.targets.limits import VECTOR_BYTES, WARP, WORD_BYTES
 
 ROLES = {"produce": "producer", "transpose": "transposer", "compute": "compute"}
 
@@ -119,6 +119,10 @@ class _Describer:
                 return self.vectors("load", stmt.target, stmt.addresses, stmt.space)
             case StoreVectors():
                 return self.vectors("atomic add" if stmt.add else "store", stmt.value, stmt.addresses, stmt.space)
+            case LoadMatrices() if stmt.atom is LOAD_WORDS:
+                return f"shared load of {WORD_BYTES} bytes, {self.conflicts(stmt.address, WORD_BYTES)}"
+            case TransposeWords():
+                return f"transposed by loads, {self.conflicts(stmt.origin)}; stores, {self.conflicts(stmt.destination)}"
             case LoadMatrices() | StoreMatrices():
                 return f"{stmt.atom}, {self.conflicts(stmt.address)}"
             case TransposeMatrices():

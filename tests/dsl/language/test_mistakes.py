@@ -116,11 +116,6 @@ def matmul_rows(x, y):
     keep(y, tile(x) @ tile(x))  # here
 
 
-@mistake("the right operand of @ must be in shared memory")
-def right_operand_in_registers(x, y):
-    keep(y, tile(x) @ (tile(x) * 2))  # here
-
-
 @mistake(r"needs two layouts here: the matmul at .* tn.shared, or .* warps=\(4, 1\)", warps=(2, 2))
 def layout_conflict(x, y):
     scores = (tile(x) @ tile(x)).to(tn.f16)
