@@ -62,8 +62,8 @@ class Target:
                 yield replace(self, copy_atoms=tuple(atom for atom in self.copy_atoms if atom not in missing))
 
 
-_AMPERE_MMAS = (mmas.MMA_SYNC, mmas.MMA_SYNC_INT8)
-_WGMMAS = (mmas.WGMMA, mmas.WGMMA_FP8, mmas.WGMMA_INT8)
+_AMPERE_MMAS = (mmas.MMA_SYNC, mmas.MMA_SYNC_INT8, mmas.MMA_SYNC_TF32)
+_WGMMAS = (mmas.WGMMA, mmas.WGMMA_FP8, mmas.WGMMA_INT8, mmas.WGMMA_TF32)
 _BYTES = copies.LDMATRIX_TRANS_BYTES
 _AMPERE_COPIES = (copies.CP_ASYNC, copies.LDMATRIX, copies.LDMATRIX_TRANS, _BYTES, copies.LOAD_WORDS)
 _HOPPER_COPIES = (*_AMPERE_COPIES, copies.TMA_LOAD, copies.TMA_STORE, copies.STMATRIX, copies.STMATRIX_TRANS)

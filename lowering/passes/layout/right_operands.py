@@ -6,20 +6,22 @@ it needs. That fails for one that is made from a product's result, which other t
 
 from turnout.dsl.ir.expressions import Expr, Value, is_op, rearranged, substitute
 from turnout.dsl.ir.statements import Assign, Block, Load, Region, Share, Stmt, each, reads, transform, walk, writes
+from turnout.lowering.analysis.slices import Sources
 from turnout.lowering.ir.products import Product
 from turnout.lowering.passes.cleanup.dead_code import without_dead_code
 
 
 def share_right_operands(body: Block) -> Block:
-    views = _views(body)
+    views, sources = _views(body), Sources(body)
     in_shared = writes(each(Load, body)) | writes(each(Share, body))
+    results = writes(each(Product, body))
     copies: dict[Value, Value] = {}
     changed: dict[Stmt, Block] = {}
     for product in each(Product, body):
         view = substitute(product.b, views)
         tile = rearranged(view)[0]
         assert isinstance(tile, Value)
-        if tile in in_shared:
+        if tile in in_shared or not (product.atom.reads_shared or results & sources([tile]).keys()):
             continue
         copies.setdefault(tile, Value(f"{tile.name or 'right'}_shared", tile.dtype, tile.shape, shared=True))
         changed[product] = [product.but(b=substitute(view, {tile: copies[tile]}))]
