@@ -7,6 +7,7 @@ issue, for each element or for each 1,024 multiply-adds. Exits with 1 if ours ha
 import argparse
 import ast
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from turnout.dsl.arch import CARDS, Branch
 from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.reports.main_loops import disassembled, innermost_loops
-from turnout.lowering.targets.limits import WARP
+from turnout.lowering.targets.limits import WARP, WARPGROUP
 from turnout.lowering.targets.mma_atoms import GROUP_ROWS, WARP_ROWS
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit
 from turnout.tools.bench.gallery.table import exhibits
@@ -68,25 +69,40 @@ def _multiply_adds(instruction: str) -> int:
     return 0
 
 
-def _count(cubin: bytes, warps: int, counted: Counted) -> Count:
+def _producer(code: dict[int, str]) -> tuple[list[str], int]:
+    """The loop of a producer warpgroup, and how many of its warps run that."""
+    loops = [loop for loop in innermost_loops(code, holding="UTMALDG|LDGSTS") if not any(map(_multiply_adds, loop))]
+    loop = min(loops, key=len, default=[])
+    return loop, WARPGROUP // WARP if any(text.startswith("LDGSTS") for text in loop) else 1
+
+
+def _count(cubin: bytes, warps: int, part: str, elements: int, has_producer: bool = False) -> Count:
     code = disassembled(cubin)
     spills = any(text.startswith(("STL", "LDL")) for text in code.values())
-    if counted.part == "products":
+    if part == "products":
         loop = min(innermost_loops(code, holding=r"\w+MMA"), key=len)
-        return Count(WARP * len(loop) * MULTIPLY_ADDS / sum(map(_multiply_adds, loop)), loop, warps, spills)
-    if counted.part == "loops":
-        part = [text for loop in innermost_loops(code, holding=r"LDG|UTMALDG") for text in loop]
+        loads, loaders = _producer(code) if has_producer else ([], 0)
+        issued, work = warps * len(loop) + loaders * len(loads), warps * sum(map(_multiply_adds, loop))
+        note = f" + {len(loads)} x {loaders}" if loads else ""
+        return Count(WARP * issued * MULTIPLY_ADDS / work, loop, warps, spills, note)
+    if part == "loops":
+        counted = [text for loop in innermost_loops(code, holding="LDG|UTMALDG") for text in loop]
     else:
         end = max(at for at, text in code.items() if text.startswith("EXIT"))  # Padding and cold paths follow.
-        part = [text for at, text in code.items() if at <= end]
-    return Count(WARP * warps * len(part) / counted.elements, part, warps, spills)
+        counted = [text for at, text in code.items() if at <= end]
+    return Count(WARP * warps * len(counted) / elements, counted, warps, spills)
+
+
+def _elements(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> int:
+    return counted.elements or math.prod(exhibit.tile(counted.kernel, branch))
 
 
 def ours(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Count:
     ((program, choice),) = variants(counted.kernel, [exhibit.variants[counted.kernel]], [branch])
     lowered = lower_variant(program, choice)
     launch, _ = lowered.launches[counted.launch]
-    return _count(lowered.compile().files[counted.launch]["cubin"], launch.schedule.threads // WARP, counted)
+    cubin, warps = lowered.compile().files[counted.launch]["cubin"], launch.schedule.threads // WARP
+    return _count(cubin, warps, counted.part, _elements(exhibit, counted, branch), bool(launch.pipelines))
 
 
 def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterator[Count]:
@@ -103,7 +119,9 @@ def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterato
         # Warming up specialises on the arguments as a launch does: on alignment, and on multiples of 16.
         compiled = kernel.warmup(*arguments, grid=grid, **constants, **configuration)
         if compiled.metadata.shared <= CARDS[branch.name].shared_bytes:
-            count = _count(compiled.asm["cubin"], configuration["num_warps"], counted)
+            count = _count(
+                compiled.asm["cubin"], configuration["num_warps"], counted.part, _elements(exhibit, counted, branch)
+            )
             yield count._replace(note=f", {configuration['num_stages']} stages")
 
 
@@ -140,7 +158,8 @@ def main() -> int:
         ]
         print(f"{exhibit.title}: {lines[0]} lines, and {lines[1]} in Triton", flush=True)
         for counted in exhibit.counted:
-            for branch in (branch for branch in branches if branch in exhibit.branches()):
+            for asked in branches:
+                branch = asked if asked in exhibit.branches() else Branch.sm89  # sm80 has no FP8.
                 our = ours(exhibit, counted, branch)
                 best = min(tritons(exhibit, counted, branch), key=lambda count: (count.spills, count.each))
                 falls_short = our.spills or our.each > best.each

@@ -28,6 +28,7 @@ def test_ours(exhibit, reference):
 
 @each_exhibit
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 def test_torch_s(exhibit):
     problem = exhibit(SMALL)
     peer = problem.in_torch()

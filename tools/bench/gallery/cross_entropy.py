@@ -13,7 +13,7 @@ from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit, Launch, configurations
 from turnout.tools.bench.scale import Scale
 
-TILE, IGNORED = 4096, -100
+IGNORED = -100
 
 
 def loss_and_gradient(logits: torch.Tensor, labels: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -28,12 +28,12 @@ class CrossEntropy(Exhibit):
 
     title = "cross-entropy"
     variants: ClassVar = {cross_entropy: {"dtype": "bf16"}}
-    counted = (Counted(cross_entropy, "cross_entropy_kernel", "loops", TILE),)
+    counted = (Counted(cross_entropy, "cross_entropy_kernel", "loops"),)
     tried = configurations(stages=(1, 3))
 
     def __init__(self, scale: Scale) -> None:
         super().__init__(scale)
-        rows, vocabulary = scale.choose((4096, 50257), small=(4, 2 * TILE + 301))
+        rows, vocabulary = scale.choose((4096, 50257), small=(4, 8493))
         self.logits, self.gradient = 3 * scale.randn(rows, vocabulary), scale.randn(rows, vocabulary)
         self.labels = torch.randint(vocabulary, (rows,), device=scale.device)
         self.labels[2::16] = IGNORED
@@ -49,7 +49,16 @@ class CrossEntropy(Exhibit):
         kernels["cross_entropy"](self.logits, self.labels, self.losses, self.gradient, self.weight)
 
     def in_triton(self, peer: Any, launch: Launch, branch: Branch) -> None:
-        peer.cross_entropy(launch, self.logits, self.labels, self.losses, self.gradient, self.weight, IGNORED, TILE)
+        peer.cross_entropy(
+            launch,
+            self.logits,
+            self.labels,
+            self.losses,
+            self.gradient,
+            self.weight,
+            IGNORED,
+            *self.tile(cross_entropy, branch),
+        )
 
     def in_torch(self) -> Contender:
         def both(logits: torch.Tensor, labels: torch.Tensor, losses: torch.Tensor) -> torch.Tensor:

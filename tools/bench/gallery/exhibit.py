@@ -6,12 +6,13 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Literal
 
 import torch
 
 import turnout as tn
+from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.tools.bench.contenders import NO_CPU_PATH, Contender, compiled, on_branch
 from turnout.tools.bench.scale import Scale
@@ -39,7 +40,7 @@ class Counted:
     """The shortest innermost loop that multiplies matrices; all innermost loops together; or the whole kernel."""
 
     elements: int = 0
-    """How many a block handles in one trip, or in all. For products it is read from the matrix instructions."""
+    """How many a block handles in one trip, or in all, if not its tile's. Products are read from the instructions."""
 
     launch: int = 0
     """Which of our kernel's launches it is."""
@@ -101,6 +102,14 @@ class Exhibit(ABC):
     @classmethod
     def branches(cls) -> list[Branch]:
         return [branch for branch in Branch if not cls.needs or branch.has(cls.needs)]
+
+    @classmethod
+    @cache  # Triton's calls ask for it while they are timed.
+    def tile(cls, kernel: tn.Kernel, branch: Branch) -> tuple[int, ...]:
+        """That of the kernel's schedule."""
+        definition = definition_of(kernel)
+        assert definition is not None
+        return definition.plan(branch, cls.variants[kernel]).tile
 
     @classmethod
     def peer_module(cls) -> Any:

@@ -12,15 +12,13 @@ from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit, Launch
 from turnout.tools.bench.scale import Scale
 
-TILE = 2048
-
 
 class Histogram(Exhibit):
     """Its work is one read of the tokens."""
 
     title = "histogram"
     variants: ClassVar = {histogram: {}}
-    counted = (Counted(histogram, "histogram_kernel", "whole", TILE),)
+    counted = (Counted(histogram, "histogram_kernel", "whole"),)
     tolerance = 1e-12
 
     def __init__(self, scale: Scale) -> None:
@@ -37,7 +35,7 @@ class Histogram(Exhibit):
         kernels["histogram"](self.tokens, self.counts.zero_())
 
     def in_triton(self, peer: Any, launch: Launch, branch: Branch) -> None:
-        peer.histogram(launch, self.tokens, self.counts.zero_(), TILE)
+        peer.histogram(launch, self.tokens, self.counts.zero_(), *self.tile(histogram, branch))
 
     def in_torch(self) -> Contender:
         return self.eager(self.bincount)

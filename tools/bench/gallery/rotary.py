@@ -12,7 +12,7 @@ from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit, Launch
 from turnout.tools.bench.scale import Scale
 
-TILE, HEAD_DIM, BASE = 32, 128, 500000.0
+HEADS, HEAD_DIM, BASE = 32, 128, 500000.0
 
 
 def rotated(x: torch.Tensor, positions: torch.Tensor, table: torch.Tensor, interleaved: bool) -> torch.Tensor:
@@ -29,7 +29,7 @@ class Halves(Exhibit):
     title = "rotary, halves"
     interleaved = False
     variants: ClassVar = {rotary: {"dtype": "bf16", "head_dim": HEAD_DIM, "interleaved": False}}
-    counted = (Counted(rotary, "rotary_kernel", "whole", TILE * HEAD_DIM),)
+    counted = (Counted(rotary, "rotary_kernel", "whole", HEADS * HEAD_DIM),)
 
     def __init__(self, scale: Scale) -> None:
         super().__init__(scale)
@@ -48,7 +48,7 @@ class Halves(Exhibit):
         kernels["rotary"](self.x, self.positions, self.table, self.out, interleaved=self.interleaved)
 
     def in_triton(self, peer: Any, launch: Launch, branch: Branch) -> None:
-        peer.rotary(launch, self.x, self.positions, self.table, self.out, self.interleaved, TILE)
+        peer.rotary(launch, self.x, self.positions, self.table, self.out, self.interleaved, HEADS)
 
     def in_torch(self) -> Contender:
         return self.compiled(rotated, self.x, self.positions, self.table, self.interleaved)

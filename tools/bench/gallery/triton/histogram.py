@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+# Wide loads would have another layout than the atomics, and be exchanged through shared memory.
+@triton.jit(do_not_specialize_on_alignment=["tokens"])
 def histogram_kernel(tokens, counts, n, bins, TILE: tl.constexpr):
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
     token = tl.load(tokens + at, mask=at < n, other=-1)
-    tl.atomic_add(counts + token, 1, mask=(token >= 0) & (token < bins), sem="relaxed")
+    tl.atomic_add(counts + token, 1, mask=token.to(tl.uint64) < bins.to(tl.uint64), sem="relaxed")
 
 
 def histogram(launch, tokens, counts, tile):
