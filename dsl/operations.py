@@ -109,10 +109,15 @@ OPERATIONS = COMPARISONS | {
     "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
     # The lesser if both are read as unsigned. The second is not negative.
     "unsigned_min": Operation(lambda a, b: np.where((a < 0) | (a > b), b, a), 2, ("int",)),
+    # Arithmetic on 16-bit floats as they are, two to an instruction.
+    **{f"{op}_halves": Operation(getattr(operator, op), 2, ("float",)) for op in ("add", "sub", "mul")},
     # These two run only on the host.
     "bit_length": Operation(int.bit_length, 1, ("int",)),
     "gcd": Operation(math.gcd, 2, ("int",)),
 }
+
+
+IN_PAIRS = ("add_halves", "sub_halves", "mul_halves")
 
 
 def integer_range(dtype: DType) -> range:

@@ -59,6 +59,7 @@ from turnout.lowering.passes.thread.address_lookups import address_lookups
 from turnout.lowering.passes.thread.choose_divisions import choose_divisions
 from turnout.lowering.passes.thread.distribute_work import distribute_work
 from turnout.lowering.passes.thread.guard_integers import guard_integers
+from turnout.lowering.passes.thread.pair_halves import pair_halves
 from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
 from turnout.lowering.targets.archs import TARGETS, Target
 
@@ -121,6 +122,7 @@ PASSES: tuple[Pass, ...] = (
     rematerialise_addresses,
     simplify,
     distribute_work,
+    pair_halves,
     hoist_broadcasts,
     common_subexpressions,
 )

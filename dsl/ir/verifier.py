@@ -9,7 +9,7 @@ from turnout.dsl.ir.expressions import Apply, Expr, Shape, Value, broadcast, nod
 from turnout.dsl.ir.printer import show_block
 from turnout.dsl.ir.regroups import Regroup
 from turnout.dsl.ir.statements import Assign, Atomic, Block, Load, Loop, Matmul, Reduce, Region, Scan, Stmt, Store, When
-from turnout.dsl.operations import COMPARISONS, OPERATIONS
+from turnout.dsl.operations import COMPARISONS, IN_PAIRS, OPERATIONS
 
 _well_formed: WeakSet[Stmt] = WeakSet()  # Statements are immutable, and most outlive many passes.
 
@@ -89,7 +89,7 @@ def _well_typed(node: Apply) -> bool:
     return (
         len(node.args) == operation.arity
         and dtype.kind in operation.kinds
-        and (dtype.computed_in is dtype or node.op in ("cast", "bitcast", "where"))
+        and (dtype.computed_in is dtype or node.op in ("cast", "bitcast", "where", *IN_PAIRS))
         and all(operand.dtype is dtype for operand in operands)
         and (node.op != "where" or node.args[0].dtype is boolean)
         and (node.op in ("cast", "bitcast") or node.dtype is (boolean if node.op in COMPARISONS else dtype))

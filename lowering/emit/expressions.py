@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 
 from turnout.dsl.core import Layout
-from turnout.dsl.dtypes import DType, boolean, f32, i32, i64, u32
-from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value, const, is_op, is_power_of_two, nodes
+from turnout.dsl.dtypes import DType, bf16, boolean, f32, i32, i64, u32
+from turnout.dsl.ir.expressions import TRUE, Apply, Const, Expr, Value, const, is_op, is_power_of_two, nodes, values_in
 from turnout.dsl.operations import COMPARISONS, OPERATIONS, wrapped
 from turnout.lowering.emit.writer import Names
+from turnout.lowering.ir.values import counts_of
 
 # The operations that are spelled as calls. The others are Python's operators. Plain names are in `device/scalars.py`.
 _FLOAT_CALLS = {
@@ -123,10 +124,25 @@ def _steps(layout: Layout, index: str) -> Code:
 class Expressions:
     def __init__(self, names: Names) -> None:
         self.names = names
+        self.packed: dict[Expr, int] = {}
+        """The narrow tiles that go to or from memory in whole words, and the axis of a word's neighbours."""
 
     def name(self, value: Expr) -> str:
         assert isinstance(value, Value)
         return self.names(value, value.name)
+
+    def words(self, tile: Expr) -> str:
+        """The name of a packed tile's registers."""
+        return self.names(("words", tile), f"{self.name(tile)}_words")
+
+    def _offset(self, tile: Expr, index: Sequence[str]) -> str:
+        """An element's place in a packed tile."""
+        counts, terms, stride = counts_of(tile), [], 1
+        for axis in sorted(range(len(counts)), key=lambda axis: axis != self.packed[tile]):
+            if counts[axis] > 1:
+                terms.append(index[axis] if stride == 1 else f"{stride} * ({index[axis]})")
+            stride *= counts[axis]
+        return " + ".join(terms)
 
     def __call__(self, expr: Expr, index: Sequence[str] = ()) -> str:
         return self.code(expr, index)[0]
@@ -160,6 +176,10 @@ class Expressions:
             case Apply(op="and", args=(Apply(op="cast", args=(narrow,)), Const(value=0xFFFF_FFFF))):
                 if (narrow.dtype, expr.dtype) == (i32, i64):
                     return f"unsigned({self(narrow, index)})", _ATOM
+            case Apply(op="or" | "xor", args=(Apply(op="and", args=(bits, Const() as mask)), Const() as added)):
+                if expr.dtype.bits == 32 and any(value.shape for value in values_in(bits)):
+                    numbers = f"{mask.value % 2**32:#x}, {added.value % 2**32:#x}"
+                    return f'mask_then("{op}", {self(bits, index)}, {numbers})', _ATOM
             case Apply(op="bitcast", args=(value,)):
                 return f"bitcast({self.typed(value, index)}, {kind})", _ATOM
         if op == "where":
@@ -188,6 +208,8 @@ class Expressions:
     def _cast(self, value: Expr, dtype: DType, index: Sequence[str]) -> Code:
         if dtype.kind == "int" and value.dtype is f32:
             return f'truncate("{dtype.ptx}", {self.typed(value, index)}, {dtype.cute})', _ATOM
+        if (value.dtype, dtype) == (bf16, f32) and value in self.packed:
+            return f"widened({self.words(value)}, {self._offset(value, index)})", _ATOM
         if value.dtype.is_fp8:
             return f'from_fp8("{value.dtype.ptx}", {self.typed(value, index)})', _ATOM
         if dtype is i64 and value.dtype is i32 and _is_static(value):  # Python's own integers are wide enough.

@@ -3,12 +3,14 @@
 import itertools
 
 from turnout.dsl.errors import CompilerError
-from turnout.dsl.ir.expressions import Expr
+from turnout.dsl.ir.expressions import Expr, is_op
 from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Stmt, When
+from turnout.dsl.operations import IN_PAIRS
 from turnout.lowering.emit.accesses import AccessEmitter
 from turnout.lowering.emit.atomics import AtomicEmitter
 from turnout.lowering.emit.expressions import Expressions
 from turnout.lowering.emit.matrices import MatrixEmitter
+from turnout.lowering.emit.pairs import emit_pairs
 from turnout.lowering.emit.random import emit_draw
 from turnout.lowering.emit.scans import emit_scan
 from turnout.lowering.emit.sync import spell_sync
@@ -49,6 +51,8 @@ class _RoleEmitter:
         elif isinstance(stmt, Region):
             with self.out.block(self.header(stmt)):
                 self.block(stmt.body)
+        elif isinstance(stmt, Assign) and is_op(stmt.value, *IN_PAIRS):
+            emit_pairs(self.tiles, stmt)
         elif isinstance(stmt, Draw):
             emit_draw(self.tiles, stmt)
         elif isinstance(stmt, ScanStep):

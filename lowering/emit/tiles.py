@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from turnout.dsl.dtypes import f32, i32, i64
+from turnout.dsl.dtypes import bf16, f32, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value
 from turnout.dsl.ir.statements import Assign, Declare, Print, Reduce, Stmt, each, walk
 from turnout.lowering.emit.expressions import Expressions, combiner, held_as
 from turnout.lowering.emit.fragments import fragment_code
 from turnout.lowering.emit.writer import Writer, comment, text_code
-from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices
+from turnout.lowering.ir.accesses import LoadMatrices, LoadVectors, StagePanel, StoreMatrices, StoreVectors
 from turnout.lowering.ir.products import Mma, PermuteK, Product, Promote
 from turnout.lowering.ir.tiles import Pick, Pool, Shuffle, Vote
 from turnout.lowering.ir.values import Remarked, counts_of
@@ -39,6 +39,7 @@ class TileEmitter:
                 case LoadMatrices(target=tile) | StoreMatrices(value=tile) | StagePanel(value=tile):
                     self.fragments.add(tile)
         self.fragments |= self.operands
+        self.code.packed = {tile: axis for tile, axis in _moved_in_words(role) if tile not in self.fragments}
 
     def emit(self, stmt: Stmt) -> bool:
         """Returns whether the statement is of one of these kinds."""
@@ -71,6 +72,10 @@ class TileEmitter:
             self.out.line(f"{name} = {kind}(0)")
         elif tile in self.fragments:
             self.out.line(f"{name} = {fragment_code(tile, paired=tile in self.paired)}")
+        elif tile in self.code.packed:
+            self.out.line(f"{name} = tile_along({counts}, {self.code.packed[tile]}, {kind})")
+            if tile.dtype is bf16:
+                self.out.line(f"{self.code.words(tile)} = words_of({name})")
         else:
             self.out.line(f"{name} = cute.make_rmem_tensor({counts}, {kind})")
 
@@ -103,7 +108,7 @@ class TileEmitter:
         name, rank = self.code.name(target), len(target.shape)
         if not rank:
             self.out.line(f"{name} = {element([])}")
-        elif target.mutable or target in self.fragments:
+        elif target.mutable or target in self.fragments or target in self.code.packed:
             self.start(target)
             self.out.line(f"assign({name}, {self.function(rank, element)})")
         else:
@@ -118,6 +123,10 @@ class TileEmitter:
                 self.start(target)
                 elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index))
                 self.out.line(f'narrow({self.code.name(target)}, "{target.dtype.ptx}", {elements})')
+            case Apply(op="cast", args=(wide,)) if target.dtype.is_fp8 and target in self.code.packed:
+                self.start(target)
+                elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index))
+                self.out.line(f'to_fp8_in_fours({self.code.name(target)}, "{target.dtype.ptx}", {elements})')
             case Const() | Value(shape=()) if target.mutable and target.shape:
                 self.out.line(f"{self.code.name(target)}.fill({self.code(stmt.value)})")
             case value:
@@ -183,6 +192,21 @@ def _listed(numbers: Sequence[int]) -> str:
     if any(number != first + n * step for n, number in enumerate(numbers)):
         return str(list(numbers))
     return str(range(first, numbers[-1] + step, step)) if step else f"[{first}] * {len(numbers)}"
+
+
+def _moved_in_words(role: Role) -> Iterator[tuple[Expr, int]]:
+    """The narrow tiles that are loaded in whole words, or rounded to FP8 and stored so, with their vectors' axis."""
+    assigned = {stmt.target for stmt in each(Assign, role.body)}
+    for stmt in walk(role.body):
+        match stmt:
+            case LoadVectors(target=tile) if tile.dtype.bits in (8, 16):
+                pass
+            case StoreVectors(value=Value() as tile) if tile.dtype.is_fp8 and tile in assigned:
+                pass
+            case _:
+                continue
+        if stmt.addresses.width * tile.dtype.bits >= 32:
+            yield tile, stmt.addresses.axis
 
 
 def _format_of(part: str | Expr) -> str:

@@ -116,6 +116,12 @@ def from_fp8(kind: str, bits: Uint8) -> Float32:
     return pure(code, Float32, Uint16(bits))
 
 
+def mask_then(op: str, x: Any, mask: int, bits: int) -> Any:
+    """`x & mask | bits`, or the same with `^`. Left to itself, ptxas takes an instruction for each constant."""
+    table = {"or": 0xEA, "xor": 0x6A}[op]
+    return pure(f"lop3.b32 {{$w0}}, {{$r0}}, {mask}, {bits}, {table};", type(x), x)
+
+
 def pick_bytes(low: Int32, high: Int32, selector: Any) -> Int32:
     """Each hexadecimal digit of the selector picks one of the two words' eight bytes."""
     return pure("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32, low, high, selector)

@@ -126,3 +126,26 @@ def test_random_numbers_are_philoxs_whoever_shares_a_call(backend):
 def test_one_call_serves_four_numbers_or_sixteen_bytes():
     (launch,) = lower(definition_of(draw).trace(Branch.sm80, {}))
     assert [stmt.served for stmt in each(Draw, launch.body)] == [4, 1, 1, 16, 8, 2, 4]
+
+
+@pytest.mark.parametrize("dtype", [tn.f16, tn.bf16], ids=str)
+def test_halves_in_pairs_round_as_they_would_through_f32(arch, dtype):
+    def results(a, b):
+        return a + b, a - b, a * b, (a * b[:1] - 3) * a, -0.0 * a
+
+    @tn.kernel(schedule=ONE_WARP)
+    def paired(x: Annotated[tn.In, dtype, 2, 4, 256], y: Annotated[tn.Out, dtype, 5, 4, 256]):
+        for _ in tn.tiles(1):
+            for n, result in enumerate(results(tn.load(x[0]), tn.load(x[1]))):
+                tn.store(y[n], result)
+
+    x = np.random.default_rng(0).integers(0, 2**16, (2, 4, 256), np.uint16).view(dtype.numpy)
+    y = np.empty((5, 4, 256), dtype.numpy)
+    paired(x, y)
+    with np.errstate(all="ignore"):
+        a, b = x
+        three, zero = dtype.numpy.type(3), dtype.numpy.type(-0.0)
+        wanted = np.stack([a + b, a - b, a * b, (a * b[:1] - three) * a, zero * a])
+        is_number = ~np.isnan(wanted.astype(np.float32))
+        assert np.isnan(y.astype(np.float32)[~is_number]).all()
+    np.testing.assert_array_equal(y.view(np.uint16)[is_number], wanted.view(np.uint16)[is_number])

@@ -67,6 +67,12 @@ def take_a_ticket(counter: Annotated[tn.InOut, tn.i32, 1], x: Vector):
         tn.store(x[ticket], 1.0)
 
 
+def scale_halves(x: Annotated[tn.InOut, tn.f16, 1024]):
+    for _ in tn.tiles(1):
+        tn.store(x, tn.load(x) * 0.5 - 3)
+        tn.store(x, tn.load(x) * 0.1)
+
+
 def gemm(a: Left, b: Right, c: Result):
     for _ in tn.tiles(1):
         acc = tn.var(tn.zeros((64, 16)))
@@ -208,6 +214,7 @@ EXAMPLES = {
     "group_counters": Example(noise),
     "expand_atomics": Example(take_a_ticket),
     "address_atomics": Example(take_a_ticket),
+    "pair_halves": Example(scale_halves),
     "permute_k": Example(computed_bytes, Branch.sm89),
     "finish_reductions": Example(normalise),
     "expand_scans": Example(running_sum),
