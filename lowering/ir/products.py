@@ -61,7 +61,7 @@ class PermuteK(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class TransposeWords(TransposeMatrices):
-    """The same by plain loads and stores, for elements of 32 bits. Each block has four of each."""
+    """The same for elements of 32 bits. A thread has four loads for each block, and one store of 16 bytes."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,7 @@ For wgmma, two of the producer's warps store these words back to shared memory. 
 Of a right operand, one instruction takes the even words and the next the odd ones. Of a left operand, the even words
 take the place of rows 0 to 7, and the odd ones that of rows 8 to 15.
 
-Elements of 32 bits need no picking. The producer's threads transpose squares of 4 x 4, and for mma.sync each lane loads
-just its own elements.
+ldmatrix cannot transpose elements of 32 bits, so lanes load those one by one. The producer's store them back in fours.
 """
 
 from turnout.dsl.core import Layout, concatenate
@@ -24,7 +23,7 @@ from turnout.lowering.ir.accesses import TransposeMatrices
 from turnout.lowering.ir.launch import TRANSPOSERS
 from turnout.lowering.ir.pipelines import Transpose
 from turnout.lowering.ir.products import Fetch, TransposeWords
-from turnout.lowering.ir.values import THREAD, Buffer, Shared
+from turnout.lowering.ir.values import THREAD, Shared
 from turnout.lowering.layouts import shared_layouts
 from turnout.lowering.layouts.axis_layouts import LANE_DIGITS, AxisLayout, in_groups
 from turnout.lowering.layouts.shared_addresses import shared_address
@@ -51,13 +50,9 @@ def _crossed(address: Expr, scalars: Block, before: Block) -> Expr:
 
     Without that, eight rows that are not neighbours would meet in only four groups of banks.
     """
-    return _as_thread(THREAD ^ ((THREAD & 4) << 1), address, scalars, before)
-
-
-def _as_thread(other: Expr, address: Expr, scalars: Block, before: Block) -> Expr:
-    """The address that another thread would have, if it is made from these scalars."""
-    before += replace_values(scalars, {THREAD: other})
-    return substitute(address, {THREAD: other})
+    crossed = {THREAD: THREAD ^ ((THREAD & 4) << 1)}
+    before += replace_values(scalars, crossed)
+    return substitute(address, crossed)
 
 
 def transposing_fetch(fetch: Fetch, view: Expr, slot: Expr, before: Block) -> Expr:
@@ -114,26 +109,14 @@ def _copy_of_bytes(stmt: Transpose, axes: tuple[int, int], shape: Shape, before:
 
 
 def _copy_of_words(stmt: Transpose, axes: tuple[int, int], shape: Shape, before: Block) -> TransposeWords:
-    """A thread moves 4 values of k for 4 columns at a time.
-
-    Eight neighbouring lanes take their squares along a diagonal, so that neither their loads nor their stores meet in
-    a bank.
-    """
+    """Each lane has one of 32 columns, and each warp four of every eight values of k."""
     buffer = stmt.buffer
     assert buffer.raw is not None
-    down, across = _blocks(shape)
-    of_columns, of_k = {0: 4, 1: 8, 2: 16}, {3: 4, 4: 8, LANE_DIGITS: 16}
-    read = [
-        TRANSPOSERS.axis_layout(of_k | {3: 1}, concatenate(Layout(4, 2), down))
-        if buffer.permuted_k
-        else TRANSPOSERS.axis_layout(of_k, concatenate(Layout(4), down)),
-        TRANSPOSERS.axis_layout(of_columns, across),
-    ]
-    written = [TRANSPOSERS.axis_layout(of_k, down), TRANSPOSERS.axis_layout(of_columns, concatenate(Layout(4), across))]
-
-    def address(side: Buffer, axis_layouts: list[AxisLayout]) -> Expr:
-        scalars: Block = []
-        own = shared_address(side, stmt.slot, axes, shape, axis_layouts, scalars)
-        return _as_thread(THREAD ^ ((THREAD & 6) << 2), own, scalars, before)
-
-    return TransposeWords(address(buffer.raw, read), address(buffer, written), (down.size, across.size), **stmt.at)
+    down, across = Layout(shape[0] // 8, 8), _blocks(shape)[1]
+    columns = TRANSPOSERS.axis_layout(TRANSPOSERS.strides(TRANSPOSERS.lanes, 1), across)
+    of_warps, of_values = (1, 2) if buffer.permuted_k else (4, 1)
+    read = TRANSPOSERS.axis_layout({LANE_DIGITS: of_warps}, concatenate(Layout(4, of_values), down))
+    written = TRANSPOSERS.axis_layout({LANE_DIGITS: 4}, down)
+    origin = shared_address(buffer.raw, stmt.slot, axes, shape, [read, columns], before)
+    destination = shared_address(buffer, stmt.slot, axes, shape, [written, columns], before)
+    return TransposeWords(origin, destination, (down.size, across.size), **stmt.at)

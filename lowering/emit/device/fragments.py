@@ -178,11 +178,18 @@ def transpose_bytes(counts: Sequence[int], origin: Callable[..., Any], destinati
 
 
 def transpose_words(counts: Sequence[int], origin: Callable[..., Any], destination: Callable[..., Any]) -> None:
-    """Within shared memory. Of each block a thread reads four rows of four words, and writes their columns."""
-    for r, c in coordinates_of(counts):
-        rows = [vector(origin(4 * r + n, c), Int32, 4, SMEM).load() for n in range(4)]
+    """The same for words. Of each block a thread reads four from a column, and writes them side by side."""
+
+    def load(r: int, c: int) -> cute.Tensor:
+        words = cute.make_rmem_tensor(4, Int32)
         for n in range(4):
-            column = cute.make_rmem_tensor(4, Int32)
-            for e, row in enumerate(rows):
-                column[e] = row[n]
-            vector(destination(r, 4 * c + n), Int32, 4, SMEM).store(column.load())
+            words[n] = vector(origin(4 * r + n, c), Int32, 1, SMEM)[0]
+        return words
+
+    blocks = coordinates_of(counts)
+    coming = load(*blocks[0])
+    for number, at in enumerate(blocks, 1):
+        words = coming
+        if number < len(blocks):
+            coming = load(*blocks[number])
+        vector(destination(*at), Int32, 4, SMEM).store(words.load())
