@@ -4,11 +4,12 @@ import math
 
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, as_expr, cast, wide
-from turnout.dsl.ir.statements import Box, Require, Tensor, Window
+from turnout.dsl.ir.statements import Access, Box, Load, Require, Store, Tensor, Window
+from turnout.lowering.analysis import register_budget
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import TensorMap
-from turnout.lowering.targets.limits import VECTOR_BYTES
+from turnout.lowering.targets.limits import VECTOR_BYTES, WORD_BYTES
 from turnout.runtime.limits import END_ROWS, MAX_EXTENT
 
 TMA_RANK = 5
@@ -65,9 +66,22 @@ def run_width(box: Box, run: int, ranges: RangeAnalysis) -> int | None:
     return width if 3 * vectors <= 2 * (run // narrow) else None
 
 
-def preferred_run(access: Box, ranges: RangeAnalysis) -> int:
+def preferred_run(stmt: Access, launch: Launch, ranges: RangeAnalysis) -> int:
     """How many neighbours along the contiguous axis each thread should hold."""
-    return access_width(access, ranges)
+    box, threads = stmt.access, launch.threads
+    narrow, axis, size = access_width(box, ranges), unit_axis(box), box.tensor.dtype.bytes
+    is_atomic = stmt.add if isinstance(stmt, Store) else not isinstance(stmt, Load)
+    if is_atomic or axis is None:
+        return narrow
+    along = threads.coalesced(box.shape, {axis: VECTOR_BYTES // size}, [frozenset()] * len(box.shape))[axis]
+    width = run_width(box, math.gcd(along.run, VECTOR_BYTES // size), ranges)
+    if width is None:
+        return narrow
+    # With a word for each lane, a warp's access fills a line of the cache already.
+    pays = narrow * size < WORD_BYTES and along.count >= FEWEST_SHIFTED
+    # Each element takes a register until it is shifted, beside the f32 values that the kernel most likely holds.
+    fits = 3 * math.prod(box.shape) <= threads.count * register_budget.at_entry(launch)
+    return width if (pays and fits) or len(shifts(box, width, ranges)) == 1 else narrow
 
 
 def is_bulk(access: Box, ranges: RangeAnalysis) -> bool:

@@ -11,9 +11,12 @@ from turnout.lowering.ir.accesses import (
     Addresses,
     CopyVectors,
     LoadMatrices,
+    LoadSpans,
     LoadVectors,
+    Runs,
     StagePanel,
     StoreMatrices,
+    StoreRuns,
     StoreVectors,
     TmaStore,
     TransposeMatrices,
@@ -123,6 +126,10 @@ class _Describer:
                 return f"shared load of {WORD_BYTES} bytes, {self.conflicts(stmt.address, WORD_BYTES)}"
             case TransposeWords():
                 return f"transposed by loads, {self.conflicts(stmt.origin)}; stores, {self.conflicts(stmt.destination)}"
+            case LoadSpans():
+                return _runs("load", stmt.runs, stmt.fill.dtype.bytes)
+            case StoreRuns():
+                return _runs("store", stmt.runs, stmt.value.dtype.bytes)
             case LoadMatrices() | StoreMatrices():
                 return f"{stmt.atom}, {self.conflicts(stmt.address)}"
             case TransposeMatrices():
@@ -149,6 +156,11 @@ class _Describer:
                 bits = sum(len(level) for level in stmt.levels if isinstance(level, tuple))
                 return f"shuffles across {1 << bits} lanes" if bits else None
         return None
+
+
+def _runs(verb: str, runs: Runs, size: int) -> str:
+    shifted = ", shifted in registers" if any(runs.shifts) else ""
+    return f"global {verb} of {runs.width * size} bytes{shifted}, and of {size} at a row's ends"
 
 
 def _held(tile: Registers) -> str:

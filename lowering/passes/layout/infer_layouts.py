@@ -111,7 +111,7 @@ class _Inference:
                 tile = stmt.value if isinstance(stmt, Store) else stmt.writes[0]
                 assert isinstance(tile, Value)
                 self.meet(stmt, tile, stmt.reads)
-                self.contiguous(tile, boxes.unit_axis(box), boxes.preferred_run(box, self.ranges))
+                self.contiguous(tile, boxes.unit_axis(box), boxes.preferred_run(stmt, self.launch, self.ranges))
             case SharedLoad():
                 self.gather(stmt)
             case Product():
