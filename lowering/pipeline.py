@@ -26,6 +26,7 @@ from turnout.lowering.passes.layout.group_counters import group_counters
 from turnout.lowering.passes.layout.infer_layouts import infer_layouts
 from turnout.lowering.passes.layout.join_pipelines import join_pipelines
 from turnout.lowering.passes.layout.pad_clusters import pad_clusters
+from turnout.lowering.passes.layout.pad_tiles import pad_tiles
 from turnout.lowering.passes.layout.permute_k import permute_k
 from turnout.lowering.passes.layout.promote_to_shared import promote_to_shared
 from turnout.lowering.passes.layout.read_shared import read_shared
@@ -70,6 +71,7 @@ PASSES: tuple[Pass, ...] = (
     # Layout: where each tile lies, and in what order.
     fuse_multiply_adds,
     pad_clusters,
+    pad_tiles,
     bound_indices,
     rebuild_indices,
     simplify,

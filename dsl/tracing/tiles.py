@@ -19,6 +19,8 @@ from turnout.dsl.tracing.regrouping import rearranged, reshaped
 from turnout.dsl.tracing.second_names import Names, refuse_lost_update
 from turnout.dsl.tracing.subscripts import subscripted
 
+EVEN_SIZE = 128  # A tile with a multiple of so many elements gives every lane its share.
+
 
 class Tile(Traced):
     """A small array with a static shape, whose elements are known only at run time. A scalar is a tile with no axes.
@@ -145,12 +147,18 @@ class Tile(Traced):
 
     def _reduce(self, op: str, axis: int | None, partial: bool = False) -> Tile:
         if axis is None:
-            return self.reshape(-1)._reduce(op, 0)[0]
+            return self._reduce_whole(op)
         axis = axis_of(self, axis)
         value = self.to(self.dtype.carrier).read()
         result = Value("", value.dtype, (*self.shape[:axis], 1, *self.shape[axis + 1 :]))
         builder().emit(Reduce(result, op, value, axis, partial))
         return Tile(result)
+
+    def _reduce_whole(self, op: str) -> Tile:
+        """As one row, the warps meet only once. But the compiler can round up no size of a tile that is reshaped."""
+        if len(self.shape) < 2 or math.prod(self.shape) % EVEN_SIZE == 0:
+            return self.reshape(-1)._reduce(op, 0)[0]
+        return self._reduce(op, -1)[..., 0]._reduce_whole(op)
 
     # Arithmetic
 

@@ -1,5 +1,6 @@
 """Reductions and scans, along either axis and across warps, and atomic adds."""
 
+import math
 from typing import Annotated, NamedTuple
 
 import ml_dtypes
@@ -7,6 +8,11 @@ import numpy as np
 import pytest
 
 import turnout as tn
+from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
+from turnout.dsl.ir.statements import writes
+from turnout.lowering.ir.values import counts_of
+from turnout.lowering.pipeline import lower
 
 
 def small(*shape, dtype=np.float32, seed=0):
@@ -106,3 +112,28 @@ def test_a_scan_of_a_named_tuple_keeps_its_type(reference):
     y = np.empty(8, np.int32)
     running_argmax(np.float32([3, 1, 4, 1, 5, 9, 2, 9]), y)
     assert y.tolist() == [0, 0, 2, 2, 4, 5, 5, 5]
+
+
+def test_sizes_that_the_threads_do_not_divide_are_shared_out_all_the_same(backend):
+    @tn.kernel(schedule=tn.Schedule(warps=(1, 3)))
+    def awkward(x: Annotated[tn.In, tn.i32, "m", "n"], y: Annotated[tn.InOut, tn.i32, 6, 6, 104]):
+        for _ in tn.tiles(1):
+            tile = tn.load(x.tiled(5, 100)[0, 0]) - 9
+            rows, columns = tn.indices((5, 100))
+            last_odd = tn.reduce(lambda a, b: tn.where(b % 2 == 1, b, a), tile, axis=1)
+            backward = tn.scan(tn.maximum, tile - columns, axis=1, reverse=True)
+            results = tn.cumsum(tile, axis=1), backward, tile.max(axis=0), tile.sum(), last_odd
+            for n, result in enumerate(results):
+                tn.store(y[n, :5, :100], result)
+            tn.store(y[5, rows, columns * 7 % 100], tile, add=True)
+
+    x, y = small(8, 128, dtype=np.int32), np.zeros((6, 6, 104), np.int32)
+    awkward(x, y)
+    tile = x[:5, :100] - 9
+    backward = np.maximum.accumulate((tile - np.arange(100))[:, ::-1], axis=1)[:, ::-1]
+    last_odd = np.array([[row[row % 2 == 1][-1]] for row in tile])
+    scattered = tile[:, np.argsort(np.arange(100) * 7 % 100)]
+    wanted = np.broadcast_arrays(tile.cumsum(1), backward, tile.max(0), tile.sum(), last_odd, scattered)
+    np.testing.assert_array_equal(y, np.pad(wanted, ((0, 0), (0, 1), (0, 4))))
+    (launch,) = lower(definition_of(awkward).trace(Branch.sm80, {}))
+    assert max(math.prod(counts_of(value)) for value in writes(launch.body)) <= 12

@@ -73,6 +73,11 @@ def scale_halves(x: Annotated[tn.InOut, tn.f16, 1024]):
         tn.store(x, tn.load(x) * 0.1)
 
 
+def odd_sums(x: Annotated[tn.InOut, tn.f32, 5, 100]):
+    for _ in tn.tiles(1):
+        tn.store(x, tn.load(x).max(axis=1))
+
+
 def gemm(a: Left, b: Right, c: Result):
     for _ in tn.tiles(1):
         acc = tn.var(tn.zeros((64, 16)))
@@ -215,6 +220,7 @@ EXAMPLES = {
     "expand_atomics": Example(take_a_ticket),
     "address_atomics": Example(take_a_ticket),
     "pair_halves": Example(scale_halves),
+    "pad_tiles": Example(odd_sums),
     "permute_k": Example(computed_bytes, Branch.sm89),
     "finish_reductions": Example(normalise),
     "expand_scans": Example(running_sum),
