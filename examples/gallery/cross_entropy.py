@@ -1,12 +1,13 @@
 """Cross-entropy and its gradient in one launch, which never stores the probabilities."""
 
-from math import inf, nan
+from math import e, inf, log2, nan
 from typing import Annotated
 
 import turnout as tn
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.f32)
 ANY_LENGTH = tn.Strides(align=2)  # GPT-2 has 50,257 tokens, so its rows start anywhere.
+LOG2_E = log2(e)  # In base 2, each exponential is one multiply-add and one special instruction.
 LOWEST = -3e38  # With -inf in its place, a piece that is all -inf would compute inf - inf.
 
 
@@ -26,16 +27,17 @@ def cross_entropy(
         peak, total = tn.var(LOWEST), tn.var(tn.zeros((1,)))
         for j in tn.loop(pieces.shape[0]):
             x = tn.load(pieces[j], fill=-inf).to(tn.f32)
-            new_peak = tn.maximum(peak, x.max(axis=0)[0])
-            total.set(total * tn.exp(peak - new_peak) + tn.exp(x - new_peak).partial_sum(axis=0))
+            new_peak = tn.maximum(peak, x.max() * LOG2_E)
+            total.set(total * tn.exp2(peak - new_peak) + tn.exp2(x * LOG2_E - new_peak).partial_sum(axis=0))
             peak.set(new_peak)
-        log_total = peak + tn.log(total.total()[0])
+        log_total = peak + tn.log2(total.total()[0])
 
         label = tn.load(labels[row])
         weight = tn.where(label == ignore_index, 0.0, scale)
         for j in tn.loop(pieces.shape[0], reverse=True):  # The last pieces are the likeliest to be in L2 still.
-            tn.store(outputs[j], (weight * tn.exp(tn.load(pieces[j]) - log_total)).to(gradient.dtype))
+            probabilities = tn.exp2(tn.load(pieces[j]).to(tn.f32) * LOG2_E - log_total)
+            tn.store(outputs[j], (weight * probabilities).to(gradient.dtype))
 
-        loss = log_total - tn.load(logits[row, label], fill=nan)
+        loss = log_total / LOG2_E - tn.load(logits[row, label], fill=nan)
         tn.store(losses[row], tn.where(label == ignore_index, 0.0, loss))
         tn.store(gradient[row, label], (weight * (tn.exp(-loss) - 1)).to(gradient.dtype))

@@ -24,6 +24,6 @@ def transpose_fp8(
     tn.require((scales.shape[0] == outs.shape[0]) & (scales.shape[1] == outs.shape[1]), "each block needs one scale")
     for i, j in tn.tiles(*xs.shape):
         block = tn.load(xs[i, j]).to(tn.f32)
-        peak = tn.maximum(abs(block).max(axis=0).max(axis=1)[0, 0], TINY)
+        peak = tn.maximum(abs(block).max(), TINY)
         tn.store(scales[j, i], peak / LARGEST)
         tn.store(outs[j, i], (block.T * (LARGEST / peak)).to(tn.e4m3))

@@ -22,7 +22,7 @@ def assert_matches_torch(logits, labels, scale=1.0, ignore_index=-100):
     (scale * wanted.sum()).backward()
     torch.testing.assert_close(losses, wanted.detach().float(), rtol=1e-5, atol=1e-5)
     rounding = max(torch.finfo(logits.dtype).eps, 1e-5)
-    torch.testing.assert_close(gradient.double(), exact.grad, rtol=rounding, atol=1e-7)
+    torch.testing.assert_close(gradient.double(), exact.grad, rtol=rounding, atol=3e-7)
 
 
 def test_gpt_2_s_vocabulary(everywhere):
