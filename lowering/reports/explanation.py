@@ -124,12 +124,13 @@ class _Describer:
                 return self.vectors("atomic add" if stmt.add else "store", stmt.value, stmt.addresses, stmt.space)
             case LoadMatrices() if stmt.atom is LOAD_WORDS:
                 return f"shared load of {WORD_BYTES} bytes, {self.conflicts(stmt.address, WORD_BYTES)}"
-            case TransposeWords():
-                return f"transposed by loads, {self.conflicts(stmt.origin)}; stores, {self.conflicts(stmt.destination)}"
             case LoadSpans():
                 return _runs("load", stmt.runs, stmt.fill.dtype.bytes)
             case StoreRuns():
                 return _runs("store", stmt.runs, stmt.value.dtype.bytes)
+            case TransposeWords():
+                loads, stores = self.conflicts(stmt.origin, WORD_BYTES), self.conflicts(stmt.destination)
+                return f"transposed by loads, {loads}; stores, {stores}"
             case LoadMatrices() | StoreMatrices():
                 return f"{stmt.atom}, {self.conflicts(stmt.address)}"
             case TransposeMatrices():

@@ -96,9 +96,107 @@ def negative_index(x, y):
     x[-1]  # here
 
 
-@mistake("is spread over threads")
-def indexed_tile(x, y):
-    tile(x)[3]  # here
+@mistake(r"index 64 is outside an axis of size 64 of a \(64, 64\) tile of f16 \(`scores`\)")
+def index_outside_a_tile(x, y):
+    scores = tile(x)
+    scores[64]  # here
+
+
+@mistake(r"a slice of .* \(`acc`\) must be static")
+def run_time_slice_of_a_variable(x, y):
+    acc = tn.var(tile(x))
+    acc[: x.shape[0]]  # here
+
+
+@mistake(r"shapes \(64, 64\) of `wide` and \(64, 32\) of `narrow` do not broadcast")
+def named_shapes(x, y):
+    wide, narrow = tile(x), tile(x, columns=32)
+    wide + narrow  # here
+
+
+@mistake(r"has 4,096 elements, so it cannot take the shape \(-1, 48\)")
+def uneven_reshape(x, y):
+    tile(x).reshape(-1, 48)  # here
+
+
+@mistake("may differ only in axis 0")
+def uneven_concatenation(x, y):
+    tn.concatenate([tile(x), tile(x, columns=32)])  # here
+
+
+@mistake("one i32 takes 2 elements along the last axis")
+def uneven_bitcast(x, y):
+    tile(x, columns=1).bitcast(tn.i32)  # here
+
+
+@mistake("300 does not fit an i8")
+def large_literal(x, y):
+    tile(x).to(tn.i8) + 300  # here
+
+
+@mistake("k must be a static integer from 1 to 64")
+def too_many_greatest(x, y):
+    tn.topk(tile(x), 65)  # here
+
+
+@mistake(r"takes a function, as in tn.while_loop\(lambda")
+def while_on_a_value(x, y):
+    for _ in tn.while_loop(x.shape[0] > 0):  # here
+        pass
+
+
+@mistake("tn.break_if must stand in a tn.loop.*tn.return_if")
+def break_with_no_loop(x, y):
+    tn.break_if(x.shape[0] > 0)  # here
+
+
+@mistake("`seen` is changed inside the block")
+def python_after_an_exit(x, y):
+    seen = 0
+    for j in tn.loop(4):
+        tn.break_if(j > x.shape[0])
+        seen = 1  # here
+    keep(y, tile(x) * seen)
+
+
+@mistake("so the loop can neither end early", order=("a",))
+def ordered_loop_with_an_exit(x, y):
+    for j in tn.loop(4):  # here
+        with tn.stage("a"):
+            keep(y, tile(x, at=j))
+            tn.break_if(j > x.shape[0])
+
+
+@mistake("tn.atomic_max cannot use y, which is declared tn.Out")
+def atomic_on_an_output(x, y):
+    tn.atomic_max(y[0, 0], 1.0)  # here
+
+
+@mistake("there is no `mask=` here. A view has edges of its own.*fill=")
+def tritons_mask(x, y):
+    tn.load(x.tiled(64, 64)[0, 0], mask=True)  # here
+
+
+@mistake(r"Turnout has no `program_id`.*tn.tiles\(m, n\)")
+def tritons_program_id(x, y):
+    tn.program_id(0)  # here
+
+
+@mistake(r"`tl.arange` is Triton's.*tn.indices\(n\)")
+def tritons_arange(x, y):
+    import triton.language as tl
+
+    tl.arange(0, 64)  # here
+
+
+@mistake(r"`tl.exp` is Triton's. Try `tn.exp`")
+def tritons_module_with_no_import(x, y):
+    tl.exp(tile(x))  # here  # noqa: F821
+
+
+@mistake(r"is no pointer; index it, as in x\[offsets\]")
+def tritons_pointers(x, y):
+    tn.load(x + tn.indices(64)[0])  # here
 
 
 @mistake("@ .*f32 and f16")
@@ -114,18 +212,6 @@ def matmul_depth(x, y):
 @mistake(r"wgmma cannot form .* warps=\(8, 1\): m must be a multiple of 128", Branch.sm90, warps=(8, 1))
 def matmul_rows(x, y):
     keep(y, tile(x) @ tile(x))  # here
-
-
-@mistake(r"needs two layouts here: the matmul at .* tn.shared, or .* warps=\(4, 1\)", warps=(2, 2))
-def layout_conflict(x, y):
-    scores = (tile(x) @ tile(x)).to(tn.f16)
-    keep(y, scores @ tile(x))  # here
-
-
-@mistake("two axes of `a` are spread over the same threads.*tn.shared")
-def own_transpose(x, y):
-    a = tn.load(x.tiled(64, 64)[0, 0])  # here
-    keep(y, a + a.T)
 
 
 @mistake("a partial sum can only start from zeros")
@@ -271,7 +357,10 @@ def unknown_tile(x, y):
     keep(y, held)
 
 
-@mistake("needs two layouts here.*tn.shared", register_layouts={"result": tn.Layout((128, 32))})
+@mistake(
+    r"axis 0 of `result`, of shape \(64, 64\), needs two layouts: the matmul at .* register_layouts",
+    register_layouts={"result": tn.Layout((128, 32))},
+)
 def stated_against_a_matmul(x, y):
     result = tile(x) @ tile(x)
     keep(y, result)

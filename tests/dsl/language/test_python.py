@@ -182,7 +182,7 @@ def a_trip_is_continued(x):
     total = tn.var(0.0)
     for j in tn.loop(x.shape[0]):
         with tn.when(j == 1):
-            continue  # ! cannot leave a tn.when.*with tn.when\(~condition\)
+            continue  # ! cannot leave a tn.when.*tn.continue_if
         total += tn.load(x[j])
     return total
 
