@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from turnout.dsl import philox
-from turnout.dsl.dtypes import DType
+from turnout.dsl.dtypes import I32_RANGE, DType
 from turnout.dsl.errors import ArgumentError, DeviceError
 from turnout.dsl.ir import statements as ir
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Input, Value
@@ -71,6 +71,7 @@ class _Machine:
         self.arguments, self.order = arguments, slice(None, None, -1 if backward else 1)
         self.values: dict[Value, Array] = {}
         self.operands: list[Array] = []  # of a scan's function
+        self.changes = 0  # how often a tensor has been written
 
     def run(self, block: ir.Block) -> None:
         for stmt in block:
@@ -91,6 +92,7 @@ class _Machine:
             case ir.Signal(access=flag, amount=amount):
                 point, _ = self.locate(flag)
                 self.arguments[flag.tensor.name][point] += self.evaluate(amount)
+                self.changes += 1
             case ir.Wait():
                 self.wait(stmt)
             case ir.Random(target=target, seed=seed, counters=counters):
@@ -115,13 +117,8 @@ class _Machine:
             case ir.When(condition=condition, body=body):
                 if self.evaluate(condition):
                     self.run(body)
-            case ir.Loop(target=index, body=body):
-                trips = range(int(self.evaluate(stmt.start)), int(self.evaluate(stmt.stop)))
-                for trip in reversed(trips) if stmt.reverse else trips:
-                    if stmt.condition and not self.evaluate(stmt.condition):
-                        break
-                    self.set(index, trip)
-                    self.run(body)
+            case ir.Loop():
+                self.loop(stmt)
             case ir.Tiles(target=coordinates, extents=extents, body=body):
                 order = slice(None) if ir.waits(body) else self.order
                 numbers = [range(int(self.evaluate(extent)))[order] for extent in extents]
@@ -131,6 +128,25 @@ class _Machine:
                     self.run(body)
             case _:
                 raise AssertionError(f"{type(stmt).__name__} is not a statement of the language")
+
+    def loop(self, loop: ir.Loop) -> None:
+        trips = range(int(self.evaluate(loop.start)), int(self.evaluate(loop.stop)))
+        # A while loop is stuck once a trip changes nothing, unless it looks at the trip's number.
+        may_stick = len(trips) == I32_RANGE[-1] and loop.condition and loop.target not in ir.reads(loop.body)
+        variables = [value for value in ir.writes(loop.body) if value.mutable] if may_stick else []
+        last_state = None
+        for trip in reversed(trips) if loop.reverse else trips:
+            if loop.condition and not self.evaluate(loop.condition):
+                break
+            state = self.changes, [self.values[value].tobytes() for value in variables if value in self.values]
+            if may_stick and state == last_state:
+                raise DeviceError(
+                    f"{loop.source}: deadlock: this loop never ends, since a trip of it changes nothing. If it waits "
+                    "for another work item, that must be an earlier one"
+                )
+            last_state = state
+            self.set(loop.target, trip)
+            self.run(loop.body)
 
     def load(self, stmt: ir.Load) -> None:
         point, inside = self.locate(stmt.access)
@@ -145,6 +161,7 @@ class _Machine:
             return
         tensor = self.arguments[stmt.access.tensor.name]
         values = self.evaluate(stmt.value)[inside].squeeze()
+        self.changes += 1
         if stmt.add:
             np.add.at(tensor, point, values)  # Unlike +=, it counts a coordinate that comes twice.
         else:
@@ -160,6 +177,7 @@ class _Machine:
             at = tuple(coordinates[n] for coordinates in point)
             found[n] = tensor[at]
             tensor[at] = _ATOMICS[stmt.op](found[n], *(operand[n] for operand in operands))
+            self.changes += tensor[at].tobytes() != found[n].tobytes()
         before[inside] = found
         self.set(stmt.target, before)
 

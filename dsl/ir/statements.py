@@ -403,7 +403,7 @@ def orders_memory(stmt: Stmt) -> bool:
 def waits(block: Iterable[Stmt]) -> bool:
     """Whether a work item may wait for others: by a flag, or by trying an atomic again and again."""
     spins = [loop.body for loop in each(Loop, block) if loop.condition]
-    return bool(each(Wait, block)) or any(each(Atomic, body) for body in spins)
+    return bool(each(Wait, block)) or any(writes(each(Atomic, body)) & reads(body) for body in spins)
 
 
 def transform(block: Block, rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Block:

@@ -10,6 +10,8 @@ from turnout.dsl.operations import wrapped
 Sum = Counter[Hashable]
 """The factor of each term. The constant is that of the term 1."""
 
+MOST_TERMS = 32  # A longer sum counts as one term, so that a long chain of additions is quick to trace.
+
 
 class Arithmetic:
     def __init__(self) -> None:
@@ -29,7 +31,9 @@ class Arithmetic:
             self.variables[target] = value
             value = self.last_read.setdefault(value, target)
         if target.dtype.kind == "int" and not (target.shape or target.mutable):
-            self.sums[target] = self.sum_of(value)
+            found = self.sum_of(value)
+            if len(found) <= MOST_TERMS:
+                self.sums[target] = found
 
     def distance(self, start: Expr, stop: Expr) -> int | None:
         """`stop - start`, if that is static."""

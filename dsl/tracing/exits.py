@@ -16,7 +16,7 @@ from typing import Literal
 
 from turnout.dsl.dtypes import boolean
 from turnout.dsl.ir.expressions import TRUE, Expr, Value, apply, mistake
-from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Stmt, Tiles, When, each
+from turnout.dsl.ir.statements import Assign, Block, Declare, Loop, Region, Stmt, Tiles, When, each, walk
 from turnout.dsl.tracing.builder import MAX_NESTED_BLOCKS
 
 
@@ -44,7 +44,7 @@ class _Frame:
 
 
 def without_exits(launch: Tiles) -> Tiles:
-    if not (each(Exit, launch.body) or each(Retest, launch.body)):
+    if not any(isinstance(stmt, Exit | Retest) for stmt in walk(launch.body)):
         return launch
     return launch.but(body=_framed(launch.body, [], None, depth=1))
 

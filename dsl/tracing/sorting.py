@@ -130,7 +130,7 @@ def _as_key(tile: Tile, spare: int) -> Tile:
 
 def _from_key(key: Tile, spare: int, dtype: DType) -> Tile:
     if dtype.kind == "float":
-        return (_mirrored(key) & -(2**spare)).bitcast(f32).to(dtype)
+        return (_mirrored(key) & -1 << spare).bitcast(f32).to(dtype)
     return (key ^ ~_ALL_BUT_SIGN if dtype is u32 else key >> spare).to(dtype)
 
 

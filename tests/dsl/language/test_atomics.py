@@ -144,3 +144,14 @@ def test_waiting_for_a_later_item_is_a_deadlock_at_its_line(reference):
 def test_a_schedule_cannot_reorder_items_that_wait():
     with pytest.raises(tn.KernelError, match=r"wait for each other, .* no group and no last_first"):
         chained(tn.Schedule(group=2, last_first=True))(*arguments())
+
+
+def test_a_lock_that_nobody_frees_is_a_deadlock(backend):
+    @tn.kernel
+    def stuck(lock: Annotated[tn.InOut, tn.i32, 1]):
+        for _ in tn.tiles(2):
+            for _ in tn.while_loop(lambda: tn.atomic_cas(lock[0], 0, 1) != 0):
+                pass
+
+    with pytest.raises(tn.DeviceError, match="deadlock"):
+        stuck(np.zeros(1, np.int32))
