@@ -35,6 +35,20 @@ def _cvt(spelling: Spelling) -> Form:
     return Form(pack, f"={to} {source} {source}")
 
 
+@instruction("cvt.pack")
+def _pack_bytes(spelling: Spelling) -> Form:
+    """Two integers saturate into the low bytes of a word, above which go the low bytes of a third."""
+    spelling.require("sat", "s32", "b32")
+    info = np.iinfo(DTYPES[spelling.one_of("s8", "u8")])
+
+    def pack(high: Array, low: Array, above: Array) -> Array:
+        second, first = (np.clip(x, info.min, info.max).astype(np.uint32) & 0xFF for x in (high, low))
+        word: Array = above << 16 | second << 8 | first
+        return word
+
+    return Form(pack, "=b32 s32 s32 b32")
+
+
 def _stages(spelling: Spelling, to: str, source: str) -> list[Action]:
     dtype = element(to)
     if source in _INTEGERS and to in _INTEGERS:

@@ -108,7 +108,8 @@ def _cp_async_forms(statement):
 
 def _wgmma_forms(statement, origins):
     _, _, shape, *types = _plain_opcode(statement).split(".")
-    _, a, b, scale_d, a_sign, b_sign, *transposes = statement.operands
+    _, a, b, scale_d, *options = statement.operands
+    signs, transposes = options[:2], options[2:]  # Integers have neither.
     n, k = re.fullmatch(r"m64n(\d+)k(\d+)", shape).groups()
     yield f"wgmma.{'.'.join(types)}"
     yield f"wgmma, n{n}"
@@ -126,7 +127,7 @@ def _wgmma_forms(statement, origins):
         yield f"wgmma, scale-d {'on' if any(flags) else 'off'}"
     else:
         yield "wgmma, scale-d at run time"
-    if (a_sign, b_sign) != ("1", "1"):
+    if any(sign != "1" for sign in signs):
         yield "wgmma, negated"
 
 

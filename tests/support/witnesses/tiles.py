@@ -11,6 +11,7 @@ DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
     "f32": torch.float32,
+    "i8": torch.int8,
     "i32": torch.int32,
 }
 
