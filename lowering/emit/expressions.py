@@ -210,6 +210,9 @@ class Expressions:
             return f'truncate("{dtype.ptx}", {self.typed(value, index)}, {dtype.cute})', _ATOM
         if (value.dtype, dtype) == (bf16, f32) and value in self.packed:
             return f"widened({self.words(value)}, {self._offset(value, index)})", _ATOM
+        match value:
+            case Apply(op="unsigned_min", args=(wide, Const() as most)) if dtype is i32 and 0 <= most.value < 2**31:
+                return f"narrowed_min({self.typed(wide, index)}, {most.value})", _ATOM
         if value.dtype.is_fp8:
             return f'from_fp8("{value.dtype.ptx}", {self.typed(value, index)})', _ATOM
         if dtype is i64 and value.dtype is i32 and _is_static(value):  # Python's own integers are wide enough.

@@ -31,6 +31,12 @@ def unsigned_min(a: Any, b: Any) -> Any:
     return type(a)(cutlass.min(bits(a), bits(b)))
 
 
+def narrowed_min(a: Int64, most: int) -> Int32:
+    """`unsigned_min` as an i32. The backend would select both halves, and compute addresses from the two."""
+    low = pure("cvt.sat.u32.u64 {$w0}, {$r0};", Int32, a)
+    return unsigned_min(low, Int32(most))
+
+
 def udiv(a: Int32, b: Int32) -> Int32:
     return Int32(Uint32(a) // Uint32(b))
 
