@@ -102,7 +102,7 @@ class Buffer:
     source: Source | None
     depth: int = 1
     asynchronous: bool = False
-    """Whether a producer fills it or TMA reads it. Such a buffer has its own barriers, and shares no memory."""
+    """Whether a producer fills it or TMA reads it. Such a buffer has its own barriers."""
     pipelined: bool = False
     """Whether cp.async fills it some trips ahead, in a loop that orders all accesses to it."""
     raw: Buffer | None = None

@@ -27,7 +27,7 @@ from turnout.lowering.ir.sync import AwaitMatmuls, Barrier, Fence
 from turnout.lowering.ir.tiles import AwaitStaging, Read, StagedAdd, StagedStore
 from turnout.lowering.ir.values import Registers, Shared
 from turnout.lowering.ir.work import Role
-from turnout.lowering.layouts.allocation import buffers_of
+from turnout.lowering.layouts.tenancies import buffers_of
 from turnout.lowering.passes.cleanup.dead_code import live_statements
 from turnout.lowering.passes.contracts import holds_if_none, none_left
 
@@ -113,11 +113,12 @@ def ROLES_ASSIGNED(launch: Launch) -> Iterator[Stmt]:
     yield from each(SharedLoad, launch.body)
 
 
-@holds_if_none("every buffer lies within the block's shared memory, and an asynchronous one shares no byte")
+@holds_if_none("every buffer lies within the block's shared memory, apart from the others that a statement uses")
 def MEMORY_ALLOCATED(launch: Launch) -> Iterator[Stmt]:
     for stmt in walk(launch.body):
-        for buffer in buffers_of(stmt):
-            is_shared = buffer.asynchronous and any(buffer.overlaps(b) for b in launch.buffers if b is not buffer)
+        buffers = set(buffers_of(stmt))
+        for buffer in buffers:
+            is_shared = any(buffer.overlaps(other) for other in buffers if other is not buffer)
             if is_shared or buffer.offset % buffer.alignment or buffer.offset + buffer.bytes > launch.shared_bytes:
                 yield stmt
 

@@ -5,6 +5,7 @@ from turnout.lowering.ir.launch import Launch
 from turnout.lowering.layouts.allocation import plan_memory
 from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.properties import MEMORY_ALLOCATED, ROLES_ASSIGNED
+from turnout.lowering.passes.sync.hand_overs import hand_over
 
 LISTED = 12  # buffers in a refusal
 
@@ -19,6 +20,8 @@ def allocate_shared(launch: Launch) -> None:
     launch.buffers, launch.shared_bytes = list(plan.depths), plan.size
     if launch.shared_bytes > launch.shared_limit:
         raise _refusal(launch)
+    if plan.hand_overs:
+        hand_over(launch, plan.hand_overs)
 
 
 def _refusal(launch: Launch) -> KernelError:

@@ -44,7 +44,8 @@ def _stage_if_all_can_be(launch: Launch, stores: list[Store], ranges: RangeAnaly
     buffer = _buffer(launch, stores[0])
     staged: dict[Stmt, Block] = {store: _staged(launch, store, box, buffer) for store, box in clipped.items()}
     body = transform(launch.body, staged.get)
-    if plan_memory(launch, body).size <= launch.shared_limit:
+    plan = plan_memory(launch, body)
+    if plan.size <= launch.shared_limit and not plan.stops_the_producer:
         launch.body = body
 
 
