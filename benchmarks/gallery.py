@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from turnout.dsl.arch import CARDS, Branch
 from turnout.lowering.driver.build import lower_variant
-from turnout.lowering.reports.main_loops import disassembled, innermost_loops
+from turnout.lowering.reports.main_loops import INSTRUCTION_BYTES, disassembled, innermost_loops
 from turnout.lowering.targets.limits import WARP, WARPGROUP
 from turnout.lowering.targets.mma_atoms import GROUP_ROWS, WARP_ROWS
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit
@@ -27,6 +27,8 @@ from turnout.tools.bench.gallery.table import exhibits
 from turnout.tools.bench.scale import Scale
 from turnout.tools.bench.timing import Method
 from turnout.tools.cli.measured import variants
+
+Code = dict[int, str]  # instructions by their addresses
 
 MULTIPLY_ADDS = 1024
 WITHOUT_DATA = Scale(Method(device="meta"))  # Triton specialises on real sizes and strides, and reads no element.
@@ -69,28 +71,72 @@ def _multiply_adds(instruction: str) -> int:
     return 0
 
 
-def _producer(code: dict[int, str]) -> tuple[list[str], int]:
+def _loops(code: Code, holding: str) -> list[list[str]]:
+    return [[code[at] for at in span] for span in innermost_loops(code, holding)]
+
+
+def _producer(code: Code) -> tuple[list[str], int]:
     """The loop of a producer warpgroup, and how many of its warps run that."""
-    loops = [loop for loop in innermost_loops(code, holding="UTMALDG|LDGSTS") if not any(map(_multiply_adds, loop))]
+    loops = [loop for loop in _loops(code, "UTMALDG|LDGSTS") if not any(map(_multiply_adds, loop))]
     loop = min(loops, key=len, default=[])
     return loop, WARPGROUP // WARP if any(text.startswith("LDGSTS") for text in loop) else 1
 
 
-def _count(cubin: bytes, warps: int, part: str, elements: int, has_producer: bool = False) -> Count:
+def _bytes_moved(instruction: str) -> tuple[int, int]:
+    """From global memory, and to it."""
+    opcode = instruction.split()[0]
+    sizes = {"128": 16, "64": 8, "16": 2, "8": 1, "x4": 16, "x2": 8}
+    size = sizes[found[1]] if (found := re.search(r"(?:\.[US]?|F32)(128|64|16|8|x4|x2)\b", opcode)) else 4
+    return size * opcode.startswith("LDG"), size * opcode.startswith(("STG", "RED", "ATOMG"))
+
+
+def _successors(code: Code, at: int, span: range) -> Iterator[int]:
+    """Where an instruction may lead. A jump backward or out of the span, or an exit, leads to the span's end."""
+    text = code[at]
+    if jump := re.match(r"BRA.* 0x(\w+)", text):
+        yield int(jump[1], 16) if at < int(jump[1], 16) < span.stop else span.stop
+    if text.startswith("EXIT") and at == span[-1]:
+        yield span.stop
+    elif not jump or re.search(r"P\d", text):
+        yield at + span.step
+
+
+def _shortest_way(code: Code, spans: list[range], loaded: int, stored: int) -> list[str]:
+    """Through each span in turn, of the ways on which a thread moves at least so many bytes."""
+    ways: dict[tuple[int, int], list[str]] = {(0, 0): []}  # by the bytes that they have moved
+    for span in spans:
+        arriving = {span.start: ways}
+        for at in span:
+            more = _bytes_moved(code[at])
+            for (read, written), way in arriving.pop(at, {}).items():
+                moved = min(read + more[0], loaded), min(written + more[1], stored)
+                for following in _successors(code, at, span):
+                    known = arriving.setdefault(following, {})
+                    if moved not in known or len(way) + 1 < len(known[moved]):
+                        known[moved] = [*way, code[at]]
+        ways = arriving[span.stop]
+    return ways[loaded, stored]
+
+
+def _count(cubin: bytes, warps: int, counted: Counted, elements: int, has_producer: bool = False) -> Count:
     code = disassembled(cubin)
     spills = any(text.startswith(("STL", "LDL")) for text in code.values())
-    if part == "products":
-        loop = min(innermost_loops(code, holding=r"\w+MMA"), key=len)
+    if counted.part == "products":
+        loop = min(_loops(code, r"\w+MMA"), key=len)
         loads, loaders = _producer(code) if has_producer else ([], 0)
         issued, work = warps * len(loop) + loaders * len(loads), warps * sum(map(_multiply_adds, loop))
         note = f" + {len(loads)} x {loaders}" if loads else ""
         return Count(WARP * issued * MULTIPLY_ADDS / work, loop, warps, spills, note)
-    if part == "loops":
-        counted = [text for loop in innermost_loops(code, holding="LDG|UTMALDG") for text in loop]
-    else:
-        end = max(at for at, text in code.items() if text.startswith("EXIT"))  # Padding and cold paths follow.
-        counted = [text for at, text in code.items() if at <= end]
-    return Count(WARP * warps * len(counted) / elements, counted, warps, spills)
+
+    end = max(at for at, text in code.items() if text.startswith("EXIT"))  # Padding and cold paths follow.
+    whole = range(0, end + INSTRUCTION_BYTES, INSTRUCTION_BYTES)
+    spans = innermost_loops(code, "LDG|UTMALDG") if counted.part == "loops" else [whole]
+    instructions, note = [code[at] for span in spans for at in span], ""
+    if counted.moved:
+        loaded, stored = (size * elements // (WARP * warps) for size in counted.moved)
+        way = _shortest_way(code, spans, loaded, stored)
+        instructions, note = way, f", of {len(instructions)}" if len(way) < len(instructions) else ""
+    return Count(WARP * warps * len(instructions) / elements, instructions, warps, spills, note)
 
 
 def _elements(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> int:
@@ -102,7 +148,7 @@ def ours(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Count:
     lowered = lower_variant(program, choice)
     launch, _ = lowered.launches[counted.launch]
     cubin, warps = lowered.compile().files[counted.launch]["cubin"], launch.schedule.threads // WARP
-    return _count(cubin, warps, counted.part, _elements(exhibit, counted, branch), bool(launch.pipelines))
+    return _count(cubin, warps, counted, _elements(exhibit, counted, branch), bool(launch.pipelines))
 
 
 def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterator[Count]:
@@ -120,9 +166,9 @@ def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterato
         compiled = kernel.warmup(*arguments, grid=grid, **constants, **configuration)
         if compiled.metadata.shared <= CARDS[branch.name].shared_bytes:
             count = _count(
-                compiled.asm["cubin"], configuration["num_warps"], counted.part, _elements(exhibit, counted, branch)
+                compiled.asm["cubin"], configuration["num_warps"], counted, _elements(exhibit, counted, branch)
             )
-            yield count._replace(note=f", {configuration['num_stages']} stages")
+            yield count._replace(note=f"{count.note}, {configuration['num_stages']} stages")
 
 
 def lines_of_code(module: str) -> int:

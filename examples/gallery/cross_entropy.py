@@ -23,7 +23,9 @@ def cross_entropy(
 ) -> None:
     """`gradient` is that of `scale * losses.sum()`. An ignored row gets zeros, and a label out of range a NaN loss."""
     for (row,) in tn.tiles(logits.shape[0]):
-        pieces, outputs = logits[row].tiled(*plan.tile), gradient[row].tiled(*plan.tile)
+        # Any start before the row would be right. If rows have no gaps, this one aligns every piece, which is faster.
+        start = -(row * logits.shape[1] % 8)
+        pieces, outputs = logits[row, start:].tiled(*plan.tile), gradient[row, start:].tiled(*plan.tile)
         peak, total = tn.var(LOWEST), tn.var(tn.zeros((1,)))
         for j in tn.loop(pieces.shape[0]):
             x = tn.load(pieces[j], fill=-inf).to(tn.f32)

@@ -34,22 +34,24 @@ def _program(name: str) -> Path:
 
 
 def disassembled(cubin: bytes) -> dict[int, str]:
-    """The SASS instructions by their addresses, without their predicates."""
+    """The SASS instructions by their addresses. Each starts with its opcode, and ends with any predicate."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         environment = os.environ | {"NVDISASM_PATH": str(_program("nvdisasm").parent)}
         command = [str(_program("cuobjdump")), "-sass", file.name]
         sass = subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
-    return {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)}
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(.*?);", sass)
+    return {int(at, 16): text + predicate for at, predicate, text in found}
 
 
 def main_loops(cubin: bytes) -> list[list[str]]:
     """Each loop's SASS instructions."""
-    return innermost_loops(disassembled(cubin), holding=r"\w+MMA")
+    code = disassembled(cubin)
+    return [[code[at] for at in span] for span in innermost_loops(code, holding=r"\w+MMA")]
 
 
-def innermost_loops(code: dict[int, str], holding: str) -> list[list[str]]:
-    """Of the loops with an instruction that starts as the pattern `holding` does."""
+def innermost_loops(code: dict[int, str], holding: str) -> list[range]:
+    """Their addresses, among the loops with an instruction that starts as the pattern `holding` does."""
     loops = [span for span in _loops(code) if any(re.match(holding, code[at]) for at in span)]
     innermost = [span for span in loops if not any(_is_within(other, span) for other in loops)]
     merged: list[range] = []
@@ -57,7 +59,7 @@ def innermost_loops(code: dict[int, str], holding: str) -> list[list[str]]:
         if merged and span.start < merged[-1].stop:  # A rotated loop has two back edges, which overlap.
             span = range(merged.pop().start, span.stop, INSTRUCTION_BYTES)
         merged.append(span)
-    return [[code[at] for at in span] for span in merged]
+    return merged
 
 
 def _loops(code: dict[int, str]) -> Iterator[range]:

@@ -28,7 +28,7 @@ class CrossEntropy(Exhibit):
 
     title = "cross-entropy"
     variants: ClassVar = {cross_entropy: {"dtype": "bf16"}}
-    counted = (Counted(cross_entropy, "cross_entropy_kernel", "loops"),)
+    counted = (Counted(cross_entropy, "cross_entropy_kernel", "loops", moved=(4, 2)),)
     tried = configurations(stages=(1, 3))
 
     def __init__(self, scale: Scale) -> None:

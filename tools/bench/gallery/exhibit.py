@@ -42,6 +42,12 @@ class Counted:
     elements: int = 0
     """How many a block handles in one trip, or in all, if not its tile's. Products are read from the instructions."""
 
+    moved: tuple[int, int] | None = None
+    """For code that has slower branches for edges: the bytes that are loaded, and stored, for each element.
+
+    Then only the shortest way through that moves so many is counted. Otherwise every instruction is.
+    """
+
     launch: int = 0
     """Which of our kernel's launches it is."""
 

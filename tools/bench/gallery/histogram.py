@@ -18,7 +18,7 @@ class Histogram(Exhibit):
 
     title = "histogram"
     variants: ClassVar = {histogram: {}}
-    counted = (Counted(histogram, "histogram_kernel", "whole"),)
+    counted = (Counted(histogram, "histogram_kernel", "whole", moved=(8, 4)),)
     tolerance = 1e-12
 
     def __init__(self, scale: Scale) -> None:
