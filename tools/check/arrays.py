@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from turnout.dsl.dtypes import DType, u32
 from turnout.runtime.tensors import Geometry
 
 Array = np.ndarray[Any, Any]
+Comparison = Literal["in place", "sorted", "not at all"]
 UNWRITTEN = 0x7F  # in every byte: a NaN in 8-bit floats, and in wider types a number that no test reaches
 NAN = 0xFF
 ULPS, LEAST_TOLERANCE = 8, 2e-4
@@ -73,12 +74,29 @@ class Leeway(NamedTuple):
 
     share: float  # for floats, as `tolerance` gives it
     units: int = 0  # for integers
+    compared: Comparison = "in place"  # as far as the order of atomics allows
 
 
 def difference(name: str, got: Placed, want: Placed, before: Placed, leeway: Leeway) -> str | None:
     """Describes the first element, or the first byte of a gap, in which `got` differs from `want` by too much."""
+    if fault := _different_element(name, got, want, before, leeway):
+        return fault
+    got.array[...] = want.array  # Only the gaps can differ now.
+    stray = np.flatnonzero(got.raw != want.raw)
+    if stray.size:
+        return f"the compiled code writes byte {stray[0]} from the start of {name}, which lies between its elements"
+    return None
+
+
+def _different_element(name: str, got: Placed, want: Placed, before: Placed, leeway: Leeway) -> str | None:
+    if leeway.compared == "not at all":
+        return None
     we_left, they_left = (_bits(each.array) == _bits(before.array) for each in (got, want))
     ours, theirs = _numbers(got.array), _numbers(want.array)
+    if leeway.compared == "sorted":
+        order = np.argsort(theirs, None)
+        wrong = _apart(np.sort(ours, None), theirs.take(order), ~they_left.take(order), leeway)
+        return f"{name} holds other values than the reference's, in whatever order" if wrong.any() else None
     wrong = _apart(ours, theirs, ~they_left, leeway)
     if wrong.any():
         at = tuple(map(int, np.argwhere(wrong)[0]))
@@ -89,10 +107,6 @@ def difference(name: str, got: Placed, want: Placed, before: Placed, leeway: Lee
         if they_left[at]:
             return f"the compiled code writes {our} to {element}, which the reference leaves alone {count}"
         return f"{element} is {our}, and the reference has {their} {count}"
-    got.array[...] = want.array  # Only the gaps can differ now.
-    stray = np.flatnonzero(got.raw != want.raw)
-    if stray.size:
-        return f"the compiled code writes byte {stray[0]} from the start of {name}, which lies between its elements"
     return None
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, CompilerError, DeviceError
-from turnout.dsl.ir.statements import Atomic, Program, Signal, Store, Wait, stored_tensors, walk
+from turnout.dsl.ir.statements import Atomic, Program, Signal, Store, Wait, each, stored_tensors, waits, walk
 from turnout.lowering.reports.source_lines import source_lines
 from turnout.providers import host
 from turnout.runtime.arguments import listed
@@ -20,17 +20,21 @@ from turnout.runtime.launcher import Loaded, Prepared
 from turnout.runtime.manifest import Interface
 from turnout.runtime.replay import Run
 from turnout.sim import Simulator
-from turnout.tools.check.arrays import Placed, difference
+from turnout.tools.check.arrays import Comparison, Placed, difference
 from turnout.tools.check.cases import Case, Cases
 from turnout.tools.check.leeway import leeways
 
 CROWD = 16  # multiprocessors: enough for each work item of most cases to have a block of its own
+_LOOSER: dict[Comparison, Comparison] = {"in place": "sorted", "sorted": "not at all"}
+_NOTES = {"sorted": "compared only in sorted order", "not at all": "not compared"}
+_ONLY_ALONE = "the results depend on the order of atomics, and are compared only with one resident block"
 
 
 class Verdict(NamedTuple):
     cases: int  # how many passed
     fault: str = ""
     arguments: str = ""  # those of the case that showed the fault
+    notes: tuple[str, ...] = ()  # on results that could not be compared in full
 
 
 class Expected(NamedTuple):
@@ -66,6 +70,18 @@ class Checker:
                 break
             self.expected.append(Expected(case, _placed(case), after))
         self.refusal = cases.refusal
+        if each(Atomic, program.body):
+            self.allow_for_order()
+
+    def allow_for_order(self) -> None:
+        """Runs each case backward too. What differs then depends on the order of atomics, which a card does not fix."""
+        for expected in self.expected:
+            backward = host.interpreted(self.program, expected.case.call, backward=True)[0]
+            got = _ran(expected.case, backward)
+            for name in self.written & got.keys():
+                while difference(name, got[name], expected.after[name], expected.before[name], self.leeways[name]):
+                    looser = _LOOSER[self.leeways[name].compared]
+                    self.leeways[name] = self.leeways[name]._replace(compared=looser)
 
     def check(self, compiled: Compiled, locates: bool = True) -> Verdict:
         """Stops at the first fault. To locate one in the source takes another compile."""
@@ -74,6 +90,13 @@ class Checker:
         if not any(expected.writes_something for expected in self.expected):
             tried = "make it write nothing" if self.expected else f"are refused, as in: {self.refusal}"
             return Verdict(0, f"all the arguments that were tried {tried}. Supply some with check_inputs")
+        notes = dict.fromkeys(
+            f"{name} depends on the order of atomics, and is {_NOTES[leeway.compared]}"
+            for name, leeway in sorted(self.leeways.items())
+            if leeway.compared != "in place"
+        )
+        # The interpreter cannot reverse a launch that waits, but one resident block takes its items in the same order.
+        may_depend_on_order = waits(self.program.body) and bool(each(Atomic, self.program.body))
         loaded: dict[Simulator, Loaded] = {}
         for (number, expected), device in itertools.product(enumerate(self.expected), self.devices):
             try:
@@ -81,11 +104,13 @@ class Checker:
                     loaded[device] = Loaded(compiled, device, cubin_fits=False)
                 prepared = Prepared(loaded[device], Host(device), expected.case.call, self.written)
                 fault = self.compare(_ran(expected.case, prepared.run), expected)
+                if fault and may_depend_on_order and device.multiprocessors > 1:
+                    fault, notes[_ONLY_ALONE] = None, None
             except (DeviceError, ArgumentError) as error:
                 fault = self.located(str(error), compiled) if locates else str(error)
             if fault:
                 return Verdict(number, fault, _arguments(expected.case))
-        return Verdict(len(self.expected))
+        return Verdict(len(self.expected), notes=tuple(notes))
 
     def disagreement(self, other: Program) -> str | None:
         """How the same variant under another schedule differs from this one, in the reference interpreter."""

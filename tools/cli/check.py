@@ -29,14 +29,14 @@ def check(
 
     Each runs on the simulator, against the reference interpreter, at sizes around its tiles' edges. No GPU is needed.
     """
-    from turnout.tools.check.variant import Checker  # No other command needs the simulator.
+    from turnout.tools.check.variant import Checker, Verdict  # No other command needs the simulator.
 
     definition = find_target(target)
     interface = traced_interface(definition)
     traced = list(Variants(definition, Selection(arch or (), only or (), disable or (), enable or ())))
     compiled, _ = compile_all(traced, job_count(jobs))
 
-    def verdict(number: int) -> tuple[int, str, str]:
+    def verdict(number: int) -> Verdict:
         program, choice = traced[number]
         with naming(program.label), users_code(source_of(definition.function)):
             checker = Checker(definition, interface, program, choice, seed)
@@ -48,10 +48,12 @@ def check(
     header, *lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
     typer.echo(f"{definition.name}: {counted(len(traced))}\n\n  {header}  result")
     faults = 0
-    for line, (cases, fault, arguments) in zip(lines, in_processes(verdict, len(traced), job_count(jobs))):
+    for line, (cases, fault, arguments, notes) in zip(lines, in_processes(verdict, len(traced), job_count(jobs))):
         typer.echo(f"  {line}  " + (f"FAULT\n      {fault}" if fault else f"{cases} cases pass"))
         if arguments:
             typer.echo(f"      The arguments were {arguments}.")
+        for note in notes:
+            typer.echo(f"      Note: {note}.")
         faults += bool(fault)
     typer.echo(f"\n{counted(faults)} with a fault" if faults else "\nNo fault found")
     raise typer.Exit(int(faults > 0))
