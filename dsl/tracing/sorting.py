@@ -53,7 +53,7 @@ class _Keys:
             tile = tile.to(f32) + 0.0  # That makes -0.0 the 0.0 that it equals.
         key = ~_as_key(tile, self.spare) if descending else _as_key(tile, self.spare)
         self.ranks: _Ranks = (key,)
-        if with_places and self.size <= 2**self.spare:
+        if with_places and self.spare and self.size <= 2**self.spare:
             self.ranks = (key & -(2**self.spare) | positions(key, self.axis),)
         elif with_places:
             self.ranks = (key, positions(key, self.axis))

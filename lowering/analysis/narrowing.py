@@ -5,7 +5,7 @@ from those of its operands, whatever their size. A comparison, an extreme or a q
 """
 
 from turnout.dsl.dtypes import I32_RANGE, i32, i64
-from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, apply, cast, wide, with_args
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, apply, cast, is_op, rearranged, wide, with_args
 from turnout.dsl.ir.statements import Assign, Block
 from turnout.dsl.operations import COMPARISONS
 from turnout.lowering.analysis.ranges import RangeAnalysis
@@ -22,6 +22,10 @@ class Narrowing:
     def with_twin(self, stmt: Assign) -> Block:
         """Defines an i64 both ways. Whichever nothing reads is dropped later."""
         whole, low = stmt.but(value=self.cheapest(stmt.value)), self.low_bits(stmt.value)
+        if is_op(stmt.value, "rearrange"):  # It must stay a statement of its own, on a whole tile.
+            whole = stmt
+            if not isinstance(rearranged(low)[0], Value):
+                return [whole]
         if stmt.target.mutable:
             return [whole]
         if isinstance(low, Value | Const) and low.shape == stmt.target.shape:

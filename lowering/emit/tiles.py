@@ -9,7 +9,7 @@ from turnout.dsl.ir.statements import Assign, Declare, Print, Reduce, Stmt, each
 from turnout.lowering.emit.expressions import Expressions, combiner, held_as
 from turnout.lowering.emit.fragments import fragment_code
 from turnout.lowering.emit.writer import Writer, comment, text_code
-from turnout.lowering.ir.accesses import LoadMatrices, LoadVectors, StagePanel, StoreMatrices, StoreVectors
+from turnout.lowering.ir.accesses import LoadMatrices, LoadVectors, Realign, StagePanel, StoreMatrices, StoreVectors
 from turnout.lowering.ir.products import Mma, PermuteK, Product, Promote
 from turnout.lowering.ir.tiles import Pick, Pool, Shuffle, Vote
 from turnout.lowering.ir.values import Remarked, counts_of
@@ -199,6 +199,9 @@ def _moved_in_words(role: Role) -> Iterator[tuple[Expr, int]]:
     assigned = {stmt.target for stmt in each(Assign, role.body)}
     for stmt in walk(role.body):
         match stmt:
+            case Realign(target=tile) if tile.dtype.bits in (8, 16):
+                yield tile, stmt.axis
+                continue
             case LoadVectors(target=tile) if tile.dtype.bits in (8, 16):
                 pass
             case StoreVectors(value=Value() as tile) if tile.dtype.is_fp8 and tile in assigned:

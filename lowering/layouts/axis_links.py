@@ -25,6 +25,8 @@ from turnout.lowering.layouts.axis_layouts import Threads
 MOST_PIECES = 8
 """The most parts that a thread holds of a whole. Past that, it would hold too much of what others could share."""
 
+FEW_VALUES = 32  # A thread may hold so many of a tile with no harm.
+
 
 class Side(NamedTuple):
     """Some axes of one tile."""
@@ -33,18 +35,12 @@ class Side(NamedTuple):
     pitches: dict[int, int]
     """For each axis of more than one element, how many elements of the whole one step along it passes."""
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.tile.shape[axis] for axis in self.pitches)
-
 
 class Link(NamedTuple):
     whole: Side
     part: Side
-
-    @property
-    def pieces(self) -> int:
-        return -(-self.whole.size // self.part.size)
+    pieces: int = 1
+    """Into how many equal pieces the whole must be cut, for the part to be some of them."""
 
 
 def _side(tile: Expr, axes: Sequence[int], step: int = 1) -> Side:
@@ -80,9 +76,13 @@ def links_of(stmt: Regroup) -> Iterator[Link]:
             if len(new) + len(old) > 2:
                 yield Link(*sorted((_side(first, old), _side(target, new)), key=lambda side: len(side.pitches)))
     elif isinstance(stmt, Slice):
-        yield Link(_side(first, [stmt.axis]), _side(target, [stmt.axis], abs(stmt.taken.step)))
+        size, step, start = first.shape[stmt.axis], abs(stmt.taken.step), min(stmt.taken)
+        pieces = step * size // math.gcd(size, start - start % step, len(stmt.taken) * step)
+        yield Link(_side(first, [stmt.axis]), _side(target, [stmt.axis], step), pieces)
     elif isinstance(stmt, Concatenate):
-        yield from (Link(_side(target, [stmt.axis]), _side(value, [stmt.axis])) for value in stmt.values)
+        pieces = target.shape[stmt.axis] // math.gcd(*(value.shape[stmt.axis] for value in stmt.values))
+        parts = sorted(stmt.values, key=lambda value: value.shape[stmt.axis])  # The smallest's layout suits them all.
+        yield from (Link(_side(target, [stmt.axis]), _side(value, [stmt.axis]), pieces) for value in parts)
 
 
 class Links:
@@ -90,7 +90,7 @@ class Links:
 
     def __init__(self, links: list[Link], classes: AxisClasses, threads: Threads) -> None:
         self.classes, self.threads = classes, threads
-        self.pending = sorted(links, key=lambda link: link.part.size)  # A small part's layout suits larger ones too.
+        self.pending = sorted(links, key=lambda link: -link.pieces)
         self.pieces: dict[AxisClass, int] = {}  # for a class whose layout came from a part: how many a thread holds
         self.entered: set[int] = set()
 
@@ -105,7 +105,7 @@ class Links:
         changed = True
         while changed:
             changed = False
-            for whole, part in self.pending:
+            for whole, part, _ in self.pending:
                 run = self.groups(whole)[-1].run if whole.pitches else 0
                 for (axis, pitch), group in zip(part.pitches.items(), self.groups(part)):
                     size = part.tile.shape[axis]
@@ -128,9 +128,22 @@ class Links:
         pieces = link.pieces * math.prod(self.pieces.get(group, 1) for group in self.groups(link.part))
         if not self.is_laid_out(link.part) or pieces > MOST_PIECES:
             return False
+        free = [group for group in self.groups(link.whole) if not group.axis_layout]
+        fewest = self.fewest_values(link.whole.tile)
         self.pass_on(link.part, link.whole)
+        if self.fewest_values(link.whole.tile) > max(2 * fewest, FEW_VALUES):  # Too many threads would hold copies.
+            for group in free:
+                group.axis_layout = None
+            return False
         self.pieces.update(dict.fromkeys(self.groups(link.whole), pieces))
         return True
+
+    def fewest_values(self, tile: Value) -> int:
+        """Those that each thread holds of a tile, if its free axes are shared out as far as they can be."""
+        groups = self.classes.of(tile)
+        taken = [None if group.axis_layout else group.digits_beside for group in groups]
+        rest = self.threads.coalesced(tile.shape, {}, taken)
+        return math.prod((group.axis_layout or rest[n]).count for n, group in enumerate(groups))
 
     def pass_on(self, given: Side, taken: Side) -> None:
         steps: dict[int, int] = {}  # by digit, in elements of the whole

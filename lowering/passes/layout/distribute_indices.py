@@ -62,7 +62,8 @@ def _isolate_steps(comparison: Apply, ranges: RangeAnalysis) -> Expr:
     """Leaves the last axis's steps alone on one side, if nothing else varies along it and that side cannot wrap."""
     left, right = comparison.args
     terms = _terms(left, 1) + _terms(right, -1)
-    varying = [n for n, (_, term) in enumerate(terms) if term.shape and term.shape[-1] > 1]
+    last = max((axis for axis, size in enumerate(comparison.shape) if size > 1), default=0)
+    varying = [n for n, (_, term) in enumerate(terms) if term.shape and term.shape[last] > 1]
     if len(varying) != 1 or not is_op(terms[varying[0]][1], "steps"):
         return comparison
     side, alone = terms.pop(varying[0])

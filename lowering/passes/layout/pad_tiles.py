@@ -37,10 +37,10 @@ from turnout.dsl.ir.statements import (
 from turnout.dsl.operations import integer_range
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import round_up
+from turnout.lowering.layouts.axis_links import FEW_VALUES
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ONE_LOOP_OF_WORK
 
-FEW_VALUES = 32  # A thread may hold so many with no harm.
 USUAL_RUN = 4
 MOST_ROUNDS = 8  # Each serves one shape, and what suits one may not suit the last.
 

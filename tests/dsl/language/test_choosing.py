@@ -97,3 +97,15 @@ def test_a_reduction_keeps_its_order_unless_it_is_told_that_it_need_not(backend)
         state = (state * x[0, :, t] + x[1, :, t]) % 101
     wanted = state[:, None], then(x[:, 0], x[:, 1])[1], np.bitwise_xor.reduce(x[0], 1, keepdims=True)
     np.testing.assert_array_equal(y, np.broadcast_arrays(*wanted))
+
+
+def test_an_axis_of_one_element_is_sorted_already(reference):
+    @tn.kernel
+    def single(x: Annotated[tn.In, tn.i64, 1, 4], places: Annotated[tn.Out, tn.i32, 2, 1, 4]):
+        for _ in tn.tiles(1):
+            tn.store(places[0], tn.argsort(tn.load(x), 0))
+            tn.store(places[1], tn.topk(tn.load(x), 1, 0)[1])
+
+    places = np.ones((2, 1, 4), np.int32)
+    single(np.array([[5, -5, 2**40, 0]]), places)
+    assert not places.any()

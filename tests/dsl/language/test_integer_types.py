@@ -176,3 +176,16 @@ def test_e5m2_rounds_to_nearest_and_saturates(backend):
     wanted = x.clip(-57344, 57344).astype(y.dtype).astype(np.float32)
     np.testing.assert_array_equal(y.astype(np.float32), wanted)
     np.testing.assert_array_equal(z, np.rint(x) + wanted)
+
+
+def test_wide_tiles_are_transposed_whether_or_not_they_fit_32_bits(backend):
+    @tn.kernel(schedule=SMALL)
+    def turn(x: Annotated[tn.In, tn.i64, 16, 16], y: Annotated[tn.Out, tn.i64, 16, 16]):
+        for _ in tn.tiles(1):
+            large = tn.load(x).T
+            small = tn.load(x).to(tn.i8).to(tn.i64).T
+            tn.store(y, large + large.to(tn.u32) + small * 2**40)
+
+    x, y = extremes(tn.i64, 256).reshape(16, 16), np.empty((16, 16), np.int64)
+    turn(x, y)
+    np.testing.assert_array_equal(y, (x + x.astype(np.uint32) + x.astype(np.int8).astype(np.int64) * 2**40).T)
