@@ -45,6 +45,10 @@ def _partly_dense(view: View, composed: Composed, parent: View, verb: str) -> Bo
     indexed_axes = [axis for axis in range(len(parent._axes)) if axis not in dense.values()]  # of the parent
     if view._is_gathered or not dense or (gathered_axes and not indexed_axes):
         return None
+    # Where the contiguous dimension is gathered, the compiler looks for pairs in its plain coordinates.
+    is_unit = [parent._axes[axis].dimension == view._tensor.unit for axis in indexed_axes]
+    if gathered_axes and any(is_unit) and not parent._composed and view._tensor.unit is not None:
+        return None
 
     # The layout's coordinates for where each dense mode starts. They are tiles along the gathered axes.
     point = [0 if mode in dense else widened(start) for mode, start in enumerate(view._origin)]

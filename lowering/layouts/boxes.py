@@ -85,7 +85,9 @@ def preferred_run(stmt: Access, launch: Launch, ranges: RangeAnalysis) -> int:
 
 
 def is_bulk(access: Box, ranges: RangeAnalysis) -> bool:
-    """Whether it is a matrix or a vector that moves 16 bytes at a time."""
+    """Whether it is a matrix or a vector that moves 16 bytes at a time, from the same columns of each row."""
+    if access.tensor.unit is None or access.origin[access.tensor.unit].shape:
+        return False
     return len(access.shape) <= 2 and access_width(access, ranges) * access.tensor.dtype.bytes == VECTOR_BYTES
 
 

@@ -129,12 +129,18 @@ class GlobalAddresses:
         return define(before, f"{box.tensor.name}_inside", whole) & each_vector
 
     def is_whole(self, box: Box) -> Expr:
-        """Whether every element of a dense box exists."""
-        whole = box.inside
-        for dimension, start, stop in _edges(box, range(len(box.origin))):
+        """Whether no edge cuts the box along the dimensions in which it starts at a scalar."""
+        whole = TRUE if box.inside.shape else box.inside
+        for dimension, start, stop in _edges(box, [n for n, at in enumerate(box.origin) if not at.shape]):
             for test in (box.origin[dimension] >= start, boxes.last_coordinate(box, dimension) < stop):
                 whole &= TRUE if self.ranges.holds(test) else test
         return whole
+
+    def mask_if_whole(self, box: Box, axis_layouts: Sequence[AxisLayout], width: int, before: Block) -> Expr:
+        """What is left of the mask where `is_whole` holds: the tests of the tiles of indices."""
+        gathered = [n for n, at in enumerate(box.origin) if at.shape]
+        own, static = self.offsets(gathered, box, in_vectors(axis_layouts, boxes.unit_axis(box) or 0, width), before)
+        return self.mask(box if box.inside.shape else box.but(inside=TRUE), gathered, own, static, before)
 
 
 def _edges(box: Box, dimensions: Sequence[int]) -> list[tuple[int, Expr, Expr]]:
