@@ -110,11 +110,15 @@ class _Addresser:
     def store(self, stmt: Store, before: Block) -> Stmt:
         addresses = self.in_tensor(stmt.access, layouts_of(stmt.value), before)
         store = StoreVectors(addresses, stmt.value, "global", stmt.add, **stmt.at)
-        if not (stmt.add and stmt.access.is_dense and addresses.mask.shape):
+        if not (stmt.add and addresses.mask.shape):
             return store
-        # ptxas branches around each masked atomic, so a box that is wholly inside takes one branch and no masks.
+        # ptxas branches around each masked atomic. So a box that is wholly inside takes one branch and no masks, or
+        # one for each of its rows if those are scattered.
+        of_rows = self.in_tensor.mask_if_whole(stmt.access, layouts_of(stmt.value), addresses.width, before)
+        if of_rows.shape == addresses.mask.shape:
+            return store
         is_whole = self.in_tensor.is_whole(stmt.access)
-        unmasked = store.but(addresses=addresses.but(mask=TRUE))
+        unmasked = store.but(addresses=addresses.but(mask=of_rows))
         cases: Block = [When(is_whole, body=[unmasked]), When(apply("not", is_whole), body=[store])]
         return When(TRUE, body=cases, **stmt.at)
 
