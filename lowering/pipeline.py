@@ -19,6 +19,7 @@ from turnout.lowering.passes.layout.distribute_indices import distribute_indices
 from turnout.lowering.passes.layout.expand_atomics import expand_atomics
 from turnout.lowering.passes.layout.expand_regroups import expand_regroups
 from turnout.lowering.passes.layout.expand_scans import expand_scans
+from turnout.lowering.passes.layout.find_dense_axes import find_dense_axes
 from turnout.lowering.passes.layout.finish_reductions import finish_reductions
 from turnout.lowering.passes.layout.fuse_accumulations import fuse_accumulations
 from turnout.lowering.passes.layout.fuse_multiply_adds import fuse_multiply_adds
@@ -71,6 +72,7 @@ PASSES: tuple[Pass, ...] = (
     # Layout: where each tile lies, and in what order.
     fuse_multiply_adds,
     pad_clusters,
+    find_dense_axes,
     pad_tiles,
     bound_indices,
     rebuild_indices,

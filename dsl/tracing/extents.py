@@ -14,9 +14,18 @@ from turnout.dsl.tracing.builder import builder, error
 from turnout.dsl.tracing.tiles import Index, Tile, tile_of
 
 
+class CutSize(Tile):
+    """The size of a slice whose ends are a static `span` apart. It is less where the slice hangs over the end."""
+
+    def __init__(self, size: Tile, span: int) -> None:
+        super().__init__(size.value)
+        self.span = span
+
+
 def static_shape(shape: object, what: str) -> Shape:
     """One size or a sequence of them, each of which must be a static positive integer."""
     sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    sizes = tuple(size.span if isinstance(size, CutSize) else size for size in sizes)  # as a load of it would have
     if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
         raise error(f"{what} must be static positive integers, not {sizes}")
     return tuple(map(int, sizes))

@@ -22,7 +22,7 @@ from turnout.dsl.ir.expressions import Expr, Shape
 from turnout.dsl.ir.statements import Tensor
 from turnout.dsl.tracing.builder import builder, error
 from turnout.dsl.tracing.composed import Composed
-from turnout.dsl.tracing.extents import count_of_tiles, index_of, narrowed, static_shape, widened
+from turnout.dsl.tracing.extents import CutSize, count_of_tiles, index_of, narrowed, static_shape, widened
 from turnout.dsl.tracing.functions import clamp, maximum, minimum
 from turnout.dsl.tracing.operands import as_index, common_shape, operand, scalar, with_rank
 from turnout.dsl.tracing.tiles import Index, Tile, tile_of
@@ -83,7 +83,8 @@ class View:
     @property
     def shape(self) -> tuple[Index, ...]:
         """The size of each axis: a Python integer where it is static, and otherwise a scalar of i32."""
-        return tuple(map(narrowed, self._extents))
+        sizes = [(narrowed(axis.extent), axis.span) for axis in self._axes]
+        return tuple(CutSize(size, span) if span and isinstance(size, Tile) else size for size, span in sizes)
 
     @property
     def dtype(self) -> DType:

@@ -45,12 +45,20 @@ def gemm(
     ("fields", "by_tma"),
     [
         ({"tile": (128, 64, 32), "warps": (4, 2), "depth": 2}, (True, True)),
-        ({"tile": (128, 128, 64), "warps": (4, 1), "depth": 3}, (True, False)),
+        ({"tile": (128, 128, 64), "warps": (4, 1), "depth": 3}, (True, True)),
+        ({"tile": (128, 128, 64), "warps": (4, 1), "depth": 3, "persistent": True}, (True, False)),
         ({"tile": (64, 64, 32), "warps": (2, 2), "depth": 2}, (True, False)),
         ({"tile": (64, 32, 32), "warps": (4, 1), "resident": 8}, (False, False)),
         ({"tile": (32, 32, 32), "warps": (2, 1)}, (False, False)),
     ],
-    ids=["both", "no room to stage", "warps side by side", "no room for a producer", "under a warpgroup"],
+    ids=[
+        "both",
+        "staged in dead slots",
+        "no room to stage",
+        "warps side by side",
+        "no room for a producer",
+        "under a warpgroup",
+    ],
 )
 def test_sm120_takes_as_much_of_tma_as_a_schedule_for_sm86_has_room_for(fields, by_tma, monkeypatch):
     def schedule(arch):

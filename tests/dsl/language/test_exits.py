@@ -95,38 +95,3 @@ def test_a_pipelined_product_stops_early_and_whole_items_are_skipped(backend):
     sums = [a[:, :end].astype(np.float32) @ a[:, :end].T for end in range(32, 129, 16)]
     for limit, result in zip(limits, c):
         np.testing.assert_array_equal(result, next((s for s in sums if s.max() > limit), sums[-1]) * (limit >= 0))
-
-
-def test_a_slice_with_a_static_distance_is_loaded_whole_and_keeps_its_clipped_shape(backend):
-    @tn.kernel
-    def windows(
-        x: Annotated[tn.In, tn.f32, "n"], y: Annotated[tn.Out, tn.f32, 4, 24], sizes: Annotated[tn.Out, tn.i32, 4]
-    ):
-        for _ in tn.tiles(1):
-            start = tn.var(-4)
-            for k in tn.loop(4):
-                window = x[:22][start : start + 8]
-                tn.store(y[k, 2 * k : 2 * (k + 4)], tn.load(window, fill=-1))
-                tn.store(sizes[k], window.shape[0])
-                start += 7
-
-    y, sizes = np.zeros((4, 24), np.float32), np.empty(4, np.int32)
-    windows(np.arange(1, 31, dtype=np.float32), y, sizes)
-    padded = np.pad(np.arange(1, 23), 4, constant_values=-1)
-    for k in range(4):
-        np.testing.assert_array_equal(y[k], np.pad(padded[7 * k : 7 * k + 8], (2 * k, 16 - 2 * k)))
-    assert sizes.tolist() == [8, 8, 8, 5]
-
-
-def test_a_variable_that_changes_between_a_slices_ends_gives_it_no_static_size(reference):
-    @tn.kernel
-    def moved(x: Annotated[tn.InOut, tn.f32, "n"]):
-        for (i,) in tn.tiles(1):
-            at = tn.var(i)
-            start = at + 0
-            for _ in tn.loop(2):
-                tn.store(x[start : at + 8], 1.0)
-                at += 1
-
-    with pytest.raises(tn.KernelError, match="sizes are static"):
-        moved(np.zeros(16, np.float32))

@@ -29,6 +29,13 @@ def copy_rows(x: Annotated[tn.In, tn.f32, "m", 128], y: Annotated[tn.Out, tn.f32
         tn.store(y[i], tn.load(x[i]))
 
 
+def differences(x: Vector):
+    for _ in tn.tiles(1):
+        (c,) = tn.indices(64)
+        even, odd = tn.load(x[2 * c]), tn.load(x[2 * c + 1])
+        tn.store(x[c + 64], odd - even)
+
+
 def count_twice(x: Annotated[tn.Out, tn.i32, 128], y: Annotated[tn.Out, tn.i32, 128]):
     for _ in tn.tiles(1):
         (position,) = tn.indices(128)
@@ -204,6 +211,7 @@ class Example(NamedTuple):
 EXAMPLES = {
     "fuse_multiply_adds": Example(polynomial),
     "pad_clusters": Example(copy_rows, Branch.sm90, tn.Schedule(cluster=(2, 1))),
+    "find_dense_axes": Example(differences),
     "bound_indices": Example(sum_some_rows),
     "rebuild_indices": Example(count_twice),
     "simplify": Example(needless_branch),
