@@ -2,18 +2,20 @@
 
 from turnout.dsl.ir.expressions import Value
 from turnout.lowering.emit.expressions import held_as
-from turnout.lowering.ir.values import Fragment, counts_of, layouts_of
+from turnout.lowering.ir.values import Fragment, layouts_of
+from turnout.lowering.layouts.matrices import is_turned
 from turnout.lowering.targets.limits import WORD_BYTES
 
 
 def fragment_code(tile: Value, paired: bool) -> str:
     """The code that makes its registers. `paired` is for the accumulator of instructions that come in pairs."""
-    rows, columns = counts_of(tile)
-    arguments = f"{rows}, {columns}, {held_as(tile.dtype)}"
+    turned = is_turned(tile)
+    rows, columns = layouts_of(tile)[::-1] if turned else layouts_of(tile)
+    arguments = f"{rows.count}, {columns.count}, {held_as(tile.dtype)}"
     if paired:
         return f"paired_tile({arguments})"
     if isinstance(tile, Fragment) and tile.side == "B":
         return f"right_fragment_tile({arguments})"
-    if tile.dtype.bytes == WORD_BYTES and layouts_of(tile)[1].run == 1:
+    if tile.dtype.bytes == WORD_BYTES and columns.run == 1:
         arguments += ", run=1"
-    return f"fragment_tile({arguments})"
+    return f"turned(fragment_tile({arguments}))" if turned else f"fragment_tile({arguments})"

@@ -12,6 +12,7 @@ from turnout.lowering.ir.products import Mma, PermuteK, Product, ProductSlice, T
 from turnout.lowering.ir.values import GROUP, SHARED_BASE, THREAD, Buffer, Fragment, Shared, Side, layouts_of
 from turnout.lowering.layouts import matmuls
 from turnout.lowering.layouts.matmuls import SharedOperand
+from turnout.lowering.layouts.matrices import is_turned
 from turnout.lowering.targets.copy_atoms import LOAD_WORDS, CopyAtom
 from turnout.lowering.targets.limits import WARP, WARPGROUP, WORD_BYTES
 from turnout.lowering.targets.mma_atoms import MMA_SYNC, MmaAtom
@@ -56,7 +57,8 @@ class MatrixEmitter:
     def blocks(self, tile: Expr, address: Expr) -> str:
         """The name of a function from the number of a block of a tile to the address that this lane gives for it."""
         wish = f"{self.code.name(tile).removesuffix('_fragment')}_block"
-        return self.out.once_in_block(wish, f"lambda r, c: {self.code(address, 'rc')}")
+        index = "cr" if is_turned(tile) else "rc"
+        return self.out.once_in_block(wish, f"lambda r, c: {self.code(address, index)}")
 
     def load(self, stmt: LoadMatrices) -> None:
         tile = stmt.target
@@ -64,7 +66,8 @@ class MatrixEmitter:
         if stmt.atom is LOAD_WORDS:
             self.out.line(f"load_words({self.code.name(tile)}, {self.blocks(tile, stmt.address)}, step={stmt.step})")
             return
-        arguments = [self.copy_op(stmt.atom), self.code.name(tile), self.blocks(tile, stmt.address)]
+        registers = f"turned({self.code.name(tile)})" if is_turned(tile) else self.code.name(tile)
+        arguments = [self.copy_op(stmt.atom), registers, self.blocks(tile, stmt.address)]
         if stmt.step is not None:
             arguments.append(f"step={stmt.step}")
         if stmt.atom.transposes and tile.dtype.bytes == 1:
@@ -87,7 +90,8 @@ class MatrixEmitter:
     def mma_step(self, stmt: Mma) -> None:
         atom, name = stmt.atom, self.code.name
         mma = self.tiled_mma(atom, stmt.a.dtype, stmt.b.dtype, self.launch.schedule.warps)
-        right = f"as_b_operand({name(stmt.b)}, {_type_of(stmt.b.dtype, atom)})"
+        registers = name(stmt.b) if isinstance(stmt.b, Fragment) else f"in_right_order({name(stmt.b)})"
+        right = f"as_b_operand({registers}, {_type_of(stmt.b.dtype, atom)})"
         arguments = [mma, name(stmt.target), self.left_operand(stmt.a, atom), right, f"step={stmt.step}"]
         self.out.line(f"{'promoted_mma_step' if stmt.promoted else 'mma_step'}({', '.join(arguments)})")
 

@@ -5,6 +5,7 @@ afterwards each lane holds one word of each matrix, as the matrix instructions w
 """
 
 from turnout.dsl.core import Layout, composition
+from turnout.dsl.dtypes import DType
 from turnout.dsl.ir.expressions import Expr, Shape
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import Fragment, layouts_of
@@ -25,17 +26,23 @@ def matrix_atom(launch: Launch, tile: Expr, view: Expr, source: Space, destinati
     if tile.dtype.kind == "bool" or tile.dtype.bytes > WORD_BYTES or len(tile.shape) != 2:
         return None
     contiguous, run = shared_layouts.contiguity(view)
-    transposes = contiguous == 0
-    if run * tile.dtype.bytes < VECTOR_BYTES or not _lies_as_matrices(tile):
+    turned = destination == "registers" and is_turned(tile)
+    transposes = contiguous == (1 if turned else 0)
+    if run * tile.dtype.bytes < VECTOR_BYTES or not (turned or _lies_as_matrices(layouts_of(tile), tile.dtype)):
         return None
     if transposes and tile.dtype.bits != 16:  # Only a matmul can do with the order that this would give.
         return None
     return launch.target.copy_atom(source, destination, "warp", tile.dtype.bits, transposes)
 
 
-def _lies_as_matrices(tile: Expr) -> bool:
-    rows, columns = layouts_of(tile)
-    word = WORD_BYTES // tile.dtype.bytes
+def is_turned(tile: Expr) -> bool:
+    """Whether it is its transpose that lies as matrices, as with a right operand of shape (k, n)."""
+    return _lies_as_matrices(layouts_of(tile)[::-1], tile.dtype)
+
+
+def _lies_as_matrices(axis_layouts: tuple[AxisLayout, ...], dtype: DType) -> bool:
+    rows, columns = axis_layouts
+    word = WORD_BYTES // dtype.bytes
     lanes = (rows.threads.stride[:LANE_DIGITS], columns.threads.stride[:LANE_DIGITS])
     if lanes != ((0, 0, 1, 2, 4), (word, 2 * word, 0, 0, 0)) or columns.run != word:
         return False
@@ -56,15 +63,16 @@ def pointed_rows(tile: Expr, contiguous: int) -> list[AxisLayout]:
 
     Words that must be transposed are loaded one by one, so there each of a lane's own elements has its address.
     """
-    if tile.dtype.bytes == WORD_BYTES and contiguous == 0:
+    along = 0 if is_turned(tile) else 1  # the axis of a word's elements
+    if tile.dtype.bytes == WORD_BYTES and contiguous != along:
         return list(layouts_of(tile))
     k_first = isinstance(tile, Fragment) and tile.side == "B"
     result = []
     for axis, axis_layout in enumerate(layouts_of(tile)):
-        each = WORD_BYTES // tile.dtype.bytes if axis == 1 else 1  # a thread's values in one matrix
+        each = WORD_BYTES // tile.dtype.bytes if axis == along else 1  # a thread's values in one matrix
         strides = list(axis_layout.threads.stride)
         strides[:3] = (0, 0, 0) if axis == contiguous else (1, 2, 4)
         to_next = axis_layout.values(each)
-        strides[3:LANE_DIGITS] = (to_next, 0) if (axis == 1) == k_first else (0, to_next)
+        strides[3:LANE_DIGITS] = (to_next, 0) if (axis == along) == k_first else (0, to_next)
         result.append(AxisLayout(Layout(axis_layout.threads.shape, strides), in_groups(axis_layout, 2 * each).values))
     return result

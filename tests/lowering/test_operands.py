@@ -11,6 +11,7 @@ from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.dsl.ir.statements import each
 from turnout.lowering.driver.build import lower_variant
+from turnout.lowering.ir.accesses import LoadMatrices
 from turnout.lowering.ir.products import PermuteK
 from turnout.lowering.pipeline import lower
 from turnout.lowering.reports.main_loops import main_loops, opcodes
@@ -174,12 +175,20 @@ def computed(dtype, warps):
     return distances
 
 
-COMPUTED = [(tn.f16, (4, 1)), (tn.bf16, (2, 2)), (tn.i8, (4, 2)), (tn.f32, (4, 1)), (tn.e4m3, (4, 1))]
+COMPUTED = [
+    (tn.f16, (4, 1)),
+    (tn.bf16, (2, 2)),
+    (tn.i8, (1, 2)),
+    (tn.i8, (4, 2)),
+    (tn.f32, (2, 1)),
+    (tn.f32, (4, 1)),
+    (tn.e4m3, (4, 1)),
+]
 
 
 @pytest.mark.parametrize(
     ("on", "dtype", "warps"),
-    list(cases(COMPUTED, {"80-bf16-(2, 2)", "90-f16-(4, 1)", "80-i8-(4, 2)"})),
+    list(cases(COMPUTED, {"80-bf16-(2, 2)", "90-f16-(4, 1)", "80-i8-(1, 2)"})),
     indirect=["on"],
 )
 def test_both_operands_are_computed(on, dtype, warps):
@@ -188,8 +197,34 @@ def test_both_operands_are_computed(on, dtype, warps):
     kernel(x, w, out)
     band = abs(np.subtract(*np.indices((32, 32)))) < 2
     np.testing.assert_array_equal(out, 2 * x @ (abs(w[:32]).T + np.tile(band, (3, 1))))
-    if on != "reference":  # Only wgmma needs them in shared memory.
-        assert bool(lowered(kernel, on).shared_bytes) == (on == "90" and warps[0] == 4)
+    if on != "reference":  # A right operand is shared only if many warps need each column.
+        assert bool(lowered(kernel, on).shared_bytes) == (warps[0] > 2)
+
+
+@pytest.mark.parametrize(
+    ("on", "dtype", "unit"),
+    list(cases([(tn.f16, 0), (tn.f16, 1), (tn.i8, 0), (tn.f32, 0), (tn.f32, 1)], {"80-f16-1"})),
+    indirect=["on"],
+)
+def test_a_right_operand_is_computed_from_a_tile_that_is_loaded_ahead(on, dtype, unit):
+    @tn.kernel(schedule=tn.Schedule(warps=(2, 2), depth={"x": 2, "w": 2}))
+    def clipped(
+        x: Annotated[tn.In, dtype, 32, "k"],
+        w: Annotated[tn.In, dtype, "k", 64, tn.Strides(unit=unit)],
+        out: Annotated[tn.Out, sums_of(dtype), 32, 64],
+    ):
+        for _ in tn.tiles(1):
+            acc = tn.var(tn.zeros((32, 64), out.dtype))
+            for step in tn.loop(tn.cdiv(x.shape[1], 64)):
+                acc += times(tn.load(x.tiled(32, 64)[0, step]), tn.maximum(tn.load(w.tiled(64)[step]), -1))
+            tn.store(out, acc)
+
+    x, out = exact(dtype, 32, 144), np.zeros((32, 64), sums_of(dtype).numpy)
+    w = exact(dtype, 144, 64) if unit else exact(dtype, 64, 144).T
+    clipped(x, w, out)
+    np.testing.assert_array_equal(out, whole(x) @ np.maximum(whole(w), -1))
+    if on != "reference" and (dtype.bits == 16 or unit == 0):
+        assert any(load.target.shape == (64, 64) for load in each(LoadMatrices, lowered(clipped, on).body))
 
 
 @pytest.mark.parametrize(("on", "dtype"), list(cases([(tn.f16,), (tn.f32,), (tn.i8,)], {"80-f16"})), indirect=["on"])

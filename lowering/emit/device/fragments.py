@@ -36,6 +36,11 @@ def right_fragment_tile(rows: int, columns: int, dtype: Any) -> cute.Tensor:
     )
 
 
+def turned(tile: cute.Tensor) -> cute.Tensor:
+    """The same storage, with rows and columns swapped."""
+    return cute.make_tensor(tile.iterator, cute.select(tile.layout, mode=[1, 0]))
+
+
 def blocks_in(tile: cute.Tensor) -> tuple[int, int]:
     """An operand's blocks of 16 rows by 32 bytes, down and across. Each is four words to a thread."""
     rows, columns = cute.product_each(tile.shape)
@@ -61,11 +66,10 @@ def narrow(tile: cute.Tensor, kind: str, element: Callable[[int, int], Any]) -> 
     if run == 2:
         code = f"cvt.rn.{kind}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
     elif kind in ("s8", "u8"):
-        code = "{ .reg .b32 byte<4>, low, high; "
-        code += "".join(f"cvt.rzi.{kind}.f32 byte{e}, {{$r{e}}}; " for e in range(run))
-        code += (
-            "prmt.b32 low, byte0, byte1, 0x40; prmt.b32 high, byte2, byte3, 0x40; prmt.b32 {$w0}, low, high, 0x5410; }"
-        )
+        code = "{ .reg .b32 whole<4>, high; "  # From sm89 on, ptxas makes two instructions of all this.
+        code += "".join(f"cvt.rzi.s32.f32 whole{e}, {{$r{e}}}; " for e in range(run))
+        code += f"cvt.pack.sat.{kind}.s32.b32 high, whole3, whole2, 0; "
+        code += f"cvt.pack.sat.{kind}.s32.b32 {{$w0}}, whole1, whole0, high; }}"
     else:
         code = (
             "{ .reg .b16 low, high; "

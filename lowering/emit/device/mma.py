@@ -10,7 +10,7 @@ from cutlass.cute.atom import Trait, make_atom
 from cutlass.cute.core import _pack_shape
 from cutlass.cutlass_dsl import T
 
-from turnout.lowering.emit.device.fragments import blocks_in
+from turnout.lowering.emit.device.fragments import blocks_in, right_fragment_tile, words_of
 from turnout.lowering.emit.device.tiles import coordinates_of
 
 
@@ -36,6 +36,17 @@ def as_b_operand(tile: cute.Tensor, dtype: Any) -> cute.Tensor:
     run = 32 // dtype.width
     layout = cute.make_layout(((run, 2), (2, down), steps), stride=((1, run), (2 * run, 4 * run * steps), 4 * run))
     return cute.make_tensor(cute.recast_ptr(tile.iterator, dtype=dtype), layout)
+
+
+def in_right_order(tile: cute.Tensor) -> cute.Tensor:
+    """A copy of a tile that is stored as a left operand. CuTe would take an instruction's words for neighbours."""
+    rows, columns = cute.product_each(tile.shape)
+    copy = right_fragment_tile(rows, columns, tile.element_type)
+    held, wanted = words_of(tile), words_of(copy)
+    for block in range(0, cute.size(held), 4):
+        for word, place in enumerate((0, 2, 1, 3)):
+            wanted[block + place] = held[block + word]
+    return copy
 
 
 def paired_tile(rows: int, columns: int, dtype: Any = Float32) -> cute.Tensor:

@@ -1,18 +1,24 @@
-"""For `select_atoms`: puts a right operand that the kernel computes in shared memory, if it must pass through there.
+"""For `select_atoms`: puts a right operand that the kernel computes in shared memory, where that is its best way.
 
-wgmma reads a right operand from nowhere else. mma.sync takes one from registers, so each thread can compute just what
-it needs. That fails for one that is made from a product's result, which other threads hold.
+wgmma reads a right operand from nowhere else. mma.sync takes one from registers, so each warp can compute what it
+needs, with no barrier. But warps that stand one below the other need the same columns, and would all repeat that work.
+And an operand that is made from a product's result is in other threads to begin with.
 """
 
-from turnout.dsl.ir.expressions import Expr, Value, is_op, rearranged, substitute
-from turnout.dsl.ir.statements import Assign, Block, Load, Region, Share, Stmt, each, reads, transform, walk, writes
+from turnout.dsl.ir.expressions import Value, rearranged, substitute
+from turnout.dsl.ir.statements import Block, Load, Region, Share, Stmt, each, reads, transform, walk, writes
 from turnout.lowering.analysis.slices import Sources
+from turnout.lowering.analysis.transposed import transposes_in
+from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Product
 from turnout.lowering.passes.cleanup.dead_code import without_dead_code
 
+MOST_COPIES = 2  # With more warps to repeat it, even one multiplication costs more than sharing its result.
 
-def share_right_operands(body: Block) -> Block:
-    views, sources = _views(body), Sources(body)
+
+def share_right_operands(launch: Launch) -> Block:
+    body = launch.body
+    views, sources = transposes_in(body), Sources(body)
     in_shared = writes(each(Load, body)) | writes(each(Share, body))
     results = writes(each(Product, body))
     copies: dict[Value, Value] = {}
@@ -21,25 +27,17 @@ def share_right_operands(body: Block) -> Block:
         view = substitute(product.b, views)
         tile = rearranged(view)[0]
         assert isinstance(tile, Value)
-        if tile in in_shared or not (product.atom.reads_shared or results & sources([tile]).keys()):
+        if tile in in_shared:
+            continue
+        warps_down = launch.for_product(product.target.shape[0]).warps[0]
+        is_free = results.isdisjoint(sources([tile]))
+        if not product.atom.reads_shared and warps_down <= MOST_COPIES and is_free:
             continue
         copies.setdefault(tile, Value(f"{tile.name or 'right'}_shared", tile.dtype, tile.shape, shared=True))
         changed[product] = [product.but(b=substitute(view, {tile: copies[tile]}))]
     if not changed:
         return body
     return without_dead_code(transform(transform(body, changed.get), lambda stmt: _with_shares(stmt, copies)))
-
-
-def _views(body: Block) -> dict[Value, Expr]:
-    """Each transposed matrix, in terms of the one that it starts from. That is shared, and then read across."""
-    views: dict[Value, Expr] = {}
-    for stmt in each(Assign, body):
-        if is_op(stmt.value, "rearrange") and stmt.target.shape == stmt.value.shape:
-            tile = rearranged(stmt.value)[0]
-            is_fixed = isinstance(tile, Value) and not (tile.mutable or stmt.target.mutable)
-            if is_fixed:
-                views[stmt.target] = substitute(stmt.value, views)
-    return views
 
 
 def _with_shares(region: Stmt, copies: dict[Value, Value]) -> Block | None:

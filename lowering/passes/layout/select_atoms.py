@@ -2,7 +2,7 @@
 
 A matmul gets the first of its target's atoms that takes its dtype and whose warps the schedule has, one below the
 other. A copy's atom depends on layouts that are not known yet, so the pass that makes each copy chooses that.
-A right operand that the kernel computes is put in shared memory here, if its atom cannot take it from registers.
+A right operand that the kernel computes is put in shared memory here, unless it is better left in registers.
 """
 
 from turnout.dsl.ir.statements import Block, Matmul, Stmt, each, transform
@@ -22,11 +22,12 @@ def select_atoms(launch: Launch) -> None:
             return None
         return [Product(stmt.target, stmt.a, stmt.b, stmt.accumulate, atom=_atom_for(launch, stmt), **stmt.at)]
 
-    launch.body = share_right_operands(transform(launch.body, selected))
+    launch.body = transform(launch.body, selected)
     products = each(Product, launch.body)
     launch.mma_atoms = {product.atom for product in products}
     launch.heights = {product.target.shape[0] for product in products}
     launch.may_have_producer = _wants_producer(launch, products) and _can_have_producer(launch)
+    launch.body = share_right_operands(launch)
 
 
 def _atom_for(launch: Launch, product: Matmul) -> MmaAtom:

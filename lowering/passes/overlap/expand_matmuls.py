@@ -8,8 +8,9 @@ takes four additions, which hide under the next instruction, and no registers fo
 
 from dataclasses import replace
 
-from turnout.dsl.ir.expressions import Value, const, rearrange
+from turnout.dsl.ir.expressions import Expr, Value, const, rearrange, rearranged, substitute
 from turnout.dsl.ir.statements import Assign, Block, Declare, Stmt, each, replace_values, transform
+from turnout.lowering.analysis.transposed import transposes_in
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Fetch, Mma, Product
 from turnout.lowering.ir.values import Fragment, Side
@@ -24,14 +25,15 @@ def expand_matmuls(launch: Launch) -> None:
     products = [product for product in each(Product, launch.body) if not product.atom.reads_shared]
     if not products:
         return
-    steps: dict[Stmt, Block] = {product: _steps(launch, product) for product in products}
+    transposed = transposes_in(launch.body)
+    steps: dict[Stmt, Block] = {product: _steps(launch, product, transposed) for product in products}
     body = transform(launch.body, steps.get)
     # Each step adds to the result, which makes that a variable.
     results = [product.target for product in products if not product.target.mutable]
     launch.body = replace_values(body, {value: replace(value, mutable=True) for value in results})
 
 
-def _steps(launch: Launch, product: Product) -> Block:
+def _steps(launch: Launch, product: Product, transposed: dict[Value, Expr]) -> Block:
     target, at = product.target, product.at
     block: Block = []
     if not target.mutable:
@@ -46,11 +48,12 @@ def _steps(launch: Launch, product: Product) -> Block:
             fetches.append(_first_fetch(launch, product, side, shared))
             operand = fetches[-1].target
             block.append(Declare(operand, **at))
-        elif side == "B":  # Its elements are in the right threads already. This only puts them in order.
-            assert isinstance(operand, Value)
-            fragment = _fragment(launch, product, side, operand.name or "right")
-            block += [Declare(fragment, **at), Assign(fragment, rearrange(operand, (1, 0)), **at)]
-            operand = fragment
+        elif side == "B":  # The instruction takes it as (n, k), which is often how the kernel made it.
+            operand, axes = rearranged(substitute(operand, transposed))
+            if axes != (1, 0):
+                fragment = _fragment(launch, product, side, "right")
+                block += [Declare(fragment, **at), Assign(fragment, rearrange(product.b, (1, 0)), **at)]
+                operand = fragment
         assert isinstance(operand, Value)
         in_registers.append(operand)
 

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere
@@ -58,6 +59,27 @@ def test_each_card_has_its_own_fp8_adder(plug_in, capability, gained):
     a, b, c = zeros((64, 32), "e4m3").fill_(1), zeros((32, 16), "e4m3").fill_(1), zeros((64, 16), "f32") + 2**14
     plug_in(capability).run(multiply_add, a, b, c, layout=FRAGMENTS, width=4)
     assert (c == 2**14 + gained).all()
+
+
+@witness(case("mma.m16n8k32.row.col.satfinite.s32.s8.s8.s32", capability=80))
+def test_mma_sync_of_integers(card):
+    """Triton's sums saturate, where ours wrap."""
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((64, 32), (32, 16)))
+    c = torch.randint(-(2**31), 2**31, (64, 16), dtype=torch.int32)
+    c[::2] = 2**31 - 1
+    expected = (exact(a) @ exact(b) + exact(c)).clip(-(2**31), 2**31 - 1)
+    card.run(multiply_add, a, b, c, layout=FRAGMENTS, width=4)
+    assert_equal(c, expected)
+
+
+@witness(case("mma.m16n8k8.row.col.f32.tf32.tf32.f32", capability=80))
+def test_mma_sync_of_tf32(card):
+    a, b, c = integers(0, (64, 32), "f32"), integers(1, (32, 16), "f32"), integers(2, (64, 16), "f32")
+    expected = exact(a) @ exact(b) + exact(c)
+    for operand in (a, b):
+        operand.view(torch.int32).bitwise_or_(0x1FFF)  # The instruction does not read these bits.
+    card.run(multiply_add, a, b, c, layout=FRAGMENTS, width=1)
+    assert_equal(c, expected)
 
 
 @gluon.jit

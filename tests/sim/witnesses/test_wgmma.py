@@ -4,14 +4,16 @@ Ordinary stores fill shared memory, at addresses that Triton works out. Had TMA 
 swizzle would be made twice, and cancel.
 """
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from witnesses.claims import case, witness
-from witnesses.tiles import DTYPES, assert_equal, exact, integers, matrix
+from witnesses.tiles import DTYPES, assert_equal, exact, integers, matrix, zeros
 
 M = 64
 SWIZZLES = (0, 32, 64, 128)
+OPCODES = {"i8": "wgmma.s32.s8.s8", "f32": "wgmma.f32.tf32.tf32"}
 
 
 @gluon.jit
@@ -59,7 +61,8 @@ def shared_layout(shape, k_axis, dtype, major, swizzle):
 
 def check_product(card, dtype="f16", n=128, k=128, a_major="K", b_major="K", swizzle=128, accumulate=1):
     """At these sizes every operand has several panels, so both strides of its descriptor matter."""
-    a, b, c = integers(0, (M, k), dtype), integers(1, (k, n), dtype), integers(2, (M, n), "f32")
+    sums = "i32" if dtype == "i8" else "f32"
+    a, b, c = integers(0, (M, k), dtype), integers(1, (k, n), dtype), integers(2, (M, n), sums)
     expected = exact(a) @ exact(b) + (exact(c) if accumulate else 0)
     a_layout = a_major and shared_layout((M, k), 1, dtype, a_major, swizzle)
     b_layout = shared_layout((k, n), 0, dtype, b_major, swizzle)
@@ -68,9 +71,9 @@ def check_product(card, dtype="f16", n=128, k=128, a_major="K", b_major="K", swi
 
 
 def descriptors(dtype, a_major, b_major, swizzle):
-    instruction = "wgmma k32" if dtype == "e4m3" else "wgmma k16"
+    instruction = f"wgmma k{32 // DTYPES[dtype].itemsize}"
     return case(
-        f"wgmma.f32.{dtype}.{dtype}",
+        OPCODES.get(dtype, f"wgmma.f32.{dtype}.{dtype}"),
         f"{instruction}, A {a_major}-major, swizzle {swizzle}",
         f"{instruction}, B {b_major}-major, swizzle {swizzle}",
         dtype=dtype,
@@ -83,7 +86,10 @@ def descriptors(dtype, a_major, b_major, swizzle):
 @witness(
     *(descriptors("f16", "K", "MN", swizzle) for swizzle in SWIZZLES),
     *(descriptors("bf16", "MN", "K", swizzle) for swizzle in SWIZZLES),
-    *(descriptors("e4m3", "K", "K", swizzle) for swizzle in SWIZZLES),  # 8-bit operands are always K-major.
+    *(descriptors("e4m3", "K", "K", swizzle) for swizzle in SWIZZLES),  # Only 16-bit operands may be MN-major.
+    descriptors("e5m2", "K", "K", 128),
+    descriptors("i8", "K", "K", 128),
+    descriptors("f32", "K", "K", 128),
 )
 def test_operands_in_shared_memory(card, dtype, a_major, b_major, swizzle):
     check_product(card, dtype, a_major=a_major, b_major=b_major, swizzle=swizzle)
@@ -93,6 +99,8 @@ def test_operands_in_shared_memory(card, dtype, a_major, b_major, swizzle):
     case("wgmma k16, A in registers", "wgmma k16, B K-major, swizzle 128", dtype="f16", b_major="K"),
     case("wgmma k16, A in registers", "wgmma k16, B MN-major, swizzle 128", dtype="bf16", b_major="MN"),
     case("wgmma k32, A in registers", dtype="e4m3", b_major="K"),
+    case("wgmma k32, A in registers", dtype="i8", b_major="K"),
+    case("wgmma k8, A in registers", dtype="f32", b_major="K"),
 )
 def test_a_in_registers(card, dtype, b_major):
     check_product(card, dtype, a_major=None, b_major=b_major)
@@ -113,3 +121,13 @@ def test_widths(card, n):
 def test_scale_d(card, accumulate):
     """Triton compiles an argument of 1 as a constant, and passes any other integer at run time."""
     check_product(card, n=32, k=64, accumulate=accumulate)
+
+
+def test_an_integer_is_not_mistaken_for_an_accumulator_in_flight(plug_in):
+    """The simulator marks such an accumulator with bits that no float has, but an integer may."""
+    a, b, c = zeros((M, 64), "i8"), zeros((64, 32), "i8"), zeros((M, 32), "i32")
+    layouts = [shared_layout(tile.shape, k_axis, "i8", "K", 64) for tile, k_axis in ((a, 1), (b, 0))]
+    c += -0x7FFF00 + torch.arange(32) // 8 * 4 + torch.arange(32) % 2 + torch.arange(M)[:, None] // 8 % 2 * 2
+    expected = exact(c)
+    plug_in(90).run(multiply_add, a, b, c, 1, n=32, k=64, a_layout=layouts[0], b_layout=layouts[1])
+    assert_equal(c, expected)
