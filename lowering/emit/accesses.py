@@ -41,7 +41,10 @@ class AccessEmitter:
                 self.load_spans(stmt)
             case Realign():
                 self.tiles.start(stmt.target)
-                self.out.line(f"realign({self.code.name(stmt.target)}, {self.code.name(stmt.spans)}, {stmt.axis})")
+                tile, spans = self.code.name(stmt.target), self.code.name(stmt.spans)
+                self.out.line(
+                    f"realign({tile}, {spans}, {stmt.axis}, {self.code.packed.get(stmt.target) == stmt.axis})"
+                )
             case StoreRuns():
                 self.store_runs(stmt)
             case CopyVectors():
@@ -71,7 +74,7 @@ class AccessEmitter:
             self.out.line(f"{name}.fill({fill})" if tile.shape else f"{name} = {fill}")
         with self.each_vector(tile, stmt.addresses) as (vector, address):
             if tile.shape:
-                self.out.line(f"load_vector({vector}, {address}, {space})")
+                self.out.line(f"load_{self.form(tile, stmt.addresses)}({vector}, {address}, {space})")
             else:
                 self.out.line(f"{vector} = vector({address}, {held_as(tile.dtype)}, 1, {space})[0]")
 
@@ -84,9 +87,14 @@ class AccessEmitter:
             elif stmt.space == "shared" and blocks > 1:
                 self.out.line(f"store_in_cluster(elements_of({vector}), {address}, {blocks})")
             elif tile.shape:
-                self.out.line(f"store_vector({vector}, {address}, {SPACES[stmt.space]})")
+                self.out.line(f"store_{self.form(tile, stmt.addresses)}({vector}, {address}, {SPACES[stmt.space]})")
             else:
                 self.out.line(f"store_scalar({vector}, {held_as(tile.dtype)}, {address})")
+
+    def form(self, tile: Expr, addresses: Addresses) -> str:
+        """Which of the helpers moves a vector."""
+        is_packed = self.code.packed.get(tile) == addresses.axis and addresses.width * tile.dtype.bits >= 32
+        return "packed" if is_packed else "vector"
 
     def edges(self, edges: Edges, index: list[str]) -> str:
         start, stop = ("None" if edge is None else self.code.typed(edge, index) for edge in (edges.start, edges.stop))

@@ -19,9 +19,11 @@ from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
+from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import if_generate
 
 from turnout.lowering.emit.device.memory import GMEM, neighbours, vector
+from turnout.lowering.emit.device.packed import words_in
 from turnout.lowering.emit.device.scalars import where
 
 
@@ -102,6 +104,17 @@ def aligned_words(address: Int64, count: int) -> list[Int32]:
     return [words[n] for n in range(count)]
 
 
+def may_be_aligned(row: SimpleNamespace) -> bool:
+    return len(row.shifts) > 1 and 0 in row.shifts
+
+
+def unless_aligned(row: SimpleNamespace, edges: Any, aligned: Callable[[], Any], otherwise: Any, count: int) -> Any:
+    """A row that turns out to be aligned needs no overhang and no shift, away from its edges."""
+    if not may_be_aligned(row):
+        return otherwise()
+    return either_words(row.exists & (row.shift == 0) & all_runs_within(row, edges), aligned, otherwise, count)
+
+
 def load_spans(row: SimpleNamespace, readable: tuple[Any, Any], overhang: int, fill: Any) -> tuple[Any, ...]:
     """A run's span has as many aligned words as the run, and `overhang` more. Where it is not readable, the fill."""
     start, count = row.address - row.shift, row.run_words + overhang
@@ -116,16 +129,23 @@ def load_spans(row: SimpleNamespace, readable: tuple[Any, Any], overhang: int, f
         filled = partial(reinterpreted, [fill] * (4 * count // row.size), Int32)
         return either_words(run_within(row, readable, first), partial(span, first), filled, count)
 
+    def run_alone(first: int) -> list[Int32]:
+        places = range(0, row.run_words, row.vector_words)
+        run = [word for n in places for word in aligned_words(start + first * row.size + 4 * n, row.vector_words)]
+        return run + [Int32(llvm.mlir_undef(Int32.mlir_type))] * overhang
+
     def every(load: Callable[[int], list[Int32]]) -> list[Int32]:
         return [word for first in row.firsts for word in load(first)]
 
     is_readable = row.exists & all_runs_within(row, readable)
-    words = either_words(is_readable, partial(every, span), partial(every, span_or_fill), count * len(row.firsts))
+    total = count * len(row.firsts)
+    spans = partial(either_words, is_readable, partial(every, span), partial(every, span_or_fill), total)
+    words = unless_aligned(row, readable, partial(every, run_alone), spans, total)
     return row, readable, in_lists(words, count), fill
 
 
-def realigned(row: SimpleNamespace, readable: tuple[Any, Any], spans: list[list[Int32]], fill: Any) -> list[Any]:
-    """A row's elements, from what `load_spans` gave. Those of the runs that it left out are loaded now."""
+def realigned(row: SimpleNamespace, readable: tuple[Any, Any], spans: list[list[Int32]], fill: Any) -> Any:
+    """A row's words, from what `load_spans` gave. The runs that it left out are loaded now."""
 
     def case(skipped: int) -> list[Int32]:
         return [word for span in spans for word in shifted_words(span, row.run_words, row.shift, row.shifts, skipped)]
@@ -137,23 +157,33 @@ def realigned(row: SimpleNamespace, readable: tuple[Any, Any], spans: list[list[
     def by_elements(first: int) -> list[Int32]:
         return reinterpreted([element(first + n) for n in range(row.length)], Int32)
 
-    def mended() -> list[Int32]:
+    def mended(words: list[Int32]) -> list[Int32]:
         result = []
         for first, run in zip(row.firsts, in_lists(words, row.run_words)):
             is_left_out = run_meets(row, row.edges, first) & ~run_within(row, readable, first)
             result += either_words(is_left_out, partial(by_elements, first), run.copy, row.run_words)
         return result
 
-    words = by_whole_words(row.shift, row.shifts, case, row.run_words * len(spans))
-    is_near_edge = row.exists & ~all_runs_within(row, readable)
-    return reinterpreted(either_words(is_near_edge, mended, words.copy, len(words)), row.dtype)
+    def shifted() -> list[Int32]:
+        words = by_whole_words(row.shift, row.shifts, case, len(unshifted))
+        is_near_edge = row.exists & ~all_runs_within(row, readable)
+        return either_words(is_near_edge, partial(mended, words), words.copy, len(words))
+
+    unshifted = [word for span in spans for word in span[: row.run_words]]
+    return unless_aligned(row, readable, unshifted.copy, shifted, len(unshifted))
 
 
-def realign(tile: cute.Tensor, rows: dict[Any, tuple[Any, ...]], axis: int) -> None:
+def realign(tile: cute.Tensor, rows: dict[Any, tuple[Any, ...]], axis: int, is_packed: bool) -> None:
     for key, loaded in rows.items():
-        index, elements = key if isinstance(key, tuple) else [key], realigned(*loaded)
-        for coordinate, element in zip(neighbours(index, axis, len(elements)), elements):
-            tile[coordinate] = element
+        index, words = key if isinstance(key, tuple) else [key], realigned(*loaded)
+        count = 32 * len(words) // tile.element_type.width
+        if is_packed:
+            held = words_in(tile, index, axis, count)
+            for n, word in enumerate(words):
+                held[n] = word
+        else:
+            for coordinate, element in zip(neighbours(index, axis, count), reinterpreted(words, tile.element_type)):
+                tile[coordinate] = element
 
 
 def store_bytes(wanted: Boolean, address: Int64, offset: int, words: Sequence[Int32], first: int, count: int) -> None:
@@ -229,13 +259,28 @@ def store_leftovers(row: SimpleNamespace, runs: list[list[Int32]], lead: Any, la
 
 
 def store_shifted_runs(row: SimpleNamespace, elements: Sequence[Any], lane: Int32, lanes: int) -> None:
+    words = reinterpreted(elements, Int32)
+    if not may_be_aligned(row):
+        store_stretches(row, words, lane, lanes)
+        return
+
+    def aligned() -> None:
+        for first, run in zip(row.firsts, in_lists(words, row.run_words)):
+            store_words(Boolean(True), row.address, first * row.size, run, range(len(run)), row.vector_words)
+
+    # The whole warp goes one way, since the other has shuffles.
+    is_aligned = cute.arch.vote_all_sync(row.exists & (row.shift == 0) & all_runs_within(row, row.edges))
+    if_generate(is_aligned, aligned, partial(store_stretches, row, words, lane, lanes))
+
+
+def store_stretches(row: SimpleNamespace, words: Sequence[Int32], lane: Int32, lanes: int) -> None:
     """The runs of so many lanes make a stretch. The last lane's last vector has the stretch's end, then its beginning.
 
     That vector is stored in pieces. Where the lead is not whole words, one of its words is split too.
     """
     own, wide, stretch = row.run_words, row.vector_words, lanes * row.length * row.size
     lead, leads = -row.shift & (4 * wide - 1), [-each % (4 * wide) for each in row.shifts]
-    runs = in_lists(reinterpreted(elements, Int32), own)
+    runs = in_lists(words, own)
     store_leftovers(row, runs, lead, lane, lanes)
 
     spans = [run + [from_next_lane(word, lane, lanes) for word in run[: (max(leads) + 3) // 4]] for run in runs]
