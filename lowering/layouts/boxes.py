@@ -1,10 +1,11 @@
 """What the hardware can do with a box of a tensor: how wide its accesses are, and whether TMA can move it."""
 
 import math
+from collections.abc import Iterator
 
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import TRUE, ZERO, Expr, apply, as_expr, cast, wide
-from turnout.dsl.ir.statements import Access, Box, Load, Require, Store, Tensor, Window
+from turnout.dsl.ir.statements import Access, Box, Load, Require, Store, Tensor, Window, each
 from turnout.lowering.analysis import register_budget
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
@@ -73,8 +74,12 @@ def preferred_run(stmt: Access, launch: Launch, ranges: RangeAnalysis) -> int:
     is_atomic = stmt.add if isinstance(stmt, Store) else not isinstance(stmt, Load)
     if is_atomic or axis is None:
         return narrow
-    along = threads.coalesced(box.shape, {axis: VECTOR_BYTES // size}, [frozenset()] * len(box.shape))[axis]
-    width = run_width(box, math.gcd(along.run, VECTOR_BYTES // size), ranges)
+    if narrow * size == VECTOR_BYTES:
+        return narrow
+    # A longer run would have each access to an aligned row of wider elements use only a part of its sectors.
+    most = min(VECTOR_BYTES // size, max(_aligned_widths(launch, box.shape[axis], ranges), default=VECTOR_BYTES))
+    along = threads.coalesced(box.shape, {axis: most}, [frozenset()] * len(box.shape))[axis]
+    width = run_width(box, math.gcd(along.run, most), ranges)
     if width is None:
         return narrow
     # With a word for each lane, a warp's access fills a line of the cache already.
@@ -82,6 +87,14 @@ def preferred_run(stmt: Access, launch: Launch, ranges: RangeAnalysis) -> int:
     # Each element takes a register until it is shifted, beside the f32 values that the kernel most likely holds.
     fits = 3 * math.prod(box.shape) <= threads.count * register_budget.at_entry(launch)
     return width if (pays and fits) or len(shifts(box, width, ranges)) == 1 else narrow
+
+
+def _aligned_widths(launch: Launch, length: int, ranges: RangeAnalysis) -> Iterator[int]:
+    """The widths of the launch's accesses that move 16 bytes at a time, along an axis of this length."""
+    for box in (stmt.access for stmt in each(Access, launch.body)):
+        width = access_width(box, ranges)
+        if width * box.tensor.dtype.bytes == VECTOR_BYTES and box.size(box.tensor.unit or 0) == length:
+            yield width
 
 
 def is_bulk(access: Box, ranges: RangeAnalysis) -> bool:

@@ -163,6 +163,19 @@ def test_short_rows_that_a_shift_would_slow_down_stay_narrow():
     assert accesses(copier(Form(tn.f16, (2, 2), (4, 256), (4, 1)))) == {("ld", 2), ("st", 2)}
 
 
+def test_a_narrow_vector_leaves_the_layout_of_aligned_rows_alone():
+    @tn.kernel
+    def scale(x: Annotated[tn.InOut, tn.f32, "m", "n"], weight: Annotated[tn.In, tn.f16, "length"]):
+        for (i,) in tn.tiles(x.shape[0]):
+            row = x[i].tiled(2048)[0]
+            tn.store(row, tn.load(row) * tn.load(weight.tiled(2048)[0]))
+
+    assert accesses(scale) == {("ld", 16), ("ld", 8), ("ld", 2), ("st", 16)}
+    x, weight = np.ones((2, 1000), np.float32), np.arange(999, dtype=np.float16)
+    scale(x, weight)
+    assert x.tolist() == [[*range(999), 0]] * 2
+
+
 IN_PLACE = """
 from typing import Annotated
 
