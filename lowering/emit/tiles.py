@@ -32,8 +32,8 @@ class TileEmitter:
         for stmt in walk(role.body):
             match stmt:
                 case Product() | Mma():
-                    self.operands.add(stmt.a)
-                    self.fragments.update((stmt.target, stmt.b))
+                    self.operands.update((stmt.a, stmt.b))
+                    self.fragments.add(stmt.target)
                 case PermuteK():
                     self.operands.update((stmt.value, stmt.target))
                 case LoadMatrices(target=tile) | StoreMatrices(value=tile) | StagePanel(value=tile):

@@ -1,6 +1,6 @@
 """Does sums and products of 16-bit floats as they are, two to an instruction.
 
-    f16(f32(a) * f32(b))        becomes         mul_halves(a, b)
+    narrow(f32(a) * f32(b))     becomes         mul_halves(a, b)
 
 The result is the same: an f32 has over twice the bits, so rounding to one first changes nothing.
 """
