@@ -1,0 +1,58 @@
+"""A layer of a mixture of experts, from the router's logits to the output. The host never learns who went where."""
+
+from typing import Annotated
+
+import turnout as tn
+
+EXPERTS = tn.Switch("experts", 64, 8)
+TOP = tn.Switch("top", 8, 2)
+ROUTED = 16  # tokens that a block routes
+
+
+def schedule(arch: tn.Arch) -> tn.Schedule:
+    if arch.has("wgmma"):
+        return tn.Schedule(tile=(128, 256, 64), warps=(8, 1), depth=4)
+    if arch == tn.sm80:
+        return tn.Schedule(tile=(128, 256, 64), warps=(2, 4), depth=3)
+    return tn.Schedule(tile=(128, 128, 64), warps=(2, 2), depth=3)
+
+
+@tn.kernel(schedule=schedule)
+def experts(
+    plan: tn.Schedule,
+    x: Annotated[tn.In, tn.bf16, "tokens", "k"],
+    logits: Annotated[tn.In, tn.f32, "tokens", EXPERTS],
+    w: Annotated[tn.In, tn.bf16, EXPERTS, "n", "k"],
+    y: Annotated[tn.InOut, tn.f32, "tokens", "n"],
+    counts: Annotated[tn.InOut, tn.i32, EXPERTS],
+    queues: Annotated[tn.InOut, tn.i32, EXPERTS, "tokens", tn.Strides(align=4)],
+    gates: Annotated[tn.InOut, tn.f32, EXPERTS, "tokens", tn.Strides(align=4)],
+    *,
+    top: Annotated[int, TOP],
+) -> None:
+    """Adds to y[t] the products x[t] @ w[e].T of the token's `top` experts, weighted by a softmax of their logits.
+
+    The last three tensors are working memory. Expert e is left with counts[e] tokens at the start of queues[e].
+    """
+    bm, bn, bk = plan.tile
+    tokens = x.shape[0]
+    for _ in tn.tiles(1, schedule=tn.Schedule()):
+        tn.store(counts, 0)
+
+    for (i,) in tn.tiles(tn.cdiv(tokens, ROUTED), schedule=tn.Schedule()):
+        best, chosen = tn.topk(tn.load(logits.tiled(ROUTED)[i]), top, axis=1)
+        shares = tn.exp(best - best.max(axis=1))
+        token = i * ROUTED + tn.indices(chosen.shape)[0]
+        chosen = tn.where(token < tokens, chosen, -1)  # past the edge, where nothing is written
+        place = tn.atomic_add(counts[chosen], 1)
+        tn.store(queues[chosen, place], token)
+        tn.store(gates[chosen, place], shares / shares.sum(axis=1))
+
+    for j, expert in tn.tiles(tn.cdiv(y.shape[1], bn), w.shape[0]):
+        queue, ws = queues[expert, : tn.load(counts[expert])].tiled(bm), w[expert].tiled(bn, bk)
+        for i in tn.loop(queue.shape[0]):
+            rows = tn.load(queue[i], fill=-1)
+            acc = tn.var(tn.zeros((bm, bn)))
+            for step in tn.loop(ws.shape[1]):
+                acc += tn.load(x[rows].tiled(bm, bk)[0, step]) @ tn.load(ws[j, step]).T
+            tn.store(y[rows].tiled(bm, bn)[0, j], acc * tn.load(gates[expert].tiled(bm)[i])[:, None], add=True)
