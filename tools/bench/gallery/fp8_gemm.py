@@ -46,7 +46,7 @@ class Fp8Gemm(Exhibit):
         kernels["fp8_gemm"](*self.inputs, self.y)
 
     def in_triton(self, peer: Any, launch: Launch, branch: Branch) -> None:
-        peer.fp8_gemm(launch, *self.inputs, self.y, *self.tile(fp8_gemm, branch), branch.has("tma"))
+        peer.fp8_gemm(launch, *self.inputs, self.y, *self.tile(fp8_gemm, branch))
 
     def in_torch(self) -> Contender:
         return self.eager(lambda: dequantised_product(*self.inputs, torch.bfloat16))

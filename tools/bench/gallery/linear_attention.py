@@ -25,7 +25,7 @@ def token_by_token(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gates: tor
 
 def in_chunks(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gates: torch.Tensor, size: int) -> torch.Tensor:
     """All chunks at once, but for the passing of the state."""
-    q, k, v, gates = (tensor.unflatten(2, (-1, size)) for tensor in (q, k, v, gates))
+    q, k, v, gates = (torch.unflatten(tensor, 2, (-1, size)) for tensor in (q, k, v, gates))
     decay = gates.cumsum(-1)[..., None]
     whole = decay[..., -1:, :]
     gains = k.mT @ (v * (whole - decay).exp()).to(v.dtype)

@@ -1,4 +1,7 @@
-"""An int8 GEMM. It takes k in whole steps only, which saves it the masks of its loads."""
+"""An int8 GEMM. It takes k in whole steps only, which saves it the masks of its loads.
+
+It does without `warp_specialize`, under which Triton 3.6 copies a descriptor's whole box into a slot of half the size.
+"""
 
 import triton
 import triton.language as tl
@@ -16,7 +19,7 @@ def int8_gemm_kernel(
         x += (rows % m)[:, None] * k + depth
         w += (columns % n)[:, None] * k + depth
     acc = tl.zeros((BM, BN), tl.int32)
-    for at in tl.range(0, k, BK, warp_specialize=TMA):
+    for at in range(0, k, BK):
         if TMA:
             left, right = x.load([i * BM, at]), w.load([j * BN, at])
         else:
