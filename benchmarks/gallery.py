@@ -77,7 +77,9 @@ def _loops(code: Code, holding: str) -> list[list[str]]:
 
 def _producer(code: Code) -> tuple[list[str], int]:
     """The loop of a producer warpgroup, and how many of its warps run that."""
-    loops = [loop for loop in _loops(code, "UTMALDG|LDGSTS") if not any(map(_multiply_adds, loop))]
+    # Beside cp.async, TMA's instruction stands in a tiny loop of its own.
+    holding = "LDGSTS" if any(text.startswith("LDGSTS") for text in code.values()) else "UTMALDG"
+    loops = [loop for loop in _loops(code, holding) if not any(map(_multiply_adds, loop))]
     loop = min(loops, key=len, default=[])
     return loop, WARPGROUP // WARP if any(text.startswith("LDGSTS") for text in loop) else 1
 

@@ -20,6 +20,7 @@ from packaging.requirements import Requirement
 from turnout.dsl.errors import ArgumentError, Error
 from turnout.providers.origin import compiler_digest, installed_compiler
 from turnout.tools.card_kit.bundles import build_bundles
+from turnout.tools.card_kit.run import INNER_ARCHIVE
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 MOST_BYTES = 40 << 20
@@ -70,8 +71,17 @@ def build(folder: Path, quick: bool) -> int:
 
 
 def pack(folder: Path, archive: Path, quick: bool) -> None:
-    """The full kit fits its limit only with LZMA, which saves a third but is several times as slow."""
-    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED if quick else zipfile.ZIP_LZMA) as packed:
+    """The full kit is one LZMA stream, which is slow to make, but stores only once what its variants have in common."""
+    if quick:
+        _zip(folder, archive, zipfile.ZIP_DEFLATED)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        _zip(folder, Path(scratch, INNER_ARCHIVE), zipfile.ZIP_STORED)
+        _zip(Path(scratch), archive, zipfile.ZIP_LZMA)
+
+
+def _zip(folder: Path, archive: Path, compression: int) -> None:
+    with zipfile.ZipFile(archive, "w", compression) as packed:
         for path in sorted(folder.rglob("*")):
             packed.write(path, path.relative_to(folder))
 

@@ -10,7 +10,7 @@ from turnout.tools.bench.goals import GOALS
 from turnout.tools.bench.report import Report, Result, Row
 from turnout.tools.card_kit.protocol import FAULTS, NOT_RUN, SKIPPED
 from turnout.tools.card_kit.results import INPUTS, JSON, REPORT, TUNING, Outcomes, Results, StageResults
-from turnout.tools.card_kit.stages import STAGES
+from turnout.tools.card_kit.stages import STAGES, stages_to_run
 from turnout.tools.tune.candidates import LEAST_GAIN
 
 
@@ -28,7 +28,7 @@ def summary(results: Results) -> Iterator[str]:
     yield f"Turnout at commit {kit['commit']}, in the {'quick' if kit['quick'] else 'full'} kit of {kit['built']}"
     yield ", ".join(f"{name} {value}" for name, value in results.machine.items())
     yield ""
-    for name in STAGES:
+    for name in stages_to_run([], kit["quick"]):
         yield f"{name:<10} {_standing(name, results.stages[name]) if name in results.stages else 'not started'}"
     absent = dict.fromkeys(
         f"  {name}: {result.absent}"

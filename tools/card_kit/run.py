@@ -11,8 +11,9 @@ from turnout.dsl.errors import Error
 from turnout.tools.card_kit import report
 from turnout.tools.card_kit.results import REPORT
 from turnout.tools.card_kit.runner import Runner
-from turnout.tools.card_kit.stages import STAGES
+from turnout.tools.card_kit.stages import STAGES, stages_to_run
 
+INNER_ARCHIVE = "all.zip"  # The full kit's archive holds only this one.
 CAPABILITIES = {"8.0": 80, "8.6": 86, "8.7": 87, "8.9": 89, "9.0": 90, "10.0": 100, "12.0": 120}
 
 
@@ -36,17 +37,14 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _stages(asked: list[str], quick: bool) -> list[str]:
-    held = [name for name, stage in STAGES.items() if stage.is_in_quick_kit or not quick]
-    if lacking := [name for name in asked if name not in held]:
-        raise Error(f"the stage {lacking[0]} needs the full kit, and this is the quick one")
-    return list(dict.fromkeys(asked or held))
-
-
 def unpack(archive: Path, folder: Path) -> None:
     try:
         with zipfile.ZipFile(archive) as packed:
             packed.extractall(folder)
+        if (inner := folder / INNER_ARCHIVE).exists():
+            with zipfile.ZipFile(inner) as packed:
+                packed.extractall(folder)
+            inner.unlink()
     except OSError:
         raise
     except RuntimeError as error:  # This Python was built without the decoder.
@@ -61,7 +59,7 @@ def main(kit_folder: str) -> int:
     output = Path(arguments.output or kit / ("rehearsal" if rehearsed else "results")).expanduser().absolute()
     try:
         description = json.loads((kit / "kit.json").read_bytes())
-        names = _stages(arguments.stages, description["quick"])
+        names = stages_to_run(arguments.stages, description["quick"])
         with tempfile.TemporaryDirectory() as unpacked:
             unpack(kit / "bundles.zip", Path(unpacked))
             runner = Runner(kit, description, Path(unpacked), output, rehearsed)

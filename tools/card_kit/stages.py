@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from turnout.dsl.errors import Error
+
 STAGE_SECONDS = 440  # That leaves time to start, and to stop a worker that hangs.
 
 
@@ -96,3 +98,11 @@ STAGES = {
         (Step("tuning", "tuning", case_seconds=60),),
     ),
 }
+
+
+def stages_to_run(asked: list[str], quick: bool) -> list[str]:
+    """Those that are asked for, or else all that the kit has."""
+    held = [name for name, stage in STAGES.items() if stage.is_in_quick_kit or not quick]
+    if lacking := [name for name in asked if name not in held]:
+        raise Error(f"the stage {lacking[0]} needs the full kit, and this is the quick one")
+    return list(dict.fromkeys(asked or held))

@@ -16,7 +16,7 @@ from turnout.tools.card_kit.protocol import Outcome
 from turnout.tools.card_kit.results import Results, StageResults
 from turnout.tools.card_kit.run import unpack
 from turnout.tools.card_kit.runner import Runner, workers_for
-from turnout.tools.card_kit.stages import STAGE_SECONDS, STAGES, Stage, Step
+from turnout.tools.card_kit.stages import STAGE_SECONDS, STAGES, Stage, Step, stages_to_run
 from turnout.tools.cli.compile import compile_bundle
 
 UNRULY = """
@@ -205,6 +205,12 @@ def test_the_bundles_come_back_from_their_archive_unless_it_is_damaged(tmp_path,
     archive.write_bytes(packed[:150] + bytes(20) + packed[170:])
     with pytest.raises(Error, match="is damaged"):
         unpack(archive, tmp_path / "damaged")
+
+
+def test_the_quick_kit_has_no_gallery():
+    assert "gallery" in stages_to_run([], quick=False) and "gallery" not in stages_to_run([], quick=True)
+    with pytest.raises(Error, match="the stage gallery needs the full kit"):
+        stages_to_run(["first", "gallery"], quick=True)
 
 
 def test_a_build_leaves_a_folder_of_other_things_alone(tmp_path):

@@ -15,12 +15,14 @@ from bundles.building import command
 from driver.torch_cuda import EVENT_MS, LAUNCH_MS
 from listening import variants_that_run
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.errors import OutOfResources
 
 import turnout as tn
 from turnout.dsl.arch import Branch
 from turnout.tools.bench import scale
 from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.features import features
+from turnout.tools.bench.gallery.exhibit import Fastest, configurations
 from turnout.tools.bench.problems import Attention
 from turnout.tools.bench.race import race
 from turnout.tools.bench.report import Report, Result, Row
@@ -97,6 +99,41 @@ def test_the_cache_is_flushed_by_reading(card):
     with Watching():
         in_turns([(lambda: operations.append("call"), Contender.setting)], SMALL.method)
     assert operations[1:] == [torch.ops.aten.sum.default, "call"] * 3
+
+
+class Costly:
+    """A kernel that takes as many ticks of the clock as its warps are from the best count. 16 warps do not fit."""
+
+    def __init__(self, name, best):
+        self.__name__, self.best = name, best
+
+    def __getitem__(self, grid):
+        return self.launch
+
+    def launch(self, num_warps, num_stages):
+        if num_warps == 16:
+            raise OutOfResources(2, 1, "shared memory")
+        for _ in range(abs(num_warps - self.best)):
+            torch.cuda.Event(enable_timing=True).record()
+
+
+def test_each_of_a_triton_peer_s_kernels_gets_its_fastest_configuration_that_fits(card):
+    card(90)
+    launch, kernels = Fastest(configurations(warps=(2, 4, 8, 16))), [Costly("first", 4), Costly("second", 16)]
+    launch.tune(lambda: [launch(kernel, (1,)) for kernel in kernels], SMALL.method)
+    assert {name: chosen["num_warps"] for name, chosen in launch.chosen.items()} == {"first": 4, "second": 8}
+
+
+def test_the_gallery_s_rates_are_printed_by_their_units():
+    results = {
+        "sm90": Result((), None, [3]),
+        "Triton": Result((), absent="it is not installed"),
+        "torch": Result((), None, [2]),
+    }
+    rows = [Row("gallery", title, results, own_unit=unit) for title, unit in (("a", "GB/s"), ("b", "TFLOP/s"))]
+    text = str(Report({}, ["sm90"], rows))
+    assert "gallery GB/s" in text and "gallery TFLOP/s" in text and text.count("1.50 of torch") == 2
+    assert "Triton was not run: it is not installed." in text
 
 
 def test_a_mask_counts_the_blocks_that_it_leaves():

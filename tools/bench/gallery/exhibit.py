@@ -1,11 +1,13 @@
 """The shape of a gallery kernel's problem. The benchmark times it, the GPU tests check it, and its code is counted."""
 
+import contextlib
 import importlib
 import importlib.util
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +18,7 @@ from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.tools.bench.contenders import NO_CPU_PATH, Contender, compiled, on_branch
 from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.timing import Method, in_turns
 
 Launch = Callable[..., None]
 """`launch(kernel, grid, *arguments, **constants)` stands for Triton's `kernel[grid](*arguments, **constants)`."""
@@ -128,27 +131,41 @@ class Exhibit(ABC):
         absent = NO_CPU_PATH if self.scale.device == "cpu" else ""
         if not importlib.util.find_spec("triton"):
             absent = "it is not installed"
-        fastest = _Fastest(self.tried)
+        fastest = Fastest(self.tried)
 
         def in_triton() -> None:
-            if not fastest.tuned:  # Tuning repeats each launch, which spoils an output that is added to.
-                self.in_triton(self.peer_module(), fastest, Branch[branch])
             self.in_triton(self.peer_module(), fastest, Branch[branch])
 
-        return [Contender("Triton", in_triton, absent=absent), self.in_torch()]
+        def tuned() -> None:
+            if not fastest.chosen:
+                fastest.tune(in_triton, self.scale.method)
+            in_triton()
+
+        return [Contender("Triton", tuned, absent=absent), self.in_torch()]
 
 
-class _Fastest:
-    """Launches each Triton kernel in the configuration that Triton's own tuner finds fastest."""
+class Fastest:
+    """Launches each Triton kernel in the configuration that `tune` has chosen for it."""
 
     def __init__(self, tried: Sequence[Configuration]) -> None:
         self.tried = tried
-        self.tuned: dict[str, Any] = {}
+        self.chosen: dict[str, Configuration] = {}  # by the kernel's name
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        if kernel.__name__ not in self.tuned:
-            import triton
+        kernel[grid](*arguments, **constants, **self.chosen.setdefault(kernel.__name__, self.tried[0]))
 
-            options = [triton.Config({}, **each) for each in self.tried]
-            self.tuned[kernel.__name__] = triton.autotune(options, key=[])(kernel)
-        self.tuned[kernel.__name__][grid](*arguments, **constants)
+    def tune(self, run: Callable[[], None], method: Method) -> None:
+        """`run` solves the whole problem. Triton's own tuner repeats a launch whose counters are used up."""
+        from triton.runtime.errors import OutOfResources
+
+        def milliseconds(name: str, configuration: Configuration) -> float:
+            self.chosen[name] = configuration
+            try:
+                run()  # It compiles.
+            except OutOfResources:
+                return math.inf
+            return in_turns([(run, contextlib.nullcontext)], replace(method, rounds=1))[0][0]
+
+        run()
+        for name in list(self.chosen):
+            self.chosen[name] = min(self.tried, key=partial(milliseconds, name))
