@@ -99,6 +99,8 @@ class Fill(Stmt):
     steady: bool = False
     """Whether it stands in the loop that reads the buffer, which then orders it against those reads."""
     by_producer: bool = False
+    is_whole: bool = False
+    """Whether the box is known to cross no edge, but along a gathered axis."""
 
 
 @dataclass(frozen=True, eq=False)

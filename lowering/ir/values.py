@@ -31,6 +31,11 @@ class Remarked(Value):
     remark: str = ""
 
 
+@dataclass(eq=False)
+class SlotOffset(Value):
+    """A slot's number times a count of bytes. It is added to an address last, so the rest can be kept in registers."""
+
+
 def define(block: Block, name: str, expr: Expr, remark: str = "") -> Expr:
     """Gives a scalar a name, by a statement at the end of the block. A tile or a plain number is left as it is."""
     if expr.shape or isinstance(expr, Const):
