@@ -8,7 +8,7 @@ from turnout.lowering.emit.expressions import layout_code
 from turnout.lowering.emit.tiles import TileEmitter
 from turnout.lowering.ir.accesses import LoadMatrices, StagePanel, StoreMatrices, TransposeMatrices
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.products import Mma, PermuteK, Product, ProductSlice, TransposeWords
+from turnout.lowering.ir.products import Mma, PermuteK, Product, ProductSlice, TransposeBytes, TransposeWords
 from turnout.lowering.ir.values import GROUP, SHARED_BASE, THREAD, Buffer, Fragment, Shared, Side, layouts_of
 from turnout.lowering.layouts import matmuls
 from turnout.lowering.layouts.matmuls import SharedOperand
@@ -32,10 +32,10 @@ class MatrixEmitter:
             case StoreMatrices():
                 blocks = self.blocks(stmt.value, stmt.address)
                 self.out.line(f"stmatrix({self.copy_op(stmt.atom)}, {name(stmt.value)}, {blocks})")
-            case TransposeMatrices():
-                helper = "transpose_words" if isinstance(stmt, TransposeWords) else "transpose_bytes"
-                origin, destination = (f"lambda r, c: {self.code(at, 'rc')}" for at in (stmt.origin, stmt.destination))
-                self.out.line(f"{helper}({list(stmt.counts)}, {origin}, {destination})")
+            case TransposeBytes():
+                self.out.line(f"transpose_bytes({self.transposed_blocks(stmt)}, permuted_k={stmt.permuted_k})")
+            case TransposeWords():
+                self.out.line(f"transpose_words({self.transposed_blocks(stmt)})")
             case StagePanel():
                 self.stage_panel(stmt)
             case PermuteK():
@@ -59,6 +59,10 @@ class MatrixEmitter:
         wish = f"{self.code.name(tile).removesuffix('_fragment')}_block"
         index = "cr" if is_turned(tile) else "rc"
         return self.out.once_in_block(wish, f"lambda r, c: {self.code(address, index)}")
+
+    def transposed_blocks(self, stmt: TransposeMatrices) -> str:
+        origin, destination = (f"lambda r, c: {self.code(at, 'rc')}" for at in (stmt.origin, stmt.destination))
+        return f"{list(stmt.counts)}, {origin}, {destination}"
 
     def load(self, stmt: LoadMatrices) -> None:
         tile = stmt.target

@@ -60,6 +60,12 @@ class PermuteK(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class TransposeBytes(TransposeMatrices):
+    permuted_k: bool
+    """Whether it leaves k in an accumulator's order."""
+
+
+@dataclass(frozen=True, eq=False)
 class TransposeWords(TransposeMatrices):
     """The same for elements of 32 bits. A thread has four loads for each block, and one store of 16 bytes."""
 

@@ -22,7 +22,7 @@ from turnout.dsl.ir.statements import Block, replace_values
 from turnout.lowering.ir.accesses import TransposeMatrices
 from turnout.lowering.ir.launch import TRANSPOSERS
 from turnout.lowering.ir.pipelines import Transpose
-from turnout.lowering.ir.products import Fetch, TransposeWords
+from turnout.lowering.ir.products import Fetch, TransposeBytes, TransposeWords
 from turnout.lowering.ir.values import THREAD, Shared
 from turnout.lowering.layouts import shared_layouts
 from turnout.lowering.layouts.axis_layouts import LANE_DIGITS, AxisLayout, in_groups
@@ -86,7 +86,7 @@ def _blocks(shape: Shape) -> list[Layout]:
     return [Layout(size // TRANSPOSED_BLOCK, TRANSPOSED_BLOCK) for size in shape]
 
 
-def _copy_of_bytes(stmt: Transpose, axes: tuple[int, int], shape: Shape, before: Block) -> TransposeMatrices:
+def _copy_of_bytes(stmt: Transpose, axes: tuple[int, int], shape: Shape, before: Block) -> TransposeBytes:
     """A warp moves 16 values of k for 32 columns at a time."""
     buffer = stmt.buffer
     assert buffer.raw is not None
@@ -97,15 +97,18 @@ def _copy_of_bytes(stmt: Transpose, axes: tuple[int, int], shape: Shape, before:
         TRANSPOSERS.axis_layout(_rows_of_k(buffer.permuted_k) | second_warp, down),
         TRANSPOSERS.axis_layout({4: 16}, across),
     ]
-    origin = shared_address(buffer.raw, stmt.slot, axes, shape, read, before)
+    scalars: Block = []
+    origin = shared_address(buffer.raw, stmt.slot, axes, shape, read, before if buffer.permuted_k else scalars)
+    if not buffer.permuted_k:
+        origin = _crossed(origin, scalars, before)
 
     written = [
         TRANSPOSERS.axis_layout(second_warp, down),
         TRANSPOSERS.axis_layout(dict(enumerate((2, 4, 8, 1, 16))), across),
     ]
-    scalars: Block = []
+    scalars = []
     destination = _crossed(shared_address(buffer, stmt.slot, axes, shape, written, scalars), scalars, before)
-    return TransposeMatrices(origin, destination, (down.size, across.size), **stmt.at)
+    return TransposeBytes(origin, destination, (down.size, across.size), buffer.permuted_k, **stmt.at)
 
 
 def _copy_of_words(stmt: Transpose, axes: tuple[int, int], shape: Shape, before: Block) -> TransposeWords:

@@ -144,6 +144,14 @@ def load_words(tile: cute.Tensor, address: Callable[[int, int], Any], step: int)
         tile[r, c] = vector(address(r, c), tile.element_type, 1, SMEM)[0]
 
 
+def even_bytes(permuted_k: bool) -> Any:
+    """The selector that picks a lane's even column from two transposed matrices."""
+    if permuted_k:
+        return 0x6420
+    # To avoid bank conflicts, the upper lanes of each four get their two matrices crossed.
+    return 0x6420 ^ (cute.arch.lane_idx() & 2) * 0x2222
+
+
 def ldmatrix_bytes(
     op: Any, tile: cute.Tensor, address: Callable[[int, int], Any], step: int, side: str, permuted_k: bool
 ) -> None:
@@ -151,9 +159,7 @@ def ldmatrix_bytes(
     halves = [(n, odd) for n in (0, 2) for odd in (0, 0x1111)]
     if side == "B":
         halves.sort(key=lambda half: half[1])
-    even = 0x6420
-    if not permuted_k:  # To avoid bank conflicts, the upper lanes of each four get their two matrices crossed.
-        even ^= (cute.arch.lane_idx() & 2) * 0x2222
+    even = even_bytes(permuted_k)
     for registers, row in blocks_of(tile, address, step):
         cute.copy(cute.make_copy_atom(op, row.element_type), row, registers)
         words = words_of(registers)
@@ -162,9 +168,11 @@ def ldmatrix_bytes(
             words[n] = word
 
 
-def transpose_bytes(counts: Sequence[int], origin: Callable[..., Any], destination: Callable[..., Any]) -> None:
+def transpose_bytes(
+    counts: Sequence[int], origin: Callable[..., Any], destination: Callable[..., Any], permuted_k: bool
+) -> None:
     """Within shared memory. Each block's load starts before the last one's store, to hide its latency."""
-    even = 0x6420 + (cute.arch.lane_idx() >> 4) * 0x1111
+    even = even_bytes(permuted_k) + (cute.arch.lane_idx() >> 4) * 0x1111
 
     def load(at: tuple[int, ...]) -> Any:
         code = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 { {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];"
