@@ -190,6 +190,28 @@ def test_rows_are_added_where_they_are_scattered_to(dtype, arch):
     np.testing.assert_array_equal(y, 1 + (np.arange(5)[:, None] == table) @ x)
 
 
+def test_an_accumulator_s_rows_are_scattered_in_whole_vectors(arch):
+    @tn.kernel
+    def product(
+        a: Annotated[tn.In, tn.f16, 64, 16],
+        b: Annotated[tn.In, tn.f16, 64, 16],
+        table: Annotated[tn.In, tn.i64, 64],
+        c: Annotated[tn.Out, tn.f16, 2, "m", "n"],
+    ):
+        for _ in tn.tiles(1):
+            places = tn.load(table)
+            tn.store(c[places % 2, places // 2].tiled(64, 64)[0, 0], (tn.load(a) @ tn.load(b).T).to(tn.f16))
+
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-4, 4, (2, 64, 16)).astype(np.float16)
+    table, c = rng.permutation(90)[:64] - 5, np.zeros((2, 40, 56), np.float16)
+    product(a, b, table, c)
+    expected, inside = np.zeros_like(c), (table >= 0) & (table < 80)
+    expected[table[inside] % 2, table[inside] // 2] = (a @ b.T)[inside, :56]
+    np.testing.assert_array_equal(c, expected)
+    assert ("store", 16) in widths(product)
+
+
 def test_an_operand_that_is_spelled_by_indices_is_copied():
     @tn.kernel(schedule=tn.Schedule(depth=2))
     def product(

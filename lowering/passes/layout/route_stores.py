@@ -7,6 +7,7 @@ memory, and read back in a layout that coalesces.
 import math
 from collections import Counter
 
+from turnout.dsl.ir.expressions import Expr, Value, substitute, values_in
 from turnout.dsl.ir.statements import Access, Block, Loop, Share, Stmt, Store, each, transform
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.analysis.slices import loaded_tensors
@@ -17,6 +18,7 @@ from turnout.lowering.ir.tiles import Read, StagedStore
 from turnout.lowering.ir.values import Buffer, Registers, Shared, counts_of
 from turnout.lowering.layouts import boxes, matmuls, shared_layouts
 from turnout.lowering.passes.contracts import contract
+from turnout.lowering.passes.layout.exchanges import put_in_shared, read_back
 from turnout.lowering.passes.properties import LAYOUTS_INFERRED, NARROW_COORDINATES, TMA_WRITES_ALONE
 from turnout.lowering.targets.mma_atoms import GROUP_ROWS
 
@@ -53,7 +55,7 @@ def _writes_parts_of_sectors(launch: Launch, store: Store, ranges: RangeAnalysis
     axis = boxes.unit_axis(box)
     if axis is None or len(box.shape) != 2 or not isinstance(tile, Registers):
         return False
-    if not (box.is_dense and boxes.is_bulk(box, ranges)):
+    if not boxes.is_bulk(box, ranges) or box.inside.shape or (store.add and not box.is_dense):
         return False
     written = launch.threads.contiguous(tile.axis_layouts[axis])
     return written * tile.dtype.bytes < SECTOR_BYTES and written < tile.shape[axis]
@@ -86,4 +88,13 @@ def _coalesced(launch: Launch, store: Store) -> Block:
     layout = shared_layouts.default_layout(tile.shape, tile.dtype, axis)
     shared = Shared.of(Buffer(name, tile.dtype, layout, store.source), tile.shape)
     rows = Registers("rows", tile.dtype, tile.shape, axis_layouts=launch.threads.chunks(tile.shape, tile.dtype, axis))
-    return [Share(shared, tile, name, **store.at), Read(rows, shared, **store.at), store.but(value=rows)]
+    block: Block = [Share(shared, tile, name, **store.at)]
+    # The indices of scattered rows go the same way, behind the same barrier.
+    reading: Block = [Read(rows, shared, **store.at)]
+    moved: dict[Value, Expr] = {}
+    for index in dict.fromkeys(value for start in store.access.origin for value in values_in(start) if value.shape):
+        layouts = launch.threads.projected(rows.axis_layouts, index.shape)
+        moved[index] = copy = Registers(index.name, index.dtype, index.shape, axis_layouts=layouts)
+        reading += read_back(copy, put_in_shared(index, store, block), store)
+    box = store.access.map(lambda expr: substitute(expr, moved))
+    return [*block, *reading, store.but(access=box, value=rows)]
