@@ -7,7 +7,7 @@ import typer
 from turnout.dsl.selection import Selection
 from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.reports import explanation, main_loops
+from turnout.lowering.reports import explanation, main_loops, waste
 from turnout.runtime import manifest
 from turnout.tools.cli.variants import Archs, Disable, Enable, Only, Target, naming, one_variant
 
@@ -29,7 +29,9 @@ def explain(
     launches = list(zip(lowered.launches, compiled.variant.launches, compiled.files))
     for number, ((launch, _), binary, files) in enumerate(launches, 1):
         typer.echo(f"\nLaunch {number} of {len(launches)}")
-        typer.echo("\n".join([*_totals(launch, binary), *_loops(launch, files["cubin"]), *_lines(launch)]))
+        typer.echo(
+            "\n".join([*_totals(launch, binary), *_loops(launch, files["cubin"]), *_lags(launch), *_lines(launch)])
+        )
 
 
 def _totals(launch: Launch, binary: manifest.Launch) -> Iterator[str]:
@@ -49,6 +51,19 @@ def _loops(launch: Launch, cubin: bytes) -> Iterator[str]:
         cycles = main_loops.cycles(launch, loop)
         listed = ", ".join(f"{unit} {count:,}" for unit, count in cycles.items())
         yield f"    estimate, in cycles a trip: {listed}; bound by {max(cycles, key=cycles.__getitem__)}"
+        if (copies := waste.accumulator_copies(loop)) >= waste.FEWEST_COPIES:
+            yield (
+                f"    warning: each trip copies {copies} registers of accumulators. Look for a matmul's result that is "
+                "kept for a lagged stage, or for an old value that is read after the new one is made"
+            )
+
+
+def _lags(launch: Launch) -> Iterator[str]:
+    for lag in waste.idle_lags(launch):
+        yield (
+            f"  warning: the lagged stage {lag.stage!r} overlaps nothing in the loop at {lag.loop}. Order a matmul "
+            "of one trip just before work of the other trip that needs nothing newer, or drop the tn.lag"
+        )
 
 
 def _lines(launch: Launch) -> Iterator[str]:
