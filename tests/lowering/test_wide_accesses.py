@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 import pytest
-from bundles.building import command
+from watching_races import races_are_faults  # noqa: F401
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -15,6 +15,7 @@ from turnout.lowering.driver.build import lower_variant
 
 FILL, UNTOUCHED = 7, 99
 long = pytest.mark.long
+pytestmark = pytest.mark.usefixtures("races_are_faults")
 
 
 class Form(NamedTuple):
@@ -176,21 +177,15 @@ def test_a_narrow_vector_leaves_the_layout_of_aligned_rows_alone():
     assert x.tolist() == [[*range(999), 0]] * 2
 
 
-IN_PLACE = """
-from typing import Annotated
+def test_work_in_place_reads_nothing_that_a_neighbour_writes():
+    @tn.kernel(schedule=tn.Schedule(warps=(1, 2)))
+    def double(x: Annotated[tn.InOut, tn.f16, "m", "n", tn.Strides(align=2)]):
+        tiles = x.tiled(1, 1024)
+        for i, j in tn.tiles(*tiles.shape):
+            tn.store(tiles[i, j], tn.load(tiles[i, j]) * 2)
 
-import turnout as tn
-
-
-@tn.kernel(schedule=tn.Schedule(warps=(1, 2)))
-def double(x: Annotated[tn.InOut, tn.f16, "m", "n", tn.Strides(align=2)]):
-    tiles = x.tiled(1, 1024)
-    for i, j in tn.tiles(*tiles.shape):
-        tn.store(tiles[i, j], tn.load(tiles[i, j]) * 2)
-"""
-
-
-def test_work_in_place_reads_nothing_that_a_neighbour_writes(tmp_path):
-    (tmp_path / "mine.py").write_text(IN_PLACE)
-    status, out, _ = command("check {}:double --arch 80 -j 1", tmp_path / "mine.py")
-    assert (status, out.splitlines()[-1]) == (0, "No fault found")
+    before = np.random.default_rng(0).integers(99, size=(9, 3001)).astype(np.float16)
+    x = before.copy()
+    double(x)
+    np.testing.assert_array_equal(x, 2 * before)
+    assert {("ld", 16), ("st", 16)} <= accesses(double)

@@ -23,7 +23,7 @@ from turnout.dsl.ir.statements import (
 )
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.layouts import boxes
-from turnout.lowering.passes.layout.pad_tiles import FEW_VALUES
+from turnout.lowering.layouts.axis_links import FEW_VALUES
 from turnout.lowering.targets.limits import MAX_REGISTERS, VECTOR_BYTES
 
 MOST_INTERLEAVED = 8
