@@ -44,7 +44,7 @@ class _Bounder:
             elif isinstance(stmt, Assign) and any(value.dtype is i64 for value in stmt.reads):
                 result.append(self.narrowing.renamed(stmt))
             elif isinstance(stmt, Scan):  # Its function is one expression, which may hold a `cdiv`.
-                result.append(stmt.map(self.narrowing.cheapest))
+                result.append(stmt.but(combine=tuple(map(self.narrowing.cheapest, stmt.combine))))
             else:
                 result.append(stmt)
         return result
