@@ -76,7 +76,7 @@ class AccessEmitter:
             if tile.shape:
                 self.out.line(f"load_{self.form(tile, stmt.addresses)}({vector}, {address}, {space})")
             else:
-                self.out.line(f"{vector} = vector({address}, {held_as(tile.dtype)}, 1, {space})[0]")
+                self.out.line(f"{vector} = load_scalar({address}, {held_as(tile.dtype)}, {space})")
 
     def store(self, stmt: StoreVectors) -> None:
         tile, blocks = stmt.value, self.launch.schedule.blocks

@@ -189,3 +189,16 @@ def test_work_in_place_reads_nothing_that_a_neighbour_writes():
     double(x)
     np.testing.assert_array_equal(x, 2 * before)
     assert {("ld", 16), ("st", 16)} <= accesses(double)
+
+
+@pytest.mark.parametrize("dtype", [tn.u8, pytest.param(tn.u32, marks=long)])
+def test_an_unsigned_scalar_that_may_be_past_the_edge(dtype):
+    @tn.kernel
+    def earlier(x: Annotated[tn.In, dtype, "n"], y: Annotated[tn.Out, tn.i64, "n"]):
+        for (i,) in tn.tiles(x.shape[0]):
+            tn.store(y[i], tn.load(x[i - 1]).to(tn.i64))
+
+    most = np.iinfo(dtype.numpy).max
+    y = np.empty(3, np.int64)
+    earlier(np.array([most, 1, 2], dtype.numpy), y)
+    assert y.tolist() == [0, most, 1]

@@ -43,6 +43,11 @@ def store_vector(tile: Any, index: Sequence[int], axis: int, width: int, address
     vector(address, values.element_type, width, space).store(values.load())
 
 
+def load_scalar(address: Any, dtype: type, space: Any) -> Any:
+    """CuTe would give every integer as a signed one."""
+    return dtype(vector(address, dtype, 1, space)[0])
+
+
 def store_scalar(value: Any, dtype: type, address: Int64) -> None:
     vector(address, dtype, 1, GMEM)[0] = dtype(value)
 
