@@ -29,10 +29,13 @@ class GlobalAddresses:
     def __call__(self, access: Box, axis_layouts: Sequence[AxisLayout], before: Block) -> Addresses:
         return self.along(range(len(access.origin)), access.tensor.address, access, axis_layouts, before)
 
-    def for_copy(self, box: Box, threads: Threads, axis_layouts: Sequence[AxisLayout], before: Block) -> Addresses:
+    def for_copy(
+        self, box: Box, is_whole: bool, threads: Threads, axis_layouts: Sequence[AxisLayout], before: Block
+    ) -> Addresses:
         """The lanes that copy the same gathered rows each work out a few, and pool them. 0 stands for no row."""
         if box.is_dense:
-            return self(box, axis_layouts, before)
+            dense = self(box, axis_layouts, before)
+            return dense.but(mask=TRUE) if is_whole else dense
         axis, dimensions = box.dimensions.index(None), range(len(box.origin))
         axis_layout, lanes = threads.pooled(axis_layouts[axis], axis_layouts[1 - axis])
         shape = tuple(size if n == axis else 1 for n, size in enumerate(box.shape))
@@ -43,7 +46,9 @@ class GlobalAddresses:
         )
         before += [Assign(own, apply("where", rows.mask, rows.address, 0)), Pool(pooled, own, lanes)]
         columns = [n for n in dimensions if n == box.tensor.unit]
-        return self.along(columns, pooled, box.but(inside=apply("ne", pooled, 0)), axis_layouts, before)
+        is_a_row = apply("ne", pooled, 0)
+        gathered = self.along(columns, pooled, box.but(inside=is_a_row), axis_layouts, before)
+        return gathered.but(mask=is_a_row) if is_whole else gathered
 
     def of_rows(self, box: Box, axis_layouts: Sequence[AxisLayout], width: int, before: Block) -> Addresses:
         """The address of a thread's first element in each row, and whether the row exists."""

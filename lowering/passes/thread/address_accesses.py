@@ -153,7 +153,7 @@ class _Addresser:
         buffer, box = stmt.buffer, stmt.box
         axis, copiers = boxes.unit_axis(box) or 0, self.launch.copiers(stmt.by_producer)
         layouts = copiers.chunks(box.shape, buffer.dtype, axis)
-        source = self.in_tensor.for_copy(box, copiers, layouts, before)
+        source = self.in_tensor.for_copy(box, stmt.is_whole, copiers, layouts, before)
         if not self.in_tensor.ranges.holds(stmt.wanted):
             source = source.but(mask=stmt.wanted & source.mask)
         vectors = in_vectors(layouts, axis, VECTOR_BYTES // buffer.dtype.bytes)
