@@ -115,8 +115,7 @@ class _Promoter:
         """A tile in a buffer of its own. `major` is the axis along which it is contiguous where it comes from."""
         tile = stmt.target
         major = self.operands.majors.get(tile, len(tile.shape) - 1 if major is None else major)
-        widest = self.operands.widest_panels.get(tile, shared_layouts.PANEL_BYTES[0])
-        layout = self.stated_layout(stmt) or shared_layouts.default_layout(tile.shape, tile.dtype, major, widest)
+        layout = self.stated_layout(stmt) or self.operands.layout(tile, major)
         return Shared.of(Buffer(stmt.name, tile.dtype, layout, stmt.source), tile.shape)
 
     def stated_layout(self, stmt: Load | Share) -> SwizzledLayout | None:
