@@ -57,7 +57,7 @@ class Narrowing:
 
     def low_bits(self, expr: Expr) -> Expr:
         """An i64 as the i32 that it wraps to."""
-        if not isinstance(expr, Apply):
+        if not (isinstance(expr, Apply) and expr.args):
             return self.twins[expr] if isinstance(expr, Value) and expr in self.twins else cast(expr, i32)
         first, last = expr.args[0], expr.args[-1]
         if expr.op == "cast":  # A float saturates at the ends of the i64, so it must go through one.

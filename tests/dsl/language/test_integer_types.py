@@ -189,3 +189,16 @@ def test_wide_tiles_are_transposed_whether_or_not_they_fit_32_bits(backend):
     x, y = extremes(tn.i64, 256).reshape(16, 16), np.empty((16, 16), np.int64)
     turn(x, y)
     np.testing.assert_array_equal(y, (x + x.astype(np.uint32) + x.astype(np.int8).astype(np.int64) * 2**40).T)
+
+
+def test_small_integers_are_scanned_in_64_bits(backend):
+    @tn.kernel(schedule=SMALL)
+    def widened(x: Annotated[tn.In, tn.i32, 64], y: Annotated[tn.Out, tn.i64, 2, 64]):
+        for _ in tn.tiles(1):
+            wide = tn.load(x).to(tn.i64)
+            tn.store(y[0], tn.cumsum(wide, 0))
+            tn.store(y[1], tn.reduce(lambda a, b: (a.to(tn.i32) ^ b.to(tn.i32)).to(tn.i64), wide, 0))
+
+    x, y = extremes(tn.i32), np.empty((2, 64), np.int64)
+    widened(x, y)
+    np.testing.assert_array_equal(y, np.broadcast_arrays(x.cumsum(dtype=np.int64), np.bitwise_xor.reduce(x)))
