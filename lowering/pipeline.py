@@ -61,8 +61,10 @@ from turnout.lowering.passes.thread.address_lookups import address_lookups
 from turnout.lowering.passes.thread.choose_divisions import choose_divisions
 from turnout.lowering.passes.thread.distribute_work import distribute_work
 from turnout.lowering.passes.thread.guard_integers import guard_integers
+from turnout.lowering.passes.thread.hoist_gathered_rows import hoist_gathered_rows
 from turnout.lowering.passes.thread.pair_halves import pair_halves
 from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
+from turnout.lowering.passes.thread.unmask_copies import unmask_copies
 from turnout.lowering.targets.archs import TARGETS, Target
 
 VERIFIES_EACH_PASS = False
@@ -118,9 +120,12 @@ PASSES: tuple[Pass, ...] = (
     place_fences,
     assign_barriers,
     # Thread: addresses, masks and work items.
+    hoist_gathered_rows,
+    unmask_copies,
     address_lookups,
     address_atomics,
     address_accesses,
+    hoist_gathered_rows,
     guard_integers,
     choose_divisions,
     rematerialise_addresses,

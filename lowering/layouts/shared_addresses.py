@@ -11,9 +11,9 @@ import numpy as np
 
 from turnout.dsl.core import Layout, SwizzledLayout, coalesce, composition
 from turnout.dsl.errors import LayoutError
-from turnout.dsl.ir.expressions import Expr, Shape, as_expr
+from turnout.dsl.ir.expressions import Apply, Const, Expr, Shape, as_expr
 from turnout.dsl.ir.statements import Block
-from turnout.lowering.ir.values import SHARED_BASE, Buffer, define, steps, thread_offset
+from turnout.lowering.ir.values import SHARED_BASE, Buffer, SlotOffset, define, steps, thread_offset
 from turnout.lowering.layouts.axis_layouts import AxisLayout
 
 BASE_ALIGNMENT = 1024  # of a block's shared memory
@@ -35,9 +35,14 @@ def shared_address(
     def named(suffix: str, expr: Expr, remark: str = "") -> Expr:
         return define(before, f"{buffer.name}_{suffix}", expr, remark)
 
-    size, start = buffer.dtype.bytes, SHARED_BASE + buffer.offset + slot * buffer.slot_bytes
+    size, start, last = buffer.dtype.bytes, SHARED_BASE + buffer.offset, as_expr(0)
+    match slot:
+        case Apply(op="floordiv", args=(SlotOffset() as slot_offset, Const(value=unit))):
+            last = slot_offset * (buffer.slot_bytes // unit)
+        case _:
+            start += slot * buffer.slot_bytes
     if not axis_layouts:
-        return start
+        return start + last
     modes = [Layout(1) if axis is None else buffer.layout.layout[axis] for axis in axes]
     layout = buffer.layout.swizzle @ Layout([mode.shape for mode in modes], [mode.stride for mode in modes])
     flipped = _flipped_bits(layout) * size
@@ -47,11 +52,11 @@ def shared_address(
     ]
     if strides is None:
         point = [at + steps(shape, n, axis_layout.values) for n, (at, axis_layout) in enumerate(zip(own, axis_layouts))]
-        return start + as_expr(layout(tuple(point))) * size
+        return start + as_expr(layout(tuple(point))) * size + last
     remark = f"{buffer.name} in shared memory: {buffer.layout}"
     offset = named("offset", as_expr(sum(coalesce(mode)(at) for mode, at in zip(modes, own))))
     address = named("smem", start + as_expr(layout.swizzle(offset)) * size, remark)
-    added = []
+    added = [last]
     for n, stride in enumerate(strides):
         step = steps(shape, n, coalesce(composition(Layout(stride.cosize, size), stride)))
         plain = stride(np.arange(stride.size))

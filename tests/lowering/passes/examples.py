@@ -93,6 +93,14 @@ def gemm(a: Left, b: Right, c: Result):
         tn.store(c, acc)
 
 
+def gathered_gemm(rows: Annotated[tn.In, tn.i32, 64], a: Left, b: Right, c: Result):
+    for _ in tn.tiles(1):
+        acc, chosen = tn.var(tn.zeros((64, 16))), a[tn.load(rows)]
+        for j in tn.loop(8):
+            acc += tn.load(chosen.tiled(64, 32)[0, j]) @ tn.load(b.tiled(16, 32)[0, j]).T
+        tn.store(c, acc)
+
+
 def gemm_of_halves(a: Annotated[tn.In, tn.f16, 64, 16], c: Annotated[tn.Out, tn.f16, 64, 64]):
     for _ in tn.tiles(1):
         tile = tn.load(a)
@@ -252,6 +260,8 @@ EXAMPLES = {
     "expand_staging": Example(gemm_of_halves, Branch.sm90),
     "place_fences": Example(shared_operand, Branch.sm90),
     "assign_barriers": Example(gemm, Branch.sm90),
+    "hoist_gathered_rows": Example(gathered_gemm, schedule=tn.Schedule(depth=2)),
+    "unmask_copies": Example(gemm, schedule=tn.Schedule(depth=2)),
     "address_accesses": Example(copy_rows),
     "guard_integers": Example(shift_and_divide),
     "choose_divisions": Example(shift_and_divide),
