@@ -1,13 +1,10 @@
 """Products by wgmma, which reads its operands from shared memory through descriptors."""
 
-import copy
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, TFloat32
-from cutlass._mlir.dialects import cute_nvgpu, llvm
-from cutlass.cute.atom import make_atom
-from cutlass.cute.core import _pack_shape
+from cutlass import Float32, Int32, TFloat32
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
 from turnout.lowering.emit.device.fragments import words_of
@@ -18,13 +15,10 @@ def tiled_wgmma(op: Any, groups: tuple[int, int]) -> cute.TiledMma:
     return cute.make_tiled_mma(op, (*groups, 1))
 
 
-def wgmma_of_tf32(shape: tuple[int, int, int], a_source: Any) -> cute.MmaAtom:
-    """CuTe's Python has no operation for it. Its compiler has, so this asks that."""
-    major, tf32 = OperandMajorMode.K._to_ir(), TFloat32.mlir_type
-    atom = cute_nvgpu.MmaAtomSM90Type.get(
-        _pack_shape(shape).type.attribute, major, major, tf32, tf32, Float32.mlir_type, a_source._to_ir()
-    )
-    return cute.MmaAtom(None, warpgroup.mma.MmaTraits(make_atom(atom, [Boolean(False).ir_value()])))
+def wgmma_of_tf32(shape: tuple[int, int, int], a_source: Any) -> Any:
+    """CuTe's compiler has it, and its Python has not. The operation for 16 bits serves, once it checks nothing."""
+    unchecked = type("MmaTF32Op", (warpgroup.MmaF16BF16Op,), {"_verify": lambda op: None})
+    return unchecked(TFloat32, Float32, shape, a_source, OperandMajorMode.K, OperandMajorMode.K)
 
 
 def transposed(tiles: cute.Tensor) -> cute.Tensor:
@@ -51,7 +45,7 @@ def start_wgmma(
 ) -> None:
     """Starts a product as one group: the whole of it, or some of its steps along k."""
     accumulator = as_wide_accumulator(tile)
-    atom = cute.make_mma_atom(mma.op) if mma.op else copy.copy(mma)
+    atom = cute.make_mma_atom(mma.op)
     atom.set(warpgroup.Field.ACCUMULATE, accumulate)
     warpgroup.fence()
     for step in steps or range(cute.size(a.shape[2])):

@@ -5,7 +5,9 @@ needs, with no barrier. But warps that stand one below the other need the same c
 And an operand that is made from a product's result is in other threads to begin with.
 """
 
-from turnout.dsl.ir.expressions import Value, rearranged, substitute
+from collections.abc import Collection
+
+from turnout.dsl.ir.expressions import Expr, Value, rearranged, substitute
 from turnout.dsl.ir.statements import Block, Load, Region, Share, Stmt, each, reads, transform, walk, writes
 from turnout.lowering.analysis.slices import Sources
 from turnout.lowering.analysis.transposed import transposes_in
@@ -21,7 +23,7 @@ def share_right_operands(launch: Launch) -> Block:
     views, sources = transposes_in(body), Sources(body)
     in_shared = writes(each(Load, body)) | writes(each(Share, body))
     results = writes(each(Product, body))
-    copies: dict[Value, Value] = {}
+    copies: dict[Expr, tuple[Value, Value]] = {}
     changed: dict[Stmt, Block] = {}
     for product in each(Product, body):
         view = substitute(product.b, views)
@@ -33,20 +35,24 @@ def share_right_operands(launch: Launch) -> Block:
         is_free = results.isdisjoint(sources([tile]))
         if not product.atom.reads_shared and warps_down <= MOST_COPIES and is_free:
             continue
-        copies.setdefault(tile, Value(f"{tile.name or 'right'}_shared", tile.dtype, tile.shape, shared=True))
-        changed[product] = [product.but(b=substitute(view, {tile: copies[tile]}))]
+        # An atom that reads only along k needs a copy for each way in which the tile is read.
+        fresh = Value(f"{tile.name or 'right'}_shared", tile.dtype, tile.shape, shared=True)
+        _, copy = copies.setdefault(view if product.atom.k_major_only else tile, (tile, fresh))
+        changed[product] = [product.but(b=substitute(view, {tile: copy}))]
     if not changed:
         return body
-    return without_dead_code(transform(transform(body, changed.get), lambda stmt: _with_shares(stmt, copies)))
+    body = transform(body, changed.get)
+    return without_dead_code(transform(body, lambda stmt: _with_shares(stmt, copies.values())))
 
 
-def _with_shares(region: Stmt, copies: dict[Value, Value]) -> Block | None:
+def _with_shares(region: Stmt, copies: Collection[tuple[Value, Value]]) -> Block | None:
     """A tile is shared in the block that makes it, so not again in each trip of a loop that only reads it."""
     if not isinstance(region, Region):
         return None
     body = list(region.body)
-    for tile in [value for stmt in region.body for value in stmt.defines if value in copies]:
-        copy = copies[tile]
-        first_reader = next(stmt for stmt in body if copy in reads(walk([stmt])))
-        body.insert(body.index(first_reader), Share(copy, tile, copy.name, **first_reader.at))
+    made_here = {value for stmt in body for value in stmt.defines}
+    for tile, copy in copies:
+        if tile in made_here:
+            first_reader = next(stmt for stmt in body if copy in reads(walk([stmt])))
+            body.insert(body.index(first_reader), Share(copy, tile, copy.name, **first_reader.at))
     return [region.but(body=body)]
