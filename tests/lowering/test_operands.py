@@ -5,6 +5,7 @@ from typing import Annotated
 
 import numpy as np
 import pytest
+from watching_races import races_are_faults  # noqa: F401
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -14,7 +15,10 @@ from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.ir.accesses import LoadMatrices
 from turnout.lowering.ir.products import PermuteK
 from turnout.lowering.pipeline import lower
+from turnout.lowering.reports import explanation
 from turnout.lowering.reports.main_loops import main_loops, opcodes
+
+pytestmark = pytest.mark.usefixtures("races_are_faults")
 
 RANDOM = np.random.default_rng(0)
 BRANCHES = ("80", "86", "89", "90", "120")
@@ -113,6 +117,14 @@ def test_warps_that_stand_side_by_side(on, dtype, majors, warps):
     a, b, c = exact(dtype, 144, 128).T, exact(dtype, 144, 64), np.zeros((128, 64), sums_of(dtype).numpy)
     gemm(dtype, dtype, majors, (128, 64, 64), warps, depth=1)(a, b, c)
     np.testing.assert_array_equal(c, whole(a) @ whole(b))
+
+
+@pytest.mark.parametrize(("branch", "dtype"), list(itertools.product(("80", "90"), (tn.i8, tn.f32))))
+def test_operands_that_lie_across_k_meet_no_bank_conflict(branch, dtype):
+    launch = lowered(gemm(dtype, dtype, "mn", (128, 128, 128 // dtype.bytes), depth=2), branch)
+    notes = [note for line in explanation.notes(launch).values() for note in line if "bank conflict" in note]
+    assert notes
+    assert not [note for note in notes if "-way" in note]
 
 
 def test_a_sum_of_integers_wraps(backend):
@@ -245,6 +257,25 @@ def test_a_state_that_products_change_is_a_right_operand(on, dtype):
     for step in whole(x):
         state = np.clip(step @ state.T, -3, 3)
     np.testing.assert_array_equal(out, state)
+
+
+@pytest.mark.parametrize(("on", "dtype"), list(cases([(tn.f32,), (tn.i8,)], {"90-f32"})), indirect=["on"])
+def test_a_computed_tile_is_read_both_ways_in_a_loop_and_after_it(on, dtype):
+    squares = Annotated[tn.In, dtype, "steps", 64, 64]
+
+    @tn.kernel
+    def both_ways(x: squares, w: squares, out: Annotated[tn.Out, sums_of(dtype), 64, 64]):
+        for _ in tn.tiles(1):
+            weights = tn.maximum(tn.load(w[0]), -1)
+            acc = tn.var(tn.zeros((64, 64), out.dtype))
+            for step in tn.loop(x.shape[0]):
+                acc += times(tn.load(x[step]), weights)
+            tn.store(out, acc + times(tn.load(x[0]), weights.T))
+
+    (x, w), out = exact(dtype, 2, 2, 64, 64), np.zeros((64, 64), sums_of(dtype).numpy)
+    both_ways(x, w, out)
+    weights = np.maximum(whole(w[0]), -1)
+    np.testing.assert_array_equal(out, whole(x).sum(0) @ weights + whole(x[0]) @ weights.T)
 
 
 @pytest.mark.long
