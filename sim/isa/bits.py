@@ -1,4 +1,4 @@
-"""Moves, logic, shifts and bit fields."""
+"""Moves, logic, shifts, bit fields and products of packed integers."""
 
 import numpy as np
 
@@ -171,5 +171,22 @@ def _prmt(spelling: Spelling) -> Form:
         picks = selector[..., None] >> nibbles
         chosen = ((b.astype(np.uint64) << 32 | a)[..., None] >> 8 * (picks & 7)).astype(np.int8)
         return np.ascontiguousarray(np.where(picks & 8, chosen >> 7, chosen)).view(np.uint32)[..., 0]
+
+    return Form(action, "=b32 b32 b32 b32")
+
+
+@instruction("dp2a", "dp4a")
+def _dot_product(spelling: Spelling) -> Form:
+    """The four bytes of `a` with those of `b`, or the two halves of `a` with the low or the high bytes of `b`."""
+    count = int(spelling.name[2])
+    first = 2 if count == 2 and spelling.one_of("lo", "hi") == "hi" else 0
+    a_type, b_type = spelling.one_of("u32", "s32"), spelling.one_of("u32", "s32")
+    a_part, b_part = DTYPES[f"{a_type[0]}{32 // count}"], DTYPES[f"{b_type[0]}8"]
+
+    def action(a: Array, b: Array, c: Array) -> Array:
+        for n in range(count):
+            left, right = (a >> 32 // count * n).astype(a_part), (b >> 8 * (first + n)).astype(b_part)
+            c = c + left.astype(np.uint32) * right.astype(np.uint32)
+        return c
 
     return Form(action, "=b32 b32 b32 b32")

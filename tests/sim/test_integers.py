@@ -193,3 +193,16 @@ def test_combining_comparisons(operator, model):
     check(both, "u32", lambda a, b, c: model(a < b, not c) + 2 * model(a >= b, not c), x, x, flags)
     check(f"set.lt.{operator}.u32.s32", "u32", lambda a, b, c: -model(a < b, c), x, x, flags)
     check(f"{operator}.pred p1, a, b; not.pred p1, p1; selp.b32 d, 0, 1, p1", "u32", model, flags, flags)
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), itertools.product(["s32", "u32"], repeat=2))
+def test_dot_products(a_type, b_type):
+    def parts(word, name, size):
+        return np.array([word], np.uint32).view(dtype(f"{name[0]}{size}")).tolist()
+
+    def model(size, first):
+        return lambda a, b, c: c + sum(map(int.__mul__, parts(a, a_type, size), parts(b, b_type, 8)[first:]))
+
+    x = edges("u32")
+    for opcode, size, first in [("dp4a", 8, 0), ("dp2a.lo", 16, 0), ("dp2a.hi", 16, 2)]:
+        check(f"{opcode}.{a_type}.{b_type}", "u32", model(size, first), x, x, x[:5])
