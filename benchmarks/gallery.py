@@ -95,11 +95,10 @@ def _bytes_moved(instruction: str) -> tuple[int, int]:
 def _successors(code: Code, at: int, span: range) -> Iterator[int]:
     """Where an instruction may lead. A jump backward or out of the span, or an exit, leads to the span's end."""
     text = code[at]
-    if jump := re.match(r"BRA.* 0x(\w+)", text):
-        yield int(jump[1], 16) if at < int(jump[1], 16) < span.stop else span.stop
-    if text.startswith("EXIT") and at == span[-1]:
-        yield span.stop
-    elif not jump or re.search(r"P\d", text):
+    if jump := re.match(r"EXIT|BRA.* 0x(\w+)", text):
+        target = int(jump[1] or "0", 16)
+        yield target if at < target < span.stop else span.stop
+    if not jump or re.search(r"P\d", text):
         yield at + span.step
 
 
@@ -209,7 +208,7 @@ def main() -> int:
             for asked in branches:
                 branch = asked if asked in exhibit.branches() else Branch.sm89  # sm80 has no FP8.
                 our = ours(exhibit, counted, branch)
-                best = min(tritons(exhibit, counted, branch), key=lambda count: (count.spills, count.each))
+                best = min(tritons(exhibit, counted, branch), key=lambda count: count.each)
                 falls_short = our.spills or our.each > best.each
                 missed |= falls_short
                 verdict = "LONGER" if our.each > best.each else "SPILLS" if our.spills else "ok"

@@ -17,12 +17,11 @@ def dropout(
 ) -> None:
     """Each choice takes one random byte, so `p` is rounded to 256ths. What is kept is scaled to keep the mean."""
     (size,) = plan.tile
-    tn.require(x.shape[0] % 8 == 0, "the length must be a multiple of 8")
     tn.require((p >= 0) & (p <= 1), "p must be from 0 to 1")
     threshold = tn.round(256 * p).to(tn.i32)
     scale = 256 / tn.maximum(256 - threshold, 1)
     for (i,) in tn.tiles(tn.cdiv(x.shape[0], size)):
+        values = tn.load(x.tiled(size)[i])  # The random numbers are worked out while it arrives.
         (offsets,) = tn.indices((size,))
         is_kept = tn.random_bits(seed, i * size + offsets, tn.u8) >= threshold
-        scaled = tn.load(x.tiled(size)[i]).to(tn.f32) * scale
-        tn.store(out.tiled(size)[i], tn.where(is_kept, scaled, 0.0).to(out.dtype))
+        tn.store(out.tiled(size)[i], (values * tn.where(is_kept, scale, 0.0)).to(out.dtype))

@@ -22,7 +22,7 @@ class Dropout(Exhibit):
 
     title = "dropout"
     variants: ClassVar = {dropout: {"dtype": "bf16"}}
-    counted = (Counted(dropout, "dropout_kernel", "whole"),)
+    counted = (Counted(dropout, "dropout_kernel", "whole", moved=(2, 2)),)
 
     def __init__(self, scale: Scale) -> None:
         super().__init__(scale)
