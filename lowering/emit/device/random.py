@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, Uint64
 
-from turnout.lowering.emit.device.scalars import at_run_time, where
+from turnout.lowering.emit.device.scalars import at_run_time, pick_bytes, where
 
 
 def low_and_high(x: Any) -> tuple[Uint32, Uint32]:
@@ -34,4 +34,7 @@ def random_run(seed: Int64, first: Any, count: int, dtype: Any) -> list[Any]:
         if len(words) == 1:
             upper = [words[0] >> Uint32(left * bits)]
         words = [where((Int32(first) & left) != 0, high, low, Uint32) for low, high in zip(lower, upper)]
+    if bits == 8:  # From a shift, the backend would take two instructions to widen a middle byte.
+        picked = [pick_bytes(Int32(words[n // 4]), Int32(0), 0x4440 + n % 4) for n in range(count)]
+        return list(map(dtype, picked))
     return [dtype(words[n * bits // 32] >> Uint32(n * bits % 32)) for n in range(count)]
