@@ -9,7 +9,8 @@ PER_WORD = 8
 
 
 def schedule(arch: tn.Arch) -> tn.Schedule:
-    return tn.Schedule(tile=(64, 128), warps=(8, 1), depth=4 if arch.has("wgmma") else 3)
+    # Where two blocks fit, one unpacks while the other multiplies.
+    return tn.Schedule(tile=(64, 128), warps=(8, 1), depth=3, resident=1 if arch == tn.sm86 else 2)
 
 
 @tn.kernel(schedule=schedule)

@@ -15,7 +15,8 @@ Keys = Annotated[tn.In, tn.bf16, "batch", "heads", "length", tn.Switch("d", 128,
 
 
 def schedule(arch: tn.Arch) -> tn.Schedule:
-    return tn.Schedule(tile=(64, 64), warps=(4, 1), depth=2)
+    # A trip is a chain of small products, so a second block keeps the tensor cores busy where it fits.
+    return tn.Schedule(tile=(64, 64), warps=(4, 1), depth=2, resident=2 if arch == tn.sm90 else 1)
 
 
 @tn.kernel(schedule=schedule)
