@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 from turnout.dsl.dtypes import bf16, f32, i32, i64
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value
-from turnout.dsl.ir.statements import Assign, Declare, Print, Reduce, Stmt, each, walk
+from turnout.dsl.ir.statements import Assign, Declare, Print, Reduce, Stmt
 from turnout.lowering.emit.expressions import Expressions, combiner, held_as
 from turnout.lowering.emit.fragments import fragment_code
+from turnout.lowering.emit.storage import Storage
 from turnout.lowering.emit.writer import Writer, comment, text_code
-from turnout.lowering.ir.accesses import LoadMatrices, LoadVectors, Realign, StagePanel, StoreMatrices, StoreVectors
-from turnout.lowering.ir.products import Mma, PermuteK, Product, Promote
+from turnout.lowering.ir.products import Promote
 from turnout.lowering.ir.tiles import Pick, Pool, Shuffle, Vote
 from turnout.lowering.ir.values import Remarked, counts_of
 from turnout.lowering.ir.work import Role
@@ -24,22 +24,8 @@ Element = Callable[[list[str]], str]
 class TileEmitter:
     def __init__(self, role: Role, out: Writer) -> None:
         self.out, self.code = out, Expressions(out.names)
-        self.operands: set[Expr] = set()
-        """The tiles that matrix instructions multiply."""
-        self.fragments: set[Expr] = set()
-        """Those, and all others that must be stored in the order of those instructions."""
-        self.paired = {mma.target for mma in each(Mma, role.body) if mma.paired}
-        for stmt in walk(role.body):
-            match stmt:
-                case Product() | Mma():
-                    self.operands.update((stmt.a, stmt.b))
-                    self.fragments.add(stmt.target)
-                case PermuteK():
-                    self.operands.update((stmt.value, stmt.target))
-                case LoadMatrices(target=tile) | StoreMatrices(value=tile) | StagePanel(value=tile):
-                    self.fragments.add(tile)
-        self.fragments |= self.operands
-        self.code.packed = {tile: axis for tile, axis in _moved_in_words(role) if tile not in self.fragments}
+        self.storage = Storage(role)
+        self.code.packed = self.storage.packed
 
     def emit(self, stmt: Stmt) -> bool:
         """Returns whether the statement is of one of these kinds."""
@@ -70,10 +56,10 @@ class TileEmitter:
         name, kind, counts = self.code.name(tile), held_as(tile.dtype), counts_of(tile)
         if not tile.shape:
             self.out.line(f"{name} = {kind}(0)")
-        elif tile in self.fragments:
-            self.out.line(f"{name} = {fragment_code(tile, paired=tile in self.paired)}")
-        elif tile in self.code.packed:
-            self.out.line(f"{name} = tile_along({counts}, {self.code.packed[tile]}, {kind})")
+        elif tile in self.storage.fragments:
+            self.out.line(f"{name} = {fragment_code(tile, paired=tile in self.storage.paired)}")
+        elif tile in self.storage.packed:
+            self.out.line(f"{name} = tile_along({counts}, {self.storage.packed[tile]}, {kind})")
             if tile.dtype is bf16:
                 self.out.line(f"{self.code.words(tile)} = words_of({name})")
         else:
@@ -108,7 +94,7 @@ class TileEmitter:
         name, rank = self.code.name(target), len(target.shape)
         if not rank:
             self.out.line(f"{name} = {element([])}")
-        elif target.mutable or target in self.fragments or target in self.code.packed:
+        elif target.mutable or target in self.storage.fragments or target in self.storage.packed:
             self.start(target)
             self.out.line(f"assign({name}, {self.function(rank, element)})")
         else:
@@ -119,11 +105,11 @@ class TileEmitter:
         if isinstance(target, Remarked):
             self.out.line(comment(target.remark))
         match stmt.value:
-            case Apply(op="cast", args=(wide,)) if wide.dtype is f32 and target in self.operands:
+            case Apply(op="cast", args=(wide,)) if wide.dtype is f32 and target in self.storage.rounded_in_words:
                 self.start(target)
                 elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index))
                 self.out.line(f'narrow({self.code.name(target)}, "{target.dtype.ptx}", {elements})')
-            case Apply(op="cast", args=(wide,)) if target.dtype.is_fp8 and target in self.code.packed:
+            case Apply(op="cast", args=(wide,)) if target.dtype.is_fp8 and target in self.storage.packed:
                 self.start(target)
                 elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index))
                 self.out.line(f'to_fp8_in_fours({self.code.name(target)}, "{target.dtype.ptx}", {elements})')
@@ -164,7 +150,7 @@ class TileEmitter:
         if stmt.partners:
             picked = f"from_lanes({picked}, {stmt.kept}, {_listed(stmt.partners)})"
         table = f"as_tile({list(counts_of(stmt.target))}, {picked})"
-        if stmt.target in self.fragments:
+        if stmt.target in self.storage.fragments:
             name = self.out.names(stmt, "picked")
             self.out.line(f"{name} = {table}")
             self.elementwise(stmt.target, lambda index: f"{name}[{', '.join(index)}]")
@@ -192,24 +178,6 @@ def _listed(numbers: Sequence[int]) -> str:
     if any(number != first + n * step for n, number in enumerate(numbers)):
         return str(list(numbers))
     return str(range(first, numbers[-1] + step, step)) if step else f"[{first}] * {len(numbers)}"
-
-
-def _moved_in_words(role: Role) -> Iterator[tuple[Expr, int]]:
-    """The narrow tiles that are loaded in whole words, or rounded to FP8 and stored so, with their vectors' axis."""
-    assigned = {stmt.target for stmt in each(Assign, role.body)}
-    for stmt in walk(role.body):
-        match stmt:
-            case Realign(target=tile) if tile.dtype.bits in (8, 16):
-                yield tile, stmt.axis
-                continue
-            case LoadVectors(target=tile) if tile.dtype.bits in (8, 16):
-                pass
-            case StoreVectors(value=Value() as tile) if tile.dtype.is_fp8 and tile in assigned:
-                pass
-            case _:
-                continue
-        if stmt.addresses.width * tile.dtype.bits >= 32:
-            yield tile, stmt.addresses.axis
 
 
 def _format_of(part: str | Expr) -> str:

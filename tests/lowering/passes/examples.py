@@ -249,7 +249,7 @@ EXAMPLES = {
     "prefetch_fragments": Example(gemm, schedule=tn.Schedule(depth=2)),
     "split_loops": Example(halve_late_trips),
     "specialise_warps": Example(gemm, Branch.sm90, tn.Schedule(depth=2)),
-    "prefetch_registers": Example(scale_by_rows, schedule=tn.Schedule(depth=2)),
+    "prefetch_registers": Example(scale_by_rows, schedule=tn.Schedule(depth={"factors": 2})),
     "promote_sums": Example(gemm_of_bytes, Branch.sm90),
     "multi_buffer": Example(turn_twice, schedule=tn.Schedule(depth={"turned": 2})),
     "stage_additions": Example(gemm_into_a_sum, Branch.sm90),
