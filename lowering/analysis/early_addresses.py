@@ -4,10 +4,23 @@ from collections.abc import Callable, Iterable, Sequence
 
 from turnout.dsl.dtypes import i32, i64
 from turnout.dsl.ir.expressions import Value, values_in
-from turnout.dsl.ir.statements import Assign, Block, Declare, Load, Loop, Region, Stmt, each, stored_tensors
+from turnout.dsl.ir.statements import Assign, Block, Declare, Load, Loop, Region, Stmt, each, stored_tensors, writes
 from turnout.lowering.analysis.slices import Sources, is_pure
 
 TABLE_DTYPES = (i32, i64)
+
+
+def address_within(before: Block, load: Stmt) -> Block | None:
+    """Those of the statements before a load that work its address out, if all of them can move up with it."""
+    wanted = set(load.reads)
+    found: Block = []
+    for stmt in reversed(before):
+        if not wanted.isdisjoint(writes([stmt])):
+            if not isinstance(stmt, Assign | Load) or stmt.target.mutable:
+                return None
+            wanted.update(stmt.reads)
+            found.append(stmt)
+    return found[::-1]
 
 
 class EarlyAddresses:

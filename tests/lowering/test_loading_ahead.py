@@ -212,8 +212,8 @@ def until_large(a: Halves, b: Annotated[tn.In, tn.f16, 32, 32], scales: Annotate
     for (i,) in tn.tiles(tn.cdiv(a.shape[0], 64)):
         right, acc = tn.load(b), tn.var(tn.zeros((64, 32)))
         for k in tn.loop(tn.cdiv(a.shape[1], 32)):
-            acc += (tn.load(a.tiled(64, 32)[i, k]) @ right) * tn.load(scales[k])
             tn.break_if(acc.max() > 100)
+            acc += (tn.load(a.tiled(64, 32)[i, k]) @ right) * tn.load(scales[k])
         tn.store(c.tiled(64, 32)[i, 0], acc)
 
 

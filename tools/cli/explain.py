@@ -6,6 +6,7 @@ import typer
 
 from turnout.dsl.selection import Selection
 from turnout.lowering.driver.build import lower_variant
+from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.reports import explanation, main_loops, waste
 from turnout.runtime import manifest
@@ -40,6 +41,7 @@ def _totals(launch: Launch, binary: manifest.Launch) -> Iterator[str]:
     yield f"  shared: {launch.shared_bytes:,} of {launch.shared_limit:,} bytes"
     yield f"  assembled: {binary.registers} registers a thread at entry, {binary.spilled_bytes} bytes spilled"
     yield from (f"  notice: {notice}" for notice in binary.notices)
+    yield from (f"  given up, to fit: {extra.value}" for extra in Extra if extra in launch.forgone)
     yield from (f"  {role}" for role in explanation.roles(launch))
 
 

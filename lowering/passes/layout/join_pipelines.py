@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from turnout.dsl.ir.expressions import Value
-from turnout.dsl.ir.statements import Assign, Block, Load, Matmul, Region, Stmt, each, transform, walk, writes
+from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Stmt, each, transform, walk
+from turnout.lowering.analysis.early_addresses import address_within
 from turnout.lowering.analysis.last_reads import done_reading_at
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
@@ -59,7 +60,7 @@ def _joined(launch: Launch) -> Block:
                 since.append(stmt)
             elif last and all(map(_is_scalar, since)) and _can_join(last, stmt, users, region.body):
                 body, last, since = body + since, _as_one(last, stmt), []
-            elif last and may_move_up(last, stmt) and (address := _address(stmt, since)) is not None:
+            elif last and may_move_up(last, stmt) and (address := address_within(since, stmt)) is not None:
                 body, last, since = body + address, _as_one(last, stmt), [s for s in since if s not in address]
             else:
                 body, last, since = body + ([last] if last else []) + since, stmt, []
@@ -70,19 +71,6 @@ def _joined(launch: Launch) -> Block:
 
 def _is_scalar(stmt: Stmt) -> bool:
     return isinstance(stmt, Assign) and not stmt.target.shape
-
-
-def _address(load: SharedLoad, between: Block) -> Block | None:
-    """Those of the statements that work a load's address out, if all of them can move up with it."""
-    wanted = set(load.reads)
-    found: Block = []
-    for stmt in reversed(between):
-        if not wanted.isdisjoint(writes([stmt])):
-            if not isinstance(stmt, Assign | Load) or stmt.target.mutable:
-                return None
-            wanted.update(stmt.reads)
-            found.append(stmt)
-    return found[::-1]
 
 
 def _as_one(first: SharedLoad, second: SharedLoad) -> SharedLoad:

@@ -28,6 +28,7 @@ from turnout.lowering.layouts import boxes, shared_layouts
 from turnout.lowering.layouts.transposes import TRANSPOSED_BLOCK
 from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.layout.late_fills import filled_after
+from turnout.lowering.passes.layout.loads_past_breaks import loads_past_breaks
 from turnout.lowering.passes.layout.operand_demands import OperandDemands
 from turnout.lowering.passes.properties import ATOMS_SELECTED, BUFFERS_ASSIGNED, NARROW_COORDINATES
 from turnout.lowering.targets.copy_atoms import CopyAtom
@@ -36,6 +37,10 @@ from turnout.lowering.targets.limits import MAX_THREADS, VECTOR_BYTES, WARPGROUP
 
 @contract(needs=[ATOMS_SELECTED, NARROW_COORDINATES], leaves=[BUFFERS_ASSIGNED])
 def promote_to_shared(launch: Launch) -> None:
+    operands = OperandDemands(launch).widest_panels
+    launch.body = loads_past_breaks(
+        launch.body, lambda load: depth_in_a_loop(launch.schedule, load.name, load.target in operands) > 1
+    )
     promoter = _Promoter(launch)
     body = _each_load(launch.body, [], promoter.needed)
     body = _each_load(body, [], promoter.extra)

@@ -46,22 +46,24 @@ from turnout.lowering.passes.properties import LAYOUTS_INFERRED, LOOPS_ARE_FLAT,
 SPARE_REGISTERS = 32  # for addresses, masks and the operands of mma.sync
 
 
-@holds_if_none("no load into registers is left that should run a trip ahead, and can")
+@holds_if_none("each load into registers that the schedule gives a depth by name runs a trip ahead, if it can")
 def REGISTERS_PREFETCHED(launch: Launch) -> Iterator[Stmt]:
-    prefetcher = _Prefetcher(launch)
+    prefetcher = _Prefetcher(launch, budget=0)
     prefetcher.block(launch.compute.body, Live())
     yield from prefetcher.moved
 
 
 @contract(needs=[ROLES_ASSIGNED, LAYOUTS_INFERRED, LOOPS_ARE_FLAT], leaves=[REGISTERS_PREFETCHED])
 def prefetch_registers(launch: Launch) -> None:
-    launch.set_compute(_Prefetcher(launch).block(launch.compute.body, Live()))
+    budget = register_budget.for_compute(launch) - SPARE_REGISTERS
+    launch.set_compute(_Prefetcher(launch, budget).block(launch.compute.body, Live()))
 
 
 class _Prefetcher:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, budget: int) -> None:
         self.plan, self.written = launch.schedule, written_tensors(launch.body)
-        self.budget = register_budget.for_compute(launch) - SPARE_REGISTERS
+        self.budget = budget
+        """The registers that a loop's tiles may take, with those of the loads that the schedule does not name."""
         self.moved: list[Load] = []
 
     def block(self, block: Block, live_at_end: Live) -> Block:
@@ -85,29 +87,27 @@ class _Prefetcher:
     def loop(self, loop: Loop, live_at_end: Live) -> Block:
         """Later loads go first. One that looks their indices up then moves with them, and on by one more trip."""
         before: Block = []
-        while found := next(self.candidates(loop, live_at_end), None):
-            load, needed = found
-            self.moved.append(load)
-            start, loop = _a_trip_ahead(loop, load, needed)
-            before += start
-            live_at_end = live_at_end_of(loop, live_at_end)
+        room = 0 if each(Loop, loop.body) else self.budget - _most_held(loop, live_at_end)
+        of_copies = depends_on(reads(each(Fill, loop.body)), definitions(loop.body))  # These run ahead already.
+        tried: set[Stmt] = set()
+        while load := next(
+            (stmt for stmt in reversed(loop.body) if isinstance(stmt, Load) and stmt not in tried), None
+        ):
+            tried.add(load)
+            if load.target.mutable or load.target in of_copies or not self.has_a_depth(load):
+                continue
+            size = taken_by(load.target) if isinstance(load.target, Registers) else 1
+            if size > room and load.name not in stated_depths(self.plan):
+                continue
+            if (needed := self.address_of(load, loop)) is not None:
+                self.moved.append(load)
+                start, loop = _a_trip_ahead(loop, load, needed)
+                before += start
+                room -= size
         return [*before, loop]
 
-    def candidates(self, loop: Loop, live_at_end: Live) -> Iterator[tuple[Load, Block]]:
-        """Each load that should move, with the statements of the loop that work its address out."""
-        defined, is_innermost = definitions(loop.body), not each(Loop, loop.body)
-        of_copies = depends_on(reads(each(Fill, loop.body)), defined)  # These run ahead with their copies.
-        for load in reversed(loop.body):
-            if not isinstance(load, Load) or load.target.mutable or not self.has_a_depth(load):
-                continue
-            needed = self.address_of(load, loop)
-            if needed is None or load.target in of_copies:
-                continue
-            if load.name in stated_depths(self.plan) or (is_innermost and self.has_room(load, loop, live_at_end)):
-                yield load, needed
-
     def address_of(self, load: Load, loop: Loop) -> Block | None:
-        """It is None unless the address follows from the loop's index, and from nothing else that the loop changes."""
+        """The statements that work a load's address out, if it follows from the index and nothing else that changes."""
         sources = depends_on(load.reads, definitions(loop.body))
         needed = [stmt for stmt in loop.body if not writes([stmt]).isdisjoint(sources)]
         are_pure = all(is_pure(stmt, self.written) for stmt in (*needed, load))
@@ -115,12 +115,11 @@ class _Prefetcher:
             return None
         return needed
 
-    def has_room(self, load: Load, loop: Loop, live_at_end: Live) -> bool:
-        held = max(
-            sum(taken_by(tile) for tile in live if not isinstance(tile, Fragment))
-            for live in live_after_each(loop.body, live_at_end).values()
-        )
-        return held + (taken_by(load.target) if isinstance(load.target, Registers) else 1) <= self.budget
+
+def _most_held(loop: Loop, live_at_end: Live) -> int:
+    """The most registers that tiles take at once. The assembler holds only a part of each of mma.sync's operands."""
+    lives = live_after_each(loop.body, live_at_end).values()
+    return max((sum(taken_by(tile) for tile in live if not isinstance(tile, Fragment)) for live in lives), default=0)
 
 
 def _a_trip_ahead(loop: Loop, load: Load, needed: Block) -> tuple[Block, Loop]:

@@ -192,3 +192,23 @@ def test_a_load_overlaps_a_lagged_stage_that_follows_it(order, idle):
 )
 def test_only_moves_of_what_an_accumulator_holds_are_copies(loop, copies):
     assert accumulator_copies(loop) == copies
+
+
+def test_slots_that_were_given_up_are_mentioned(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        """
+from typing import Annotated
+import turnout as tn
+
+@tn.kernel(schedule=tn.Schedule(depth=16))
+def total(x: Annotated[tn.In, tn.f32, "m", 128], y: Annotated[tn.Out, tn.f32, 16, 128]):
+    for _ in tn.tiles(1):
+        acc = tn.var(tn.zeros((16, 128)))
+        for j in tn.loop(x.shape[0] // 16):
+            acc += tn.load(x.tiled(16, 128)[j, 0])
+        tn.store(y, acc)
+"""
+    )
+    notes = explained("{} --arch sm86", tmp_path / "mine.py")
+    assert "given up, to fit: slots in shared memory for loads that no matmul reads" in notes[""]
+    assert "registers: x_ahead" in under(notes, "acc +=")
