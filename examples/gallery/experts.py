@@ -12,9 +12,7 @@ ROUTED = 16  # tokens that a block routes
 def schedule(arch: tn.Arch) -> tn.Schedule:
     if arch.has("wgmma"):
         return tn.Schedule(tile=(128, 256, 64), warps=(8, 1), depth=4)
-    if arch == tn.sm80:
-        return tn.Schedule(tile=(128, 256, 64), warps=(2, 4), depth=3)
-    return tn.Schedule(tile=(128, 128, 64), warps=(2, 2), depth=3)
+    return tn.Schedule(tile=(128, 256, 64 if arch == tn.sm80 else 32), warps=(2, 4), depth=3)
 
 
 @tn.kernel(schedule=schedule)

@@ -17,7 +17,7 @@ def schedule(arch: tn.Arch) -> tn.Schedule:
 def fp8_gemm(
     plan: tn.Schedule,
     x: Annotated[tn.In, tn.e4m3, "m", "k"],
-    x_scales: Annotated[tn.In, tn.f32, "k / 128", "m"],
+    x_scales: Annotated[tn.In, tn.f32, "k / 128", "m", tn.Strides(align=4)],
     w: Annotated[tn.In, tn.e4m3, "n", "k"],
     w_scales: Annotated[tn.In, tn.f32, "n / 128", "k / 128", tn.Strides(align=4)],
     y: Annotated[tn.Out, tn.bf16, "m", "n"],

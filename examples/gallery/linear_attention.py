@@ -25,7 +25,7 @@ def linear_attention(
     q: Keys,
     k: Keys,
     v: Annotated[tn.In, tn.bf16, "batch", "heads", "length", "width"],
-    gates: Annotated[tn.In, tn.f32, "batch", "heads", "length"],
+    gates: Annotated[tn.In, tn.f32, "batch", "heads", "length", tn.Strides(align=4)],
     out: Annotated[tn.Out, tn.bf16, "batch", "heads", "length", "width"],
 ) -> None:
     """The gates are logarithms, at most 0. Each sequence starts from a state of zeros."""

@@ -11,13 +11,14 @@ from typing import Annotated
 
 import turnout as tn
 
-BM, BN = 128, 128
+BM, BN = 128, 256
 
 
 def schedule(arch: tn.Arch) -> tn.Schedule:
     if arch.has("wgmma"):
-        return tn.Schedule(tile=(64,), warps=(8, 1), depth=5)
-    return tn.Schedule(tile=(64,), warps=(2, 2), depth=3)
+        return tn.Schedule(tile=(64,), warps=(8, 1), depth=4)
+    warps = (4, 2) if arch.has("tma") else (2, 4)
+    return tn.Schedule(tile=(64 if arch == tn.sm80 else 32,), warps=warps, depth=3)
 
 
 @tn.kernel(schedule=schedule, check_inputs=lambda workers: {"flags": [0] * workers})
@@ -34,7 +35,7 @@ def stream_k(
     a_tiles, b_tiles, c_tiles = a.tiled(BM, bk), b.tiled(BN, bk), c.tiled(BM, BN)
     (down, across), workers = c_tiles.shape, flags.shape[0]
     tn.require(workers > 0, "there must be a worker")
-    steps = tn.maximum(a_tiles.shape[1], 1)
+    steps = tn.maximum(a_tiles.shape[1], 1)  # Even an empty sum has a result to store.
     total = down * across * steps
     share = tn.cdiv(total, workers)
     for (worker,) in tn.tiles(workers):
@@ -45,10 +46,12 @@ def stream_k(
             acc = tn.var(tn.zeros((BM, BN)))
             for step in tn.loop(tn.maximum(start - first, 0), tn.minimum(stop - first, steps)):
                 acc += tn.load(a_tiles[i, step]) @ tn.load(b_tiles[j, step]).T
-            with tn.when(stop < first + steps):
+            is_unfinished = stop < first + steps
+            with tn.when(is_unfinished):
                 tn.store(parts[worker], acc)
                 tn.signal(flags[worker])
-                tn.continue_if(True)
+            tn.continue_if(is_unfinished)
+            # The maximum shows the compiler that these loads need no masks, which would cost registers.
             for earlier in tn.loop(tn.maximum(first // share, 0), worker):
                 tn.wait(flags[earlier])
                 acc += tn.load(parts[earlier])

@@ -3,7 +3,7 @@ import torch
 
 from turnout.gallery.stream_k import BM, BN, stream_k
 
-M, N, K = BM + 3, BN + 8, 136  # four tiles of three steps
+M, N, K = BM + 3, BN + 8, 136  # four tiles, of three steps on most cards
 
 
 def working_memory(workers):
