@@ -195,7 +195,7 @@ def test_combining_comparisons(operator, model):
     check(f"{operator}.pred p1, a, b; not.pred p1, p1; selp.b32 d, 0, 1, p1", "u32", model, flags, flags)
 
 
-@pytest.mark.parametrize(("a_type", "b_type"), itertools.product(["s32", "u32"], repeat=2))
+@pytest.mark.parametrize(("a_type", "b_type"), list(itertools.product(["s32", "u32"], repeat=2)))
 def test_dot_products(a_type, b_type):
     def parts(word, name, size):
         return np.array([word], np.uint32).view(dtype(f"{name[0]}{size}")).tolist()
