@@ -80,8 +80,9 @@ class MatrixEmitter:
         else:
             self.out.line(f"ldmatrix({', '.join(arguments)})")
 
-    def tiled_mma(self, atom: MmaAtom, a: DType, b: DType, warps: tuple[int, int]) -> str:
-        op = atom.cute.format(a=a.cute, b=b.cute, accumulator=atom.accumulator.cute, shape=atom.shape)
+    def tiled_mma(self, atom: MmaAtom, dtype: DType, warps: tuple[int, int]) -> str:
+        assert atom.cute
+        op = atom.cute.format(a=dtype.cute, accumulator=atom.accumulator.cute, shape=atom.shape)
         return self.out.once("mma", f"tiled_mma({op}, {warps}, {atom.k})")
 
     def left_operand(self, tile: Expr, atom: MmaAtom) -> str:
@@ -93,11 +94,15 @@ class MatrixEmitter:
 
     def mma_step(self, stmt: Mma) -> None:
         atom, name = stmt.atom, self.code.name
-        mma = self.tiled_mma(atom, stmt.a.dtype, stmt.b.dtype, self.launch.schedule.warps)
+        if atom.cute:
+            helper, mma = "mma_step", self.tiled_mma(atom, stmt.a.dtype, self.launch.schedule.warps)
+        else:
+            helper = "promoted_mma_step" if stmt.promoted else "ptx_mma_step"
+            mma = self.out.once("mma", f'"{_in_ptx(stmt)}"')
         registers = name(stmt.b) if isinstance(stmt.b, Fragment) else f"in_right_order({name(stmt.b)})"
         right = f"as_b_operand({registers}, {_type_of(stmt.b.dtype, atom)})"
         arguments = [mma, name(stmt.target), self.left_operand(stmt.a, atom), right, f"step={stmt.step}"]
-        self.out.line(f"{'promoted_mma_step' if stmt.promoted else 'mma_step'}({', '.join(arguments)})")
+        self.out.line(f"{helper}({', '.join(arguments)})")
 
     def tensor(self, buffer: Buffer, start: Expr, slots: int, kind: str) -> str:
         """Some of a buffer's slots, as a (row, column, slot) tensor of CuTe's, with elements of that type."""
@@ -114,6 +119,7 @@ class MatrixEmitter:
         rows, columns = product.target.shape
         down, across = self.launch.for_product(rows).warps
         a, b = matmuls.shared_operand(product, "A"), matmuls.shared_operand(product, "B")
+        assert atom.cute
         op = atom.cute.format(
             a=product.a.dtype.cute,
             b=product.b.dtype.cute,
@@ -153,7 +159,7 @@ class MatrixEmitter:
     def stage_panel(self, stmt: StagePanel) -> None:
         dtype = stmt.value.dtype
         # A warpgroup's accumulator lies as that of four mma.sync, one below the other.
-        mma = self.tiled_mma(MMA_SYNC, dtype, dtype, (WARPGROUP // WARP, 1))
+        mma = self.tiled_mma(MMA_SYNC, dtype, (WARPGROUP // WARP, 1))
         atom = f"cute.make_copy_atom({self.copy_op(stmt.atom)}, {dtype.cute})"
         copy = self.out.once("panel_copy", f"cute.make_tiled_copy_C({atom}, {mma})")
         slots = self.tensor(stmt.buffer, stmt.start, stmt.slots, dtype.cute)
@@ -161,6 +167,11 @@ class MatrixEmitter:
         destination = self.out.once(f"{stmt.buffer.name}_destination", own)
         slot = f"{destination}[None, None, None, {stmt.panel % stmt.slots}]"
         self.out.line(f"stage_panel({copy}, {self.code.name(stmt.value)}, {stmt.panel}, {slot})")
+
+
+def _in_ptx(stmt: Mma) -> str:
+    (m, n, k), sums = stmt.atom.shape, stmt.atom.accumulator.ptx
+    return f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{sums}.{stmt.a.dtype.ptx}.{stmt.b.dtype.ptx}.{sums}"
 
 
 def _type_of(dtype: DType, atom: MmaAtom) -> str:

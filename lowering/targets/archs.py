@@ -75,7 +75,7 @@ _ROWS = (
     Target(Branch.sm90, (*_WGMMAS, *_AMPERE_MMAS), _HOPPER_COPIES, optional=(_BYTES,)),
     Target(
         Branch.sm120,
-        (*_AMPERE_MMAS, mmas.MMA_SYNC_FP8),
+        (mmas.MMA_SYNC_IN_PTX, mmas.MMA_SYNC_FP8, mmas.MMA_SYNC_INT8, mmas.MMA_SYNC_TF32),
         _HOPPER_COPIES,
         optional=(copies.TMA_STORE, copies.TMA_LOAD, _BYTES),
     ),

@@ -61,8 +61,11 @@ class MmaAtom:
     """Whether an operand in shared memory must be contiguous along k."""
     short_sums: bool
     """Whether it keeps fewer bits of a sum than f32 has, so that a long sum must be promoted into f32 in parts."""
-    cute: str
-    """Its operation in `cutlass.cute.nvgpu`, or in `emit/device`, with gaps that the emitter fills."""
+    cute: str | None
+    """Its operation in `cutlass.cute.nvgpu`, or in `emit/device`, with gaps that the emitter fills.
+
+    With None, a mma.sync is spelled in PTX. CuTe has no operation for integers, nor for two kinds of FP8.
+    """
     sass: str
     """How its opcode starts in a disassembly."""
     rate: int | Fraction
@@ -105,6 +108,8 @@ MMA_SYNC = MmaAtom(
     sass="HMMA.16816",
     rate=1,
 )
+MMA_SYNC_IN_PTX = replace(MMA_SYNC, cute=None)
+"""For cards with pairs of f32. CuTe's operation would keep the sums in such pairs, and a loop would then copy them."""
 MMA_SYNC_FP8 = replace(
     MMA_SYNC,
     operand_bits=8,
@@ -112,7 +117,7 @@ MMA_SYNC_FP8 = replace(
     a=A_OF_8_BITS,
     b=B_OF_8_BITS,
     k_major_only=True,
-    cute="mma_of_bytes({a}, {b}, {accumulator}, {shape})",
+    cute=None,
     sass="QMMA",
     rate=2,
 )

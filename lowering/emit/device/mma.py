@@ -4,11 +4,7 @@ from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32
-from cutlass._mlir import ir
-from cutlass._mlir.dialects import cute_nvgpu
-from cutlass.cute.atom import Trait, make_atom
-from cutlass.cute.core import _pack_shape
-from cutlass.cutlass_dsl import T
+from cutlass._mlir.dialects import llvm
 
 from turnout.lowering.emit.device.fragments import blocks_in, right_fragment_tile, words_of
 from turnout.lowering.emit.device.tiles import coordinates_of
@@ -16,18 +12,6 @@ from turnout.lowering.emit.device.tiles import coordinates_of
 
 def tiled_mma(op: Any, warps: tuple[int, int], k: int) -> cute.TiledMma:
     return cute.make_tiled_mma(op, (*warps, 1), permutation_mnk=(16 * warps[0], 16 * warps[1], k))
-
-
-def mma_of_bytes(a: Any, b: Any, accumulator: Any, shape: tuple[int, int, int]) -> cute.MmaAtom:
-    """CuTe's Python has no operation for integers, nor for two kinds of FP8. Its compiler has, so this asks that."""
-    sizes = _pack_shape(shape).type.attribute
-    if accumulator is Float32:
-        atom = cute_nvgpu.MmaAtomSM89Type.get(sizes, a.mlir_type, b.mlir_type, accumulator.mlir_type)
-    else:
-        operands = [T.si8() if each.signed else T.ui8() for each in (a, b)]
-        wraps = ir.Attribute.parse("#cute_nvgpu.mma_int_overflow<wrapped>")
-        atom = cute_nvgpu.MmaAtomSM80Type.get(sizes, *operands, accumulator.mlir_type, wraps)
-    return cute.MmaAtom(None, Trait(make_atom(atom)))
 
 
 def as_b_operand(tile: cute.Tensor, dtype: Any) -> cute.Tensor:
@@ -66,21 +50,34 @@ def mma_step(mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, step: 
     cute.gemm(mma, accumulator, a[None, None, step], b[None, None, step], accumulator)
 
 
-def promoted_mma_step(mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, step: int) -> None:
+def mma_in_ptx(instruction: str, a: cute.Tensor, b: cute.Tensor, sums: list[Any]) -> list[Any]:
+    """Gives the four new sums. It counts as an effect, or it could sink into a branch that only some lanes take."""
+    code = instruction + " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    dtype = type(sums[0])
+    letter = "f" if dtype is Float32 else "r"
+    constraints = ",".join([f"={letter}"] * 4 + ["r"] * 6 + [letter] * 4)
+    words = [each[n] for each in (words_of(a), words_of(b)) for n in range(cute.size(each))]
+    operands = [x.ir_value() for x in (*words, *sums)]
+    kind = llvm.StructType.get_literal([dtype.mlir_type] * 4)
+    result = llvm.inline_asm(kind, operands, code, constraints, has_side_effects=True)
+    return [dtype(llvm.extractvalue(dtype.mlir_type, result, [n])) for n in range(4)]
+
+
+def ptx_mma_step(instruction: str, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, step: int) -> None:
+    totals = as_accumulator(tile)
+    for m, n in coordinates_of(totals.shape[1:]):
+        sums = mma_in_ptx(instruction, a[None, m, step], b[None, n, step], [totals[e, m, n] for e in range(4)])
+        for e, total in enumerate(sums):
+            totals[e, m, n] = total
+
+
+def promoted_mma_step(instruction: str, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, step: int) -> None:
     """Each instruction starts from zero, and its result is added in f32, which keeps more bits than the tensor core."""
     totals = as_accumulator(tile)
-    # One instruction at a time, since ptxas would otherwise hold the results of a whole step, and spill.
     for m, n in coordinates_of(totals.shape[1:]):
-        part = cute.make_rmem_tensor((totals.shape[0], 1, 1), Float32)
-        part.fill(0.0)
-        cute.gemm(mma, part, one_block(a[None, m, step]), one_block(b[None, n, step]), part)
-        for e in range(cute.size(part)):
-            totals[e, m, n] += part[e]
-
-
-def one_block(values: cute.Tensor) -> cute.Tensor:
-    """One instruction's values, with the mode for blocks that `cute.gemm` wants."""
-    return cute.make_tensor(values.iterator, cute.append_ones(values.layout, up_to_rank=2))
+        parts = mma_in_ptx(instruction, a[None, m, step], b[None, n, step], [Float32(0)] * 4)
+        for e, part in enumerate(parts):
+            totals[e, m, n] += part
 
 
 def promoted(total: Float32, part: Float32, factor: Any = None) -> Float32:
