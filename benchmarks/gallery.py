@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
+from turnout._kernel import definition_of
 from turnout.dsl.arch import CARDS, Branch
+from turnout.dsl.errors import KernelError
 from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.reports.main_loops import INSTRUCTION_BYTES, disassembled, innermost_loops
 from turnout.lowering.targets.limits import WARP, WARPGROUP
 from turnout.lowering.targets.mma_atoms import GROUP_ROWS, WARP_ROWS
-from turnout.tools.bench.gallery.exhibit import Counted, Exhibit
+from turnout.tools.bench.gallery.exhibit import Counted, Exhibit, configurations
 from turnout.tools.bench.gallery.table import exhibits
 from turnout.tools.bench.scale import Scale
 from turnout.tools.bench.timing import Method
@@ -144,15 +146,19 @@ def _elements(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> int:
     return counted.elements or math.prod(exhibit.tile(counted.kernel, branch))
 
 
-def ours(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Count:
+def ours(exhibit: type[Exhibit], counted: Counted, branch: Branch, warps: int | None) -> Count:
     ((program, choice),) = variants(counted.kernel, [exhibit.variants[counted.kernel]], [branch])
+    if warps:
+        definition = definition_of(counted.kernel)
+        assert definition is not None
+        program = definition.trace(branch, choice, {"warps": (warps, 1)})
     lowered = lower_variant(program, choice)
     launch, _ = lowered.launches[counted.launch]
     cubin, warps = lowered.compile().files[counted.launch]["cubin"], launch.schedule.threads // WARP
     return _count(cubin, warps, counted, _elements(exhibit, counted, branch), bool(launch.pipelines))
 
 
-def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterator[Count]:
+def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch, warps: int | None) -> Iterator[Count]:
     """One for each configuration that fits the card's shared memory."""
     triton.runtime.driver.set_active(NoCard(branch))
     launches = {}
@@ -162,7 +168,8 @@ def tritons(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> Iterato
 
     exhibit(WITHOUT_DATA).in_triton(exhibit.peer_module(), record, branch)
     kernel, grid, arguments, constants = launches[counted.peer]
-    for configuration in exhibit.tried:
+    stages = sorted({each["num_stages"] for each in exhibit.tried})
+    for configuration in configurations([warps], stages) if warps else exhibit.tried:
         # Warming up specialises on the arguments as a launch does: on alignment, and on multiples of 16.
         compiled = kernel.warmup(*arguments, grid=grid, **constants, **configuration)
         if compiled.metadata.shared <= CARDS[branch.name].shared_bytes:
@@ -190,6 +197,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="files of examples/gallery, by default all")
     parser.add_argument("--arch", choices=("sm90", "sm80"), help="only this branch")
+    parser.add_argument("--warps", type=int, choices=(1, 2, 4, 8, 16), help="for both, in place of their own")
     parser.add_argument("--sass", metavar="DIR", type=Path, help="for the instructions that were counted")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {exhibit.name() for exhibit in exhibits()}:
@@ -207,8 +215,8 @@ def main() -> int:
         for counted in exhibit.counted:
             for asked in branches:
                 branch = asked if asked in exhibit.branches() else Branch.sm89  # sm80 has no FP8.
-                our = ours(exhibit, counted, branch)
-                best = min(tritons(exhibit, counted, branch), key=lambda count: count.each)
+                our = ours(exhibit, counted, branch, arguments.warps)
+                best = min(tritons(exhibit, counted, branch, arguments.warps), key=lambda count: count.each)
                 falls_short = our.spills or our.each > best.each
                 missed |= falls_short
                 verdict = "LONGER" if our.each > best.each else "SPILLS" if our.spills else "ok"
@@ -224,4 +232,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KernelError as error:  # A schedule may refuse --warps.
+        sys.exit(f"error: {error}")

@@ -8,7 +8,7 @@ import turnout as tn
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.f32)
 ANY_LENGTH = tn.Strides(align=2)  # GPT-2 has 50,257 tokens, so its rows start anywhere.
 LOG2_E = log2(e)  # In base 2, each exponential is one multiply-add and one special instruction.
-LOWEST = -3e38  # With -inf in its place, a piece that is all -inf would compute inf - inf.
+LOWEST = -1e8  # Lower logits count as masked. Subtracting such a peak would leave a NaN, or a huge rounding error.
 
 
 @tn.kernel(schedule=tn.Schedule(tile=(4096,)))

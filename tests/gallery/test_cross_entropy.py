@@ -36,9 +36,10 @@ def test_rows_that_start_at_every_alignment(vocabulary, dtype, everywhere):
     assert_matches_torch(torch.randn(9, vocabulary, dtype=dtype), torch.randint(vocabulary, (9,)), ignore_index=3)
 
 
-def test_a_whole_piece_of_masked_logits(everywhere):
+@pytest.mark.parametrize("mask", [-math.inf, -1e30, -1e12, -3e11])
+def test_a_whole_piece_of_masked_logits(mask, everywhere):
     logits = 30 * torch.randn(2, 4301, dtype=torch.bfloat16)
-    logits[0, :4200] = logits[1, 100:] = -math.inf
+    logits[0, :4200] = logits[1, 100:] = mask
     assert_matches_torch(logits, torch.tensor([4250, 3]))
 
 

@@ -26,6 +26,7 @@ def test_a_real_vocabulary(vocabulary, everywhere):
     assert torch.equal(tokens, drawn(probabilities, 0.375, 2**40 + 1))
 
 
+@pytest.mark.long
 def test_tokens_come_as_often_as_their_share_of_the_nucleus(reference):
     probabilities, rows = torch.tensor([0.04, 0.35, 0.0, 0.12, 0.25, 0.1, 0.08, 0.06]), 400
     wanted = rows * nucleus(probabilities, 0.7) / 0.72

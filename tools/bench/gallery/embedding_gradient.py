@@ -20,7 +20,7 @@ class EmbeddingGradient(Exhibit):
 
     title = "embedding gradient"
     variants: ClassVar = {embedding_gradient: {"dtype": "bf16"}}
-    counted = (Counted(embedding_gradient, "embedding_gradient_kernel", "whole"),)
+    counted = (Counted(embedding_gradient, "embedding_gradient_kernel", "whole", moved=(2, 4)),)
 
     def __init__(self, scale: Scale) -> None:
         super().__init__(scale)

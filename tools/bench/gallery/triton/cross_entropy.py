@@ -23,7 +23,7 @@ def cross_entropy_kernel(logits, labels, losses, gradient, scale, ignore_index, 
     in_row = (ends >= start) & (ends < start + vocabulary)
     at_ends = tl.load(logits + ends, mask=in_row, other=-float("inf")).to(tl.float32) * LOG2_E
 
-    peak = tl.maximum(tl.max(at_ends), -3e38)
+    peak = tl.maximum(tl.max(at_ends), -1e8)
     totals = tl.zeros((TILE,), tl.float32)
     for j in range(0, length, TILE):
         x = tl.load(xs + j + offsets, mask=offsets < length - j, other=-float("inf")).to(tl.float32)
