@@ -114,7 +114,7 @@ def row_peaks(x: Annotated[tn.In, tn.f32, "m", "n"], y: Annotated[tn.Out, tn.f32
         tn.store(y, peaks[:, 0])
 
 
-@pytest.mark.parametrize("depth", [3, {"x": 3}], ids=str)
+@pytest.mark.parametrize("depth", [3, pytest.param({"x": 3}, marks=pytest.mark.long)], ids=str)
 def test_a_matrix_with_a_fill_gets_slots(depth):
     kernel = tn.kernel(schedule=tn.Schedule(depth=depth))(row_peaks)
     assert slots(lowered(kernel, 90)) == {"x": 3}

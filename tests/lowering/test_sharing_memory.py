@@ -141,6 +141,7 @@ def turned_first(x: Annotated[tn.In, tn.f32, "items", 128, 128], a: Matrix, w: W
         tn.store(out.tiled(64, 16)[i, 0], (product(a, w, i) + peak).to(tn.f16))
 
 
+@pytest.mark.long
 def test_a_producer_waits_until_the_compute_warps_have_left_its_slots():
     kernel = tn.kernel(schedule=tn.Schedule(depth=8, resident=2, persistent=True))(turned_first)
     assert frozenset(("turned", "a")) in sharing(lowered(kernel))
