@@ -110,6 +110,8 @@ class Buffer:
     """Whether a producer fills it or TMA reads it. Such a buffer has its own barriers."""
     pipelined: bool = False
     """Whether cp.async fills it some trips ahead, in a loop that orders all accesses to it."""
+    only_runs_ahead: bool = False
+    """Whether its tiles would go straight into registers, but for their depth. They then lie there as if they did."""
     raw: Buffer | None = None
     """If its tiles must be transposed on their way here, the buffer that they first land in."""
     permuted_k: bool = False

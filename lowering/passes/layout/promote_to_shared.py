@@ -92,6 +92,7 @@ class _Promoter:
             gains = isinstance(around[-1], Loop)
         if not (gains and self.is_copyable(load, shared.buffer) and self.launch.takes(Extra.SLOTS)):
             return [load]
+        shared.buffer.only_runs_ahead = True
         return self.copied(load, shared, self.depth(load, around), by_producer)
 
     def would_run_ahead(self, load: Load, around: list[Region]) -> bool:
@@ -170,6 +171,7 @@ class _Promoter:
         else:
             copy = SharedLoad((shared,), Pipeline(load.name, depth, own), (load.access,), self.by_threads(), **load.at)
         if load.fill is not None:
+            shared.buffer.only_runs_ahead = True
             return [copy, *filled_after(load, shared, self.ranges)]
         self.placed[load.target] = shared
         return [copy]
