@@ -125,6 +125,15 @@ def test_a_matrix_with_a_fill_gets_slots(depth):
         assert torch.equal(y, padded.amax(1))
 
 
+def test_a_tile_lies_in_registers_as_it_would_with_no_depth():
+    """The vector that is stored would otherwise lay it out down the rows, and its maximum would cross warps."""
+    widths = []
+    for depth in (1, 3):
+        launch = lowered(tn.kernel(schedule=tn.Schedule(depth=depth))(row_peaks), 80)
+        widths += [load.addresses.width for load in each(LoadVectors, launch.body) if load.target.shape == (8, 128)]
+    assert widths == [4, 4]
+
+
 def weighted_rows(
     x: Annotated[tn.In, tn.f32, "m", 16, ANY_STRIDES],
     rows: Annotated[tn.In, tn.i64, "n"],

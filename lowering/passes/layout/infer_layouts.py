@@ -242,7 +242,7 @@ class _Inference:
             threads, shape = self.launch.threads, read.target.shape
             layouts = tuple(threads.fragment(ACCUMULATOR, axis, shape[axis], shared_by=axis) for axis in (0, 1))
             self.fix(read.target, layouts, read)
-        elif major in axes and not any(group.run for group in groups):
+        elif major in axes and (tile.buffer.only_runs_ahead or not any(group.run for group in groups)):
             self.contiguous(read.target, axes.index(major), run)
 
     def coalesce(self, tile: Value) -> None:
