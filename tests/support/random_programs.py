@@ -1,4 +1,6 @@
-"""Seeded random graphs of the whole language, under random schedules. `random_kernels.py` has pipelined matmuls.
+"""Seeded random graphs of tiles, under random schedules that also state layouts and share tiles among blocks.
+
+`random_kernels.py` has pipelined matmuls, and `random_sources.py` has more of the language under plainer schedules.
 
 Every value is a small integer, so all backends must agree exactly.
 `python tests/support/random_programs.py FIRST LAST` tries a range of seeds, which take the branches in turn.
@@ -16,8 +18,9 @@ import numpy as np
 import turnout as tn
 from turnout.dsl.arch import Branch
 
-CAPABILITIES = (80, 86, 90)
+CAPABILITIES = (80, 86, 90, 89, 120, 90)
 DTYPES = (tn.f16, tn.bf16, tn.f32, tn.i32)
+TILE_DTYPES = (*DTYPES, tn.i8, tn.i16, tn.i64)
 BINARY = (operator.add, operator.sub, operator.mul, tn.minimum, tn.maximum)
 INTEGER = (operator.and_, operator.or_, operator.xor, lambda a, b: a // (abs(b) + 1), lambda a, b: a % (abs(b) + 1))
 COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne)
@@ -55,9 +58,10 @@ class Graph:
 
     def grow(self, steps):
         kinds = [self.load, self.arithmetic, self.choose, self.reduce, self.scan, self.exchange, self.multiply]
-        kinds += [self.load, self.arithmetic, self.scan] + [self.region] * 2 * (self.depth < 2)
+        kinds += [self.load, self.arithmetic, self.regroup, self.regroup, self.pick, self.draw]
+        kinds += [self.region] * 2 * (self.depth < 2)
         for _ in range(steps):
-            self.pool.append(tn.clamp(self.rng.choice(kinds)(), -7, 7).to(self.rng.choice(DTYPES)))
+            self.pool.append(tn.clamp(self.rng.choice(kinds)(), -7, 7).to(self.rng.choice(TILE_DTYPES)))
         return self.pool[-1]
 
     def any(self):
@@ -112,6 +116,30 @@ class Graph:
     def exchange(self):
         return tn.shared(self.any().T).T if self.rng.random() < 0.5 else tn.shared(self.any()) + self.any()
 
+    def regroup(self):
+        tile, (rows, columns) = self.whole(self.rng.choice(TILE_DTYPES)), self.shape
+        match self.rng.randrange(5):
+            case 0:
+                return tn.concatenate([tile[:, columns // 2 :], -tile[:, : columns // 2]], 1)
+            case 1:
+                return tn.stack([tile[:, 1::2], -tile[:, ::2]], -1).reshape(rows, columns)
+            case 2:
+                return tile.reshape(columns, rows).T
+            case 3:
+                return tile.to(tn.i8).bitcast(tn.i16).max(1) % 7
+        return tn.shared(tile)[tn.indices((rows, 1))[0], self.any().to(tn.i32) + 2] + tn.zeros(self.shape, tn.i32)
+
+    def pick(self):
+        tile, axis = self.whole(self.rng.choice(TILE_DTYPES)), self.rng.randrange(2)
+        if self.rng.random() < 0.3 and self.shape[axis] <= 32:
+            return tn.sort(tile, axis)
+        return self.rng.choice([tile.argmax, tile.argmin])(axis) % 7
+
+    def draw(self):
+        (i, j), (row, column) = self.item, tn.indices(self.shape)
+        counters = (i * self.shape[0] + row) * 4096 + j * self.shape[1] + column
+        return tn.random_bits(5, counters, self.rng.choice([tn.i8, tn.i32])) % 5 + self.any()
+
     def multiply(self):
         (rows, columns), x = self.shape, self.tensors[0]
         if rows % 16 or columns % 16 or columns > 64:
@@ -131,6 +159,8 @@ class Graph:
         else:
             for step in tn.loop(j, i + 2, reverse=self.rng.random() < 0.5):
                 carried += body((step, j)).to(tn.f32)
+                if seed < 0.3:  # Not by `self.rng`, which the second trace of this body would find moved on.
+                    tn.break_if(carried.sum() > 0)
         return carried
 
 
@@ -168,7 +198,8 @@ def random_kernel(seed):
 
 def check(seed):
     """Compares compiled code with the interpreter. A kernel may be refused, at one of its own lines."""
-    capability, (kernel, (source, result, total), align) = CAPABILITIES[seed % 3], random_kernel(seed)
+    kernel, (source, result, total), align = random_kernel(seed)
+    capability = CAPABILITIES[seed % len(CAPABILITIES)]
     rows, columns = random_schedule(seed, Branch(capability).arch).tile
     m, n, results = 2 * rows + 1, 2 * columns - (8 if align == 16 else 6), []
     x, turned = (np.random.default_rng(seed).integers(-3, 4, s).astype(source.numpy) for s in ((m, n), (n, m)))
