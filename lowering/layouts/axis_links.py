@@ -74,7 +74,8 @@ def links_of(stmt: Regroup) -> Iterator[Link]:
     if isinstance(stmt, Reshape):
         for new, old in _reshaped_together(stmt):
             if len(new) + len(old) > 2:
-                yield Link(*sorted((_side(first, old), _side(target, new)), key=lambda side: len(side.pitches)))
+                whole, part = sorted((_side(first, old), _side(target, new)), key=lambda side: len(side.pitches))
+                yield Link(whole, part)
     elif isinstance(stmt, Slice):
         size, step, start = first.shape[stmt.axis], abs(stmt.taken.step), min(stmt.taken)
         pieces = step * size // math.gcd(size, start - start % step, len(stmt.taken) * step)
