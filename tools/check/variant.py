@@ -10,7 +10,7 @@ from typing import NamedTuple
 from turnout.dsl.declarations import Choice
 from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError, CompilerError, DeviceError
-from turnout.dsl.ir.statements import Atomic, Program, Signal, Store, Wait, each, stored_tensors, waits, walk
+from turnout.dsl.ir.statements import Atomic, Program, Signal, Store, each, orders_memory, stored_tensors, waits, walk
 from turnout.lowering.reports.source_lines import source_lines
 from turnout.providers import host
 from turnout.runtime.arguments import listed
@@ -149,9 +149,9 @@ class Checker:
 
 
 def _devices(program: Program, seed: int) -> list[Simulator]:
-    """Each case runs on each of these. Where work items meet in memory, much depends on which of them run together."""
+    """Each case runs on each of these. Where work items hand data on, much depends on which of them run together."""
     capability = program.arch.value
-    if not any(isinstance(stmt, Atomic | Signal | Wait) for stmt in walk(program.body)):
+    if not (waits(program.body) or any(map(orders_memory, walk(program.body)))):
         return [Simulator(capability, seed=seed)]
     alone = Simulator(capability, multiprocessors=1, seed=seed, descending=True)
     crowd = Simulator(capability, multiprocessors=CROWD, seed=seed)

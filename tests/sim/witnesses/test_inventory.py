@@ -46,9 +46,7 @@ UNWITNESSED = {
     "cp.async, zero fill by predicate",
     "red.global.add.f32",
     # It converts first, where NVIDIA's compiler folds the conversion into the sum.
-    "add.rn.f32.bf16",
     "add.rn.f32.f16",
-    "fma.rn.f32.bf16",
     # It has no operation for these. Inline PTX would be our own reading of the manual again.
     "atom.global.inc.u32",
     "bar.arrive",
