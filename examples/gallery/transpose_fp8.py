@@ -13,7 +13,12 @@ TINY = 1e-12  # A block of zeros must not divide by zero.
 PATCHES = tn.Layout(((4, 8, 4), (16, 8)), ((8 * BLOCK, 16, 32 * BLOCK), (1, BLOCK)))
 
 
-@tn.kernel(schedule=tn.Schedule(register_layouts={"block": PATCHES}))
+def schedule(arch: tn.Arch) -> tn.Schedule:
+    tn.require(arch.has("fp8"), "this needs a card with FP8")
+    return tn.Schedule(register_layouts={"block": PATCHES})
+
+
+@tn.kernel(schedule=schedule)
 def transpose_fp8(
     x: Annotated[tn.In, DTYPE, "m", "n"],
     out: Annotated[tn.Out, tn.e4m3, "n", "m"],
