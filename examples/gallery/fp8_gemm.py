@@ -8,6 +8,7 @@ BLOCK = 128
 
 
 def schedule(arch: tn.Arch) -> tn.Schedule:
+    tn.require(arch.has("fp8"), "this needs a card with FP8")
     if arch.has("wgmma"):
         return tn.Schedule(tile=(128,), warps=(8, 1), depth=5, persistent=True, group=16)
     return tn.Schedule(tile=(128,), warps=(4, 2), depth=2, group=16)
