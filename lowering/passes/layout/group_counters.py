@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator
 
 from turnout.dsl.dtypes import i32
-from turnout.dsl.ir.expressions import Apply, Expr, apply, cast, iota
+from turnout.dsl.ir.expressions import ZERO, Apply, Expr, Shape, apply, cast, iota, rewrite
 from turnout.dsl.ir.statements import Block, Random, Stmt, each, transform
+from turnout.dsl.operations import OPERATIONS
 from turnout.dsl.philox import CALL_BYTES
 from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
@@ -35,11 +36,30 @@ def group_counters(launch: Launch) -> None:
             return None
         shape, most = stmt.target.shape, CALL_BYTES // stmt.target.dtype.bytes
         low = _low_bits(stmt.counters, ranges, DEEPEST)
-        runs = [(math.gcd(most, size, ranges.divisor(low - iota(shape, n))), n) for n, size in enumerate(shape)]
+        runs = [(math.gcd(most, _run(low, shape, axis, ranges)), axis) for axis in range(len(shape))]
         run, axis = max(runs, default=(1, 0))
         return [Draw(stmt.target, stmt.seed, stmt.counters, axis, run, **stmt.at)]
 
     launch.body = transform(launch.body, grouped)
+
+
+def _run(counters: Expr, shape: Shape, axis: int, ranges: RangeAnalysis) -> int:
+    """The counters must be the coordinate along the axis, plus a start that is the same all along it."""
+    coordinate = iota(shape, axis)
+    start = rewrite(counters, lambda node: ZERO if node == coordinate else node)
+    if ranges.divisor(counters - coordinate - start) or _varies(start, axis, ranges, DEEPEST):
+        return 1
+    return math.gcd(shape[axis], ranges.divisor(start))
+
+
+def _varies(expr: Expr, axis: int, ranges: RangeAnalysis, depth: int) -> bool:
+    """Whether a tile may differ along an axis. One that is broadcast along it does not, whatever its shape."""
+    expr = ranges.resolve(expr)
+    if not expr.shape or expr.shape[axis] == 1:
+        return False
+    if depth and isinstance(expr, Apply) and expr.op in OPERATIONS:
+        return any(_varies(arg, axis, ranges, depth - 1) for arg in expr.args)
+    return True
 
 
 def _low_bits(expr: Expr, ranges: RangeAnalysis, depth: int) -> Expr:
@@ -52,4 +72,6 @@ def _low_bits(expr: Expr, ranges: RangeAnalysis, depth: int) -> Expr:
             x.dtype.kind == "int" and x.dtype.bits >= 32 for x in (expr, *definition.args)
         ):
             return _low_bits(definition.args[0], ranges, depth)
+        if definition.op == "iota":
+            return definition
     return cast(expr, i32)

@@ -149,3 +149,23 @@ def test_halves_in_pairs_round_as_they_would_through_f32(arch, dtype):
         is_number = ~np.isnan(wanted.astype(np.float32))
         assert np.isnan(y.astype(np.float32)[~is_number]).all()
     np.testing.assert_array_equal(y.view(np.uint16)[is_number], wanted.view(np.uint16)[is_number])
+
+
+def test_counters_share_a_call_only_if_they_count_up_by_one():
+    def counters(xp, position, loaded):
+        return (
+            position * 5,
+            position + 4 * loaded,
+            position + position // 2 * 16,
+            position + 4 * xp.minimum(position, 9),
+        )
+
+    @tn.kernel(schedule=ONE_WARP)
+    def leaping(steps: Annotated[tn.In, tn.i32, 128], bits: Annotated[tn.Out, tn.u32, 4, 128]):
+        for _ in tn.tiles(1):
+            for n, each_counter in enumerate(counters(tn, tn.indices(128)[0], tn.load(steps))):
+                tn.store(bits[n], tn.random_bits(3, each_counter))
+
+    steps, bits = np.arange(128, dtype=np.int32) % 3, np.empty((4, 128), np.uint32)
+    leaping(steps, bits)
+    assert bits.tolist() == [stream(3, row.tolist(), np.uint32) for row in counters(np, np.arange(128), steps)]
