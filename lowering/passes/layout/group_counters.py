@@ -35,8 +35,8 @@ def group_counters(launch: Launch) -> None:
         if not isinstance(stmt, Random):
             return None
         shape, most = stmt.target.shape, CALL_BYTES // stmt.target.dtype.bytes
-        low = _low_bits(stmt.counters, ranges, DEEPEST)
-        runs = [(math.gcd(most, _run(low, shape, axis, ranges)), axis) for axis in range(len(shape))]
+        lows = [_low_bits(stmt.counters, axis, ranges, DEEPEST) for axis in range(len(shape))]
+        runs = [(math.gcd(most, _run(low, shape, axis, ranges)), axis) for axis, low in enumerate(lows)]
         run, axis = max(runs, default=(1, 0))
         return [Draw(stmt.target, stmt.seed, stmt.counters, axis, run, **stmt.at)]
 
@@ -62,16 +62,17 @@ def _varies(expr: Expr, axis: int, ranges: RangeAnalysis, depth: int) -> bool:
     return True
 
 
-def _low_bits(expr: Expr, ranges: RangeAnalysis, depth: int) -> Expr:
+def _low_bits(expr: Expr, axis: int, ranges: RangeAnalysis, depth: int) -> Expr:
     """The same sum in i32 throughout. A part that may wrap before it is widened would otherwise hide its terms."""
     definition = ranges.resolve(expr)
     if depth and isinstance(definition, Apply):
-        if definition.op in ("add", "sub", "mul"):
-            return apply(definition.op, *(_low_bits(arg, ranges, depth - 1) for arg in definition.args))
+        # A product that varies along the axis may do so in its high word alone, which an i32 would hide.
+        if definition.op in ("add", "sub") or (definition.op == "mul" and not _varies(expr, axis, ranges, depth)):
+            return apply(definition.op, *(_low_bits(arg, axis, ranges, depth - 1) for arg in definition.args))
         if definition.op == "cast" and all(
             x.dtype.kind == "int" and x.dtype.bits >= 32 for x in (expr, *definition.args)
         ):
-            return _low_bits(definition.args[0], ranges, depth)
+            return _low_bits(definition.args[0], axis, ranges, depth)
         if definition.op == "iota":
             return definition
     return cast(expr, i32)

@@ -169,3 +169,18 @@ def test_counters_share_a_call_only_if_they_count_up_by_one():
     steps, bits = np.arange(128, dtype=np.int32) % 3, np.empty((4, 128), np.uint32)
     leaping(steps, bits)
     assert bits.tolist() == [stream(3, row.tolist(), np.uint32) for row in counters(np, np.arange(128), steps)]
+
+
+def test_counters_that_differ_in_their_high_words_share_no_call():
+    def counters(position):
+        return (position * (2**32 + 1), position * 2**32 + position, (position << 32) + position)
+
+    @tn.kernel(schedule=ONE_WARP)
+    def leaping(bits: Annotated[tn.Out, tn.u32, 3, 128]):
+        for _ in tn.tiles(1):
+            for n, each_counter in enumerate(counters(tn.indices(128)[0].to(tn.i64))):
+                tn.store(bits[n], tn.random_bits(3, each_counter))
+
+    bits = np.empty((3, 128), np.uint32)
+    leaping(bits)
+    assert bits.tolist() == [stream(3, row.tolist(), np.uint32) for row in counters(np.arange(128, dtype=np.int64))]
