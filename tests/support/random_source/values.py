@@ -106,8 +106,9 @@ def random_numbers(w):
     tile = some(w)
     shape, last = tile.shape, len(tile.shape) - 1
     start = w.pick("item * 4096", "item", "item.to(tn.i64) * 2**36", "item.to(tn.i64) + (2**34 - 9)")
-    pitch, step = w.pick(shape[-1], 256, 257), w.pick(1, 1, 1, 2)
-    counters = f"{start} + tn.indices({shape})[0] * {pitch} + tn.indices({shape})[{last}] * {step}"
+    pitch, step = w.pick(shape[-1], 256, 257), w.pick(1, 1, 1, 2, 2**32 + 1)
+    column = f"tn.indices({shape})[{last}]" + (".to(tn.i64)" if step > 2 else "")
+    counters = f"{start} + tn.indices({shape})[0] * {pitch} + {column} * {step}"
     if w.chance(0.2):
         counters = f"{w.converted(tile, tn.u32)}"
     seed = w.pick("seed", "seed", "seed + item", "7", "-seed")
