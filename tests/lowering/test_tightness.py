@@ -132,9 +132,9 @@ QMMA = "QMMA.16832.F32.E4M3.E4M3"
     ("kernel", "arch", "choice", "tile", "instructions", "spilled", "matrix"),
     [
         (attention, Branch.sm89, PLAIN | {"dtype": tn.e4m3}, (128, 64), 530, 0, {QMMA: 64}),
-        (attention, Branch.sm120, PLAIN | {"dtype": tn.e4m3}, (128, 128), 870, 0, {QMMA: 128}),
-        (attention, Branch.sm120, PLAIN, (128, 128), 1090, 32, {HMMA: 256}),
-        (gemm, Branch.sm120, {"a_major": "k", "b_major": "k", "size": "large"}, (128, 128, 64), 172, 0, {HMMA: 64}),
+        (attention, Branch.sm120, PLAIN | {"dtype": tn.e4m3}, (128, 128), 803, 0, {QMMA: 128}),
+        (attention, Branch.sm120, PLAIN, (128, 128), 1026, 32, {HMMA: 256}),
+        (gemm, Branch.sm120, {"a_major": "k", "b_major": "k", "size": "large"}, (128, 128, 64), 168, 0, {HMMA: 64}),
     ],
     ids=["sm89-fp8", "sm120-fp8", "sm120", "sm120-gemm"],
 )
