@@ -9,7 +9,9 @@ from turnout.dsl.tracing.regrouping import rearranged, reshaped, sliced
 
 
 def reinterpreted(value: Value, dtype: DType) -> Value:
-    if "bool" in (value.dtype.kind, dtype.kind):
+    if dtype.kind == "bool":
+        raise error(f"no bits can be read as booleans; .to(tn.boolean) says where {describe(value)} is not zero")
+    if value.dtype.kind == "bool":
         raise error(f"a boolean has no bits to reinterpret; convert {describe(value)} with .to(tn.{dtype})")
     if value.dtype.bits == dtype.bits:
         return assigned(ir.bitcast(value, dtype))

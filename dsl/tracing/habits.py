@@ -1,10 +1,15 @@
-"""Our spelling for what people are used to from Triton, to give in place of Python's own error."""
+"""Our spelling for what people are used to from Triton, NumPy and torch, to give in place of Python's own error."""
 
 import re
 
 _TILES = "A kernel's work items are the coordinates of `for i, j in tn.tiles(m, n):`"
 _VIEWS = "Index the tensor, as in `x.tiled(64, 64)[i, j]` or `x[rows, k * 64 : k * 64 + 64]`"
 _METHOD = "It is a method of the tile, as in `t.{}`"
+_BY_CAS = (
+    "Repeat `tn.atomic_cas(view, old, old {} t)` in a `tn.while_loop`, with what it gave as the next `old`, "
+    "until it gives `old` back"
+)
+_STEP = "Count the trips and multiply, as in `for j in tn.loop(tn.cdiv(n, step))` with `j * step`"
 
 NAMES = {
     "program_id": _TILES,
@@ -29,6 +34,7 @@ NAMES = {
     "expand_dims": "Write `t[:, None]`",
     "associative_scan": "Write `tn.scan(combine, t, axis)`",
     "atomic_xchg": "Write `tn.atomic_exchange(view, t)`",
+    **{f"atomic_{name}": _BY_CAS.format(symbol) for name, symbol in (("or", "|"), ("and", "&"), ("xor", "^"))},
     "randint": "Write `tn.random_bits(seed, counters)`",
     "umulhi": "Write `tn.mulhi(a, b)`",
     "device_print": "Write `tn.print(...)`",
@@ -38,13 +44,26 @@ NAMES = {
     "bitcast": _METHOD.format("bitcast(tn.i32)"),
     "reshape": _METHOD.format("reshape(8, -1)"),
     "permute": _METHOD.format("permute(1, 0, 2)"),
-    **{name: _METHOD.format(f"{name}(axis)") for name in ("sum", "max", "min", "argmax", "argmin")},
+    **{name: _METHOD.format(f"{name}(axis)") for name in ("sum", "max", "min", "argmax", "argmin", "any", "all")},
     **{f"float{bits}": f"Write `tn.f{bits}`" for bits in (16, 32)},
     **{f"int{bits}": f"Write `tn.i{bits}`" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"Write `tn.u{bits}`" for bits in (8, 32)},
     "bfloat16": "Write `tn.bf16`",
 }
+METHODS = {
+    "mean": "Write `t.sum(axis) / n`, where `n` counts the elements that are not past an edge",
+    "flatten": "Write `t.reshape(-1)`",
+    "ravel": "Write `t.reshape(-1)`",
+    "abs": NAMES["abs"],
+}
+TOO_MANY_ARGUMENTS = {
+    "loop": f"tn.loop takes no step. {_STEP}",
+    "indices": "tn.indices takes one shape, and counts from 0. Write `(i,) = tn.indices(n)` and add the start, "
+    "or `rows, columns = tn.indices((m, n))`",
+}
 KEYWORDS = {
+    "dim": "Write `axis=`",
+    "step": _STEP,
     "mask": "A view has edges of its own, so it needs no mask: past them a load gives `fill=` and a store is dropped. "
     "For other edges, slice the view, or index it by `tn.where(wanted, index, -1)`",
     "other": "What a load gives past an edge is `fill=`",
@@ -61,8 +80,13 @@ def our_spelling(fault: Exception, line: str) -> str | None:
     """Advice, if an exception that a line of a kernel raised comes from a habit."""
     if keyword := re.search(r"unexpected keyword argument '(\w+)'", str(fault)):
         return f"there is no `{keyword[1]}=` here. {KEYWORDS[keyword[1]]}" if keyword[1] in KEYWORDS else None
+    overfed = re.match(r"(\w+)\(\) takes .* positional arguments? but", str(fault))
+    if overfed and re.search(rf"\b(tn|turnout)\.{overfed[1]}\(", line):  # A user's helper may have the same name.
+        return TOO_MANY_ARGUMENTS.get(overfed[1])
     lacking = fault.name if isinstance(fault, AttributeError | NameError) else None
-    if lacking in NAMES and (isinstance(fault, NameError) or re.search(rf"\b(tn|turnout)\.{lacking}\b", line)):
+    if lacking in METHODS and re.match("'(Tile|Var)' object", str(fault)):
+        return f"a tile has no `.{lacking}`. {METHODS[lacking]}"
+    if lacking in NAMES and (isinstance(fault, NameError) or str(fault).startswith("module 'turnout' ")):
         is_ours = isinstance(fault, AttributeError) or lacking in ("program_id", "num_programs", "arange")
         return f"Turnout has no `{lacking}`. {NAMES[lacking]}" if is_ours else None
     called = re.search(r"\btl\.(\w+)", line)

@@ -12,7 +12,7 @@ from turnout.dsl.dtypes import I32_RANGE, TENSOR_DTYPES, DType, boolean, f32, i3
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign
-from turnout.dsl.operations import integer_range
+from turnout.dsl.operations import integer_range, wrapped
 from turnout.dsl.switches import one_of
 from turnout.dsl.tracing.builder import Traced, builder, error, name_of
 
@@ -24,7 +24,7 @@ def operand(item: object) -> Expr:
     if isinstance(item, bool | np.bool_):
         return ir.const(item, boolean)
     if isinstance(item, numbers.Integral):
-        return integer(int(item), i32 if int(item) in I32_RANGE else i64)
+        return bit_pattern(int(item), i32 if int(item) in I32_RANGE else i64)
     if isinstance(item, numbers.Real):
         return ir.const(item, f32)
     if is_array(item):
@@ -34,11 +34,19 @@ def operand(item: object) -> Expr:
     raise error(f"expected a tile or a number, not {item!r}")
 
 
-def integer(number: int, dtype: DType) -> Const:
+def integer(number: int, dtype: DType, way_out: str = "") -> Const:
     """A Python integer as a constant of a dtype that must hold it, as NumPy asks too."""
     if number not in integer_range(dtype):
-        raise error(f"{number} does not fit {'an' if dtype.signed else 'a'} {dtype}")
+        raise error(f"{number} does not fit {'an' if dtype.signed else 'a'} {dtype}{way_out}")
     return ir.const(number, dtype)
+
+
+def bit_pattern(number: int, dtype: DType, or_else: str = "") -> Const:
+    """The same, for a number that may be a mask or a hash's constant, and so have the right bits but the wrong sign."""
+    if not -(2 ** (dtype.bits - 1)) <= number < 2**dtype.bits:
+        return integer(number, dtype)
+    same = wrapped(number, dtype)
+    return integer(number, dtype, f"; for the same bits write {same if same < 0 else hex(same)}{or_else}")
 
 
 NO_CAPTURE = "a kernel cannot capture one, so make it a parameter, annotated with tn.In"
@@ -64,7 +72,7 @@ def fitted(item: object, dtype: DType, shape: Shape, what: str) -> Expr:
     """An operand that must hold `dtype` and broadcast to `shape`. Only a Python number changes its dtype to fit."""
     value = operand(item)
     if isinstance(value, Const) and value.dtype.kind == dtype.kind == "int":
-        value = integer(value.value, dtype)
+        value = bit_pattern(value.value, dtype)
     elif isinstance(value, Const) and (value.dtype.kind != "float" or dtype.kind == "float"):
         value = ir.const(value.value, dtype)
     if value.dtype is not dtype:

@@ -7,7 +7,7 @@ from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Const, Expr, Value
 from turnout.dsl.operations import COMPARISONS, OPERATIONS, integer_range
 from turnout.dsl.tracing.builder import error
-from turnout.dsl.tracing.operands import assigned, broadcast_shape, convert, describe, integer, operand, with_rank
+from turnout.dsl.tracing.operands import assigned, bit_pattern, broadcast_shape, convert, describe, operand, with_rank
 
 
 def record_pointwise(op: str, *items: object) -> Value:
@@ -74,7 +74,7 @@ def _integers(args: list[Expr]) -> list[int]:
 
 def _check_integers_fit(dtype: DType, args: list[Expr]) -> None:
     for number in _integers(args) if dtype.kind == "int" else ():
-        integer(number, dtype)
+        bit_pattern(number, dtype, ", or convert the tile with .to(tn.u32)" if dtype is i32 else "")
 
 
 def _result_dtype(op: str, args: list[Expr]) -> DType:

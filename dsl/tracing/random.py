@@ -17,6 +17,11 @@ def random_bits(seed: Index, counters: Index, dtype: DType = u32) -> Tile:
     One call of the generator gives 16 bytes. So four neighbouring counters share one for `tn.u32`, and sixteen for
     `tn.u8`, where they are provably aligned, as `row * n + column` is if 16 divides `n`.
     """
+    if isinstance(counters, tuple | list):
+        raise error(
+            f"random numbers take a tile of counters, one for each element, and not a shape such as {counters!r}. "
+            "Number the elements, as in `rows, columns = tn.indices(shape)` and `tn.rand(seed, rows * n + columns)`"
+        )
     key = Const(wrapped(seed, i64), i64) if isinstance(seed, int) and 0 <= seed < 2**64 else operand(seed)
     places = operand(counters)
     if key.shape or key.dtype.kind != "int":

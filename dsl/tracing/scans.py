@@ -1,5 +1,6 @@
 """Cumulative sums, and scans and reductions by the user's own associative function."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
@@ -66,6 +67,11 @@ def _combined(
     """`option` is a scan's `reverse`, or a reduction's `commutative`."""
     if not callable(combine):
         raise error(f"tn.{function} takes a function first, then the tiles and the axis, but got {combine!r}")
+    if not _takes_two(combine):
+        raise error(
+            f"the function of tn.{function} takes two arguments, `earlier` and `later`. For several tiles each is a "
+            "tuple, as in `lambda a, b: (a[0] + b[0], a[1] * b[1])`"
+        )
     members = list(tiles) if isinstance(tiles, tuple | list) else [tiles]
     if not members or not all(isinstance(tile, Tile) for tile in members):
         raise error(f"tn.{function} takes a tile, or a tuple of them, not {tiles!r}")
@@ -76,6 +82,16 @@ def _combined(
     return record(
         _together(function, lambda earlier, later: combine(record(earlier), record(later)), members, axis, option)
     )
+
+
+def _takes_two(combine: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(combine, follow_wrapped=False).bind("earlier", "later")
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not say what they take.
+        pass
+    return True
 
 
 def _together(function: str, combine: Callable[..., object], tiles: list[Any], axis: int, option: bool) -> list[Tile]:

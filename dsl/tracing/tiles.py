@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, Self, TypeAlias, cast
 
-from turnout.dsl.dtypes import DType
+from turnout.dsl.dtypes import DType, boolean
 from turnout.dsl.ir import expressions as ir
 from turnout.dsl.ir.expressions import Expr, Shape, Value
 from turnout.dsl.ir.statements import Assign, Reduce, Total
@@ -114,6 +114,14 @@ class Tile(Traced):
         """The sum, in 32 bits or more. An axis stays, with size 1, and with none this is a scalar."""
         return self._reduce("add", axis)
 
+    def any(self, axis: int | None = None) -> Tile:
+        """Whether some element is true, or not zero. An axis stays, with size 1, and with none this is a scalar."""
+        return self.to(boolean).max(axis).to(boolean)
+
+    def all(self, axis: int | None = None) -> Tile:
+        """Whether every element is true, or not zero, in the shape of `any`'s result."""
+        return self.to(boolean).min(axis).to(boolean)
+
     def argmax(self, axis: int | None = None) -> Tile:
         """Where the first of the greatest elements is, or the first NaN. It has the shape of `max`'s result."""
         return self._first_of(Tile.max, axis)
@@ -198,6 +206,12 @@ class Tile(Traced):
     def __rmod__(self, other: Index) -> Tile:
         return pointwise("mod", other, self)
 
+    def __divmod__(self, other: Index) -> tuple[Tile, Tile]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Index) -> tuple[Tile, Tile]:
+        return other // self, other % self
+
     def __neg__(self) -> Tile:
         return pointwise("neg", self)
 
@@ -211,6 +225,12 @@ class Tile(Traced):
             return Tile(self.read())
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
+
+    def __rpow__(self, base: object) -> NoReturn:
+        raise error(
+            f"the exponent of ** must be static, not {self!r}. For `2**n` write `1 << n`, or tn.exp2 for floats; "
+            "for another base, `tn.exp(n * math.log(base))`"
+        )
 
     @staticmethod
     def apply(op: str, *operands: object) -> Tile:

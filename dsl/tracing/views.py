@@ -96,6 +96,10 @@ class View:
         A tuple indexes a nested mode of a layout, with None for a part that stays an axis.
         """
         items = key if isinstance(key, tuple) else (key,)
+        if any(item is Ellipsis for item in items):
+            raise error("a view takes no `...`; write `:` for each whole axis, or leave out those at the end")
+        if any(item is None for item in items):
+            raise error("a view takes no None; load it, and add the axis to the tile, as in tn.load(view)[:, None]")
         if len(items) > len(self._axes):
             raise error(f"{self!r} has {len(self._axes)} axes, but got {len(items)} indices")
         for n, item in enumerate(items):
@@ -142,7 +146,8 @@ class View:
         return self._through(Composed.linear(self._extents, layout))
 
     def __repr__(self) -> str:
-        sizes = ", ".join(str(n) if isinstance(n, int) else n.value.name or "?" for n in self._extents)
+        extents = self._with_static_spans()._extents  # So `x[0:4]` has the size that its author gave it.
+        sizes = ", ".join(str(n) if isinstance(n, int) else n.value.name or "?" for n in extents)
         return f"a ({sizes}) view of {self._tensor.name}"
 
     def __bool__(self) -> bool:

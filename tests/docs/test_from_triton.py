@@ -85,3 +85,19 @@ def test_the_differences_in_arithmetic(card, reference):
     assert (theirs[:4].tolist(), ours[:4].tolist()) == ([-3, 3, -1, 1], [-4, 3, 1, 1])
     assert torch.equal(theirs[4:], ours[4:])
     assert their_peak == 1 and our_peak.isnan()
+
+
+def test_the_loop_of_compare_and_swap_is_an_atomic_or(backend):
+    names = {"tn": tn}
+    exec(re.search(r"```python\n(def atomic_or.*?)```", PAGE, re.DOTALL)[1], names)
+    atomic_or = names["atomic_or"]
+
+    @tn.kernel
+    def mark(words: Annotated[tn.InOut, tn.i32, 4]):
+        for (i,) in tn.tiles(2):
+            (n,) = tn.indices(15)
+            atomic_or(words[n % 5], 1 << (15 * i + n))  # Three elements meet in each word, and three miss them all.
+
+    words = torch.full((4,), 2**30 + 1, dtype=torch.int32)
+    mark(words)
+    assert words.tolist() == [2**30 | 1 | sum(1 << n for n in range(word, 30, 5)) for word in range(4)]

@@ -178,3 +178,16 @@ def test_host_scalars_of_every_dtype_reach_the_kernel(backend):
     np.testing.assert_array_equal(out, [3.140625, 3.140625, 3, 1])
     scalars(out, 0.3)
     np.testing.assert_array_equal(out, [0.300048828125, 0.30078125, 0, 0])
+
+
+def test_divmod_is_pythons(backend):
+    @tn.kernel
+    def divide(x: Annotated[tn.In, tn.i32, 4], y: Annotated[tn.Out, tn.i32, 4, 4]):
+        for _ in tn.tiles(1):
+            t = tn.load(x)
+            for n, part in enumerate((*divmod(t, 3), *divmod(20, t))):
+                tn.store(y[n], part)
+
+    x, y = np.array([-7, -3, 2, 11], np.int32), np.empty((4, 4), np.int32)
+    divide(x, y)
+    np.testing.assert_array_equal(y, [*divmod(x, 3), *divmod(20, x)])

@@ -38,6 +38,26 @@ def test_argmax_and_argmin_give_the_first_as_numpy_does(backend, dtype):
     np.testing.assert_array_equal(y, np.broadcast_arrays(*wanted))
 
 
+@pytest.mark.parametrize("shape", [(8, 96), (5, 37)], ids=str)
+def test_any_and_all_are_numpys(backend, shape):
+    strides = tn.Strides(align=1)
+
+    @tn.kernel
+    def ask(x: Annotated[tn.In, tn.f32, *shape, strides], y: Annotated[tn.Out, tn.boolean, 7, *shape, strides]):
+        for _ in tn.tiles(1):
+            t = tn.load(x)
+            for n, axis in enumerate((0, 1, None)):
+                tn.store(y[n], t.any(axis))
+                tn.store(y[3 + n], t.all(axis))
+            tn.store(y[6], (t != 7).all().any())
+
+    x, y = np.zeros(shape, np.float32), np.empty((7, *shape), bool)
+    x[1], x[2, 3], x[3, -1] = -0.25, np.nan, 0.5
+    ask(x, y)
+    wanted = [function(x, axis, keepdims=True) for function in (np.any, np.all) for axis in (0, 1, None)]
+    np.testing.assert_array_equal(y, np.broadcast_arrays(*wanted, True, x)[:7])
+
+
 @pytest.mark.parametrize(
     ("backend", "dtype", "shape", "axis"),
     [

@@ -199,6 +199,97 @@ def tritons_pointers(x, y):
     tn.load(x + tn.indices(64)[0])  # here
 
 
+@mistake(r"tn.loop takes no step.*tn.cdiv\(n, step\)")
+def loop_with_a_step(x, y):
+    tn.loop(0, 64, 16)  # here
+
+
+@mistake("tn.indices takes one shape")
+def indices_from_a_start(x, y):
+    tn.indices(0, 32)  # here
+
+
+@mistake("there is no `dim=` here. Write `axis=`")
+def torchs_dim(x, y):
+    tile(x).sum(dim=1)  # here
+
+
+@mistake(r"exponent of \*\* must be static.*`1 << n`")
+def run_time_exponent(x, y):
+    2 ** x.shape[0]  # here
+
+
+@mistake("tn.reduce takes two arguments.*each is a tuple")
+def tritons_combine(x, y):
+    tn.reduce(lambda a, b, c, d: (a + c, b + d), (tile(x), tile(x)), 1)  # here
+
+
+@mistake(r"a tile has no `.mean`. Write `t.sum\(axis\) / n`")
+def numpys_mean(x, y):
+    tile(x).mean(1)  # here
+
+
+@mistake(r"a tile has no `.flatten`. Write `t.reshape\(-1\)`")
+def numpys_flatten(x, y):
+    tn.var(tile(x)).flatten()  # here
+
+
+@mistake(r"Turnout has no `atomic_or`.*tn.atomic_cas\(view, old, old \| t\)")
+def tritons_atomic_or(x, y):
+    tn.atomic_or(y[0, 0], 1)  # here
+
+
+@mistake("Turnout has no `abs`")
+def the_package_by_another_name(x, y):
+    language = tn
+    language.abs(tile(x))  # here
+
+
+@mistake(r"fit an i32; for the same bits write -1640531527, or convert the tile with .to\(tn.u32\)")
+def unsigned_constant(x, y):
+    x.shape[0] * 0x9E3779B9  # here
+
+
+@mistake(r"fit an i64; for the same bits write -7046029254386353131\n")
+def unsigned_wide_constant(x, y):
+    x.shape[0].to(tn.i64) * 0x9E3779B97F4A7C15  # here
+
+
+@mistake(r"-16 does not fit a u32; for the same bits write 0xfffffff0\n")
+def negative_mask(x, y):
+    x.shape[0].to(tn.u32) & ~15  # here
+
+
+@mistake(r"4294967296 does not fit an i32\n")
+def constant_with_too_many_bits(x, y):
+    x.shape[0] * 2**32  # here
+
+
+@mistake(r"no bits can be read as booleans; .to\(tn.boolean\)")
+def bitcast_to_booleans(x, y):
+    tile(x).bitcast(tn.boolean)  # here
+
+
+@mistake("a view takes no `...`; write `:`")
+def ellipsis_in_a_view(x, y):
+    x[0:16, ...]  # here
+
+
+@mistake("a view takes no None; load it")
+def new_axis_in_a_view(x, y):
+    x[0:16, None, 0:32]  # here
+
+
+@mistake(r"a \(4, k\) view of x is no pointer")
+def a_slice_is_described_by_its_length(x, y):
+    x[0:4] + 1  # here
+
+
+@mistake("take a tile of counters.*not a shape")
+def random_numbers_of_a_shape(x, y):
+    tn.rand(1, (16, 32))  # here
+
+
 @mistake("@ .*f32 and f16")
 def matmul_dtype(x, y):
     tile(x).to(tn.f32) @ tile(x)  # here
