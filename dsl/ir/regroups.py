@@ -1,12 +1,12 @@
 """The statements that put a tile's elements in other places, and compute nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from turnout.dsl.ir.expressions import Expr, Value
+from turnout.dsl.ir.expressions import Expr, Shape, Value
 from turnout.dsl.ir.statements import Stmt
 
 Array = np.ndarray[Any, Any]
@@ -18,6 +18,13 @@ class Regroup(Stmt):
 
     target: Value
     values: tuple[Expr, ...]
+    unpadded: tuple[Shape, ...] = field(default=(), kw_only=True)
+    """The `shapes`, where lowering has made the tiles larger. What it added to the target may then hold anything."""
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        """Those of the target and of the values, as they say which element goes where."""
+        return self.unpadded or tuple(tile.shape for tile in (self.target, *self.values))
 
     def of_arrays(self, arrays: Sequence[Array]) -> Array:
         """Its meaning. The interpreter applies this to the elements, and lowering to their numbers."""

@@ -51,7 +51,7 @@ def _side(tile: Expr, axes: Sequence[int], step: int = 1) -> Side:
 
 def _reshaped_together(stmt: Reshape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of the target's axes, and of the value's, that hold the same elements."""
-    shapes = (stmt.target.shape, stmt.values[0].shape)
+    shapes = stmt.shapes
     counts = [list(itertools.accumulate(shape, operator.mul)) for shape in shapes]
     for before, after in itertools.pairwise(sorted({1} | (set(counts[0]) & set(counts[1])))):
         target_axes, value_axes = (
@@ -70,6 +70,8 @@ def untouched_axes(stmt: Regroup) -> list[tuple[int, int]]:
 
 
 def links_of(stmt: Regroup) -> Iterator[Link]:
+    if stmt.unpadded:
+        return
     target, first = stmt.target, stmt.values[0]
     if isinstance(stmt, Reshape):
         for new, old in _reshaped_together(stmt):

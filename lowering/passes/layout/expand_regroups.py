@@ -41,7 +41,7 @@ def _exchanged(launch: Launch, stmt: Exchange) -> Block:
 
 
 def _regrouped(launch: Launch, stmt: Regroup) -> Block:
-    if pick := as_pick(stmt):
+    if not stmt.unpadded and (pick := as_pick(stmt)):
         return [pick]
     if isinstance(stmt, Concatenate) and all(value.shape[stmt.axis] == 1 for value in stmt.values):
         return [_one_of(stmt, list(stmt.values))]  # Every thread along the axis has all the parts.
@@ -61,7 +61,7 @@ def _regrouped(launch: Launch, stmt: Regroup) -> Block:
 
 
 def _starts(stmt: Concatenate) -> list[int]:
-    sizes = [value.shape[stmt.axis] for value in stmt.values]
+    sizes = [shape[stmt.axis] for shape in stmt.shapes[1:]]
     return [sum(sizes[:n]) for n in range(len(sizes))]
 
 
@@ -85,12 +85,13 @@ def _along(tile: Value, axis: int, index: Expr) -> list[Expr | int]:
 
 def _indices(stmt: Regroup) -> list[Expr | int]:
     """Where each element of the target comes from."""
-    target, shape = stmt.target, stmt.values[0].shape
+    target = stmt.target
     if isinstance(stmt, Slice):
         return _along(target, stmt.axis, iota(target.shape, stmt.axis) * stmt.taken.step + stmt.taken.start)
     if isinstance(stmt, Partner):
         return _along(target, stmt.axis, iota(target.shape, stmt.axis) ^ stmt.mask)
+    new_shape, shape = stmt.shapes
     number: Expr = ZERO
-    for axis, size in enumerate(target.shape):
+    for axis, size in enumerate(new_shape):
         number = number * size + iota(target.shape, axis)
     return [number // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]

@@ -2,7 +2,7 @@
 
 Threads share an axis only in equal parts, so each of them would hold all of a tile of 5 x 100, and work on all of it.
 As 6 x 128 it gives each of 96 threads eight values. What is added lies past an edge for every access, and takes no part
-in reductions and scans.
+in reductions and scans. A slice, a reshape or a concatenation goes by the sizes that its tiles had.
 
 A size is rounded up wherever it stands in the launch, so tiles that broadcast together still do.
 """
@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from turnout.dsl.dtypes import i32
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Shape, Value, apply, const, iota, rewrite, wide
-from turnout.dsl.ir.regroups import Concatenate, Lookup, Partner, Reshape, Slice
+from turnout.dsl.ir.regroups import Lookup, Partner, Regroup, Slice
 from turnout.dsl.ir.statements import (
     Access,
     Assign,
@@ -37,7 +37,7 @@ from turnout.dsl.ir.statements import (
 from turnout.dsl.operations import integer_range
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import round_up
-from turnout.lowering.layouts.axis_links import FEW_VALUES
+from turnout.lowering.layouts.axis_links import FEW_VALUES, untouched_axes
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ONE_LOOP_OF_WORK
 
@@ -93,12 +93,12 @@ def _fixed_sizes(launch: Launch, stmt: Stmt) -> Shape:
     match stmt:
         case Load(name=name) | Share(name=name) if name in launch.schedule.layouts:
             return stmt.target.shape
-        case Matmul() | Print() | Stated() | Reshape():
+        case Matmul() | Print() | Stated():
             return tuple(itertools.chain(*shapes))
-        case Slice(axis=axis) | Concatenate(axis=axis) | Partner(axis=axis):
-            return tuple(shape[axis] for shape in shapes)
-        case Lookup():
-            return stmt.tile.shape
+        case Regroup() if launch.schedule.blocks > 1:  # Its elements could not pass from one block to another.
+            return tuple(itertools.chain(*shapes))
+        case Partner(axis=axis):
+            return (stmt.target.shape[axis],)
     return ()
 
 
@@ -141,7 +141,27 @@ class _Padder:
                 if stmt.reverse or isinstance(stmt, Fold):  # Going forward, a scan meets the padding last.
                     flags = named(apply("where", _is_real(first.shape, axis), 1, 0), first.shape)
                     stmt = _passing_over(stmt, flags)
-        return [*before, stmt] if before or isinstance(stmt, Access) else None
+            case Lookup():
+                indices = list(stmt.indices)
+                for axis, (index, size) in enumerate(zip(indices, stmt.tile.shape)):
+                    if size in self.sizes and isinstance(index, Expr):  # An index of -1 is past the edge.
+                        indices[axis] = named(apply("where", index < size, index, -1), index.shape)
+                stmt = stmt.but(indices=tuple(indices))
+            case Regroup() if not stmt.unpadded:
+                stmt = self.regrouped(stmt)
+        return [*before, stmt] if before or isinstance(stmt, Access | Regroup) else None
+
+    def regrouped(self, stmt: Regroup) -> Regroup:
+        """The same statement if it means the same for the larger tiles, since its elements may then stay in place."""
+        new_shape, *shapes = stmt.shapes
+        if isinstance(stmt, Slice):
+            count, size = _padded((new_shape[stmt.axis], shapes[0][stmt.axis]), self.sizes)
+            longer = range(stmt.taken.start, stmt.taken.start + count * stmt.taken.step, stmt.taken.step)
+            return stmt.but(taken=longer) if longer[-1] in range(size) else stmt.but(unpadded=stmt.shapes)
+        new_axes, axes = ({pair[side] for pair in untouched_axes(stmt)} for side in (0, 1))
+        cut = [size for axis, size in enumerate(new_shape) if axis not in new_axes]
+        cut += [size for shape in shapes for axis, size in enumerate(shape) if axis not in axes]
+        return stmt if self.sizes.keys().isdisjoint(cut) else stmt.but(unpadded=stmt.shapes)
 
     def with_edges(self, box: Box) -> Box:
         origin, windows = list(box.origin), list(box.windows)
