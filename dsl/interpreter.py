@@ -19,13 +19,16 @@ Array = np.ndarray[Any, Any]
 _REDUCTIONS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
 
 
-def interpret(program: ir.Program, arguments: Mapping[str, Any], backward: bool = False) -> None:
+def interpret(
+    program: ir.Program, arguments: Mapping[str, Any], backward: bool = False, max_trips: int | None = None
+) -> None:
     """Runs a program on NumPy arrays and Python scalars, by name. Stores change the arrays in place.
 
     With `backward`, what has no fixed order runs in the opposite one: work items, and the elements of an atomic.
+    `max_trips` limits each while loop. It is for made-up arguments, on which a sound kernel may never end.
     """
     with np.errstate(all="ignore"):
-        _Machine(arguments, backward).run(program.body)
+        _Machine(arguments, backward, max_trips).run(program.body)
 
 
 def _typed(value: Any, dtype: DType) -> Array:
@@ -67,8 +70,9 @@ _ATOMICS: dict[str, Callable[..., Any]] = {
 class _Machine:
     """Runs statements one after another. Each value of the program is one array, of its tile's shape."""
 
-    def __init__(self, arguments: Mapping[str, Any], backward: bool) -> None:
+    def __init__(self, arguments: Mapping[str, Any], backward: bool, max_trips: int | None) -> None:
         self.arguments, self.order = arguments, slice(None, None, -1 if backward else 1)
+        self.max_trips = max_trips
         self.values: dict[Value, Array] = {}
         self.operands: list[Array] = []  # of a scan's function
         self.changes = 0  # how often a tensor has been written
@@ -131,11 +135,12 @@ class _Machine:
 
     def loop(self, loop: ir.Loop) -> None:
         trips = range(int(self.evaluate(loop.start)), int(self.evaluate(loop.stop)))
+        is_while = len(trips) == I32_RANGE[-1] and loop.condition is not None
         # A while loop is stuck once a trip changes nothing, unless it looks at the trip's number.
-        may_stick = len(trips) == I32_RANGE[-1] and loop.condition and loop.target not in ir.reads(loop.body)
+        may_stick = is_while and loop.target not in ir.reads(loop.body)
         variables = [value for value in ir.writes(loop.body) if value.mutable] if may_stick else []
         last_state = None
-        for trip in reversed(trips) if loop.reverse else trips:
+        for done, trip in enumerate(reversed(trips) if loop.reverse else trips):
             if loop.condition and not self.evaluate(loop.condition):
                 break
             state = self.changes, [self.values[value].tobytes() for value in variables if value in self.values]
@@ -143,6 +148,11 @@ class _Machine:
                 raise DeviceError(
                     f"{loop.source}: deadlock: this loop never ends, since a trip of it changes nothing. If it waits "
                     "for another work item, that must be an earlier one"
+                )
+            if is_while and done == self.max_trips:
+                raise DeviceError(
+                    f"{loop.source}: this loop has not ended after {done:,} trips. If it needs other arguments than "
+                    "these to end, supply some with check_inputs"
                 )
             last_state = state
             self.set(loop.target, trip)

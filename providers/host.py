@@ -52,7 +52,9 @@ def requirements(program: Program) -> Callable[[Call], object]:
     return check
 
 
-def interpreted(program: Program, call: Call, backward: bool = False) -> tuple[Run, set[str]]:
+def interpreted(
+    program: Program, call: Call, backward: bool = False, max_trips: int | None = None
+) -> tuple[Run, set[str]]:
     """What runs a call in the reference interpreter, and the tensors that it writes."""
     written = {tensor.name for tensor in stored_tensors(program.body)}
     for name in written:
@@ -62,6 +64,6 @@ def interpreted(program: Program, call: Call, backward: bool = False) -> tuple[R
     def run(addresses: tuple[int, ...]) -> None:
         given = dict(zip(call.given, addresses))
         arrays = {name: as_array(geometry, given.get(name, 0)) for name, geometry in call.tensors.items()}
-        interpret(program, arrays | call.scalars, backward)
+        interpret(program, arrays | call.scalars, backward, max_trips)
 
     return run, written

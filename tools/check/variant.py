@@ -25,6 +25,7 @@ from turnout.tools.check.cases import Case, Cases
 from turnout.tools.check.leeway import leeways
 
 CROWD = 16  # multiprocessors: enough for each work item of most cases to have a block of its own
+MAX_TRIPS = 5000  # of a while loop: a few seconds of the interpreter, and far more than a case of a few tiles needs
 _LOOSER: dict[Comparison, Comparison] = {"in place": "sorted", "sorted": "not at all"}
 _NOTES = {"sorted": "compared only in sorted order", "not at all": "not compared"}
 _ONLY_ALONE = "the results depend on the order of atomics, and are compared only with one resident block"
@@ -61,10 +62,10 @@ class Checker:
         self.leeways = leeways(program)
         cases = Cases(definition, interface, program, choice)
         self.expected: list[Expected] = []
-        self.stuck: Verdict | None = None  # if the interpreter itself meets a wait that cannot end
+        self.stuck: Verdict | None = None  # if the interpreter itself meets a wait or a loop that does not end
         for case in cases.draw(seed):
             try:
-                after = _ran(case, host.interpreted(program, case.call)[0])
+                after = _interpreted(program, case)
             except DeviceError as error:
                 self.stuck = Verdict(0, str(error), _arguments(case))
                 break
@@ -76,8 +77,11 @@ class Checker:
     def allow_for_order(self) -> None:
         """Runs each case backward too. What differs then depends on the order of atomics, which a card does not fix."""
         for expected in self.expected:
-            backward = host.interpreted(self.program, expected.case.call, backward=True)[0]
-            got = _ran(expected.case, backward)
+            try:
+                got = _interpreted(self.program, expected.case, backward=True)
+            except DeviceError as error:
+                self.stuck = Verdict(0, str(error), _arguments(expected.case))
+                return
             for name in self.written & got.keys():
                 while difference(name, got[name], expected.after[name], expected.before[name], self.leeways[name]):
                     looser = _LOOSER[self.leeways[name].compared]
@@ -116,8 +120,8 @@ class Checker:
         """How the same variant under another schedule differs from this one, in the reference interpreter."""
         for expected in self.expected:
             try:
-                got = _ran(expected.case, host.interpreted(other, expected.case.call)[0])
-            except ArgumentError as refusal:
+                got = _interpreted(other, expected.case)
+            except (ArgumentError, DeviceError) as refusal:
                 return str(refusal)
             if fault := self.compare({name: got[name] for name in got if name in self.results}, expected):
                 return fault
@@ -175,6 +179,10 @@ def _launch_named(message: str, launches: Sequence[Files]) -> Files | None:
 
 def _placed(case: Case) -> dict[str, Placed]:
     return {name: Placed(case.call.tensors[name], values) for name, values in case.contents.items()}
+
+
+def _interpreted(program: Program, case: Case, backward: bool = False) -> dict[str, Placed]:
+    return _ran(case, host.interpreted(program, case.call, backward, MAX_TRIPS)[0])
 
 
 def _ran(case: Case, run: Run) -> dict[str, Placed]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import turnout as tn
+from turnout.tools.check.variant import MAX_TRIPS
 
 
 def test_a_while_loop_counts_collatz_steps(backend):
@@ -95,3 +96,18 @@ def test_a_pipelined_product_stops_early_and_whole_items_are_skipped(backend):
     sums = [a[:, :end].astype(np.float32) @ a[:, :end].T for end in range(32, 129, 16)]
     for limit, result in zip(limits, c):
         np.testing.assert_array_equal(result, next((s for s in sums if s.max() > limit), sums[-1]) * (limit >= 0))
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_a_call_may_make_more_trips_than_a_check_allows(backend):
+    @tn.kernel
+    def count(y: Annotated[tn.Out, tn.i32, 1]):
+        for _ in tn.tiles(1):
+            n = tn.var(0)
+            for _ in tn.while_loop(lambda: n <= MAX_TRIPS):
+                n += 1
+            tn.store(y[0], n)
+
+    y = np.zeros(1, np.int32)
+    count(y)
+    assert y[0] == MAX_TRIPS + 1

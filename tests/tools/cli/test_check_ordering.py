@@ -52,6 +52,20 @@ def locked(x: Rows, latest: Sums, lock: Cell):
         tn.atomic_exchange(lock[0], 0)
 
 
+def probing(**inputs):
+    @tn.kernel(check_inputs=lambda: inputs)
+    def insert(keys: Annotated[tn.In, tn.i32, "n"], table: Flags):
+        for (i,) in tn.tiles(keys.shape[0]):
+            key = tn.load(keys[i]) + 1
+            for probe in tn.while_loop(lambda: True):
+                tn.break_if(tn.atomic_cas(table[(key + probe) % table.shape[0]], 0, key) == 0)
+
+    return insert
+
+
+overfull, roomy = probing(n=5, m=4), probing(n=3, m=4)
+
+
 @tn.kernel
 def compact(
     keep: Annotated[tn.In, tn.boolean, "m"],
@@ -117,6 +131,12 @@ def test_data_that_no_flag_orders_races(kernels, name, lines):
 def test_a_wait_for_a_later_item_is_a_deadlock(kernels):
     status, out, _ = check(kernels, "ahead")
     assert status == 1 and f"{line_of('tn.wait(flags')}: deadlock" in out, out
+
+
+def test_a_loop_that_its_inputs_never_end_is_reported(kernels):
+    status, out, _ = check(kernels, "overfull")
+    assert status == 1 and f"{line_of('for probe in')}: this loop has not ended after 5,000 trips" in out, out
+    assert "check_inputs" in out and check(kernels, "roomy").status == 0
 
 
 def test_spoiled_ordering(kernels):
