@@ -187,8 +187,8 @@ def _operand_fault(launch: Launch, product: Product, side: Side) -> str | None:
         return f"the layout of {buffer.name!r}, {buffer.layout}, must keep aligned runs of {run} elements for @"
     if atom.k_major_only and not operand.is_k_major and not may_lie_across_k(launch, product, side):
         return (
-            f"@ reads an {buffer.dtype} operand only along k, and {buffer.name!r} lies the other way: the schedule "
-            "states its layout, or another @ reads it transposed. Load it once for each"
+            f"@ reads an {buffer.dtype} operand only along k, and {buffer.name!r} lies the other way in the layout "
+            "that the schedule states"
         )
     if atom.reads_shared and not shared_layouts.as_panels(buffer.layout, buffer.dtype):
         usual = shared_layouts.default_layout(operand.tile.shape, buffer.dtype, major)

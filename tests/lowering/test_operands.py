@@ -331,3 +331,20 @@ def test_a_main_loop_is_as_tight_as_that_of_f16_over_the_same_bytes(dtype, branc
         main_loop(gemm(each, each, "kk", (128, 256, 128 // each.bytes), warps), branch) for each in (dtype, tn.f16)
     )
     assert ours.total() <= halves.total() + 2
+
+
+@pytest.mark.parametrize(("on", "dtype"), list(cases([(tn.i8,), (tn.f32,), (tn.e4m3,)], ["90-i8"])), indirect=["on"])
+def test_one_tile_is_read_along_both_its_axes(on, dtype):
+    @tn.kernel(schedule=tn.Schedule(depth=2))
+    def squares(x: Annotated[tn.In, dtype, "m", 64], y: Annotated[tn.Out, sums_of(dtype), 64, 64]):
+        for _ in tn.tiles(1):
+            total = tn.var(tn.zeros((64, 64), sums_of(dtype)))
+            for step in tn.loop(x.shape[0] // 64):
+                tile = tn.load(x.tiled(64, 64)[step, 0])
+                total += times(tile, tile)
+                total += times(tile.T, tile)
+            tn.store(y, total)
+
+    x, y = exact(dtype, 192, 64), np.empty((64, 64), sums_of(dtype).numpy)
+    squares(x, y)
+    np.testing.assert_array_equal(whole(y), sum((tile + tile.T) @ tile for tile in whole(x).reshape(3, 64, 64)))

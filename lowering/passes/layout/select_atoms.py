@@ -9,7 +9,7 @@ from turnout.dsl.ir.statements import Block, Matmul, Stmt, each, transform
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Product
 from turnout.lowering.passes.contracts import contract
-from turnout.lowering.passes.layout.right_operands import share_right_operands
+from turnout.lowering.passes.layout.shared_operands import copy_crossed_operands, share_right_operands
 from turnout.lowering.passes.properties import ATOMS_SELECTED, ONE_LOOP_OF_WORK
 from turnout.lowering.targets.limits import WARPGROUP
 from turnout.lowering.targets.mma_atoms import MmaAtom
@@ -28,6 +28,7 @@ def select_atoms(launch: Launch) -> None:
     launch.heights = {product.target.shape[0] for product in products}
     launch.may_have_producer = _wants_producer(launch, products) and _can_have_producer(launch)
     launch.body = share_right_operands(launch)
+    launch.body = copy_crossed_operands(launch)
 
 
 def _atom_for(launch: Launch, product: Matmul) -> MmaAtom:

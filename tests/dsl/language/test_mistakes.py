@@ -419,10 +419,14 @@ def fp8_with_no_warpgroup(x, y):
     keep(y, narrow @ narrow.T)  # here
 
 
-@mistake("@ reads an e4m3 operand only along k.*Load it once for each", Branch.sm90)
-def fp8_read_both_ways(x, y):
-    narrow = tn.shared(tile(x).to(tn.e4m3))
-    keep(y, narrow @ narrow)  # here
+@mistake(
+    "@ reads an e4m3 operand only along k.*the schedule states",
+    Branch.sm90,
+    layouts={"narrow": tn.Layout((64, 64), (1, 64))},
+)
+def fp8_stated_across_k(x, y):
+    narrow = tn.shared(tile(x).to(tn.e4m3), "narrow")
+    keep(y, narrow @ narrow.T)  # here
 
 
 def stated(x, y):
