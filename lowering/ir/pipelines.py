@@ -51,6 +51,8 @@ class Pipeline:
     filler: Filler
     raw: Pipeline | None = None
     """For a transposer, the pipeline that brings the tiles."""
+    by_tma: frozenset[Buffer] = frozenset()
+    """Of a pipeline that the producer's threads fill, the buffers that TMA fills beside them."""
     writers: int = 1
     """The arrivals that make a slot full."""
     readers: int = 0
@@ -63,6 +65,10 @@ class Pipeline:
     def has_barriers(self) -> bool:
         """Whether other warps fill it than read it, so that it needs mbarriers."""
         return self.filler not in (Filler.AHEAD, Filler.IN_PLACE)
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.filler is Filler.TMA or bool(self.by_tma)
 
     def __repr__(self) -> str:
         return self.name

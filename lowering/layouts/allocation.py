@@ -174,7 +174,7 @@ class _Placer:
             gate = tenancy.pipeline and Pipeline(f"{buffer.name}_room", 1, tenancy.pipeline.filler)
             hand_over = found.setdefault((tenancy.opens_at, tenancy.filled_at), HandOver(buffer, tenancy, gate))
             hand_over.previous.update(self.buffers[m] for m in np.flatnonzero(previous))
-            if hand_over.gate and gate and gate.filler is Filler.TMA:  # The gate then needs a fence.
+            if hand_over.gate and tenancy.pipeline and tenancy.pipeline.uses_tma:  # The gate then needs a fence.
                 hand_over.gate.filler = Filler.TMA
         # Where two gates stand together, the compute warps must come to them in the producer's order.
         return sorted(found.values(), key=lambda hand_over: hand_over.tenancy.filled_at)

@@ -5,6 +5,8 @@ also rides with the load before it, if that costs no more arrivals.
 
 A load that only threads read, such as packed weights, would need a barrier or an arrival from every thread anyway. With
 several slots it joins its neighbour, and the later of the two moves up to the earlier.
+
+The operands of one product are joined even if TMA brings one, and the producer's threads gather the other.
 """
 
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ from turnout.dsl.ir.statements import Assign, Block, Matmul, Region, Stmt, each,
 from turnout.lowering.analysis.early_addresses import address_within
 from turnout.lowering.analysis.last_reads import done_reading_at
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.pipelines import SharedLoad
+from turnout.lowering.ir.pipelines import Filler, SharedLoad
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import BUFFERS_ASSIGNED
 
@@ -41,6 +43,8 @@ def _joined(launch: Launch) -> Block:
     multiplied = {value for value, readers in users.items() if any(isinstance(user, Matmul) for user in readers)}
 
     def may_move_up(first: SharedLoad, second: SharedLoad) -> bool:
+        if _are_mixed(first, second) and launch.schedule.cluster == (1, 1):
+            return users[first.target[0]] == users[second.target[0]] and second.target[0] in multiplied
         if not _are_alike(first, second) or second.pipeline.depth == 1:
             return False
         if any(users[tile] == users[second.target[0]] for tile in first.target):
@@ -75,7 +79,20 @@ def _is_scalar(stmt: Stmt) -> bool:
 
 def _as_one(first: SharedLoad, second: SharedLoad) -> SharedLoad:
     pipeline = replace(second.pipeline, name=f"{first.pipeline.name}_{second.pipeline.name}")
-    return second.but(target=first.target + second.target, pipeline=pipeline, boxes=first.boxes + second.boxes)
+    by_tma, atom = first.pipeline.by_tma, second.atom
+    if _are_mixed(first, second):
+        with_tma, by_threads = (first, second) if first.pipeline.filler is Filler.TMA else (second, first)
+        by_tma, atom = by_tma | {tile.buffer for tile in with_tma.target}, by_threads.atom
+    pipeline = replace(pipeline, by_tma=by_tma, filler=Filler.PRODUCER if by_tma else pipeline.filler)
+    return second.but(
+        target=first.target + second.target, pipeline=pipeline, boxes=first.boxes + second.boxes, atom=atom
+    )
+
+
+def _are_mixed(first: SharedLoad, second: SharedLoad) -> bool:
+    if {first.pipeline.filler, second.pipeline.filler} != {Filler.TMA, Filler.PRODUCER}:
+        return False
+    return first.pipeline.depth == second.pipeline.depth and first.stage == second.stage
 
 
 def _are_alike(first: SharedLoad, second: SharedLoad) -> bool:

@@ -85,7 +85,7 @@ def specialise_warps(launch: Launch) -> None:
 def _count_arrivals(launch: Launch, per_thread: set[Pipeline]) -> None:
     writers = {Filler.TMA: 1, Filler.PRODUCER: launch.producers.count, Filler.TRANSPOSER: TRANSPOSERS.count}
     for pipeline in launch.pipelines:
-        pipeline.writers = writers[pipeline.filler]
+        pipeline.writers = writers[pipeline.filler] + bool(pipeline.by_tma)
         pipeline.readers = launch.schedule.threads if pipeline in per_thread else launch.groups
         if pipeline.multicast:
             pipeline.readers *= launch.cluster
@@ -184,10 +184,15 @@ def _producer(launch: Launch, work: Tiles, multicasts: Multicasts) -> Role:
         count = counts[pipeline]
         block: Block = [Acquire(pipeline, count, **at)]
         if pipeline.filler is Filler.PRODUCER:
+            if pipeline.by_tma:
+                starting = tma_loads(launch, _tma_part(launch, load), count, multicasts)
+                block.append(When(apply("eq", THREAD, 0), body=starting))
             slot = _slot(pipeline, count)
             block.append(slot)
             for tile, box in zip(load.target, load.boxes):
-                block.append(Fill(tile.buffer.raw or tile.buffer, slot.target, box, load.atom, by_producer=True, **at))
+                if tile.buffer not in pipeline.by_tma:
+                    buffer = tile.buffer.raw or tile.buffer
+                    block.append(Fill(buffer, slot.target, box, load.atom, by_producer=True, **at))
             block.append(Publish(pipeline, count, on_landing=True, **at))
         elif all_threads_copy:
             # After a wait by one lane, ptxas takes the warp for diverged, and drops its uniform registers.
@@ -202,6 +207,11 @@ def _producer(launch: Launch, work: Tiles, multicasts: Multicasts) -> Role:
         return Role("produce", range(1), body=body)
     # A thread must not leave while its copies are in flight.
     return Role("produce", range(launch.producers.count), body=[*body, Commit(), AwaitCopies(0)])
+
+
+def _tma_part(launch: Launch, load: SharedLoad) -> SharedLoad:
+    tiles, boxes = zip(*(pair for pair in zip(load.target, load.boxes) if pair[0].buffer in load.pipeline.by_tma))
+    return load.but(target=tiles, boxes=boxes, atom=launch.target.tma_load)
 
 
 def _transposer(launch: Launch, work: Tiles) -> Role:

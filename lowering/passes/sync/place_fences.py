@@ -30,7 +30,7 @@ def place_fences(launch: Launch) -> None:
                 return [fence, stmt]
             case Await(pipeline=Pipeline(filler=Filler.PRODUCER)) if operands and role.name == "compute":
                 return [stmt, fence]  # The producer does not wait for its cp.async, so it cannot fence them itself.
-            case Release(every_thread=True, pipeline=Pipeline(filler=Filler.TMA)):  # TMA overwrites what was read.
+            case Release(every_thread=True, pipeline=Pipeline(uses_tma=True)):  # TMA overwrites what was read.
                 return [fence, stmt]
         return None
 

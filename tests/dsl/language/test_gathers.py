@@ -4,6 +4,7 @@ from typing import Annotated
 
 import numpy as np
 import pytest
+from watching_races import races_are_faults  # noqa: F401
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -217,3 +218,40 @@ def test_a_run_time_end_in_four_dimensions(backend, order):
             want[row, first : first + len(part), h, :64] = part @ rows.T
         np.testing.assert_array_equal(c, want)
     assert "tma_load(" in emitted(square, Branch.sm90) and "tma_store(" in emitted(square, Branch.sm90)
+
+
+@pytest.mark.usefixtures("races_are_faults")
+@pytest.mark.parametrize(
+    ("arch", "gathered_side", "options"),
+    [
+        (90, "left", {}),
+        (90, "right", {"persistent": True}),
+        pytest.param(90, "left", {"persistent": True, "balance": True}, marks=pytest.mark.long),
+        pytest.param(120, "left", {}, marks=pytest.mark.long),
+        pytest.param(120, "right", {"persistent": True, "balance": True}, marks=pytest.mark.long),
+    ],
+)
+def test_a_gathered_operand_shares_its_barriers_with_one_that_tma_brings(arch, gathered_side, options, monkeypatch):
+    @tn.kernel(schedule=tn.Schedule(depth=2, **options))
+    def product(
+        a: Annotated[tn.In, tn.f16, "m", "k"],
+        b: Annotated[tn.In, tn.f16, 64, "k"],
+        rows: Annotated[tn.In, tn.i32, "count"],
+        c: Annotated[tn.Out, tn.f32, "count", 64],
+    ):
+        for (i,) in tn.tiles(rows.shape[0] // 64):
+            gathered, dense = a[tn.load(rows.tiled(64)[i])].tiled(64, 32), b.tiled(64, 32)
+            left, right = (gathered, dense) if gathered_side == "left" else (dense, gathered)
+            acc = tn.var(tn.zeros((64, 64)))
+            for step in tn.loop(dense.shape[1]):
+                acc += tn.load(left[0, step]) @ tn.load(right[0, step]).T
+            tn.store(c.tiled(64)[i], acc if gathered_side == "left" else acc.T)
+
+    monkeypatch.setenv("TURNOUT_ARCH", str(arch))
+    a, b, c = small(50, 168), small(64, 168), np.empty((320, 64), np.float32)
+    rows = np.random.default_rng(0).integers(-2, 52, 320, np.int32)
+    product(a, b, rows, c)
+    np.testing.assert_array_equal(c, taken(a, rows) @ b.T)
+    source = emitted(product, Branch(arch))
+    assert source.count("  await_full(a_b_pipeline") + source.count("  await_full(b_a_pipeline") == 1
+    assert "tma_load(" in source and "copy_async(" in source
