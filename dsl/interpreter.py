@@ -43,11 +43,14 @@ def _typed(value: Any, dtype: DType) -> Array:
 
 
 def _as_multiplied(operand: Array) -> Array:
-    """An operand as tensor cores read it. Of an f32 they ignore the last 13 bits, which leaves a tf32."""
+    """An operand as tensor cores read it. Of an f32 they ignore the last 13 bits, which leaves a tf32.
+
+    Floats are summed in f64, since BLAS's order of additions may depend on where in the tile an element lies.
+    """
     if operand.dtype == np.float32:
         cut: Array = (operand.view(np.uint32) & 0xFFFF_E000).view(np.float32)
-        return cut
-    return operand.astype(np.int32 if operand.dtype.kind in "iu" else np.float32)
+        return cut.astype(np.float64)
+    return operand.astype(np.int32 if operand.dtype.kind in "iu" else np.float64)
 
 
 def _in_atomic_order(number: Any) -> Any:

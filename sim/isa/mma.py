@@ -51,7 +51,7 @@ def _mma_of_tf32(spelling: Spelling) -> Form:
 
     def action(a: Array, b: Array, c: Array) -> Array:
         left, right = fragments.operand(a, 2, DTYPES["f32"]), fragments.operand(b, 1, DTYPES["f32"])
-        total: Array = fragments.accumulator_registers(left @ right.swapaxes(1, 2)) + c
+        total: Array = fragments.accumulator_registers(fragments.product(left, right)) + c
         return total
 
     return Form(action, "=f32*4 b32*4 b32*2 f32*4", Kind.WARPWISE, aligned=True)
@@ -69,7 +69,7 @@ def _mma_of_fp8(spelling: Spelling) -> Form:
         if adder:
             total = adder.multiply_add(left, a_type, right, b_type, accumulator)
         else:
-            total = left @ right.swapaxes(1, 2) + accumulator
+            total = fragments.product(left, right) + accumulator
         return fragments.accumulator_registers(total)
 
     return Form(action, "=f32*4 b32*4 b32*2 f32*4", Kind.WARPWISE, aligned=True)
@@ -82,7 +82,7 @@ def _mma_of_halves(spelling: Spelling, depth: int) -> Form:
     dtype = DTYPES[source]
 
     def action(a: Array, b: Array, c: Array) -> Array:
-        product = np.matmul(fragments.operand(a, 2, dtype), fragments.operand(b, 1, dtype).swapaxes(1, 2))
+        product = fragments.product(fragments.operand(a, 2, dtype), fragments.operand(b, 1, dtype))
         if result == "f32":
             total: Array = fragments.accumulator_registers(product) + c
             return total

@@ -93,7 +93,7 @@ class Multiply:
             elif self.b.dtype.itemsize == 1:
                 total = fp8_sums.HOPPER.multiply_add(left, self.left_type, right, self.b.dtype, accumulator)
             else:
-                total = left @ right.T + accumulator
+                total = fragments.product(left, right) + accumulator
             self._result = total.reshape(WARPS, ROWS // WARPS, -1)
             self._reads, self.addends = [], dict.fromkeys(self.addends)
         return self._result

@@ -22,11 +22,17 @@ def widen(raw: Array, dtype: DType) -> Array:
     return raw.view(dtype).astype(np.int32 if dtype.kind in "iu" else np.float32)
 
 
+def product(a: Array, b: Array) -> Array:
+    """`a @ b.T` as f32. It is summed in f64, since BLAS's order may depend on an element's place, and a card's not."""
+    exact: Array = a.astype(np.float64) @ b.astype(np.float64).swapaxes(-1, -2)
+    return exact.astype(np.float32)
+
+
 def integer_sum(a: Array, b: Array, accumulator: Array, saturates: bool = False) -> Array:
     """`a @ b.T + accumulator`, as an i32 that wraps or saturates."""
     # An f32 holds one instruction's sum exactly, and NumPy multiplies floats far faster.
-    product = a.astype(np.float32) @ b.astype(np.float32).swapaxes(-1, -2)
-    total: Array = product.astype(np.int64) + accumulator
+    exact = a.astype(np.float32) @ b.astype(np.float32).swapaxes(-1, -2)
+    total: Array = exact.astype(np.int64) + accumulator
     if saturates:
         total = np.clip(total, -(2**31), 2**31 - 1)
     return total.astype(np.int32)

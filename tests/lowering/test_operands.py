@@ -348,3 +348,24 @@ def test_one_tile_is_read_along_both_its_axes(on, dtype):
     x, y = exact(dtype, 192, 64), np.empty((64, 64), sums_of(dtype).numpy)
     squares(x, y)
     np.testing.assert_array_equal(whole(y), sum((tile + tile.T) @ tile for tile in whole(x).reshape(3, 64, 64)))
+
+
+def test_a_product_and_its_transpose_agree_to_the_last_bit(backend):
+    """Attention's backward pass relies on this. On some processors, BLAS's sums in f32 do not agree."""
+
+    @tn.kernel
+    def both_ways(
+        a: Annotated[tn.In, tn.f16, 128, 64],
+        b: Annotated[tn.In, tn.f16, 64, 64],
+        ab: Annotated[tn.Out, tn.f32, 128, 64],
+        ba: Annotated[tn.Out, tn.f32, 64, 128],
+    ):
+        for _ in tn.tiles(1):
+            left, right = tn.load(a), tn.load(b)
+            tn.store(ab, left @ right.T)
+            tn.store(ba, right @ left.T)
+
+    a, b = np.split(np.random.default_rng(0).standard_normal((192, 64)).astype(np.float16), [128])
+    ab, ba = np.empty((128, 64), np.float32), np.empty((64, 128), np.float32)
+    both_ways(a, b, ab, ba)
+    np.testing.assert_array_equal(ab, ba.T)
