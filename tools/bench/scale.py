@@ -1,5 +1,7 @@
 """How large the benchmark's problems are: for a card, or for a rehearsal of the same code on the simulator."""
 
+import math
+import mmap
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -9,6 +11,7 @@ from turnout.tools.bench.timing import Method
 
 Sizes = TypeVar("Sizes")
 
+_MAP_NORESERVE = 0x4000  # Linux's. Python names it only from 3.13 on.
 _PROJECTIONS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # n and k in Llama 3 8B
 
 
@@ -37,6 +40,7 @@ class Scale:
     streamed_rows: int = 16384
 
     is_small: bool = False
+    is_hollow: bool = False  # Tensors are zeros that take no memory, and nobody looks at the results.
 
     @property
     def device(self) -> str:
@@ -47,13 +51,23 @@ class Scale:
         return small if self.is_small else real
 
     def randn(self, *shape: int) -> torch.Tensor:
+        if self.is_hollow:
+            return _untouched(shape)
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
 
     def ints(self, values: list[int] | torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(values).to(self.device, torch.int32)
 
 
+def _untouched(shape: tuple[int, ...]) -> torch.Tensor:
+    """The host gives a page of it only once that is written, so it may be larger than the host's memory."""
+    pages = mmap.mmap(-1, 2 * math.prod(shape), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return torch.frombuffer(pages, dtype=torch.bfloat16).view(shape)
+
+
 FULL = Scale()
+HOLLOW = Scale(Method(device="cpu"), is_hollow=True)
+"""A card's sizes with no card, to see which launches the calls make."""
 
 # With its check, each contender is called four times. From the third on, a torch function is replayed, as on a card.
 SMALL = Scale(

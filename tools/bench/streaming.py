@@ -100,7 +100,7 @@ class Streamed:
     ) -> None:
         self.scale, self.function, self.plain, self.inputs = scale, function, plain, inputs
         self.outputs: list[torch.Tensor] = []
-        self.wanted = plain(*(tensor.double() for tensor in inputs))
+        self.wanted = plain(*(tensor.to("meta") if scale.is_hollow else tensor.double() for tensor in inputs))
         self.work = 1000.0 * (sum(tensor.nbytes for tensor in inputs) + 2 * self.wanted.numel())
 
     def exact(self) -> list[torch.Tensor]:

@@ -24,8 +24,11 @@ class Backward:
         self.work, self.dout = 2.5 * forward.work, scale.randn(*forward.q.shape)
         self.inputs = forward.q, forward.k, forward.v
         self.outputs = [scale.randn(*x.shape) for x in self.inputs]
-        for result, exact in zip(forward.outputs, forward.exact()):
-            result.copy_(exact)
+        if scale.is_hollow:
+            forward.lse.zero_()  # A large one would take a slower loop.
+        else:
+            for result, exact in zip(forward.outputs, forward.exact()):
+                result.copy_(exact)
 
     def exact(self) -> list[torch.Tensor]:
         """A head at a time, by autograd."""

@@ -102,6 +102,8 @@ def _schedules(outcomes: Outcomes) -> Iterator[str]:
     for name, outcome in outcomes.items():
         if "finding" in outcome.data:
             yield f"{outcome.data['finding']['speedup']:.3f} times as fast as its own schedule: {name}"
+        for value, speedup in outcome.data.get("speedups", {}).items():
+            yield f"{speedup:.3f} times as fast as the call's own choice: {name.rpartition(': ')[0]}: {value}"
 
 
 def _troubles(outcomes: Outcomes) -> Iterator[str]:

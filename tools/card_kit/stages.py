@@ -94,7 +94,7 @@ STAGES = {
         ),
     ),
     "tuning": Stage(
-        "other schedules for attention, its backward pass and GEMM",
+        "rivals to the schedules and the thresholds that were guessed",
         (Step("tuning", "tuning", case_seconds=60),),
     ),
 }

@@ -1,8 +1,8 @@
 """The variants that `turnout bench` runs, and a bundle of just those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -24,6 +24,9 @@ from turnout.tools.bench import hooked
 from turnout.tools.cli.destination import Destination
 from turnout.tools.cli.jobs import compile_all, job_count
 from turnout.tools.cli.targets import where_defined
+
+if TYPE_CHECKING:
+    from turnout.tools.bench.contenders import Contender
 
 Sets = list[dict[str, Any]]
 """Each maps an axis to one value or to several. A set that names no `arch` is for every branch that is built."""
@@ -72,6 +75,21 @@ def of_the_gallery() -> dict[tn.Kernel, Sets]:
     for exhibit in exhibits():
         for kernel, choice in exhibit.variants.items():
             wanted.setdefault(kernel, []).append(choice | {"arch": tuple(exhibit.branches())})
+    return wanted
+
+
+def taken_by(contender: "Contender", branch: str) -> dict[tn.Kernel, Sets]:
+    """The variants that one of the benchmark's calls takes. It needs torch."""
+    from turnout.tools.bench.catalogue import from_source, variants_taken
+
+    return joined({from_source()[name]: [{**choice, "arch": branch}]} for name, choice in variants_taken(contender))
+
+
+def joined(lists: Iterable[dict[tn.Kernel, Sets]]) -> dict[tn.Kernel, Sets]:
+    wanted: dict[tn.Kernel, Sets] = {}
+    for each in lists:
+        for kernel, sets in each.items():
+            wanted.setdefault(kernel, []).extend(sets)
     return wanted
 
 

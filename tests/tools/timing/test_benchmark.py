@@ -5,8 +5,6 @@ The card kit's rehearsal runs its tables beside their real peers.
 
 import dataclasses
 import json
-import math
-import mmap
 import shlex
 
 import pytest
@@ -28,7 +26,7 @@ from turnout.tools.bench.race import race
 from turnout.tools.bench.report import Report, Result, Row
 from turnout.tools.bench.scale import SMALL
 from turnout.tools.bench.speed import TABLES
-from turnout.tools.bench.timing import Method, in_turns
+from turnout.tools.bench.timing import in_turns
 from turnout.tools.cli import measured
 
 TINY = dataclasses.replace(SMALL, squares=(40,), projections=(), method=dataclasses.replace(SMALL.method, rounds=2))
@@ -186,22 +184,13 @@ def test_with_no_card_it_says_so():
     assert status == 2 and "needs an NVIDIA GPU" in err
 
 
-class Untouched(scale.Scale):
-    """A card's sizes, in memory that the host gives only once it is touched."""
-
-    def randn(self, *shape):
-        no_reserve = 0x4000
-        pages = mmap.mmap(-1, 2 * math.prod(shape), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-        return torch.frombuffer(pages, dtype=torch.bfloat16).view(shape)
-
-
 @pytest.mark.parametrize("table", ["attention", "gemm", "skinny", "fp8", "custom", "axes", "decoding", "rows"])
 @pytest.mark.long
 def test_the_bundle_has_the_very_variants_that_an_h100_picks_at_full_size(table, reference):
     """In these tables sizes pick variants, so a rehearsal's small ones show nothing. A fallback would be slower."""
     kernels = {kernel.__name__: kernel for kernel in measured.MEASURED}
     with variants_that_run(runs=False) as picked:
-        for entry in TABLES[table].entries(Untouched(Method(device="cpu")), False):
+        for entry in TABLES[table].entries(scale.HOLLOW, False):
             entry.make().ours(kernels, "sm90").run()
     for name in dict(picked):
         variants = measured.variants(kernels[name], measured.MEASURED[kernels[name]])

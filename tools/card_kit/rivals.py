@@ -1,0 +1,97 @@
+"""The guesses that only a card can settle. The kit's tuning stage times each rival beside what Turnout does today.
+
+A problem is named by its table and its title in `turnout bench`, and `*` stands for any text. The variants to build
+are found from the problems' calls. `python -m turnout.tools.bench.catalogue` lists the names.
+
+    Schedules("gemm", ("depth=3,5",), ("gemm 4096x4096x4096",))            as `turnout tune build --try` takes them
+    Axis("gemm", "size", ("medium", "small"), ("gemm 2048x2048x2048",))    each call of the kernel takes that value
+    Keyword("num_splits", (4, 16), ("decoding 8x32768",))                  given to the problem's function or kernel
+    Constant("turnout.ops.gemm.LEAST_SHARE", (256, 1024), ("skinny 32x*",))    replaced while the problem runs
+
+A `Constant` is replaced where it is named, so name the module that reads it. A function that caches its results keeps
+them, so replace that function instead. A schedule costs the kit about 100 KB for each variant that its problems take,
+and any rival costs the stage about a second for each problem.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+HOPPER = ("sm90",)
+
+
+class Schedules(NamedTuple):
+    """Changes to the schedule of each variant that the problems take. With no `tries`, its neighbours."""
+
+    kernel: str
+    tries: Sequence[str]
+    problems: Sequence[str]
+    branches: Sequence[str] = HOPPER
+
+
+class Axis(NamedTuple):
+    """Other values of a kernel's axis than the one that the call picks."""
+
+    kernel: str
+    name: str
+    values: Sequence[Any]
+    problems: Sequence[str]
+    branches: Sequence[str] = HOPPER
+
+
+class Keyword(NamedTuple):
+    """Values for a keyword argument of the problem's own call."""
+
+    name: str
+    values: Sequence[Any]
+    problems: Sequence[str]
+    branches: Sequence[str] = HOPPER
+
+
+class Constant(NamedTuple):
+    """Other values of a threshold, or of anything else in a module, by its dotted name."""
+
+    name: str
+    values: Sequence[Any]
+    problems: Sequence[str]
+    branches: Sequence[str] = HOPPER
+
+
+Option = Axis | Keyword | Constant
+Rival = Schedules | Option
+
+_SQUARES = ("gemm 4096x4096x4096", "gemm 8192x8192x8192")
+_LONG_CAUSAL = ("attention d=128 causal 4096", "attention d=128 causal 16384")
+
+# The stage takes them in this order, so put what matters most first in each part.
+RIVALS: list[Rival] = [
+    # Attention's forward pass. The first has the tile that FlashAttention-3 chose, and those between it and ours.
+    Schedules("attention", ("tile=128x144,128x160,128x176",), ("attention d=128 * 4096", "attention d=128 * 16384")),
+    Schedules("attention", (), ("attention * 4096", "attention * 16384")),
+    Schedules("attention", (), _LONG_CAUSAL, ("sm80", "sm86", "sm89", "sm120")),
+    #
+    # Decoding
+    Keyword("num_splits", (2, 4, 8, 16), ("decoding 1x32768", "decoding 8x32768")),
+    #
+    # GEMM
+    Schedules("gemm", (), _SQUARES, ("sm80", "sm86", "sm89", "sm90", "sm120")),
+    #
+    # Attention's backward pass
+    Schedules("attention_backward", (), ("backward d=128 causal 4096", "backward d=128 causal 16384")),
+    #
+    # Softmax and the norms
+    #
+    # Mamba
+    #
+    # Launches
+]
+
+# The quick kit's, which CI rehearses. They take variants that it has anyway.
+QUICK_RIVALS: list[Rival] = [
+    Schedules("attention", ("turns=none",), ("attention d=128 causal 4096",)),
+    Schedules("gemm", ("group=8",), _SQUARES[:1], ("sm80", "sm86", "sm90")),
+    Keyword("num_splits", (2,), ("decoding 8x32768",)),
+]
+
+
+def rivals_of(quick: bool) -> list[Rival]:
+    return QUICK_RIVALS if quick else RIVALS
