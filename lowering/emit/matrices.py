@@ -142,7 +142,7 @@ class MatrixEmitter:
         if side == "B" and isinstance(product, ProductSlice) and product.target.shape[1] < product.b.shape[1]:
             tiles = f"some_columns({tiles}, {product.columns.start}, {len(product.columns)}, {product.groups_across})"
         part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({tiles})"
-        descriptors = self.out.once(f"{operand.tile.name}_descriptors", f"{mma}.make_fragment_{side}({part})")
+        descriptors = self.out.once(f"{operand.tile.name}_descriptors", f"held({mma}.make_fragment_{side}({part}))")
         return f"{descriptors}[None, None, None, {self.code(self.slots[operand.tile])}]"
 
     def wgmma(self, product: Product) -> None:

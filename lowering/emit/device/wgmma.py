@@ -3,11 +3,12 @@
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, TFloat32
+from cutlass import Float32, Int32, Int64, TFloat32
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
 from turnout.lowering.emit.device.fragments import words_of
+from turnout.lowering.emit.device.scalars import pure
 from turnout.lowering.emit.device.tiles import coordinates_of
 
 
@@ -40,6 +41,22 @@ def as_wide_accumulator(tile: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tile.iterator, cute.make_layout(((2, 2, across), down, 1)))
 
 
+def held(descriptors: cute.Tensor) -> cute.Tensor:
+    """The same descriptors. ptxas cannot see through a shuffle, so it keeps the first one for all trips."""
+    first = tcgen05.smem_descriptor_to_int(descriptors.iterator)
+    low, high = cute.arch.make_warp_uniform(Int32(first)), Int32(first >> 32)
+    first = pure("mov.b64 {$w0}, {{$r0}, {$r1}};", Int64, low, high)
+    return cute.make_tensor(tcgen05.int_to_smem_descriptor(first), descriptors.layout)
+
+
+def at_step(descriptors: cute.Tensor, step: int) -> cute.Tensor:
+    """Those of one step along k. Only the low word moves. For a left operand, ptxas would spell out a carry too."""
+    first = tcgen05.smem_descriptor_to_int(descriptors.iterator)
+    code = "{ .reg .b32 low, high; mov.b64 {low, high}, {$r0}; add.s32 low, low, {$r1}; mov.b64 {$w0}, {low, high}; }"
+    moved = pure(code, Int64, first, Int32(descriptors.layout((0, 0, step))))
+    return cute.make_tensor(tcgen05.int_to_smem_descriptor(moved), descriptors[None, None, step].layout)
+
+
 def start_wgmma(
     mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: bool, steps: range | None = None
 ) -> None:
@@ -49,7 +66,8 @@ def start_wgmma(
     atom.set(warpgroup.Field.ACCUMULATE, accumulate)
     warpgroup.fence()
     for step in steps or range(cute.size(a.shape[2])):
-        cute.gemm(atom, accumulator, a[None, None, step], b[None, None, step], accumulator)
+        left = at_step(a, step) if mma.op.a_src is warpgroup.OperandSource.SMEM else a[None, None, step]
+        cute.gemm(atom, accumulator, left, b[None, None, step], accumulator)
         atom.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.commit_group()
 
