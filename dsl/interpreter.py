@@ -16,7 +16,7 @@ from turnout.dsl.ir.regroups import Lookup, Regroup
 from turnout.dsl.operations import OPERATIONS, saturated
 
 Array = np.ndarray[Any, Any]
-_REDUCTIONS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
+REDUCTIONS = {"add": np.add, "max": np.fmax, "min": np.fmin, "max_nan": np.maximum, "min_nan": np.minimum}
 
 
 def interpret(
@@ -28,10 +28,10 @@ def interpret(
     `max_trips` limits each while loop. It is for made-up arguments, on which a sound kernel may never end.
     """
     with np.errstate(all="ignore"):
-        _Machine(arguments, backward, max_trips).run(program.body)
+        Machine(arguments, backward, max_trips).run(program.body)
 
 
-def _typed(value: Any, dtype: DType) -> Array:
+def typed_as(value: Any, dtype: DType) -> Array:
     """Converts as the hardware does."""
     if np.asarray(value).dtype == dtype.numpy:  # A value that is only moved is not saturated.
         return np.asarray(value)
@@ -70,7 +70,7 @@ _ATOMICS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Machine:
+class Machine:
     """Runs statements one after another. Each value of the program is one array, of its tile's shape."""
 
     def __init__(self, arguments: Mapping[str, Any], backward: bool, max_trips: int | None) -> None:
@@ -107,7 +107,7 @@ class _Machine:
             case ir.Matmul(target=target, a=a, b=b):
                 self.set(target, _as_multiplied(self.evaluate(a)) @ _as_multiplied(self.evaluate(b)))
             case ir.Reduce(target=target, op=op, value=value, axis=axis):
-                self.set(target, _REDUCTIONS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
+                self.set(target, REDUCTIONS[op].reduce(self.evaluate(value), axis=axis, keepdims=True))
             case ir.Scan():
                 self.scan(stmt)
             case Regroup(target=target, values=values):
@@ -224,7 +224,7 @@ class _Machine:
         self.set(stmt.target, np.where(inside, tile[nearest], np.zeros((), tile.dtype)))
 
     def set(self, target: Value, value: Any) -> None:
-        typed = _typed(value, target.dtype)
+        typed = typed_as(value, target.dtype)
         self.values[target] = typed if typed.shape == target.shape else np.broadcast_to(typed, target.shape)
 
     def evaluate(self, expr: Expr) -> Array:
@@ -232,12 +232,12 @@ class _Machine:
             case Value():
                 return self.values[expr]
             case Const(value=value):
-                return _typed(value, expr.dtype)
+                return typed_as(value, expr.dtype)
             case Input(kind="scalar", argument=name):
-                return _typed(self.arguments[name], expr.dtype)
+                return typed_as(self.arguments[name], expr.dtype)
             case Input(kind=kind, argument=name, dimension=n):
                 # Arrays are indexed by coordinate here, so strides and addresses are never read.
-                return _typed(self.arguments[name].shape[n] if kind == "extent" else 0, expr.dtype)
+                return typed_as(self.arguments[name].shape[n] if kind == "extent" else 0, expr.dtype)
             case Apply(op="operand", detail=int(number)):
                 return self.operands[number]
             case Apply(op="iota"):
@@ -249,7 +249,7 @@ class _Machine:
             case Apply(op="bitcast", args=(tile,)):
                 return self.evaluate(tile).view(expr.dtype.numpy)
         assert isinstance(expr, Apply)
-        return _typed(OPERATIONS[expr.op].evaluate(*map(self.evaluate, expr.args)), expr.dtype)
+        return typed_as(OPERATIONS[expr.op].evaluate(*map(self.evaluate, expr.args)), expr.dtype)
 
     def locate(self, access: ir.Box) -> tuple[tuple[Array, ...], Array]:
         """The tensor coordinates of the elements that exist, and which elements those are."""

@@ -35,6 +35,8 @@ def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
 
 def _divide_by_reciprocal(value: Any, reciprocal: Any, shift: Any) -> Any:
     """A division as a multiplication and a shift. The reciprocal is unsigned, and comes as the i32 of its bits."""
+    if isinstance(reciprocal, np.ndarray):
+        reciprocal = reciprocal.astype(np.int64)
     return (value * (reciprocal + 2**32)) >> (31 + shift)
 
 

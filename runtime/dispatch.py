@@ -52,6 +52,17 @@ class Provider(Protocol):
         """What runs a call in the reference interpreter, and the tensors that it writes."""
 
 
+class Profiler(Protocol):
+    """What takes the calls on CPU tensors under `turnout profile`."""
+
+    @property
+    def context(self) -> LaunchContext:
+        """Its device has the capability and the multiprocessors of the card that is profiled."""
+
+    def runner(self, provider: Provider, prepared: Prepared) -> Run:
+        """What runs a call in place of `prepared.run`."""
+
+
 class Dispatcher:
     """Runs one kernel's calls. A call takes the first of three ways that is open to it:
 
@@ -146,15 +157,17 @@ class Dispatcher:
         where = destination(values)
         calls = self.checked_on(where.branches, values, overrides)
         try:
-            if reference and not where.card:
+            profiler: Profiler | None = None if where.card else settings.profiler
+            if reference and not where.card and not profiler:
                 return self.interpreted(calls)
-            context = where.card or self.host(where.capability)
+            context = where.card or (profiler.context if profiler else self.host(where.capability))
             pinned = frozenset(name for name, value in overrides.items() if value is not None)
             loaded = self.load(context, calls, pinned)
             warn_of_older_branch(loaded.variant.arch, where.seen)
             written = self.written.difference(loaded.variant.only_read)
             prepared = Prepared(loaded, context, calls[loaded.variant.arch], written)
-            return Planned(self.interface.name, prepared.run, written, loaded.variant.choice, prepared)
+            run = profiler.runner(self.provider, prepared) if profiler else prepared.run
+            return Planned(self.interface.name, run, written, loaded.variant.choice, prepared)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; got {listed(values)}") from None
 
@@ -228,7 +241,8 @@ def destination(values: Mapping[str, Any]) -> Destination:
     """For a call's arguments, with a `Geometry` for each tensor."""
     forced = settings.forced_capability()
     card = _card_of({name: value for name, value in values.items() if isinstance(value, Geometry)})
-    actual = card.device.capability if card else forced or SIMULATED_CAPABILITY
+    context = card or (settings.profiler.context if settings.profiler else None)
+    actual = context.device.capability if context else forced or SIMULATED_CAPABILITY
     seen = forced or actual
     return Destination(card, actual, seen, branches_for(seen, actual))
 

@@ -2,11 +2,15 @@
 
 import os
 import re
+from typing import Any
 
 from turnout.dsl.arch import parse_capability
 from turnout.dsl.errors import BundleError, DeviceError, VariantError
 
 DEFAULT_CACHE_BYTES = 1 << 30
+
+profiler: Any = None
+"""While `turnout profile` runs a script: the `dispatch.Profiler` that takes the simulator's place."""
 
 _NAMES = ("ARCH", "BACKEND", "BUNDLE", "TUNING")
 _ARCH, _BACKEND, _BUNDLE, _TUNING = (os.environ.encodekey(f"TURNOUT_{name}") for name in _NAMES)
@@ -15,7 +19,7 @@ _read = os.environ._data.get  # type: ignore[attr-defined]
 
 def snapshot() -> tuple[object, ...]:
     """Something that changes when a setting does. Misses in `os.environ` itself cost as much as a launch."""
-    return _read(_ARCH), _read(_BACKEND), _read(_BUNDLE), _read(_TUNING)
+    return _read(_ARCH), _read(_BACKEND), _read(_BUNDLE), _read(_TUNING), profiler
 
 
 def forced_capability() -> int | None:

@@ -1,5 +1,6 @@
 """The simulator as a `Device`, with the checks that a driver makes when it loads and launches."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -15,6 +16,7 @@ from turnout.sim.faults import abbreviate
 from turnout.sim.loading.program import Program
 from turnout.sim.loading.variables import Variables
 from turnout.sim.machine.memory import GlobalMemory, Memory
+from turnout.sim.machine.meter import Meter, Spent
 from turnout.sim.machine.registers import integer
 from turnout.sim.machine.state import Launch, Resources
 from turnout.sim.machine.tensor_map import encode
@@ -75,19 +77,35 @@ class Kernel:
         """Runs to completion, so there is one stream."""
         if problem := _launch_problem(self._code, grid, len(parameters)):
             raise DeviceError(f"Kernel `{self._name}` cannot be launched: {problem}.")
-        buffers = GlobalMemory([*memory, *self._variables.spans])
-        packed = Memory("parameter", np.frombuffer(bytes(parameters), np.uint8), writable=False)
-        spaces = {"global": buffers, "const": buffers, "param": packed}
         device, number = self._device, next(self._launches)
         races, chance = None, None
         if device.seed is not None:
             races = Races(self._statements, memory)
             if number % 2 == 1:
                 chance = random.Random(f"{device.seed} {number}")
-        launch = Launch(self._resources, grid, spaces, races)
+        launch = Launch(self._resources, grid, self._spaces(parameters, memory), races)
         with np.errstate(all="ignore"):
             firsts = first_blocks(grid, self._resources.cluster, device.ends, device.descending)
             Scheduler(self._name, self._program, launch, device.multiprocessors, chance, firsts).run()
+
+    def sample(self, blocks: int, first: int, parameters: bytes, memory: Sequence[Span], meter: Meter) -> None:
+        """Runs the one cluster that starts at block `first` of a grid, for the meter. Memory is left as it was."""
+        launch = Launch(self._resources, (blocks, 1, 1), self._spaces(parameters, memory), meter=meter)
+        try:
+            with np.errstate(all="ignore"), contextlib.suppress(Spent):
+                Scheduler(self._name, self._program, launch, 1, None, iter([(first, 0, 0)])).run()
+        finally:
+            meter.undo()
+
+    @property
+    def instructions(self) -> list[list[ptx.Statement]]:
+        """Those of each node, as the meter numbers them."""
+        return [node.instructions for node in self._program.nodes]
+
+    def _spaces(self, parameters: bytes, memory: Sequence[Span]) -> dict[str, Memory]:
+        buffers = GlobalMemory([*memory, *self._variables.spans])
+        packed = Memory("parameter", np.frombuffer(bytes(parameters), np.uint8), writable=False)
+        return {"global": buffers, "const": buffers, "param": packed}
 
 
 def _target_problem(target: Target, capability: int) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
+from turnout.runtime import settings
 
 ROW_BYTES = 16  # what rows are aligned to
 H100_MULTIPROCESSORS = 132  # CPU tensors take the path that they would take there.
@@ -108,7 +109,12 @@ def cropped(x: torch.Tensor, length: int) -> torch.Tensor:
 @cache
 def capacity(device: torch.device) -> tuple[int, int]:
     """The multiprocessors, and how many of attention's decoding blocks each holds."""
-    if device.type != "cuda":
-        return H100_MULTIPROCESSORS, 1
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, 1 if card.major == 9 else 2
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        multiprocessors, major = card.multi_processor_count, card.major
+    elif settings.profiler:
+        profiled = settings.profiler.context.device
+        multiprocessors, major = profiled.multiprocessors, profiled.capability // 10
+    else:
+        multiprocessors, major = H100_MULTIPROCESSORS, 9
+    return multiprocessors, 1 if major == 9 else 2

@@ -59,7 +59,21 @@ def route(warp: Warp, space: str, address: Array) -> Iterator[tuple[Memory, Arra
                 yield memory, chosen, (within | lanes)[chosen]
 
 
+def measure(warp: Warp, space: str, address: Array, size: int, writes: bool) -> None:
+    """Tells the meter of a batch of accesses, before they are made."""
+    assert warp.meter
+    address = np.atleast_2d(address)
+    if space == GENERIC:
+        space, _ = from_generic(address.item(0))
+    if space == "global":
+        warp.meter.access_global(warp.spaces[space], warp.batch, address, size, writes)
+    elif space.startswith("shared"):
+        warp.meter.access_shared(warp.batch, warp.active, address, size)
+
+
 def load(warp: Warp, space: str, address: Array, size: int) -> Array:
+    if warp.meter:
+        measure(warp, space, address, size, writes=False)
     if space in warp.spaces:
         values = warp.spaces[space].load(address, size)
     else:
@@ -72,6 +86,8 @@ def load(warp: Warp, space: str, address: Array, size: int) -> Array:
 
 
 def store(warp: Warp, space: str, address: Array, values: Array) -> None:
+    if warp.meter:
+        measure(warp, space, address, values.itemsize, writes=True)
     for memory, part, within in route(warp, space, address):
         memory.store(within, values[part])
     if warp.races:
@@ -121,6 +137,8 @@ def _strong(is_store: bool, how: Semantics, space: str, name: str, count: int, p
     size = count * DTYPES[name].itemsize
 
     def read(warp: Warp, address: Array, *_: Array) -> Array:
+        if warp.meter:
+            measure(warp, space, address, size, writes=False)
         values = np.empty(address.shape, UNITS[size])
         for memory, part, within in route(warp, space, address):
             values[part] = memory.load(within, size)
@@ -128,6 +146,8 @@ def _strong(is_store: bool, how: Semantics, space: str, name: str, count: int, p
         return values[:, None].view(DTYPES[name]).T
 
     def write(warp: Warp, address: Array, values: Array, *_: Array) -> None:
+        if warp.meter:
+            measure(warp, space, address, size, writes=True)
         units = np.ascontiguousarray(values.T).view(UNITS[size])[:, 0]
         for memory, part, within in route(warp, space, address):
             found = memory.units[size].take(memory.locate(within, size, True))

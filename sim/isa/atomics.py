@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from turnout.sim.isa.access import cache_policy, route, space_of
+from turnout.sim.isa.access import cache_policy, measure, route, space_of
 from turnout.sim.isa.floating import maximum, minimum, paired
 from turnout.sim.isa.forms import Action, Form, Kind, Spelling, instruction, repeated
 from turnout.sim.isa.ordering import after_strong_access, semantics
@@ -48,6 +48,8 @@ def _atomic(spelling: Spelling) -> Form:
     size, flushes = count * dtype.itemsize, (operation, name) == ("add", "f32")
 
     def action(warp: Warp, address: Array, *operands: Array) -> Array:
+        if warp.meter:
+            measure(warp, space, address, size, writes=True)
         found = np.empty((len(address), count), dtype)
         for memory, part, within in route(warp, space, address):
             lanes, index = np.arange(len(address))[part], memory.locate(within, size, True)

@@ -93,6 +93,8 @@ def _deliver(
     if mask == 0:
         raise Fault("the multicast mask names no block")
     ranks = [block.rank] if mask is None else [rank for rank in range(16) if mask >> rank & 1]
+    if warp.meter:
+        warp.meter.copy(warp.spaces["global"], warp.statement.number, *rows, writes=False)
 
     def send(receiver: Block) -> None:
         index, mbarrier = tile.chunks(receiver, offset, True), find(warp, receiver, signal_offset)
@@ -122,6 +124,8 @@ def _enqueue(
     """Starts a store or a reduction from the shared address `source`, in the lane's open group."""
     block, offset = owner(warp, "shared", source)
     read = SharedRead(warp.statement, block.shared, tile.chunks(block, offset, False))
+    if warp.meter:
+        warp.meter.copy(warp.spaces["global"], warp.statement.number, *rows, writes=True)
     if warp.races:
         reading, writing = _epochs(warp, lane, warp.bulk[lane].committed + 1)
         warp.check_access(READ, block.shared, block.shared.origin + read.index * 16, 16, reading)

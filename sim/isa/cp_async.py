@@ -64,6 +64,9 @@ def _issue(warp: Warp, target: Array, source: Array, size: int, lengths: Array |
             values[..., None].view(np.uint8)[np.arange(size) >= kept[..., None]] = 0
         shared.units[size][to[:, lanes].ravel()] = values.ravel()
 
+    if warp.meter:
+        warp.meter.access_shared(warp.batch, warp.active, target, size)
+        warp.meter.access_global(memory, warp.batch, source, size, False, None if lengths is None else lengths > 0)
     queues = warp.copies
     if warp.races:
         epoch = _epoch(warp, queues.issued + 1)

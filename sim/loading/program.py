@@ -25,6 +25,7 @@ class Node:
     statement: Statement  # the one at which lanes wait in this node
     members: int | None = None  # the slot that names the lanes which must all be here before it starts
     meeting: Statement | None = None  # the instruction that demands so
+    instructions: list[Statement] = field(default_factory=list)  # all that it runs, but its jump
     closures: list[Closure] = field(default_factory=list)
     blocking: Blocking | None = None
     targets: list[int] = field(default_factory=list)
@@ -101,6 +102,7 @@ class Program:
             node = self._node(statement)
             node.members, node.meeting = step.members, node.meeting or statement
         node = self._node(statement)
+        node.instructions.append(statement)
         self._steps[node] += preparation
         if step.kind is Kind.BLOCKING:
             node.statement, node.blocking, self._open = statement, blocking(step), False

@@ -13,6 +13,7 @@ from turnout.sim.machine.barriers import Barrier, MBarrier, Round, Wait
 from turnout.sim.machine.copy_groups import BulkQueue, CopyQueues
 from turnout.sim.machine.lanes import WARP, lane_numbers
 from turnout.sim.machine.memory import RANK_SHIFT, SHARED_START, LocalMemory, Memory
+from turnout.sim.machine.meter import Meter
 from turnout.sim.machine.registers import Dim3, Place, RegisterLayout
 from turnout.sim.machine.spins import Watch
 from turnout.sim.machine.warpgroup import WARPS, Multiply, MultiplyQueue
@@ -46,6 +47,7 @@ class Launch(NamedTuple):
     grid: Dim3
     spaces: dict[str, Memory]  # global, const and param
     races: Races | None = None  # if it is checked
+    meter: Meter | None = None  # if it is a sample for the profiler
 
 
 @dataclass(eq=False)
@@ -168,7 +170,7 @@ class Warp:
         self.registers = resources.registers  # how many each thread may use
         self.register_requests = 0  # the `setmaxnreg`s that it has run
         self.words = self.views[resources.layout.words]  # the 32-bit registers, as (slot, lane)
-        self.races = launch.races
+        self.races, self.meter = launch.races, launch.meter
         if launch.races:
             self.clock = Clock(block.cluster.channels, f"warp {index}{block.suffix}")
             self.unfenced: Array = np.ones(len(self.words), bool)  # by slot: written since the last `wgmma.fence`

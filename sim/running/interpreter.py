@@ -33,6 +33,8 @@ def run(program: Program, warp: Warp, path: Path | None, briefly: bool) -> bool:
             if node.members is not None and path.lanes != warp.live and _absent(program, warp, path):
                 path.wait = _rejoin(program, warp, path)
             else:
+                if warp.meter:
+                    warp.meter.visit(warp.cluster_index, path.node, len(node.closures))
                 for closure in node.closures:
                     closure(warp)
                 if node.blocking:

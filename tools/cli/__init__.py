@@ -19,6 +19,7 @@ from turnout.tools.cli.emit import emit
 from turnout.tools.cli.explain import explain
 from turnout.tools.cli.inspect import abridged, inspect_bundle
 from turnout.tools.cli.layout import layout
+from turnout.tools.cli.profile import profile
 from turnout.tools.cli.tune import tune
 
 USAGE_ERRORS = (ArgumentError, LayoutError, VariantError)
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 app.command("compile")(compile_bundle)
 app.command()(check)
+app.command()(profile)
 app.command()(bench)
 app.add_typer(tune, name="tune")
 app.command()(emit)

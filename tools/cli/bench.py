@@ -7,20 +7,10 @@ from typing import Annotated
 import typer
 
 from turnout.dsl.arch import DEFAULT_BRANCHES, parse_arch
-from turnout.dsl.errors import ArgumentError, BundleError
-from turnout.dsl.switches import SEPARATORS
+from turnout.dsl.errors import BundleError
 from turnout.providers.outdated import other_compiler, other_shipped_source
 from turnout.runtime.bundle import Bundle, bundle_folder
-
-
-def require_packages(what: str, *names: str) -> None:
-    for name in names:
-        if not importlib.util.find_spec(name):
-            raise ArgumentError(f"{what} needs the package {name}, which Turnout's `bench` extra installs")
-
-
-def _words(given: list[str] | None) -> list[str]:
-    return [word.lower() for text in given or () for word in SEPARATORS.split(text) if word]
+from turnout.tools.cli.options import check_outputs, require_packages, words
 
 
 def _refuse_if_outdated(bundle: Bundle) -> None:
@@ -52,7 +42,7 @@ def bench(
 
     Each is first checked against float64. It runs from a bundle, and needs no compiler.
     """
-    branches = [parse_arch(word) for word in _words(arch)]
+    branches = [parse_arch(word) for word in words(arch)]
     if build:
         from turnout.tools.cli import measured
 
@@ -64,19 +54,13 @@ def bench(
         measured.build(bundle_folder(build), wanted, [*DEFAULT_BRANCHES, *branches])
         return
     require_packages("turnout bench", "torch")
-    if plot:
-        require_packages("turnout bench", "matplotlib")
-    if plot and plot.suffix.lower() not in (".svg", ".png", ".pdf"):
-        raise ArgumentError(f"--plot takes a file that ends in .svg, .png or .pdf, not {plot}")
-    for path in filter(None, (json, plot)):
-        if not path.parent.is_dir():
-            raise ArgumentError(f"there is no folder {path.parent} to write {path.name} in")
+    check_outputs("turnout bench", json, plot)
     if bundle:
         _refuse_if_outdated(Bundle(bundle))
     from turnout.tools.bench.scale import FULL
     from turnout.tools.bench.speed import Bench
 
-    running = Bench(bundle, _words(table), [branch.name for branch in branches], quick, reference, FULL)
+    running = Bench(bundle, words(table), [branch.name for branch in branches], quick, reference, FULL)
     try:
         for row in running.run():
             typer.echo(row, err=True)

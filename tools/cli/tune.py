@@ -21,9 +21,9 @@ from turnout.runtime.bundle import Bundle, Compiled, bundle_folder
 from turnout.runtime.manifest import Interface
 from turnout.runtime.tuning import Tuning, key_of
 from turnout.runtime.writing import write_atomically
-from turnout.tools.cli.bench import require_packages
 from turnout.tools.cli.destination import Destination, Replace
 from turnout.tools.cli.jobs import Jobs, compile_all, job_count
+from turnout.tools.cli.options import require_packages
 from turnout.tools.cli.targets import locate
 from turnout.tools.cli.users_code import users_code
 from turnout.tools.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
