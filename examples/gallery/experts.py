@@ -4,7 +4,7 @@ from typing import Annotated
 
 import turnout as tn
 
-EXPERTS = tn.Switch("experts", 64, 8)
+EXPERTS = tn.Switch("experts", 64, 8, 128)
 TOP = tn.Switch("top", 8, 2)
 ROUTED = 16  # tokens that a block routes
 

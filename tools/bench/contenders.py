@@ -22,8 +22,8 @@ NO_CPU_PATH = "it has no CPU path"
 @dataclass(frozen=True)
 class Contender:
     name: str
-    run: Callable[[], torch.Tensor | None]
-    """Fills the problem's outputs, or returns a tensor of its own in place of the first."""
+    run: Callable[[], torch.Tensor | tuple[torch.Tensor, ...] | None]
+    """Fills the problem's outputs, or returns tensors of its own in place of the first ones."""
 
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Entered around many calls, so that it is not timed."""

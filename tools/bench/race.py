@@ -33,7 +33,7 @@ def spoil(outputs: Sequence[torch.Tensor]) -> None:
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    return float((got.double() - want).norm() / want.norm())
+    return float((got.detach().double() - want).norm() / want.norm())
 
 
 def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]) -> str | None:
@@ -51,7 +51,8 @@ def _fault(problem: Problem, contender: Contender, exact: Sequence[torch.Tensor]
         torch.cuda.synchronize()
     if contender.work:  # A yardstick does other work, so there is nothing to compare.
         return None
-    for got, want in zip(problem.outputs if own is None else [own], exact):
+    results = [own] if isinstance(own, torch.Tensor) else own or problem.outputs
+    for got, want in zip(results, exact):
         off = relative_error(got, want)
         if not off < (getattr(problem, "tolerance", None) or TOLERANCE[got.dtype]):
             return f"wrong: a relative error of {off:.1e}"

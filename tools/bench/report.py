@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 from turnout.tools.bench.goals import Goal
 
-UNITS = dict.fromkeys(("skinny", "decoding", "rows", "scan", "others"), "GB/s")
+_MEMORY_BOUNDS = ("skinny", "decoding", "rows", "scan", "step", "others")  # these tables, and the models' of each name
 PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba", "torch")
+
+
+def unit_of(table: str) -> str:
+    return "GB/s" if table.removeprefix("model-") in _MEMORY_BOUNDS else "TFLOP/s"
 
 
 @dataclass
@@ -50,7 +54,11 @@ class Row:
 
     @property
     def unit(self) -> str:
-        return self.own_unit or UNITS.get(self.kernel, "TFLOP/s")
+        return self.own_unit or unit_of(self.kernel)
+
+    def padded(self, title: str) -> str:
+        """To the width of its table's first column."""
+        return title.ljust(46 if self.kernel.startswith("model-") else 26)
 
     @property
     def ours(self) -> str:
@@ -96,11 +104,11 @@ class Row:
     @property
     def heading(self) -> tuple[str, ...]:
         """Rows that agree in this are printed together."""
-        return self.kernel, self.unit, *(self.columns if self.own_unit else ())
+        return self.kernel, self.unit, *self.columns
 
     def __str__(self) -> str:
         speeds = (self.results[name].speed for name in self.columns)
-        line = f"{self.title:<26}" + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
+        line = self.padded(self.title) + "".join(f"{speed:7.0f}" if speed else f"{'-':>7}" for speed in speeds)
         if self.share:
             line += f"  {self.share:4.0%} of the ceiling"
         if self.over_peer:
@@ -152,8 +160,13 @@ class Report:
         """One for each goal that was measured."""
         for goal in self.goals:
             rows = [row for row in self.rows if row.kernel == goal.table and row.title.startswith(goal.titles)]
-            if ratios := _ratios(rows, goal.branch, goal.peer):
-                yield Standing(goal, statistics.geometric_mean(ratios), min(ratios))
+            ways = [goal, goal._replace(peer="copy", mean=goal.share_of_copy)] if goal.share_of_copy else [goal]
+            standings = []
+            for way in ways:
+                if ratios := _ratios(rows, way.branch, way.peer):
+                    standings.append(Standing(way, statistics.geometric_mean(ratios), min(ratios)))
+            if standings:
+                yield max(standings, key=lambda standing: standing.reached)
 
     @property
     def passed(self) -> bool:
@@ -197,13 +210,14 @@ class Report:
         lines += [f"The ceiling measured is {rate:,.0f} {unit}." for unit, rate in self.ceilings.items()]
         for heading in dict.fromkeys(row.heading for row in self.rows):
             rows = [row for row in self.rows if row.heading == heading]
-            header = f"{rows[0].kernel + ' ' + rows[0].unit:<26}" + "".join(f"{name:>7}" for name in rows[0].columns)
+            header = rows[0].padded(f"{rows[0].kernel} {rows[0].unit}")
+            header += "".join(f"{name:>7}" for name in rows[0].columns)
             lines += ["", header, *map(str, rows), *self._means(rows)]
         return "\n".join([*lines, "", *self._verdict()])
 
     def _means(self, rows: Sequence[Row]) -> Iterator[str]:
         for library in (name for name in rows[0].columns if name not in self.branches):
-            line = f"{'mean / ' + library:<26}"
+            line = rows[0].padded(f"mean / {library}")
             for branch in (name for name in rows[0].columns if name in self.branches):
                 ratios = _ratios(rows, branch, library)
                 line += f"{statistics.geometric_mean(ratios):7.2f}" if ratios else f"{'-':>7}"

@@ -24,6 +24,7 @@ from turnout.tools.bench.custom import customs
 from turnout.tools.bench.features import decodings, features, fp8_attentions
 from turnout.tools.bench.gallery.table import gallery
 from turnout.tools.bench.goals import GOALS
+from turnout.tools.bench.models.tables import MODEL_TABLES
 from turnout.tools.bench.problems import Entry, Gemm, attentions, gemms, skinnies
 from turnout.tools.bench.race import race
 from turnout.tools.bench.references import References
@@ -59,6 +60,7 @@ TABLES = {
     "scan": Table(scans, "mamba_chunk_scan", _HOPPER),
     "others": Table(others, "softmax_backward", _HOPPER),
     "gallery": Table(gallery, "histogram"),
+    **{name: Table(table.entries, table.kernel, _HOPPER) for name, table in MODEL_TABLES.items()},
 }
 
 
@@ -103,6 +105,7 @@ def _branches(asked: Sequence[str], quick: bool, scale: Scale, bundle: str) -> l
 
 def _tables(asked: Sequence[str], branches: Sequence[str]) -> list[str]:
     possible = [name for name, table in TABLES.items() if set(table.branches) & set(branches)]
+    asked = [name for word in asked for name in (MODEL_TABLES if word == "models" else [word])]
     for name in asked:
         if name not in TABLES:
             raise ArgumentError(f"there is no table {name!r}; there are {', '.join(TABLES)}")

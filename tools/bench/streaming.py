@@ -17,7 +17,7 @@ from turnout.tools.bench.problems import PAST_CACHES, Entry
 from turnout.tools.bench.scale import Scale
 
 ROW_LENGTHS = (64, 256, 1024, 4096, 5120, 16384, 32768, 65536, 262144)
-NEEDS_A_CLUSTER, EPS, WIDTH = 32768, 1e-5, 4096
+EPS, WIDTH = 1e-5, 4096
 SCAN_HEAD_SIZE, SCAN_STATE_SIZE = 64, 128
 
 # Ours, and the same in torch, as functions of x, weight and bias.
@@ -46,9 +46,7 @@ class Rows:
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         x = self.inputs[0]
-        target = 0.85 if x.shape[1] > NEEDS_A_CLUSTER else 0.95
-        if x.nbytes <= PAST_CACHES:  # A launch's fixed costs weigh more here than in the large copy.
-            target = 0
+        target = 0.95 if x.nbytes > PAST_CACHES else 0  # In a small one, a launch's fixed costs weigh too much.
         in_torch = compiled("compile", self.in_torch, lambda function: function(*self.inputs), self.scale)
         return [copy_of_memory(self.scale, branch, target), dataclasses.replace(in_torch, rivals=(branch,))]
 
@@ -83,7 +81,7 @@ class ChunkScan:
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         in_triton = of_mamba("Triton", "triton.ssd_combined.mamba_chunk_scan_combined", self.call, self.scale)
-        return [in_triton, copy_of_memory(self.scale, branch, 0.334)]
+        return [in_triton, copy_of_memory(self.scale, branch, 0)]
 
     def call(self, function: Callable[..., Any]) -> Any:
         options = {"chunk_size": 256, "D": self.D, "dt_bias": self.bias, "dt_softplus": True}

@@ -42,6 +42,7 @@ MEASURED_QUICKLY: dict[tn.Kernel, Sets] = {
 
 def variants_of(quick: bool) -> dict[tn.Kernel, Sets]:
     lists = [tested.quick(), *map(taken_for, rivals_of(quick))]
+    lists += [measured.of_the_models(scale, quick) for scale in (HOLLOW, SMALL)]
     lists += [MEASURED_QUICKLY] if quick else [tested.others(), MEASURED, measured.of_the_gallery()]
     return measured.joined(lists)
 

@@ -30,6 +30,8 @@ class Stage:
 
 
 _PRODUCTS = ["attention", "backward", "gemm", "skinny"]
+_MODELS = ["model-attention", "model-backward", "model-decoding", "model-scan", "model-gemm"]
+_SERVING = ["model-step", "model-skinny", "model-rows", "model-experts"]
 
 STAGES = {
     "first": Stage(
@@ -62,6 +64,15 @@ STAGES = {
     "memory": Stage(
         "the benchmarks that memory bounds, for sm90",
         (Step("memory", "benchmarks", {"tables": ["decoding", "rows", "scan", "others"]}),),
+    ),
+    "models": Stage(
+        "attention, decoding, Mamba's scan and GEMM at the shapes of real models, for sm90",
+        (Step("models", "benchmarks", {"tables": _MODELS}),),
+    ),
+    "serving": Stage(
+        "the models' other benchmarks, in the full kit",
+        (Step("serving", "benchmarks", {"tables": _SERVING}, case_seconds=180),),
+        is_in_quick_kit=False,
     ),
     "gallery": Stage(
         "the gallery's kernels beside Triton and torch, in the full kit",

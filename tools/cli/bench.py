@@ -28,7 +28,9 @@ def bench(
     quick: Annotated[
         bool, typer.Option("--quick", help="A few sizes of each table, on the card's own branch.")
     ] = False,
-    table: Annotated[list[str] | None, typer.Option(metavar="T[,T]", help="Only these tables.")] = None,
+    table: Annotated[
+        list[str] | None, typer.Option(metavar="T[,T]", help="Only these tables. `models` names all the models'.")
+    ] = None,
     arch: Annotated[
         list[str] | None, typer.Option(metavar="A[,A]", help="Only these branches. With --build, these too.")
     ] = None,
@@ -48,9 +50,11 @@ def bench(
 
         wanted = dict(measured.MEASURED)
         if importlib.util.find_spec("torch"):
-            wanted |= measured.of_the_gallery()
+            from turnout.tools.bench.scale import HOLLOW
+
+            wanted = measured.joined([wanted, measured.of_the_gallery(), measured.of_the_models(HOLLOW)])
         else:
-            typer.echo("The table `gallery` is left out, since its problems need torch.", err=True)
+            typer.echo("The gallery's and the models' tables are left out, since their problems need torch.", err=True)
         measured.build(bundle_folder(build), wanted, [*DEFAULT_BRANCHES, *branches])
         return
     require_packages("turnout bench", "torch")

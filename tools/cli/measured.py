@@ -27,6 +27,7 @@ from turnout.tools.cli.targets import where_defined
 
 if TYPE_CHECKING:
     from turnout.tools.bench.contenders import Contender
+    from turnout.tools.bench.scale import Scale
 
 Sets = list[dict[str, Any]]
 """Each maps an axis to one value or to several. A set that names no `arch` is for every branch that is built."""
@@ -78,6 +79,15 @@ def of_the_gallery() -> dict[tn.Kernel, Sets]:
     return wanted
 
 
+def of_the_models(scale: "Scale", quick: bool = False) -> dict[tn.Kernel, Sets]:
+    """What their problems' calls take on an H100. They need torch."""
+    from turnout.tools.bench.catalogue import from_source
+    from turnout.tools.bench.models.tables import MODEL_TABLES
+
+    entries = (entry for table in MODEL_TABLES.values() for entry in table.entries(scale, quick))
+    return joined(taken_by(entry.make().ours(from_source(), "sm90"), "sm90") for entry in entries)
+
+
 def taken_by(contender: "Contender", branch: str) -> dict[tn.Kernel, Sets]:
     """The variants that one of the benchmark's calls takes. It needs torch."""
     from turnout.tools.bench.catalogue import from_source, variants_taken
@@ -89,7 +99,8 @@ def joined(lists: Iterable[dict[tn.Kernel, Sets]]) -> dict[tn.Kernel, Sets]:
     wanted: dict[tn.Kernel, Sets] = {}
     for each in lists:
         for kernel, sets in each.items():
-            wanted.setdefault(kernel, []).extend(sets)
+            held = wanted.setdefault(kernel, [])
+            held += [one for one in sets if one not in held]
     return wanted
 
 

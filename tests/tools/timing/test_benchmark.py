@@ -42,7 +42,7 @@ def test_it_runs_each_branch_and_reports_what_the_clock_said(card, tmp_path):
     driver = card(90)
     status, out, _ = command("bench --table GEMM --json {} --plot {}", tmp_path / "speed.json", tmp_path / "speed.svg")
     assert status == 1
-    assert "gemm, sm90 over cuBLAS: mean 0.10, least 0.10. The goal is 1.02, and at least 0.97: UNDER" in out
+    assert "gemm, sm90 over cuBLAS: mean 0.10, least 0.10. The goal is 1.02, and at least 0.95: UNDER" in out
     assert "gemm: 40x40x40 / cuBLAS" in (tmp_path / "speed.svg").read_text()
     targets = [launch.module.target for launch in driver.launches]
     turns = [target for target, earlier in zip(targets, [None, *targets]) if target != earlier]

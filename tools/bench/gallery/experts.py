@@ -33,15 +33,22 @@ class Experts(Exhibit):
     tried = configurations(warps=(8, 4), stages=(3, 4))
     unit = "TFLOP/s"
 
-    def __init__(self, scale: Scale) -> None:
+    def __init__(self, scale: Scale, sizes: tuple[int, int, int] = (8192, 2048, 2048)) -> None:
         super().__init__(scale)
-        tokens, n, k = scale.choose((8192, 2048, 2048), small=(3, 16, 128))
-        self.x, self.w = scale.randn(tokens, k), scale.randn(64, n, k)
-        self.logits = torch.randn(tokens, 64, device=scale.device)
+        tokens, n, k = scale.choose(sizes, small=(3, 16, 128))
+        number = self.variants[experts]["experts"]
+        self.x, self.w = scale.randn(tokens, k), scale.randn(number, n, k)
+        self.logits = torch.randn(tokens, number, device=scale.device)
         self.y = torch.empty(tokens, n, device=scale.device)
-        counts, queues = (torch.empty(shape, dtype=torch.int32, device=scale.device) for shape in (64, (64, tokens)))
-        self.working = (counts, queues, torch.empty(64, tokens, device=scale.device))
+        gates = torch.empty(number, tokens, device=scale.device)
+        self.working = (gates.new_empty(number, dtype=torch.int32), torch.empty_like(gates, dtype=torch.int32), gates)
         self.work, self.outputs = 2.0 * tokens * TOP * n * k, [self.y]
+
+    @property
+    def bytes_in_use(self) -> int:
+        """An expert that no token goes to is not read."""
+        chosen = len(set(self.logits.topk(TOP).indices.flatten().tolist()))
+        return chosen * self.w[0].nbytes + self.x.nbytes + self.logits.nbytes + 2 * self.y.nbytes
 
     def exact(self) -> list[torch.Tensor]:
         return [mixture(self.x.double(), self.logits, self.w, TOP)]

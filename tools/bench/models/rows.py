@@ -1,0 +1,77 @@
+"""The models' norms, forward and backward, and the softmax over their vocabularies."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import turnout as tn
+from turnout import ops
+from turnout.tools.bench.contenders import Contender, compiled, copy_of_memory, on_branch
+from turnout.tools.bench.models import shapes
+from turnout.tools.bench.problems import PAST_CACHES, Entry
+from turnout.tools.bench.scale import Scale
+from turnout.tools.bench.streaming import EPS, Rows
+
+NORMED_TOKENS = 4 * shapes.TRAINING_TOKENS  # so that the wider models' rows are past the caches
+SCORED_TOKENS = 2048
+
+
+def _in_torch(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+class NormBackward:
+    """The gradients of x and of the weight, by autograd. Its work is one pass over x, dy and dx."""
+
+    tolerance = 6e-3
+
+    def __init__(self, m: int, n: int, scale: Scale) -> None:
+        self.scale, self.dy = scale, scale.randn(m, n)
+        self.inputs = (scale.randn(m, n).requires_grad_(), scale.randn(n).requires_grad_())
+        self.work = 3000.0 * self.dy.nbytes
+        self.outputs: list[torch.Tensor] = []
+
+    def exact(self) -> list[torch.Tensor]:
+        x, weight = (each.detach().double().requires_grad_() for each in self.inputs)
+        return list(torch.autograd.grad(_in_torch(x, weight, EPS), (x, weight), self.dy.double()))
+
+    def gradients(self, forward: Callable[[], Any]) -> Callable[[], tuple[torch.Tensor, ...]]:
+        out = cache(forward)  # It runs once, in the check.
+        return lambda: torch.autograd.grad(out(), self.inputs, self.dy, retain_graph=True)
+
+    def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
+        return on_branch(branch, self.gradients(partial(ops.rms_norm, *self.inputs, EPS)))
+
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
+        forward = compiled("compile", _in_torch, lambda function: function(*self.inputs, EPS), self.scale)
+        # A compiled backward pass that reuses the forward pass's buffers could run only once.
+        keeping_buffers = partial(torch._functorch.config.patch, donated_buffer=False)
+        in_torch = dataclasses.replace(
+            forward, run=self.gradients(forward.run), setting=keeping_buffers, rivals=(branch,)
+        )
+        return [copy_of_memory(self.scale, branch, 0.95 if self.dy.nbytes > PAST_CACHES else 0), in_torch]
+
+
+def rows(scale: Scale) -> Iterator[Entry]:
+    widths: dict[int, str] = {}  # each with the first model that has it
+    vocabularies: dict[int, str] = {}
+    for model in shapes.MODELS:
+        widths.setdefault(model.hidden, model.name)
+        vocabularies.setdefault(model.vocabulary, model.name)
+        if isinstance(model, shapes.Mamba):  # It has a norm after the scan too.
+            widths.setdefault(model.inner, model.name)
+
+    def entry(model: str, name: str, kind: Callable[..., Any], m: int, n: int) -> Entry:
+        return Entry(f"{model} {name} {m}x{n}", partial(kind, *scale.choose((m, n), small=(min(m, 8), 4096)), scale))
+
+    for n, name in widths.items():
+        for m in (shapes.DECODING_BATCHES[-1], shapes.PREFILL_TOKENS[-1], NORMED_TOKENS):
+            yield entry(name, "rms_norm", partial(Rows, "rms_norm"), m, n)
+        yield entry(name, "rms_norm backward", NormBackward, NORMED_TOKENS, n)
+    for n, name in vocabularies.items():
+        for m in (*shapes.DECODING_BATCHES[::2], SCORED_TOKENS):
+            yield entry(name, "softmax", partial(Rows, "softmax"), m, n)
