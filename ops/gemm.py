@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
+from turnout.dsl.arch import Arch, default_branch
 from turnout.dsl.errors import ArgumentError
 from turnout.kernels.gemm import gemm
-from turnout.kernels.gemm.schedules import BUSY, FEW_ROWS
+from turnout.kernels.gemm.sizes import memory_shapes
 from turnout.ops.library.operators import Operator, autocast, differentiate
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.tensors import HALVES, capacity, check_alike, copied, is_readable, padded
-
-LEAST_SHARE = 512  # of k. A shorter part would not repay the second launch.
+from turnout.runtime import settings
+from turnout.runtime.dispatch import SIMULATED_CAPABILITY
 
 
 @replayed
@@ -41,10 +43,8 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     needs_no_copy = _is_usable(a) and _is_usable(b) and n == padded_n
     padded_k = k if needs_no_copy else padded(k, a.dtype)
     c = a.new_empty((m, padded_n))
-    multiprocessors, _ = capacity(a.device)
-    splits = count_splits(m, padded_n, k, multiprocessors)
-    parts = a.new_empty((splits, m, padded_n), dtype=torch.float32) if splits > 1 else None
-    gemm(a=_operand(a, (m, padded_k)), b=_operand(b, (padded_n, padded_k)), c=c, parts=parts)
+    a, b = _operand(a, (m, padded_k)), _operand(b, (padded_n, padded_k))
+    gemm(a, b, c, **working_memory(a, b))
 
     if n != padded_n:
         c = c[:, :n].contiguous()
@@ -53,14 +53,31 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return c.view(*batch_and_rows, n)
 
 
-def count_splits(m: int, n: int, k: int, multiprocessors: int) -> int:
-    """Into how many parts to cut k, so that tiles of 128 x 128 fill the card. Few rows fill it with narrow tiles."""
-    if m <= FEW_ROWS and n >= 32 * BUSY:
-        return 1
-    if k < 4 * LEAST_SHARE:
-        return 1
-    tiles = math.ceil(m / 128) * math.ceil(n / 128)
-    return min(multiprocessors // tiles, k // LEAST_SHARE)
+def working_memory(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
+    """The kernel's other arguments, for its operands of (m, k) and (n, k).
+
+    The memory is the call's own and needs no clearing, so streams and CUDA graphs cannot disturb each other.
+    """
+    (m, k), (n, _) = a.shape, b.shape
+    multiprocessors, _ = capacity(a.device)
+    b_major = "k" if b.stride(1) == 1 else "n"
+    arguments: dict[str, Any] = {"multiprocessors": multiprocessors}
+    for name, shape in memory_shapes(_arch(a.device), multiprocessors, m, n, k, b_major).items():
+        arguments[name] = a.new_empty(shape, dtype=torch.float32)
+    return arguments
+
+
+def _arch(device: torch.device) -> Arch:
+    """What the kernel's schedule will see."""
+    return default_branch(settings.forced_capability() or _capability(device)).arch
+
+
+@cache
+def _capability(device: torch.device) -> int:
+    if device.type != "cuda":
+        return SIMULATED_CAPABILITY
+    card = torch.cuda.get_device_properties(device)
+    return int(10 * card.major + card.minor)
 
 
 def _is_usable(operand: torch.Tensor) -> bool:

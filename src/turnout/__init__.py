@@ -90,6 +90,7 @@ from turnout.dsl.tracing.random import rand, random_bits
 from turnout.dsl.tracing.scans import cumsum, reduce, scan
 from turnout.dsl.tracing.shapes import concatenate, stack
 from turnout.dsl.tracing.sorting import argsort, sort, topk
+from turnout.dsl.tracing.stream_k import StreamK
 from turnout.dsl.tracing.tiles import Index, Tile, Var
 from turnout.dsl.tracing.views import In, InOut, Out, Tiling, View
 
@@ -197,6 +198,7 @@ __all__ = [  # noqa: RUF022
     "atomic_cas",
     "signal",
     "wait",
+    "StreamK",
     # Maths
     "floor",
     "ceil",

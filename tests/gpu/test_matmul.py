@@ -46,6 +46,18 @@ def test_few_rows(m, n, size):
     assert_product(ops.matmul(a, b), a, b)
 
 
+@orders
+@pytest.mark.parametrize("workers", [7, 132])
+def test_stream_k_gives_the_same_bits_every_time(order, workers, size):
+    a, b = operands(*size((1160, 4104, 2056), (136, 8, 840)), order=order)
+    first, second = (randn(len(a), b.shape[1]) for _ in range(2))
+    scratch = randn(2 * workers, 128, 256, dtype=torch.float32).fill_(math.nan)
+    for c in (first, second):
+        gemm(a, b.T, c, scratch=scratch)
+    assert_product(first, a, b)
+    assert torch.equal(first, second)
+
+
 @pytest.mark.parametrize("mean", [0, 1])
 def test_a_long_sum(dtype, mean, size):
     """With a mean, a cut toward zero in the tensor cores would add up."""

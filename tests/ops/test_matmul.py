@@ -1,5 +1,6 @@
 """`ops.matmul` and the gemm kernel, against float64, on each branch."""
 
+import math
 import mmap
 from functools import partial
 
@@ -12,10 +13,12 @@ from turnout import ops
 from turnout._kernel import interface_of
 from turnout.dsl.arch import Branch
 from turnout.kernels.gemm import gemm
-from turnout.kernels.gemm.schedules import schedule
-from turnout.ops.gemm import count_splits
+from turnout.kernels.gemm.schedules import STEPPED, schedule
+from turnout.kernels.gemm.sizes import SIZE, STEPS_OF_32, memory_shapes
 from turnout.runtime.arguments import check_call
 from turnout.runtime.tensors import Geometry
+
+QUICK_STEPS = [("128x144", False), ("64x96", True)]
 
 
 @pytest.fixture(autouse=True)
@@ -60,29 +63,101 @@ def test_a_split_sum_with_more_parts_than_steps(arch):
     assert_product(randn(3, 2100), randn(2100, 40, transposed=True))
 
 
+def assert_streams(m, n, k, workers, orders=(False, False)):
+    """Small integers make every order of the sum exact, and a slot that is read unwritten would give NaN."""
+    a, b = (randn(rows, k, transposed).round() for rows, transposed in zip((m, n), orders))
+    frame = torch.full((m + 1, n + 8), 7.0, dtype=torch.bfloat16)
+    scratch = torch.full((2 * workers, 128, 256), torch.nan)
+    gemm(a, b, frame[:m, :n], scratch=scratch)
+    assert torch.equal(frame[:m, :n], exact_matmul(a, b.T).bfloat16())
+    assert (frame[m:] == 7).all() and (frame[:, n:] == 7).all()
+    return int((~scratch[:, 0, 0].isnan()).sum())
+
+
+def test_stream_k_with_whole_tiles_long_parts_and_short_parts(arch):
+    """Five tiles on three workers leave two. Each has a long part, and the third worker takes both short ones."""
+    assert assert_streams(520, 24, 904, workers=3) == 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("orders", [(False, False), (False, True), (True, True)])
+@pytest.mark.parametrize(("k", "workers"), [(0, 3), (64, 3), (520, 1), (520, 4), (2440, 40)])
+def test_stream_k_with_nothing_to_cut_and_with_many_parts(arch, orders, k, workers):
+    assert_streams(136, 264, k, workers, orders)
+
+
+def test_stream_k_needs_its_memory():
+    with pytest.raises(tn.ArgumentError, match="size=stream needs scratch, with two slots for each multiprocessor"):
+        gemm(randn(8, 8), randn(8, 8), randn(8, 8), size="stream")
+
+
+@pytest.mark.parametrize(
+    ("size", "transposed"),
+    [
+        pytest.param(size, transposed, marks=() if (size, transposed) in QUICK_STEPS else pytest.mark.long)
+        for transposed, sizes in ((False, STEPPED), (True, STEPS_OF_32))
+        for size in sizes
+    ],
+)
+def test_the_sizes_in_steps(size, transposed):
+    rows, columns = STEPPED[size]
+    a, b = randn(2 * rows + 8, 136, transposed), randn(columns + 8, 136, transposed)
+    c = torch.full((len(a), len(b)), torch.nan, dtype=torch.bfloat16)
+    gemm(a, b, c, size=size)
+    assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[c.dtype]
+
+
+def picked(m, n, k, branch=Branch.sm90, multiprocessors=132, b_major="k"):
+    """The size that `ops.matmul` would take on such a card."""
+    memory = memory_shapes(branch.arch, multiprocessors, m, n, k, b_major)
+    values = {"multiprocessors": multiprocessors}
+    for name, shape in ({"a": (m, k), "b": (n, k), "c": (m, n)} | memory).items():
+        strides = (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :]
+        strides = (1, n) if (name, b_major) == ("b", "n") else strides
+        values[name] = Geometry(shape, strides, "f32" if name in memory else "bf16", "cpu", 0, True)
+    return check_call(interface_of(gemm), branch, values, {}).choice["size"]
+
+
 @pytest.mark.parametrize(
     ("m", "n", "k", "size"),
     [
-        *(
-            (2048, 2048, 2048, "large"),
-            (2**30, 2**30, 8, "large"),
-            (1024, 1024, 1024, "medium"),
-            (512, 512, 512, "small"),
-        ),
-        *((1, 4096, 4096, "small"), (16, 28672, 4096, "small"), (1, 1024, 4096, "split"), (64, 4096, 4096, "split")),
-        (128, 28672, 4096, "medium"),
+        (2048, 2048, 2048, "large"),
+        (8192, 14336, 4096, "large"),
+        (2**30, 2**30, 8, "large"),
+        (512, 4096, 4096, "medium"),
+        (1, 4096, 4096, "small"),
+        (64, 4096, 4096, "small"),
+        (16, 6144, 4096, "64x64"),
+        (1152, 4096, 4096, "128x144"),
+        (1152, 4096, 14336, "stream"),
+        (1, 1024, 4096, "split"),
     ],
 )
 def test_the_size_that_a_call_picks_on_an_h100(m, n, k, size):
-    splits = count_splits(m, n, k, 132)
-    shapes = {"a": (m, k), "b": (n, k), "c": (m, n)} | ({"parts": (splits, m, n)} if splits > 1 else {})
-    tensors = {
-        name: Geometry(
-            shape, (m * n, shape[-1], 1)[-len(shape) :], "f32" if name == "parts" else "bf16", "cpu", 0, True
-        )
-        for name, shape in shapes.items()
-    }
-    assert check_call(interface_of(gemm), Branch.sm90, tensors, {}).choice["size"] == size
+    assert picked(m, n, k) == size
+
+
+def test_the_pick_follows_the_card_and_the_order_of_b():
+    assert picked(1152, 4096, 4096, multiprocessors=144) == "large"
+    assert [picked(1152, 4096, 1024, b_major=order) for order in "kn"] == ["128x144", "128x160"]
+    assert picked(1152, 4096, 4096, Branch.sm80, 108) == "stream"
+    assert picked(1, 4096, 4096, Branch.sm86, 82) == "small"
+
+
+@pytest.mark.parametrize("m", [512, 1152, 2048, 4096, 16384])
+def test_llama_s_projections_and_their_gradients_fill_their_waves(m):
+    weights = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096), (10240, 8192), (8192, 28672)]
+    for n, k in weights:
+        for down, across, terms, b_major in ((m, n, k, "k"), (m, k, n, "n"), (n, k, m, "n")):
+            size = picked(down, across, terms, b_major=b_major)
+            if size not in ("stream", "split"):
+                rows, columns, _ = schedule(tn.sm90, size).tile
+                waves = tn.cdiv(down, rows) * tn.cdiv(across, columns) / 132
+                assert waves / math.ceil(waves) >= 0.85, (down, across, terms, size)
+
+
+def test_every_size_falls_back_to_one_that_every_build_has():
+    assert {SIZE.stand_ins(size)[-1] for size in SIZE.values} == {"large"}
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import torch
 
 import turnout as tn
 from turnout.dsl.arch import Branch
-from turnout.ops.gemm import count_splits
-from turnout.ops.library.tensors import capacity
+from turnout.ops.gemm import working_memory
 from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
 from turnout.tools.bench.scale import Scale
 
@@ -56,9 +55,9 @@ class Gemm:
         return [self.a.double() @ self.b.double().T]
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        splits = count_splits(len(self.a), len(self.b), self.a.shape[1], capacity(self.c.device)[0])
-        parts = self.c.new_empty((splits, *self.c.shape), dtype=torch.float32) if splits > 1 else None
-        return on_branch(branch, partial(kernels["gemm"], self.a, self.b, self.c, parts))
+        plain = on_branch(branch, partial(kernels["gemm"], self.a, self.b, self.c))
+        with plain.setting():  # The working memory depends on the branch.
+            return on_branch(branch, partial(plain.run, **working_memory(self.a, self.b)))
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         return [Contender("cuBLAS", partial(torch.mm, self.a, self.b.T, out=self.c))]

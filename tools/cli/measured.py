@@ -12,6 +12,7 @@ from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.combine import attention_combine
 from turnout.kernels.gemm import gemm
+from turnout.kernels.gemm.sizes import EVERYWHERE
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
@@ -34,6 +35,7 @@ Sets = list[dict[str, Any]]
 
 WITH_FP8 = tuple(branch for branch in Branch if branch.has("fp8"))
 
+_GEMM: dict[str, Any] = {"dtype": "bf16", "a_major": "k", "b_major": "k"}
 _HOPPER: dict[str, Any] = {"arch": "sm90", "dtype": "bf16", "head_dim": 128}
 _FEATURES: Sets = [
     {"mask": "local"},
@@ -48,7 +50,7 @@ _MAMBA = dict.fromkeys(("dtype", "skip_dtype", "bias_dtype"), "bf16")
 _WIDE = {"arch": "sm90", "dtype": "bf16", "align": 16, "width": 4096}
 _BARE = {"arch": "sm90", "dtype": "bf16", "mixer_dtype": "bf16", "skip_dtype": "none", "bias_dtype": "none"}
 MEASURED: dict[tn.Kernel, Sets] = {
-    gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
+    gemm: [_GEMM | {"size": EVERYWHERE}, _GEMM | {"arch": "sm90"}],
     attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
     + [_HOPPER | {"head_dim": 64, "mask": "causal", "short": True}]
     + [{"arch": WITH_FP8, "dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)}]

@@ -13,6 +13,7 @@ from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased import attention_biased
 from turnout.kernels.attention.combine import attention_combine
 from turnout.kernels.gemm import gemm
+from turnout.kernels.gemm.sizes import STEPS_OF_32
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
@@ -35,7 +36,7 @@ UPDATE = MAMBA | {"mixer_dtype": "bf16"}
 def quick():
     """Those of the tests that are marked `first` or `quick`. Some calls take a fallback here."""
     return {
-        gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k"}],
+        gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k", "size": ("large", "medium", "small", "split")}],
         attention: [
             CAUSAL,
             MODEL,
@@ -68,7 +69,12 @@ def others():
     norms = [row | dict.fromkeys(("weight_dtype", "residual_dtype"), row["dtype"]) for row in rows]
     with_residual = NORM | {"residual_dtype": "bf16"}
     return {
-        gemm: [{}],
+        gemm: [
+            {"size": ("large", "medium", "small", "split")},
+            {"dtype": "bf16", "size": "stream"},
+            {"arch": "sm90", "dtype": "bf16", "a_major": "k", "b_major": "k"},
+            {"arch": "sm90", "dtype": "bf16", "a_major": "m", "b_major": "n", "size": STEPS_OF_32},
+        ],
         attention: [
             {"dtype": ("f16", "bf16"), "mask": ("none", "causal")},
             {"arch": WITH_FP8, "dtype": "e4m3"},
