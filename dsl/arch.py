@@ -22,6 +22,7 @@ FEATURES = {
     "wide_atomics": "atomic additions of bf16, and of four f32 at a time",
     "wgmma": "asynchronous products by a warpgroup, which read their operands from shared memory",
     "clusters": "blocks that run together, multicast their loads, and reach each other's shared memory",
+    "dependent_launch": "launches that may start before the one ahead of them in the stream has ended",
 }
 
 
@@ -94,7 +95,7 @@ CARDS = {
     "sm90": Cards(  # H100, H200
         arch=Arch.sm90,
         gpu_arch="sm_90a",
-        features=("fp8", "tma", "stmatrix", "wide_atomics", "wgmma", "clusters"),
+        features=("fp8", "tma", "stmatrix", "wide_atomics", "wgmma", "clusters", "dependent_launch"),
         shared_bytes=232_448,
         resident_threads=2048,
         tensor_operations=4096,
@@ -102,7 +103,7 @@ CARDS = {
     "sm120": Cards(  # RTX 50, RTX PRO 6000
         arch=Arch.sm86,
         gpu_arch="sm_120a",
-        features=("fp8", "tma", "stmatrix", "wide_atomics"),
+        features=("fp8", "tma", "stmatrix", "wide_atomics", "dependent_launch"),
         shared_bytes=101_376,
         resident_threads=1536,
         tensor_operations=512,

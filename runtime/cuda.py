@@ -190,6 +190,21 @@ def _without_bit(encoded: bytes, bit: int) -> bytes:
     return bytes(changed)
 
 
+def _launch_attributes(code: Code) -> list[Any]:
+    attributes = []
+    if code.cluster > 1:  # The cubin does not record it.
+        shape = driver.CUlaunchAttribute()
+        shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = code.cluster, 1, 1
+        attributes.append(shape)
+    if code.dependent:
+        early_start = driver.CUlaunchAttribute()
+        early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early_start.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(early_start)
+    return attributes
+
+
 class _Function:
     """Passes parameters as a table of pointers into one reused buffer, since a cubin may pad them its own way."""
 
@@ -203,11 +218,8 @@ class _Function:
         self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes = code.shared_bytes
-        if code.cluster > 1:  # The cubin does not record it.
-            shape = driver.CUlaunchAttribute()
-            shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = code.cluster, 1, 1
-            config.attrs, config.numAttrs = [shape], 1
+        if attributes := _launch_attributes(code):
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
     def launch(self, grid: tuple[int, int, int], parameters: bytes, stream: int, memory: Sequence[Span]) -> None:
         with self.lock:

@@ -44,6 +44,7 @@ class Code:
     cluster: int  # blocks along x
     offsets: tuple[int, ...]  # where each parameter starts in the packed bytes
     parameter_bytes: int
+    dependent: bool = False  # It may start before the launch ahead of it has ended, since it waits for that itself.
 
 
 class Function(Protocol):

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from turnout.dsl.errors import DeviceError
+from turnout.runtime import settings
 from turnout.runtime.arguments import Call
 from turnout.runtime.bundle import Compiled, Files
 from turnout.runtime.call_cache import remember
@@ -62,6 +63,7 @@ def _code(launch: Launch, files: Files, cubin_fits: bool) -> Code:
         cluster=launch.cluster,
         offsets=tuple(offsets),
         parameter_bytes=end,
+        dependent=settings.wants_dependent_launch() and launch.can_be_dependent,
     )
 
 
@@ -140,7 +142,10 @@ class Prepared:
             packer = _Packer(function, code, blocks)
             for parameter, offset in zip(launch.parameters, code.offsets):
                 if parameter["kind"] == "scalar":
-                    value = carrier_of(parameter).type(next(scalar_values)).tobytes()
+                    number = next(scalar_values)
+                    if parameter.get("dependent_launch"):
+                        number = code.dependent
+                    value = carrier_of(parameter).type(number).tobytes()
                     packer.template[offset : offset + len(value)] = value
                 elif blocks:
                     self._add_address(packer, parameter, offset)

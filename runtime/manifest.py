@@ -86,6 +86,11 @@ class Launch:
     notices: list[str]  # from the assembler, such as that it serialised wgmma
     files: dict[str, Json] = field(default_factory=dict)  # "cubin", "ptx" and "source", each with a name and a sha256
 
+    @property
+    def can_be_dependent(self) -> bool:
+        """Whether its code waits for the launch before it. Older code, and that for older cards, does not."""
+        return any(parameter.get("dependent_launch") is True for parameter in self.parameters)
+
 
 @dataclass(frozen=True)
 class Variant:

@@ -12,14 +12,14 @@ DEFAULT_CACHE_BYTES = 1 << 30
 profiler: Any = None
 """While `turnout profile` runs a script: the `dispatch.Profiler` that takes the simulator's place."""
 
-_NAMES = ("ARCH", "BACKEND", "BUNDLE", "TUNING")
-_ARCH, _BACKEND, _BUNDLE, _TUNING = (os.environ.encodekey(f"TURNOUT_{name}") for name in _NAMES)
+_NAMES = ("ARCH", "BACKEND", "BUNDLE", "DEPENDENT_LAUNCH", "TUNING")
+_ARCH, _BACKEND, _BUNDLE, _DEPENDENT, _TUNING = (os.environ.encodekey(f"TURNOUT_{name}") for name in _NAMES)
 _read = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def snapshot() -> tuple[object, ...]:
     """Something that changes when a setting does. Misses in `os.environ` itself cost as much as a launch."""
-    return _read(_ARCH), _read(_BACKEND), _read(_BUNDLE), _read(_TUNING), profiler
+    return _read(_ARCH), _read(_BACKEND), _read(_BUNDLE), _read(_DEPENDENT), _read(_TUNING), profiler
 
 
 def forced_capability() -> int | None:
@@ -38,6 +38,13 @@ def wants_reference() -> bool:
     if text.lower() not in ("", "simulator", "reference"):
         raise DeviceError(f"TURNOUT_BACKEND is {text!r}, but must be simulator or reference")
     return text.lower() == "reference"
+
+
+def wants_dependent_launch() -> bool:
+    text = os.environ.get("TURNOUT_DEPENDENT_LAUNCH", "").strip()
+    if text not in ("", "0", "1"):
+        raise DeviceError(f"TURNOUT_DEPENDENT_LAUNCH is {text!r}, but must be 0 or 1")
+    return text == "1"
 
 
 def bundle_folders() -> tuple[str, ...]:

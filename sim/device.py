@@ -13,6 +13,7 @@ from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import Code, Span, TensorMap
 from turnout.sim import ptx
 from turnout.sim.faults import abbreviate
+from turnout.sim.loading.dependent_launch import problem_before_wait
 from turnout.sim.loading.program import Program
 from turnout.sim.loading.variables import Variables
 from turnout.sim.machine.memory import GlobalMemory, Memory
@@ -62,6 +63,8 @@ class Kernel:
         if problem:
             raise DeviceError(f"Kernel `{self._name}` cannot be loaded: {problem}.")
         self._program = program = Program(entry, variables.symbols, device.capability, checked=device.seed is not None)
+        if code.dependent and (problem := problem_before_wait(entry)):
+            raise DeviceError(f"Kernel `{self._name}` cannot be a dependent launch: {problem}.")
         self._statements, self._launches = entry.statements, itertools.count()
         self._resources = Resources(
             threads=code.threads,

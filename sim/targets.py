@@ -81,6 +81,7 @@ REQUIREMENTS = (
     Requirement("`mbarrier.try_wait`", r"mbarrier\.try_wait", ("sm_90",)),
     Requirement("an arrival with a count", r"mbarrier\.arrive\.", ("sm_90",), operands=3),
     Requirement("`stmatrix`", r"stmatrix\.", ("sm_90",)),
+    Requirement("a dependent launch", r"griddepcontrol\.", ("sm_90",)),
     Requirement("`elect`", r"elect\.", ("sm_90",)),
     Requirement("an atomic operation on bf16 or on a vector", r"(atom|red)\.(.*\.)?(bf16|v2|v4)", ("sm_90",)),
     Requirement("a cluster", r".*cluster|mapa\.", ("sm_90",)),

@@ -38,6 +38,7 @@ def compile_cache(tmp_path_factory):
         patch.delenv("TURNOUT_ARCH", raising=False)
         patch.delenv("TURNOUT_BACKEND", raising=False)
         patch.delenv("TURNOUT_TUNING", raising=False)
+        patch.delenv("TURNOUT_DEPENDENT_LAUNCH", raising=False)
         yield
 
 

@@ -15,7 +15,7 @@ from turnout.lowering.driver.ptx_versions import with_lowest_version
 from turnout.lowering.driver.toolchain import Binary, options_for
 from turnout.lowering.emit.module import Emitted, emit
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.values import TensorMap
+from turnout.lowering.ir.values import IS_DEPENDENT, TensorMap
 from turnout.lowering.pipeline import lower
 from turnout.runtime import manifest
 from turnout.runtime.bundle import Compiled
@@ -96,6 +96,8 @@ def _parameter(thing: TensorMap | Value, host: HostProgram, counters: list[Value
         if thing.end is not None:
             described |= {"end": thing.end, "folded": thing.folded}
         return described
+    if thing is IS_DEPENDENT:
+        return {"kind": "scalar", "dtype": thing.dtype.name, "value": 0, "dependent_launch": True}
     if thing in counters:
         return {"kind": "workspace", "offset": COUNTER_BYTES * counters.index(thing)}
     if address := host.address(thing):

@@ -15,7 +15,7 @@ from turnout.lowering.emit.writer import Names, Writer, comment, identifier, wra
 from turnout.lowering.ir.accesses import TmaStore
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import TmaLoad
-from turnout.lowering.ir.values import BLOCK, BUILT_IN, GROUP, SHARED_BASE, THREAD, WARP_INDEX, TensorMap
+from turnout.lowering.ir.values import BLOCK, BUILT_IN, GROUP, IS_DEPENDENT, SHARED_BASE, THREAD, WARP_INDEX, TensorMap
 from turnout.lowering.ir.work import Role
 from turnout.lowering.layouts.shared_addresses import BASE_ALIGNMENT
 from turnout.lowering.targets.limits import WARP, WARPGROUP
@@ -36,6 +36,8 @@ def emit(launch: Launch, title: str) -> Emitted:
     needed |= dict.fromkeys(launch.first_draw.reads if launch.first_draw else ())
     parameters: list[Parameter] = [thing for thing in needed if isinstance(thing, TensorMap)]
     parameters += [stmt.target for stmt in each(Assign, launch.host) if stmt.target in needed]
+    if launch.target.has("dependent_launch"):
+        parameters.append(IS_DEPENDENT)
     names = Names()
     for thing in (*BUILT_IN, *parameters):
         names(thing, f"{thing.tensor.name}_map" if isinstance(thing, TensorMap) else thing.name)
@@ -86,7 +88,8 @@ def _kernel(launch: Launch, parameters: list[Parameter], calls: dict[Role, str],
             out.line(f"{names[value]} = {converted(names[value], value.dtype)}")
     out.line(f"{names[SHARED_BASE]} = cute.arch.get_dyn_smem(Uint8, alignment={BASE_ALIGNMENT}).toint()")
     out.line(f"{block}, {thread} = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]")
-    if launch.first_draw:
+    if launch.first_draw:  # The launch before may still be drawing from the same counter.
+        _await_earlier_launch(launch, out)
         out.line(spell_draw(launch.first_draw, Expressions(names)))
     if launch.may_have_producer:
         out.line(f"{names[GROUP]} = cute.arch.make_warp_uniform({thread} // {WARPGROUP})")
@@ -94,25 +97,40 @@ def _kernel(launch: Launch, parameters: list[Parameter], calls: dict[Role, str],
         out.line(f"{thread} += umod({block}, {launch.schedule.blocks}) * {launch.schedule.threads}")
         out.line("await_cluster_start()")
     if launch.pipelines:
-        _specialised(launch, calls, out)
+        _set_up_pipelines(launch, [thing for thing in parameters if isinstance(thing, TensorMap)], out)
+    if not launch.first_draw:
+        _await_earlier_launch(launch, out)
+    if launch.pipelines:
+        _send_to_roles(launch, calls, out)
     else:
         out.line(calls[launch.compute])
     signature = ", ".join(f"{names[parameter]}: {_type(parameter)}" for parameter in parameters)
     return "\n".join(["@cute.kernel", wrap(f"def kernel({signature}):", 0), *out.lines])
 
 
-def _specialised(launch: Launch, calls: dict[Role, str], out: Writer) -> None:
-    """Sets the pipelines up, and sends each warp to its role."""
-    names, split = out.names, register_split(launch)
-    producers = [role for role in calls if role is not launch.compute]
-    if any(len(role.threads) > 1 for role in producers):
+def _await_earlier_launch(launch: Launch, out: Writer) -> None:
+    """Every thread passes here before it touches global memory. What comes before may overlap the launch before."""
+    if launch.target.has("dependent_launch"):
+        out.line(f"await_earlier_launch({out.names[IS_DEPENDENT]})")
+
+
+def _set_up_pipelines(launch: Launch, maps: list[TensorMap], out: Writer) -> None:
+    names = out.names
+    if any(len(role.threads) > 1 for role in each(Role, launch.body) if role is not launch.compute):
         out.line(f"{names[WARP_INDEX]} = cute.arch.make_warp_uniform({names[THREAD]} // {WARP})")
     with out.block(f"if {names[THREAD]} == 0"):
+        if maps:
+            out.line(f"prefetch_maps({', '.join(names[tensor_map] for tensor_map in maps)})")
         for pipeline in launch.pipelines:
             barriers = f"barriers({names[SHARED_BASE]} + {pipeline.offset})"
             out.line(f"init_pipeline({barriers}, {pipeline.depth}, {pipeline.writers}, {pipeline.readers})")
         out.line("cute.arch.mbarrier_init_fence()")
     out.line("sync_cluster()" if launch.cluster > 1 else "cute.arch.sync_threads()")
+
+
+def _send_to_roles(launch: Launch, calls: dict[Role, str], out: Writer) -> None:
+    names, split = out.names, register_split(launch)
+    producers = [role for role in calls if role is not launch.compute]
     with out.block(f"if {names[GROUP]} == 0"):
         if split:
             out.line(f"cute.arch.setmaxregister_decrease({split.producer})")

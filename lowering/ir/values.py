@@ -22,6 +22,8 @@ BLOCK = Value("block", i32)
 SHARED_BASE = Value("smem", i32)
 """The address at which the block's shared memory starts."""
 BUILT_IN = (THREAD, GROUP, WARP_INDEX, BLOCK, SHARED_BASE)
+IS_DEPENDENT = Value("is_dependent", i32)
+"""The last parameter, on cards that have programmatic dependent launch: whether the launcher is using it."""
 
 
 @dataclass(eq=False)

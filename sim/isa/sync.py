@@ -103,6 +103,13 @@ def _nanosleep(spelling: Spelling) -> Form:
     return Form(nothing, "u32", Kind.ORDERED)
 
 
+@instruction("griddepcontrol")
+def _griddepcontrol(spelling: Spelling) -> Form:
+    """Launches run one at a time here. `loading/dependent_launch.py` checks where the wait stands."""
+    spelling.one_of("wait", "launch_dependents")
+    return Form(nothing, "", Kind.ORDERED)
+
+
 @instruction("trap")
 def _trap(spelling: Spelling) -> Form:
     def action(warp: Warp) -> NoReturn:

@@ -42,6 +42,8 @@ INSTRUCTIONS = [
     "stmatrix.sync.aligned.m8n8.x1.shared.b16 [r0], {r1}",
     "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r1}, [r0]",
     "elect.sync r0|p0, -1",
+    "griddepcontrol.wait",
+    "griddepcontrol.launch_dependents",
     "red.global.add.noftz.bf16 [d0], h0",
     "atom.global.add.v2.f32 {r0, r1}, [d0], {r0, r1}",
     "red.global.add.noftz.f16x2 [d0], r0",

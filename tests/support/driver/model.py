@@ -20,7 +20,7 @@ from turnout.sim.loading.variables import Variables
 # The numbers are cuda.h's, so that a wrong name in the runtime does not agree with itself here.
 MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
 MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 8, 14
-CLUSTER_DIMENSION = 4
+CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
 RELAXED_CAPTURE = 2
 DATA_TYPES = {0: "e4m3", 3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
@@ -90,6 +90,7 @@ class Launch:
     blocks: int
     cluster: int
     parameters: list[bytes]
+    dependent: bool
 
 
 class Contexts(threading.local):
@@ -241,6 +242,7 @@ class Driver:
         attributes = {attribute.id: attribute.value[:3] for attribute in config.attributes[: config.count]}
         cluster, *flat = attributes.pop(CLUSTER_DIMENSION, (1, 1, 1))
         require(cluster <= function.cluster_limit, "INVALID_CLUSTER_SIZE")
+        dependent = bool(attributes.pop(PROGRAMMATIC_SERIALIZATION, [0])[0])
         assert not attributes and flat == config.block[1:] == [1, 1], "the simulator has no such launch"
 
         offsets, sizes = _parameters(module.ptx, function.symbol)
@@ -252,8 +254,8 @@ class Driver:
         for offset, value in zip(offsets, values):
             packed = packed.ljust(offset, b"\0") + value
         shape = (config.block[0], config.shared_bytes, cluster)
-        kernel = _load(card.simulator, Code(function.symbol, module.ptx, None, *shape, offsets, len(packed)))
-        self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, sent))
+        kernel = _load(card.simulator, Code(function.symbol, module.ptx, None, *shape, offsets, len(packed), dependent))
+        self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, sent, dependent))
 
         def run():
             kernel.launch(grid, packed, 0, card.spans(values))
