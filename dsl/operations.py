@@ -109,6 +109,8 @@ OPERATIONS = COMPARISONS | {
     "at_run_time": Operation(lambda value: value, 1, ("int",)),
     # The sign bit, in a form that the backend cannot see through, and so cannot hoist out of a loop.
     "hidden_sign": Operation(lambda value: value < 0, 1, ("int",)),
+    # Zero for every value, by a sum that the backend cannot see through.
+    "hidden_zero": Operation(lambda value: value & 0, 1, ("int",)),
     # The lesser if both are read as unsigned. The second is not negative.
     "unsigned_min": Operation(lambda a, b: np.where((a < 0) | (a > b), b, a), 2, ("int",)),
     # Arithmetic on 16-bit floats as they are, two to an instruction.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from turnout.dsl.errors import KernelError
-from turnout.dsl.ir.statements import Block, Program, Tiles, orders_memory, waits, walk, writes
+from turnout.dsl.ir.statements import Block, Program, Tiles, waits, writes
 from turnout.dsl.ir.verifier import verify
 from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.launch import Launch
@@ -65,6 +65,7 @@ from turnout.lowering.passes.thread.hoist_gathered_rows import hoist_gathered_ro
 from turnout.lowering.passes.thread.pair_halves import pair_halves
 from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
 from turnout.lowering.passes.thread.unmask_copies import unmask_copies
+from turnout.lowering.passes.thread.vary_descriptors import vary_descriptors
 from turnout.lowering.targets.archs import TARGETS, Target
 
 VERIFIES_EACH_PASS = False
@@ -129,6 +130,7 @@ PASSES: tuple[Pass, ...] = (
     guard_integers,
     choose_divisions,
     rematerialise_addresses,
+    vary_descriptors,
     simplify,
     distribute_work,
     pair_halves,
@@ -165,7 +167,6 @@ def _lower_launch(program: Program, work: Tiles, host: Block, passes: Sequence[P
         attempts: list[frozenset[Extra]] = [frozenset()]
         for forgone in attempts:
             launch = Launch(program.name, target, schedule, program.tensors, host, [work], work.source, forgone=forgone)
-            launch.orders_memory = any(map(orders_memory, walk(work.body)))
             launch.waits = waits(work.body)
             try:
                 _run(launch, passes)

@@ -39,6 +39,7 @@ _INTEGER_CALLS = {
     "pick_bytes": "pick_bytes({})",
     "by_reciprocal": "by_reciprocal({})",
     "hidden_sign": "hidden_sign({})",
+    "hidden_zero": "hidden_zero({})",
     "at_run_time": "at_run_time({})",
     "unsigned_min": "unsigned_min({})",
     "udiv": "udiv({})",

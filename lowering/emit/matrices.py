@@ -31,7 +31,9 @@ class MatrixEmitter:
                 self.load(stmt)
             case StoreMatrices():
                 blocks = self.blocks(stmt.value, stmt.address)
-                self.out.line(f"stmatrix({self.copy_op(stmt.atom)}, {name(stmt.value)}, {blocks})")
+                is_words = stmt.value.dtype.bytes == WORD_BYTES
+                registers = f"in_pairs_of_words({name(stmt.value)})" if is_words else name(stmt.value)
+                self.out.line(f"stmatrix({self.copy_op(stmt.atom)}, {registers}, {blocks})")
             case TransposeBytes():
                 self.out.line(f"transpose_bytes({self.transposed_blocks(stmt)}, permuted_k={stmt.permuted_k})")
             case TransposeWords():
@@ -143,7 +145,10 @@ class MatrixEmitter:
             tiles = f"some_columns({tiles}, {product.columns.start}, {len(product.columns)}, {product.groups_across})"
         part = f"{mma}.get_slice({self.code(GROUP * WARPGROUP)}).partition_{side}({tiles})"
         descriptors = self.out.once(f"{operand.tile.name}_descriptors", f"held({mma}.make_fragment_{side}({part}))")
-        return f"{descriptors}[None, None, None, {self.code(self.slots[operand.tile])}]"
+        slot = self.slots[operand.tile]
+        if product.slot_zeros:
+            slot += product.slot_zeros["AB".index(side)]
+        return f"{descriptors}[None, None, None, {self.code(slot)}]"
 
     def wgmma(self, product: Product) -> None:
         mma = self.tiled_wgmma(product)
@@ -152,6 +157,8 @@ class MatrixEmitter:
         if isinstance(product, ProductSlice) and len(product.terms) < product.a.shape[1]:
             k = product.atom.k
             arguments.append(f"steps=range({product.terms.start // k}, {product.terms.stop // k})")
+        if product.slot_zeros and product.atom.operand_kind != "int":
+            arguments.append("a_varies=True")
         self.tiles.start(product.target)
         helper = "start_integer_wgmma" if product.atom.operand_kind == "int" else "start_wgmma"
         self.out.line(f"{helper}({', '.join(arguments)})")

@@ -32,8 +32,6 @@ class Launch:
     """Scalars and requirements that the host works out before it launches anything. Passes only append to it."""
     body: Block
     source: Source | None
-    orders_memory: bool = False
-    """Whether its work items hand data to each other, by flags or by atomics on single elements."""
     waits: bool = False
     """Whether a work item may wait for earlier ones, so that all must start in order."""
     forgone: frozenset[Extra] = frozenset()

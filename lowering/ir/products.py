@@ -18,6 +18,12 @@ class Product(Matmul):
     atom: MmaAtom
     permuted_k: bool = False
     """Whether the left operand holds k in an accumulator's order, which the right one is read to match."""
+    slot_zeros: tuple[Expr, ...] = ()
+    """What `vary_descriptors` adds to the slot of each operand."""
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return (*super().reads, *(value for zero in self.slot_zeros for value in values_in(zero)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

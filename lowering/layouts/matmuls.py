@@ -9,7 +9,7 @@ from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.products import Product
 from turnout.lowering.ir.values import GROUP, Registers, Shared, Side, layouts_of
 from turnout.lowering.layouts import shared_layouts
-from turnout.lowering.layouts.axis_layouts import AxisLayout
+from turnout.lowering.layouts.axis_layouts import LANE_DIGITS, AxisLayout
 from turnout.lowering.layouts.transposes import PAIRED_A, PAIRED_ACCUMULATOR, PAIRED_B, PERMUTED_B
 from turnout.lowering.targets.copy_atoms import CopyAtom
 from turnout.lowering.targets.limits import VECTOR_BYTES
@@ -126,11 +126,18 @@ def holds_k_as_the_atom_does(launch: Launch, product: Product) -> bool:
 
 def lies_in_warpgroups(launch: Launch, tile: Expr) -> bool:
     """Whether a tile lies as an accumulator, of which each warpgroup holds whole blocks that TMA could store."""
-    if not (launch.in_warpgroups and len(tile.shape) == 2):
+    return lies_in_their_blocks(launch, tile) and layouts_of(tile) == accumulator_layouts(launch, tile.shape)
+
+
+def lies_in_their_blocks(launch: Launch, tile: Expr) -> bool:
+    """Whether each warpgroup holds those same blocks, whichever lanes have which columns."""
+    if not (launch.in_warpgroups and len(tile.shape) == 2 and isinstance(tile, Registers)):
         return False
     warps = launch.for_product(tile.shape[0]).warps
-    is_whole = all(size % (each * count) == 0 for size, each, count in zip(tile.shape, ACCUMULATOR.shape, warps))
-    return is_whole and layouts_of(tile) == accumulator_layouts(launch, tile.shape)
+    if any(size % (each * count) for size, each, count in zip(tile.shape, ACCUMULATOR.shape, warps)):
+        return False
+    (rows, columns), (usual_rows, usual_columns) = layouts_of(tile), accumulator_layouts(launch, tile.shape)
+    return rows == usual_rows and columns.threads.stride[LANE_DIGITS:] == usual_columns.threads.stride[LANE_DIGITS:]
 
 
 def group_corner(launch: Launch, shape: Shape) -> tuple[Expr, Expr]:

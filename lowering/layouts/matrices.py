@@ -55,18 +55,19 @@ def _comes_in_pairs(values: Layout, each: int) -> bool:
     return bool(matrices.flat_modes[0][0] % 2 == 0)
 
 
-def pointed_rows(tile: Expr, contiguous: int) -> list[AxisLayout]:
+def pointed_rows(tile: Expr, contiguous: int, is_stored: bool = False) -> list[AxisLayout]:
     """The element that each lane points at, for each group of 2 x 2 of its warp's matrices.
 
     A lane's lowest three bits choose a row of a matrix, as it lies in memory. The other two choose the matrix. Those of
-    a right operand are counted along k first, and all others down the rows first.
+    a right operand are counted along k first. So are words that are stored, since they most likely come from an
+    accumulator, whose registers lie in that order. All others are counted down the rows first.
 
     Words that must be transposed are loaded one by one, so there each of a lane's own elements has its address.
     """
     along = 0 if is_turned(tile) else 1  # the axis of a word's elements
     if tile.dtype.bytes == WORD_BYTES and contiguous != along:
         return list(layouts_of(tile))
-    k_first = isinstance(tile, Fragment) and tile.side == "B"
+    k_first = (isinstance(tile, Fragment) and tile.side == "B") or (is_stored and tile.dtype.bytes == WORD_BYTES)
     result = []
     for axis, axis_layout in enumerate(layouts_of(tile)):
         each = WORD_BYTES // tile.dtype.bytes if axis == along else 1  # a thread's values in one matrix

@@ -15,7 +15,6 @@ from turnout.dsl.ir.statements import (
     Store,
     Tiles,
     each,
-    orders_memory,
     reads,
     walk,
 )
@@ -90,7 +89,7 @@ def TMA_WRITES_ALONE(launch: Launch) -> Iterator[Stmt]:
     staged = {stmt.tensor_map.tensor for stmt in walk(launch.body) if isinstance(stmt, StagedStore | StagedAdd)}
     for stmt in walk(launch.body):
         touched = {stmt.access.tensor} if isinstance(stmt, Access) else set()
-        if not staged.isdisjoint(touched | loaded_tensors([stmt])) or (staged and orders_memory(stmt)):
+        if not staged.isdisjoint(touched | loaded_tensors([stmt])):
             yield stmt
 
 

@@ -61,7 +61,6 @@ STMATRIX = replace(
     instruction="stmatrix",
     source="registers",
     destination="shared",
-    element_bits=(8, 16),
     spelling="warp.StMatrix8x8x16bOp",
 )
 STMATRIX_TRANS = replace(STMATRIX, instruction="stmatrix.trans", element_bits=(16,), transposes=True)

@@ -11,7 +11,7 @@ from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.dsl.ir.statements import Loop, each
 from turnout.lowering.ir.accesses import LoadVectors, TmaStore
-from turnout.lowering.ir.sync import BlockBarrier
+from turnout.lowering.ir.sync import AwaitStores, BlockBarrier
 from turnout.lowering.pipeline import lower
 
 pytestmark = pytest.mark.usefixtures("races_are_faults")
@@ -252,7 +252,7 @@ def test_atomics_of_one_kind_wait_for_each_other_only_if_an_old_value_is_used():
 
 
 @pytest.mark.parametrize("signals", [False, True])
-def test_tma_stores_nothing_in_a_launch_with_flags(signals):
+def test_a_signal_waits_until_tma_has_stored(signals):
     def announced(
         a: Annotated[tn.In, tn.f16, 64, 64],
         c: Annotated[tn.Out, tn.f16, 64, 64],
@@ -266,5 +266,6 @@ def test_tma_stores_nothing_in_a_launch_with_flags(signals):
             if signals:
                 tn.signal(flag[0])
 
-    stores = each(TmaStore, lowered(tn.kernel(announced), 90).body)
-    assert {store.add for store in stores} == (set() if signals else {False, True})
+    body = lowered(tn.kernel(announced), 90).body
+    assert {store.add for store in each(TmaStore, body)} == {False, True}
+    assert any(wait.written for wait in each(AwaitStores, body)) == signals

@@ -9,12 +9,30 @@ import turnout as tn
 from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.dsl.ir.statements import Loop, each
-from turnout.lowering.ir.accesses import TmaStore
+from turnout.lowering.ir.accesses import StoreMatrices, TmaStore
 from turnout.lowering.ir.pipelines import Filler
 from turnout.lowering.ir.sync import NamedBarrier
 from turnout.lowering.pipeline import lower
 
 from .test_matmuls import product, small
+
+
+def test_words_that_lie_as_matrices_are_staged_by_stmatrix(monkeypatch):
+    """With its even columns before its odd ones, each eight of an accumulator's row are two rows of matrices."""
+
+    @tn.kernel
+    def dealt(a: Annotated[tn.In, tn.f16, 64, 32], total: Annotated[tn.InOut, tn.f32, 64, 64]):
+        for _ in tn.tiles(1):
+            for j in tn.loop(2):
+                tile = tn.load(a.tiled(64, 16)[0, j])
+                tn.store(total, (tile @ tile.T).reshape(64, 8, 4, 2).permute(0, 1, 3, 2).reshape(64, 64), add=True)
+
+    (launch,) = lower(definition_of(dealt).trace(Branch.sm90, {}))
+    assert each(StoreMatrices, launch.body) and each(TmaStore, launch.body)
+    monkeypatch.setenv("TURNOUT_ARCH", "90")
+    a, total = np.random.default_rng(0).integers(-4, 5, (64, 32)).astype(np.float16), np.ones((64, 64), np.float32)
+    dealt(a, total)
+    assert np.array_equal(total, 1 + (a @ a.T).reshape(64, 8, 4, 2).swapaxes(2, 3).reshape(64, 64))
 
 
 def two_sided(columns=64, transposed=False, reads_sum=False, **schedule):

@@ -119,6 +119,14 @@ def in_single_words(tile: cute.Tensor) -> cute.Tensor:
     return copy
 
 
+def in_pairs_of_words(tile: cute.Tensor) -> cute.Tensor:
+    """The reverse: a copy of a tile of 32 bits, in the order of an accumulator."""
+    rows, columns = cute.product_each(tile.shape)
+    copy = fragment_tile(rows, columns, tile.element_type, run=2)
+    assign(copy, lambda r, c: tile[r, c])
+    return copy
+
+
 def blocks_of(tile: cute.Tensor, address: Callable[[int, int], Any], step: int | None) -> Iterator[tuple[Any, Any]]:
     """For each block of 16 rows by 32 bytes: its registers, and the row of shared memory that this lane points at."""
     dtype = tile.element_type if tile.element_type.width == 16 else Float16  # Bytes move in pairs.

@@ -71,6 +71,11 @@ def hidden_sign(x: Int32) -> Int32:
     return pure("shr.u32 {$w0}, {$r0}, 31;", Int32, x)
 
 
+def hidden_zero(x: Int32) -> Int32:
+    """The same for every value. A square leaves 0 or 1 when it is divided by 4."""
+    return pure("{ .reg .b32 square; mul.lo.s32 square, {$r0}, {$r0}; and.b32 {$w0}, square, 2; }", Int32, x)
+
+
 def rounded_mul(a: Float32, b: Float32) -> Float32:
     """A product that the backend will not fuse into a later sum."""
     return cute.math.mul(a, b, rounding=cute.math.RoundingMode.NEAREST_EVEN)

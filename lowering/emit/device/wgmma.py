@@ -58,15 +58,22 @@ def at_step(descriptors: cute.Tensor, step: int) -> cute.Tensor:
 
 
 def start_wgmma(
-    mma: Any, tile: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: bool, steps: range | None = None
+    mma: Any,
+    tile: cute.Tensor,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    accumulate: bool,
+    steps: range | None = None,
+    a_varies: bool = False,
 ) -> None:
     """Starts a product as one group: the whole of it, or some of its steps along k."""
     accumulator = as_wide_accumulator(tile)
     atom = cute.make_mma_atom(mma.op)
     atom.set(warpgroup.Field.ACCUMULATE, accumulate)
+    steps_by_words = mma.op.a_src is warpgroup.OperandSource.SMEM and not a_varies
     warpgroup.fence()
     for step in steps or range(cute.size(a.shape[2])):
-        left = at_step(a, step) if mma.op.a_src is warpgroup.OperandSource.SMEM else a[None, None, step]
+        left = at_step(a, step) if steps_by_words else a[None, None, step]
         cute.gemm(atom, accumulator, left, b[None, None, step], accumulator)
         atom.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.commit_group()

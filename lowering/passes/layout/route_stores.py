@@ -39,8 +39,8 @@ def route_stores(launch: Launch) -> None:
         if not (isinstance(stmt, Store) and _writes_parts_of_sectors(launch, stmt, ranges)):
             return None
         tensor, repeated = stmt.access.tensor, stmt in in_loops
-        # Nothing orders a TMA store against the launch's other accesses or its flags, so it must be the only one.
-        is_alone = accesses[tensor] == 1 and tensor not in loaded and not stmt.add and not launch.orders_memory
+        # Nothing orders a TMA store against the launch's other accesses, so it must be the only one.
+        is_alone = accesses[tensor] == 1 and tensor not in loaded and not stmt.add
         # In a loop it first waits for the last trip's, which only a single warpgroup can do with no more barriers.
         can_repeat = not repeated or launch.groups == 1
         if is_alone and can_repeat and (by_tma := _by_tma(launch, stmt, ranges)):

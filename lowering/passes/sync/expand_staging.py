@@ -3,17 +3,20 @@
     wait until TMA has read what the slot held;  barrier;  write the slot;  fence;  barrier;  one thread starts TMA
 
 A store goes one panel at a time. With two slots, one is written while TMA reads the other.
+
+A signal, or an atomic that orders memory, publishes all that its work item has stored. So TMA must have finished by
+the barrier before it.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from turnout.dsl.dtypes import boolean
 from turnout.dsl.ir.expressions import Value, apply
-from turnout.dsl.ir.statements import Assign, Block, Stmt, When, transform, walk
+from turnout.dsl.ir.statements import Assign, Block, Region, Stmt, Wait, When, each, orders_memory, transform, walk
 from turnout.lowering.ir.accesses import StagePanel, TmaStore
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.sync import AwaitStores, CommitStores, Fence, group_barrier
+from turnout.lowering.ir.sync import AwaitStores, Barrier, CommitStores, Fence, group_barrier
 from turnout.lowering.ir.tiles import AwaitStaging, StagedAdd, StagedStore
 from turnout.lowering.ir.values import GROUP, SHARED_BASE, THREAD
 from turnout.lowering.layouts import matmuls
@@ -30,8 +33,12 @@ def expand_staging(launch: Launch) -> None:
         return
     is_leader = Value("is_leader", boolean)
 
+    publishing = set(_barriers_before_releases(launch))
+
     def expanded(stmt: Stmt) -> Block | None:
         match stmt:
+            case Barrier() if stmt in publishing:
+                block: Block = [AwaitStores(0, written=True), stmt]
             case AwaitStaging():
                 block = _await_slot(is_leader, pending=0)
             case StagedAdd():
@@ -46,6 +53,13 @@ def expand_staging(launch: Launch) -> None:
     # A block must not leave while TMA still reads its shared memory.
     drain = AwaitStores(0, source=staged[-1].source)
     launch.set_compute([elect, *transform(launch.compute.body, expanded), drain])
+
+
+def _barriers_before_releases(launch: Launch) -> Iterator[Stmt]:
+    for region in each(Region, launch.body):
+        for n, stmt in enumerate(region.body):
+            if orders_memory(stmt) and not isinstance(stmt, Wait):
+                yield next(before for before in reversed(region.body[:n]) if isinstance(before, Barrier))
 
 
 def _await_slot(is_leader: Value, pending: int) -> Block:

@@ -1,8 +1,7 @@
 """Has TMA add an f32 accumulator to a tensor, from shared memory, so that no warp waits on atomics.
 
 Each warpgroup stages its own part, and waits only when it next needs the buffer. Nothing orders TMA against the
-launch's other accesses to the tensor or against flags, so there must be none. Where memory is short, threads add for
-themselves.
+launch's other accesses to the tensor, so there must be none. Where memory is short, threads add for themselves.
 """
 
 import itertools
@@ -24,8 +23,6 @@ from turnout.lowering.targets.mma_atoms import GROUP_ROWS, WARP_ROWS
 
 @contract(needs=[ROLES_ASSIGNED, LAYOUTS_INFERRED], leaves=[TMA_WRITES_ALONE])
 def stage_additions(launch: Launch) -> None:
-    if launch.orders_memory:
-        return
     stores: dict[Tensor, list[Store]] = {}
     for store in each(Store, launch.body):
         stores.setdefault(store.access.tensor, []).append(store)
@@ -50,7 +47,7 @@ def _stage_if_all_can_be(launch: Launch, stores: list[Store], ranges: RangeAnaly
 
 
 def _for_tma(launch: Launch, store: Store, ranges: RangeAnalysis) -> Box | None:
-    suits = store.add and store.value.dtype is f32 and matmuls.lies_in_warpgroups(launch, store.value)
+    suits = store.add and store.value.dtype is f32 and matmuls.lies_in_their_blocks(launch, store.value)
     return boxes.for_tma_store(store.access, ranges) if suits and launch.target.tma_store else None
 
 

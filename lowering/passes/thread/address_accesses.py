@@ -146,7 +146,7 @@ class _Addresser:
         before.append(Bind((shared,), self.slot_of(shared)))
         atom = matrix_atom(self.launch, tile, shared, "registers", "shared")
         if atom and self.launch.schedule.blocks == 1:  # stmatrix cannot reach another block's memory.
-            return StoreMatrices(self.matrices(shared, tile, before), atom, tile, **stmt.at)
+            return StoreMatrices(self.matrices(shared, tile, before, is_stored=True), atom, tile, **stmt.at)
         return StoreVectors(self.vectors(shared, layouts_of(tile), before), tile, "shared", **stmt.at)
 
     def fill(self, stmt: Fill, before: Block) -> Stmt:
@@ -185,7 +185,7 @@ class _Addresser:
         width = math.gcd(run, layouts[axis].run) if layouts else 1
         return Addresses(self.in_shared(view, in_vectors(layouts, axis, width), before), TRUE, axis, width)
 
-    def matrices(self, view: Expr, tile: Expr, before: Block) -> Expr:
+    def matrices(self, view: Expr, tile: Expr, before: Block, is_stored: bool = False) -> Expr:
         """Where the lanes point ldmatrix or stmatrix."""
         contiguous, _ = shared_layouts.contiguity(view)
-        return self.in_shared(view, pointed_rows(tile, contiguous), before)
+        return self.in_shared(view, pointed_rows(tile, contiguous, is_stored), before)

@@ -266,6 +266,7 @@ EXAMPLES = {
     "guard_integers": Example(shift_and_divide),
     "choose_divisions": Example(shift_and_divide),
     "rematerialise_addresses": Example(wide_gemm),
+    "vary_descriptors": Example(gemm, Branch.sm90),
     "distribute_work": Example(gemm_into_a_sum, Branch.sm90, tn.Schedule(persistent=True, balance=True)),
     "hoist_broadcasts": Example(scale_by_item),
     "common_subexpressions": Example(polynomial),
