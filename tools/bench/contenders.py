@@ -40,6 +40,9 @@ class Contender:
     absent: str = ""
     """Why it cannot run here, if it cannot."""
 
+    prepare: Callable[[], object] = lambda: None
+    """What the first `run` would otherwise begin with, and later ones do not repeat, such as a forward pass."""
+
 
 def on_branch(name: str, run: Callable[[], Any]) -> Contender:
     return Contender(name, run, lambda: mock.patch.dict(os.environ, TURNOUT_ARCH=name))

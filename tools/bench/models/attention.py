@@ -137,7 +137,7 @@ class Backward(Forward):
             out: Any = forward(**options)
             return torch.autograd.grad(out, self.inputs, self.dout, retain_graph=True)
 
-        return dataclasses.replace(contender, run=run)
+        return dataclasses.replace(contender, run=run, prepare=forward)
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         return self.differentiated(super().ours(kernels, branch))

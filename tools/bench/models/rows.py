@@ -39,20 +39,22 @@ class NormBackward:
         x, weight = (each.detach().double().requires_grad_() for each in self.inputs)
         return list(torch.autograd.grad(_in_torch(x, weight, EPS), (x, weight), self.dy.double()))
 
-    def gradients(self, forward: Callable[[], Any]) -> Callable[[], tuple[torch.Tensor, ...]]:
-        out = cache(forward)  # It runs once, in the check.
-        return lambda: torch.autograd.grad(out(), self.inputs, self.dy, retain_graph=True)
+    def differentiated(self, contender: Contender) -> Contender:
+        forward: Callable[[], Any] = cache(contender.run)  # It runs once, in the check.
+
+        def run() -> tuple[torch.Tensor, ...]:
+            return torch.autograd.grad(forward(), self.inputs, self.dy, retain_graph=True)
+
+        return dataclasses.replace(contender, run=run, prepare=forward)
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        return on_branch(branch, self.gradients(partial(ops.rms_norm, *self.inputs, EPS)))
+        return self.differentiated(on_branch(branch, partial(ops.rms_norm, *self.inputs, EPS)))
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         forward = compiled("compile", _in_torch, lambda function: function(*self.inputs, EPS), self.scale)
         # A compiled backward pass that reuses the forward pass's buffers could run only once.
         keeping_buffers = partial(torch._functorch.config.patch, donated_buffer=False)
-        in_torch = dataclasses.replace(
-            forward, run=self.gradients(forward.run), setting=keeping_buffers, rivals=(branch,)
-        )
+        in_torch = dataclasses.replace(self.differentiated(forward), setting=keeping_buffers, rivals=(branch,))
         return [copy_of_memory(self.scale, branch, 0.95 if self.dy.nbytes > PAST_CACHES else 0), in_torch]
 
 
