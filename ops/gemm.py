@@ -2,20 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 
-from turnout.dsl.arch import Arch, default_branch
 from turnout.dsl.errors import ArgumentError
 from turnout.kernels.gemm import gemm
 from turnout.kernels.gemm.sizes import memory_shapes
 from turnout.ops.library.operators import Operator, autocast, differentiate
 from turnout.ops.library.replay import replayed
-from turnout.ops.library.tensors import HALVES, capacity, check_alike, copied, is_readable, padded
-from turnout.runtime import settings
-from turnout.runtime.dispatch import SIMULATED_CAPABILITY
+from turnout.ops.library.tensors import HALVES, arch_of, capacity, check_alike, copied, is_readable, padded
 
 
 @replayed
@@ -62,22 +58,9 @@ def working_memory(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
     multiprocessors, _ = capacity(a.device)
     b_major = "k" if b.stride(1) == 1 else "n"
     arguments: dict[str, Any] = {"multiprocessors": multiprocessors}
-    for name, shape in memory_shapes(_arch(a.device), multiprocessors, m, n, k, b_major).items():
+    for name, shape in memory_shapes(arch_of(a.device), multiprocessors, m, n, k, b_major).items():
         arguments[name] = a.new_empty(shape, dtype=torch.float32)
     return arguments
-
-
-def _arch(device: torch.device) -> Arch:
-    """What the kernel's schedule will see."""
-    return default_branch(settings.forced_capability() or _capability(device)).arch
-
-
-@cache
-def _capability(device: torch.device) -> int:
-    if device.type != "cuda":
-        return SIMULATED_CAPABILITY
-    card = torch.cuda.get_device_properties(device)
-    return int(10 * card.major + card.minor)
 
 
 def _is_usable(operand: torch.Tensor) -> bool:

@@ -16,8 +16,7 @@ DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 A_MAJOR = tn.Strides(unit=tn.Switch("a_major", "k", "m"))  # which dimension is contiguous
 B_MAJOR = tn.Strides(unit=tn.Switch("b_major", "k", "n"))
 
-SUM_COLUMNS = 512  # what a block adds up at a time, after split-K
-SUM_ROWS = 4  # of a tile: the same after stream-K
+SUM_ELEMENTS = 512  # what a block of the second launch adds up: one wide load for each thread, in each part
 LOADS_IN_FLIGHT = 8
 
 
@@ -87,9 +86,9 @@ def _split_k(product: _Product, c: tn.View, parts: tn.View) -> None:
         acc = product.summed(i, j, start, tn.minimum(start + steps_per_split, product.steps))
         tn.store(parts[split].tiled(*product.tile)[i, j], acc)
 
-    strip = (1, SUM_COLUMNS)
+    strip = (1, SUM_ELEMENTS)
     m, n = c.shape
-    for j, i in tn.tiles(tn.cdiv(n, SUM_COLUMNS), m, schedule=tn.Schedule()):
+    for j, i in tn.tiles(tn.cdiv(n, SUM_ELEMENTS), m, schedule=tn.Schedule()):
         total = tn.var(tn.zeros(strip))
         for several in _unrolled_loop(splits):
             total += sum(tn.load(parts[split].tiled(*strip)[i, j]) for split in several)
@@ -112,8 +111,9 @@ def _stream_k(product: _Product, c: tn.View, scratch: tn.View) -> None:
         with tn.when(piece.is_part):
             tn.store(scratch[piece.slot, :bm, :bn], acc)
 
-    strip, used = (SUM_ROWS, bn), scratch[: work.slots, :bm]
-    for row, tile in tn.tiles(tn.cdiv(bm, SUM_ROWS), work.split_tiles, schedule=tn.Schedule()):
+    rows = tn.cdiv(SUM_ELEMENTS, bn)
+    strip, used = (rows, bn), scratch[: work.slots, :bm]
+    for row, tile in tn.tiles(tn.cdiv(bm, rows), work.split_tiles, schedule=tn.Schedule()):
         total = tn.var(tn.zeros(strip))
         for several in _unrolled_loop(work.parts):
             total += sum(tn.load(used[work.slot(tile, part)].tiled(*strip)[row, 0]) for part in several)

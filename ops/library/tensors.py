@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from turnout.dsl.arch import Arch, default_branch
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 from turnout.runtime import settings
+from turnout.runtime.dispatch import SIMULATED_CAPABILITY
 
 ROW_BYTES = 16  # what rows are aligned to
 H100_MULTIPROCESSORS = 132  # CPU tensors take the path that they would take there.
@@ -106,15 +108,29 @@ def cropped(x: torch.Tensor, length: int) -> torch.Tensor:
     return x if x.shape[-1] == length else x[..., :length].contiguous()
 
 
-@cache
 def capacity(device: torch.device) -> tuple[int, int]:
     """The multiprocessors, and how many of attention's decoding blocks each holds."""
+    multiprocessors, capability = _card_of(device)
+    return multiprocessors, 1 if capability // 10 == 9 else 2
+
+
+def arch_of(device: torch.device) -> Arch:
+    """What a kernel's schedule sees, in a call on this device."""
+    _, capability = _card_of(device)
+    return default_branch(settings.forced_capability() or capability).arch
+
+
+def _card_of(device: torch.device) -> tuple[int, int]:
+    """The multiprocessors and the compute capability of the card, or of the one that CPU tensors stand for."""
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        multiprocessors, major = card.multi_processor_count, card.major
-    elif settings.profiler:
+        return _cuda_card(device)
+    if settings.profiler:
         profiled = settings.profiler.context.device
-        multiprocessors, major = profiled.multiprocessors, profiled.capability // 10
-    else:
-        multiprocessors, major = H100_MULTIPROCESSORS, 9
-    return multiprocessors, 1 if major == 9 else 2
+        return profiled.multiprocessors, profiled.capability
+    return H100_MULTIPROCESSORS, SIMULATED_CAPABILITY
+
+
+@cache
+def _cuda_card(device: torch.device) -> tuple[int, int]:
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count, 10 * card.major + card.minor

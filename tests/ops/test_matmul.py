@@ -15,8 +15,10 @@ from turnout.dsl.arch import Branch
 from turnout.kernels.gemm import gemm
 from turnout.kernels.gemm.schedules import STEPPED, schedule
 from turnout.kernels.gemm.sizes import SIZE, STEPS_OF_32, memory_shapes
+from turnout.ops.gemm import working_memory
 from turnout.runtime.arguments import check_call
 from turnout.runtime.tensors import Geometry
+from turnout.tools.profile import profiling
 
 QUICK_STEPS = [("128x144", False), ("64x96", True)]
 
@@ -154,6 +156,14 @@ def test_llama_s_projections_and_their_gradients_fill_their_waves(m):
                 rows, columns, _ = schedule(tn.sm90, size).tile
                 waves = tn.cdiv(down, rows) * tn.cdiv(across, columns) / 132
                 assert waves / math.ceil(waves) >= 0.85, (down, across, terms, size)
+
+
+def test_the_working_memory_follows_the_card_that_is_profiled():
+    a, b = torch.empty(2, 1152, 14336, dtype=torch.bfloat16)
+    for card, multiprocessors in (("h100", 132), ("a100", 108)):
+        with profiling(card):
+            arguments = working_memory(a, b)
+        assert (arguments["multiprocessors"], len(arguments["scratch"])) == (multiprocessors, 2 * multiprocessors)
 
 
 def test_every_size_falls_back_to_one_that_every_build_has():
