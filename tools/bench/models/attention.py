@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.nn.attention.varlen import varlen_attn
 
 import turnout as tn
 from turnout import ops
@@ -42,6 +41,8 @@ def _packed_peer(
     inputs: tuple[torch.Tensor, ...], queries: Lengths, keys: Lengths, window: int, scale: Scale
 ) -> Contender:
     """torch's FlashAttention-2 for sequences that lie end to end. Its other backends take no windows or lengths."""
+    from torch.nn.attention.varlen import varlen_attn  # It loads torch's compiler, which takes seconds.
+
     q, k, v = (x.flatten(0, -3) for x in inputs)
     options: dict[str, Any] = {"window_size": _window_size(window)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # Earlier releases of torch need not be told.
