@@ -73,6 +73,8 @@ def _plans(launch: Launch, body: Block) -> Iterator[MemoryPlan]:
     aligned_first = sorted(lives, key=lambda buffer: -buffer.alignment)
     # Sharing bytes can cost a barrier, so a small buffer has its own unless memory is short.
     yield _Placer(launch, aligned_first, lives, depths, {}).plan(own_below=SMALL_BYTES)
+    if fewest != depths:
+        yield _Placer(launch, aligned_first, lives, fewest, {}).plan(own_below=SMALL_BYTES)
     yield _Placer(launch, aligned_first, lives, fewest, {}).plan()
     if any(buffer.asynchronous for buffer in lives):
         tenancies, room = find_tenancies(body), launch.shared_limit - BARRIER_ROOM

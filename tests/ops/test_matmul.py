@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from oracles import TOLERANCE, exact_matmul, relative_error
+from watching_races import races_are_faults  # noqa: F401
 
 import turnout as tn
 from turnout import ops
@@ -101,9 +102,11 @@ def test_stream_k_needs_its_memory():
         for size in sizes
     ],
 )
+@pytest.mark.usefixtures("races_are_faults")
 def test_the_sizes_in_steps(size, transposed):
+    """Each block stores several tiles, and the staging's slots seldom divide a tile's panels."""
     rows, columns = STEPPED[size]
-    a, b = randn(2 * rows + 8, 136, transposed), randn(columns + 8, 136, transposed)
+    a, b = randn(2 * rows + 8, 72, transposed), randn(columns + 8, 72, transposed)
     c = torch.full((len(a), len(b)), torch.nan, dtype=torch.bfloat16)
     gemm(a, b, c, size=size)
     assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[c.dtype]

@@ -73,8 +73,8 @@ def _by_tma(launch: Launch, store: Store, ranges: RangeAnalysis) -> StagedStore 
     columns = tile.shape[1] // launch.for_product(tile.shape[0]).warps[1]
     span = math.gcd(shared_layouts.PANEL_BYTES[0], columns * tile.dtype.bytes)
     width = span // tile.dtype.bytes
-    # With two slots for each warpgroup, one fills while the other drains. Each store must start at the first.
-    slots = 2 if columns // width % 2 == 0 else 1
+    # With two slots for each warpgroup, one fills while the other drains. Narrow panels get more in the same bytes.
+    slots = min(2 * shared_layouts.PANEL_BYTES[0] // span, columns // width)
     layout = shared_layouts.panels((GROUP_ROWS, width), tile.dtype, 1, span)
     name = f"{box.tensor.name}_staging"
     staging = Buffer(name, tile.dtype, layout, store.source, depth=slots * launch.groups, asynchronous=True)

@@ -2,7 +2,7 @@
 
     wait until TMA has read what the slot held;  barrier;  write the slot;  fence;  barrier;  one thread starts TMA
 
-A store goes one panel at a time. With two slots, one is written while TMA reads the other.
+A store goes one panel at a time. With several slots, one is written while TMA reads the others.
 
 A signal, or an atomic that orders memory, publishes all that its work item has stored. So TMA must have finished by
 the barrier before it.
@@ -88,10 +88,15 @@ def _store(launch: Launch, stmt: StagedStore, is_leader: Value) -> Block:
     columns = range(0, tile.shape[1] // across, stmt.tensor_map.box[0])
 
     block: Block = [AwaitStores(0, written=True)] if stmt.repeated else []
+    # Each store starts at the first slot. If the last one did not end at the last, that may be its newest.
+    goes_round = len(rows) * len(columns) % slots == 0
     for panel, (row, column) in enumerate(itertools.product(rows, columns)):
         corner = (first_column + group_column + column, first_row + group_row + row, *others)
         address = start + panel % slots * buffer.slot_bytes
-        block += _await_slot(is_leader, pending=slots - 1)
+        if goes_round or panel >= slots:
+            block += _await_slot(is_leader, pending=slots - 1)
+        elif panel == 0:
+            block += _await_slot(is_leader, pending=0)
         block.append(StagePanel(buffer, start, slots, tile, panel, stmt.atom))
         block += _hand_over(is_leader, [TmaStore(stmt.tensor_map, address, corner)])
     return block
