@@ -162,6 +162,9 @@ class Machine:
             self.run(loop.body)
 
     def load(self, stmt: ir.Load) -> None:
+        if (whole := self.whole_box(stmt.access)) is not None:
+            self.set(stmt.target, whole.copy())
+            return
         point, inside = self.locate(stmt.access)
         fill = self.evaluate(stmt.fill) if stmt.fill else 0
         tile = np.full(stmt.target.shape, fill, stmt.target.dtype.numpy)
@@ -169,6 +172,10 @@ class Machine:
         self.set(stmt.target, tile)
 
     def store(self, stmt: ir.Store) -> None:
+        if not stmt.add and (whole := self.whole_box(stmt.access)) is not None:
+            whole[...] = self.evaluate(stmt.value)
+            self.changes += 1
+            return
         point, inside = self.locate(stmt.access)
         if not inside.any():
             return
@@ -250,6 +257,22 @@ class Machine:
                 return self.evaluate(tile).view(expr.dtype.numpy)
         assert isinstance(expr, Apply)
         return typed_as(OPERATIONS[expr.op].evaluate(*map(self.evaluate, expr.args)), expr.dtype)
+
+    def whole_box(self, access: ir.Box) -> Array | None:
+        """A view of a box that gathers nothing and passes no edge. It is many times quicker than its coordinates."""
+        walked = [dimension for dimension in access.dimensions if dimension is not None]
+        if not access.shape or len(set(walked)) < len(access.shape) or any(e.shape for e in access.expressions()):
+            return None
+        tensor: Array = self.arguments[access.tensor.name]
+        starts = [int(self.evaluate(start)) for start in access.origin]
+        edges = [(dimension, 0, extent) for dimension, extent in enumerate(tensor.shape)]
+        for window in access.windows:
+            edges.append((window.dimension, int(self.evaluate(window.start)), int(self.evaluate(window.stop))))
+        is_within = all(low <= starts[n] <= high - access.size(n) for n, low, high in edges)
+        if not (is_within and self.evaluate(access.inside)):
+            return None
+        index = tuple(slice(at, at + access.size(n)) if n in walked else at for n, at in enumerate(starts))
+        return tensor[index].transpose([sorted(walked).index(dimension) for dimension in walked])
 
     def locate(self, access: ir.Box) -> tuple[tuple[Array, ...], Array]:
         """The tensor coordinates of the elements that exist, and which elements those are."""

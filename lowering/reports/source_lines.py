@@ -11,6 +11,9 @@ from turnout.lowering.driver import cache
 from turnout.lowering.driver.toolchain import options_for
 from turnout.lowering.driver.worker import LINE_INFO
 
+Instruction = tuple[int, str, int]
+"""A line's number in the PTX, its text, and its line of CuTe."""
+
 _CITED = re.compile(r"\s*# (.+?:\d+)  ")
 _DIRECTIVE = re.compile(r"\s*(?:$|//|\.loc\s|\.file\s|\$L__(?:tmp|func_))")
 
@@ -28,7 +31,7 @@ def source_lines(source: str, branch: Branch, ptx: str) -> dict[int, str]:
         elif found := _CITED.match(line):
             last = found[1]
     located = cache.compile_cached("\n".join([*code, ""]), f"{options_for(branch)} {LINE_INFO}").ptx
-    ours, theirs = _instructions(ptx), _instructions(located)
+    ours, theirs = _instructions(ptx), _with_loads_put_back(_instructions(located), code)
     matcher = difflib.SequenceMatcher(a=[text for _, text, _ in ours], b=[text for _, text, _ in theirs])
     pairs = [(ours[a + n][0], theirs[b + n][2]) for a, b, size in matcher.get_matching_blocks() for n in range(size)]
     places, place = {}, None
@@ -40,8 +43,22 @@ def source_lines(source: str, branch: Branch, ptx: str) -> dict[int, str]:
     return places
 
 
-def _instructions(ptx: str) -> list[tuple[int, str, int]]:
-    """Each line's number, its text, and its line of CuTe. Inside inline assembly, `.loc` counts on and is wrong."""
+def _with_loads_put_back(instructions: list[Instruction], code: list[str]) -> list[Instruction]:
+    """CuTe gives a load of one element the line of its use. The line that its address came from is the better one."""
+
+    def loads(line: int) -> bool:
+        return 0 < line <= len(code) and "load" in code[line - 1]
+
+    found, last_load = [], 0
+    for number, text, line in instructions:
+        last_load = line if loads(line) else last_load
+        is_misplaced = text.startswith("ld.global") and not loads(line) and last_load
+        found.append((number, text, last_load if is_misplaced else line))
+    return found
+
+
+def _instructions(ptx: str) -> list[Instruction]:
+    """Inside inline assembly, `.loc` counts on and is wrong."""
     found, line, inline = [], 0, False
     for number, text in enumerate(ptx.splitlines(), 1):
         if "inline asm" in text:

@@ -46,10 +46,11 @@ class Pattern(NamedTuple):
 
 class Meter:
     """`budget` limits the batches of instructions that run. `draws` has, for the address of a counter, the values that
-    successive atomics are to find there, so that the cluster draws a chosen work item."""
+    successive atomics are to find there, so that the cluster draws a chosen work item. `skews` has the memory
+    whose allocation does not start on a sector, as it would on a card, and by how much."""
 
-    def __init__(self, budget: int, draws: Mapping[int, Iterator[int]]) -> None:
-        self.spent, self._budget, self._draws = 0, budget, draws
+    def __init__(self, budget: int, draws: Mapping[int, Iterator[int]], skews: Mapping[range, int]) -> None:
+        self.spent, self._budget, self._draws, self._skews = 0, budget, draws, skews
         self.is_cut_short = False
         self._visits: Counter[tuple[int, int]] = Counter()  # by warp and node
         self._overwritten: list[tuple[Memory, Array, Array]] = []
@@ -79,15 +80,15 @@ class Meter:
             if draws := self._draws.get(address.item(0)):
                 memory.store(address.ravel(), np.array([next(draws)], np.uint32).view("V4"))
         if made is None:
-            self.by_lanes[_pattern(numbers, address, size)] += 1
+            self.by_lanes[self._pattern(numbers, address, size)] += 1
             return
         for number, row, is_made in zip(numbers, address, made):
             if is_made.any():
-                self.by_lanes[_pattern(number, row[is_made], size)] += 1
+                self.by_lanes[self._pattern(number, row[is_made], size)] += 1
 
     def copy(self, memory: Memory, number: int, rows: Array, size: int, writes: bool) -> None:
         if size:
-            self.by_rows[_pattern(np.array([number]), rows, size)] += 1
+            self.by_rows[self._pattern(np.array([number]), rows, size)] += 1
             if writes:
                 self._save(memory, rows, size)
 
@@ -109,7 +110,8 @@ class Meter:
         repeated = {node for (_, node), count in self._visits.items() if count > 1}
         return [Ran(statement, count, node in repeated) for node, count in times.items() for statement in nodes[node]]
 
-
-def _pattern(numbers: Array, address: Array, size: int) -> Pattern:
-    offsets = address - address.item(0) // SECTOR * SECTOR
-    return Pattern(numbers.tobytes(), offsets.tobytes(), size)
+    def _pattern(self, numbers: Array, address: Array, size: int) -> Pattern:
+        skews = [skew * ((address >= span.start) & (address < span.stop)) for span, skew in self._skews.items()]
+        address = address - sum(skews)
+        offsets = address - address.item(0) // SECTOR * SECTOR
+        return Pattern(numbers.tobytes(), offsets.tobytes(), size)

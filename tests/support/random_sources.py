@@ -77,12 +77,15 @@ def in_numpy(sample):
     return arrays
 
 
+def kernel_of(sample):
+    inputs = {name: tensor.values for name, tensor in sample.used.items()} | {"seed": SEED}
+    return tn.kernel(schedule=tn.Schedule(**sample.schedule), check_inputs=lambda: inputs)(_defined(sample.source, tn))
+
+
 def check(sample, compiles=True):
     """Gives "right", or a refusal. Anything else raises."""
     wanted = in_numpy(sample)
-    inputs = {name: tensor.values for name, tensor in sample.used.items()} | {"seed": SEED}
-    declare = tn.kernel(schedule=tn.Schedule(**sample.schedule), check_inputs=lambda: inputs)
-    definition = definition_of(declare(_defined(sample.source, tn)))
+    definition = definition_of(kernel_of(sample))
     try:
         program = definition.trace(Branch(sample.capability), {})
         checker = Checker(definition, describe_interface(definition), program, {}, seed=0)

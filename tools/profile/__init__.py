@@ -6,7 +6,9 @@
 
 Each of these imports only those below it:
 
-    session     takes the launches of CPU tensors, and decides what their outputs hold
+    session     takes the simulator's place, with a `device` that stands for the card
+    calls       surveys and profiles each launch of a call
+    outputs     decides which launches compute their results, and what stands in for the others'
     launch      one launch's figures, from the four below
     survey/     follows every work item through the traced program: its trips, and the boxes that it touches
     sample/     runs a few work items on the simulator: instructions, sectors and bank conflicts

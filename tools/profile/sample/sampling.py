@@ -21,9 +21,9 @@ from turnout.tools.profile.sample.tally import Count, Tally, tally
 from turnout.tools.profile.survey.amounts import LOADED, OPERATIONS, STORED, WEIGHT
 from turnout.tools.profile.survey.work import Work
 
-# In batches of instructions, of which the simulator runs about 100,000 in a second.
-MOST_FOR_ONE = 400_000
-MOST_FOR_SEVERAL = 60_000
+# In batches of instructions, of which the simulator runs about 50,000 in a second.
+MOST_FOR_ONE = 200_000
+MOST_FOR_SEVERAL = 30_000
 _MOST_SAMPLES = 8
 _SHORT_ENOUGH = 100_000  # a weight
 _FAR_PAST_ANY_COUNT = 2**30
@@ -39,6 +39,7 @@ class Packed:
     blocks: int
     parameters: bytes
     memory: Sequence[Span]
+    skews: Mapping[range, int]
 
     @property
     def counter(self) -> int | None:
@@ -101,7 +102,7 @@ def _run_alone(packed: Packed, work: Work, draw: int, card: Card) -> tuple[Tally
     blocks, first, draws = work.draws * cluster, draw * cluster, {}
     if counter and ir.waits(work.body):  # Its blocks draw even their first items.
         blocks, first, draws = packed.blocks, 0, {counter: itertools.chain([draw], itertools.repeat(work.draws))}
-    meter = Meter(MOST_FOR_ONE, draws)
+    meter = Meter(MOST_FOR_ONE, draws, packed.skews)
     try:
         packed.kernel.sample(blocks, first, packed.parameters, packed.memory, meter)
     except DeviceError as error:
