@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout.dsl.arch import Branch
@@ -123,10 +123,11 @@ class Definition:
         tensors = [parameter for parameter in parameters if isinstance(parameter, TensorType)]
         # The axes of tensors' types that the pick cannot see make no difference to it, so any value will do.
         unknown = {axis.name: axis.values[0] for tensor in tensors for axis in tensor.switches}
+        asked = inspect.signature(switch.pick).parameters
         with self.surroundings.traced() as outside:
             trace = Builder(outside, Doubts())
             with trace.active() as body:
-                arguments = _Arguments(trace, parameters, {**unknown, **axes}, sizes_known=False)
+                arguments = _Arguments(trace, parameters, {**unknown, **axes}, asked)
                 answer = _call_by_name(switch.pick, {**arguments.traced, **axes})
                 if isinstance(answer, str | DType):
                     answer = {answer: True}
@@ -163,18 +164,24 @@ def _wanted(function: Callable[..., Any], known: list[str]) -> list[str]:
 class _Arguments:
     """The views and scalars that stand for a call's arguments."""
 
-    def __init__(self, trace: Builder, parameters: list[Parameter], choice: Choice, sizes_known: bool = True) -> None:
-        self.trace, self.choice, self.sizes_known = trace, choice, sizes_known
+    def __init__(
+        self, trace: Builder, parameters: list[Parameter], choice: Choice, asked: Collection[str] | None = None
+    ) -> None:
+        """A pick gets only the tensors that it has `asked` for, and knows no size that an axis sets."""
+        self.trace, self.choice, self.sizes_known = trace, choice, asked is None
         self.sizes: dict[str, Value] = {}
         self.tensors: list[Tensor] = []
         self.traced: dict[str, View | Tile] = {}
+        declarations = []
         for parameter in parameters:
             if isinstance(parameter, ScalarType):
                 name = parameter.name
                 self.traced[name] = Tile(self.given(name, "scalar", name, 0, parameter.dtype))
-            else:
+            elif asked is None or parameter.name in asked:
                 self.add_tensor(parameter)
-        declarations = [parameter for parameter in parameters if isinstance(parameter, TensorType)]
+                declarations.append(parameter)
+            elif not parameter.optional:  # Other tensors may share its sizes.
+                self.extents(parameter)
         for declared, tensor in zip(declarations, self.tensors):
             if declared.optional:
                 self.tie_sizes(declared, tensor)
@@ -188,13 +195,13 @@ class _Arguments:
     def given(self, name: str, kind: str, argument: str, dimension: int, dtype: DType) -> Value:
         """A value that the call supplies: a scalar, or a tensor's address or one of its extents or strides."""
         value = Value(name, dtype)
-        self.trace.emit(Assign(value, Input(kind, argument, dimension, dtype)))
+        self.trace.append(Assign(value, Input(kind, argument, dimension, dtype)))
         return value
 
     def add_tensor(self, declared: TensorType) -> None:
         name, choice = declared.name, self.choice
         unit, align = declared.geometry(choice)
-        extents = [self.extent(declared, n, dimension) for n, dimension in enumerate(declared.dimensions)]
+        extents = self.extents(declared)
         strides = [
             1 if n == unit else self.given(f"{name}_stride{n}", "stride", name, n, i64) for n in range(len(extents))
         ]
@@ -204,6 +211,9 @@ class _Arguments:
         tensor = Tensor(name, dtype.stored_as, layout, address, unit, align, holds_booleans=dtype is boolean)
         self.tensors.append(tensor)
         self.traced[name] = View._of(tensor, declared.role)
+
+    def extents(self, declared: TensorType) -> list[Value | int]:
+        return [self.extent(declared, n, dimension) for n, dimension in enumerate(declared.dimensions)]
 
     def extent(self, tensor: TensorType, n: int, dimension: str | int | Switch) -> Value | int:
         """The size of dimension `n`. Tensors that name the same dimension share one value."""

@@ -52,7 +52,7 @@ class FromSource:
     def compiled(self, requests: Sequence[Request], pinned: Collection[str]) -> Compiled:
         """The code for the first request that can be met: from TURNOUT_BUNDLE, else the cache, else the compiler.
 
-        With no compiler, a bundle's code for any of the requests comes before the cache, which costs a lowering to ask.
+        With no compiler, a bundle's code for any of the requests comes before the cache, which may cost a lowering.
         """
         search = BundleSearch(self.definition, pinned)
         misses: list[str] = []
@@ -83,14 +83,13 @@ class FromSource:
             program = self.traced(request.branch, request.choice)
         except VariantError as ruled_out:
             return ruled_out
-        from turnout.lowering.driver.build import lower_variant  # A call that a bundle serves never loads the passes.
+        from turnout.providers.blueprints import blueprint_of  # A call that a bundle serves never loads the cache.
 
         try:
-            lowered = lower_variant(program, request.choice)
+            blueprint = blueprint_of(program, request.choice)
         except KernelError as refusal:
             return refusal
-        lack = None if lowered.is_cached() else _lack_of_compiler()
-        return lack or lowered.compile()
+        return blueprint.from_cache() or _lack_of_compiler() or blueprint.compile()
 
 
 def _lack_of_compiler() -> CompilerError | None:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+from turnout.dsl import IMPORTED_AT
 from turnout.dsl.definition import Definition
 
 COMPILER = ("dsl", "lowering", "runtime/limits.py")
@@ -33,7 +34,21 @@ def release() -> str:
 @functools.cache
 def installed_compiler() -> str:
     """The digest of the compiler that this process uses."""
-    return _digest(file for part in COMPILER for file in _source_files(_installed(part), part))
+    return _digest(_installed_compiler_files())
+
+
+def compiler_is_as_imported() -> bool:
+    """False after an upgrade or an edit under a running process, whose code the digest may then not describe."""
+    files = (file for _, file in _installed_compiler_files() if isinstance(file, Path))
+    try:
+        return all(file.stat().st_ctime < IMPORTED_AT for file in files)  # Unlike its mtime, no copy can keep this.
+    except OSError:
+        return False
+
+
+@functools.cache
+def _installed_compiler_files() -> list[tuple[str, Traversable]]:
+    return [file for part in COMPILER for file in _source_files(_installed(part), part)]
 
 
 @functools.cache
@@ -71,10 +86,10 @@ def _installed(part: str) -> Traversable:
     return Path(spec.origin).parent.joinpath(*rest)
 
 
-def _source_files(place: Traversable, name: str) -> Iterator[tuple[str, bytes]]:
-    """The name and the content of each source file at or under a place, in the same order on every system."""
+def _source_files(place: Traversable, name: str) -> Iterator[tuple[str, Traversable]]:
+    """Each source file at or under a place, with its name, in the same order on every system."""
     if not place.is_dir():
-        yield name, place.read_bytes()
+        yield name, place
         return
     for child in sorted(place.iterdir(), key=lambda child: child.name):
         stem, _, suffix = child.name.partition(".")
@@ -84,10 +99,10 @@ def _source_files(place: Traversable, name: str) -> Iterator[tuple[str, bytes]]:
             yield from _source_files(child, f"{name}/{child.name}")
 
 
-def _digest(files: Iterable[tuple[str, bytes]]) -> str:
+def _digest(files: Iterable[tuple[str, Traversable]]) -> str:
     digest = hashlib.sha256()
-    for name, content in files:
-        text = content.replace(b"\r\n", b"\n")  # A checkout with Windows line endings is the same source.
+    for name, file in files:
+        text = file.read_bytes().replace(b"\r\n", b"\n")  # Windows line endings do not make other source.
         digest.update(f"{name} {len(text)}\n".encode())
         digest.update(text)
     return digest.hexdigest()

@@ -122,9 +122,10 @@ ZERO = Const(0, i32)
 def const(value: Any, dtype: DType) -> Const:
     if dtype.kind == "float" and (value == 0 or value != value):  # Exact in every type, so ml_dtypes need not load.
         return Const(float(value), dtype)
+    if dtype.kind != "float":
+        return Const(as_scalar(value, dtype), dtype)
     with np.errstate(over="ignore"):
-        rounded = as_scalar(value, dtype)
-    return Const(float(rounded) if dtype.kind == "float" else rounded, dtype)
+        return Const(float(as_scalar(value, dtype)), dtype)
 
 
 def as_expr(value: Expr | int | float, dtype: DType | None = None) -> Expr:
@@ -135,7 +136,8 @@ def as_expr(value: Expr | int | float, dtype: DType | None = None) -> Expr:
 
 def broadcast(*shapes: Shape) -> Shape:
     """The shape that scalars and tiles of one rank broadcast to."""
-    return tuple(max(sizes) for sizes in zip(*(shape for shape in shapes if shape), strict=True))
+    tiles = [shape for shape in shapes if shape]
+    return tuple(map(max, zip(*tiles, strict=True))) if tiles else ()
 
 
 def apply(op: str, *operands: Expr | int | float) -> Expr:
@@ -305,4 +307,6 @@ def nodes(expr: Expr) -> Iterator[Expr]:
 
 
 def values_in(expr: Expr) -> list[Value]:
-    return [node for node in nodes(expr) if isinstance(node, Value)]
+    if isinstance(expr, Apply):
+        return [value for arg in expr.args for value in values_in(arg)]
+    return [expr] if isinstance(expr, Value) else []

@@ -141,7 +141,10 @@ class Builder:
 
     def emit(self, stmt: Stmt) -> None:
         """Appends a statement at the user's current line."""
-        stmt = self.located(stmt)
+        self.append(self.located(stmt))
+
+    def append(self, stmt: Stmt) -> None:
+        """Appends a statement as it is, with no check."""
         scope = self.scopes[-1]
         scope.block.append(stmt)
         self.arithmetic.note(stmt)
@@ -150,7 +153,8 @@ class Builder:
 
     def located(self, stmt: Stmt) -> Stmt:
         """Checks that a statement may stand here, and gives it the user's line and the current stage."""
-        self.learn_names()
+        frame = self.learn_names()
+        stmt = stmt.but(source=stmt.source or Source(frame.f_code.co_filename, frame.f_lineno), stage=self.stage)
         for value in (*stmt.reads, *(value for value in stmt.writes if value not in stmt.defines)):
             if not any(value in scope.values for scope in self.scopes):
                 raise self._out_of_scope(value)
@@ -159,7 +163,7 @@ class Builder:
             raise error("this must be inside a `for ... in tn.tiles(...)` loop; outside one, only scalars are computed")
         if len(self.made_at) > MAX_STATEMENTS:
             raise error(f"the kernel unrolls to more than {MAX_STATEMENTS} operations; use tn.loop for long loops")
-        return stmt.but(source=stmt.source or here(), stage=self.stage)
+        return stmt
 
     def open(self, region: Region, retraces: set[Value] | None = None) -> Scope:
         """Starts the body of a region. Statements go there until `close`, and the caller then emits the region."""
@@ -179,8 +183,8 @@ class Builder:
             raise self._left_early()
         self.scopes.pop()
 
-    def learn_names(self) -> None:
-        """Names values after the user's variables, for messages, emitted code and stated layouts."""
+    def learn_names(self) -> FrameType:
+        """Names values after the user's variables, for messages, emitted code and stated layouts. Gives their frame."""
         frame, last = _user_frame(), self.frame
         self.frame = frame
         frames = [frame] if frame is last else users_frames()  # A caller's variables rest while its helper runs.
@@ -191,6 +195,7 @@ class Builder:
                     self.names.setdefault(name, set()).add(held.value)
                 elif name == "self":
                     self._name_variables_of(held)
+        return frame
 
     def name_of(self, value: Value) -> str:
         """What the kernel calls a value, or the variable that it was read from. It is empty if nothing holds it."""

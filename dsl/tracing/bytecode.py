@@ -39,18 +39,7 @@ class Position:
         here = self.index + 1 if after_assignment else self.index
         if after_assignment and ("LOAD", name) in self.flow.uses[here]:
             return True
-        pending, seen = self.flow.successors(here), set()
-        while pending:
-            index = pending.pop()
-            if index in seen:
-                continue
-            seen.add(index)
-            use = next((verb for verb, variable in self.flow.uses[index] if variable == name), None)
-            if use == "LOAD":
-                return True
-            if use is None:
-                pending += self.flow.successors(index) + self.flow.catchers(index)
-        return False
+        return _reads_after(self.flow, here, name)
 
     def assigned_names(self) -> set[str]:
         """The variables to which the running statement assigns its value."""
@@ -114,6 +103,22 @@ class Position:
         first_line = flow.spans[entry.index][0][0]
         lines = (span[0][0] for span in reversed(flow.spans[entry.index : start]))
         return next((line for line in lines if line > first_line), first_line)
+
+
+@functools.lru_cache(maxsize=8192)  # Every variant of a kernel asks the same questions.
+def _reads_after(flow: "_Flow", start: int, name: str) -> bool:
+    pending, seen = flow.successors(start), set()
+    while pending:
+        index = pending.pop()
+        if index in seen:
+            continue
+        seen.add(index)
+        use = next((verb for verb, variable in flow.uses[index] if variable == name), None)
+        if use == "LOAD":
+            return True
+        if use is None:
+            pending += flow.successors(index) + flow.catchers(index)
+    return False
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ Each function checks what it is given, and raises an error at the user's line. N
 which is built on top of them.
 """
 
+import functools
 import numbers
 
 import numpy as np
@@ -148,8 +149,13 @@ def with_rank(value: Expr, rank: int) -> Expr:
 
 def common_shape(*values: Expr) -> Shape | None:
     """The shape that these broadcast to, if there is one."""
+    return _common_shape(*[value.shape for value in values])
+
+
+@functools.lru_cache(maxsize=1024)
+def _common_shape(*shapes: Shape) -> Shape | None:
     try:
-        return np.broadcast_shapes(*(value.shape for value in values))
+        return np.broadcast_shapes(*shapes)
     except ValueError:
         return None
 

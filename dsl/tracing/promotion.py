@@ -1,5 +1,7 @@
 """Records one pointwise operation: broadcasts its operands, and decides the dtype in which it is done."""
 
+import functools
+
 import numpy as np
 
 from turnout.dsl.dtypes import DTYPES, DType, boolean, f32, i32, i64
@@ -50,10 +52,11 @@ def _promoted(values: list[Expr]) -> DType:
         return floats.pop() if len(floats) == 1 else f32
     integers = [value for value in values if value.dtype.kind == "int"]
     tiles = [value for value in integers if not isinstance(value, Const)]
-    return _holding_all([value.dtype for value in tiles or integers]) if integers else boolean
+    return _holding_all(*(value.dtype for value in tiles or integers)) if integers else boolean
 
 
-def _holding_all(dtypes: list[DType]) -> DType:
+@functools.cache
+def _holding_all(*dtypes: DType) -> DType:
     """NumPy's rule for integers: a signed and an unsigned one give a signed one that is wide enough for both."""
     wanted = np.result_type(*(dtype.numpy for dtype in dtypes))
     return next(dtype for dtype in DTYPES.values() if dtype.long_name == wanted.name)

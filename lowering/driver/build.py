@@ -1,18 +1,15 @@
-"""One variant, from its traced program to compiled code and its manifest entry."""
+"""One variant, from its traced program to its blueprint."""
 
-import re
+import math
 from dataclasses import dataclass
 
 from turnout.dsl.declarations import Choice
-from turnout.dsl.errors import CompilerError
 from turnout.dsl.ir.expressions import Value
 from turnout.dsl.ir.host import HostProgram
 from turnout.dsl.ir.printer import fingerprint
 from turnout.dsl.ir.statements import Program, Tiles, each, stored_tensors, walk
 from turnout.lowering.analysis.register_budget import register_split
-from turnout.lowering.driver import cache
-from turnout.lowering.driver.ptx_versions import with_lowest_version
-from turnout.lowering.driver.toolchain import Binary, options_for
+from turnout.lowering.driver.blueprint import Blueprint, LaunchBlueprint
 from turnout.lowering.emit.module import Emitted, emit
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import IS_DEPENDENT, TensorMap
@@ -25,52 +22,32 @@ COUNTER_BYTES = 16
 
 @dataclass(frozen=True)
 class Lowered:
-    """A variant that has only the CuTe compiler ahead of it."""
+    """A variant after the passes and the emitter, with its IR still at hand."""
 
     program: Program
     choice: Choice
     launches: list[tuple[Launch, Emitted]]
 
-    def is_cached(self) -> bool:
-        return all(cache.cached(code.source, options_for(launch.target.branch)) for launch, code in self.launches)
-
-    def compile(self) -> Compiled:
+    @property
+    def blueprint(self) -> Blueprint:
         host, program = self._host_program(), self.program
         counters = [launch.counter for launch, _ in self.launches if launch.counter]
-        described, files = [], []
-        for launch, code in self.launches:
-            assert launch.blocks is not None
-            binary = cache.compile_cached(code.source, options_for(launch.target.branch))
-            parameters = [_parameter(thing, host, counters) for thing in code.parameters]
-            sizes = manifest.parameter_sizes(parameters)
-            _check_registers(launch, binary)
-            described.append(
-                manifest.Launch(
-                    symbol=_checked_symbol(launch, binary, sizes),
-                    threads=launch.block_threads,
-                    shared_bytes=launch.shared_bytes,
-                    cluster=launch.cluster,
-                    blocks=host.formula(launch.blocks),
-                    parameters=parameters,
-                    registers=binary.registers,
-                    spilled_bytes=binary.spilled_bytes,
-                    notices=binary.notices,
-                )
-            )
-            ptx = with_lowest_version(binary.ptx, sum(sizes))
-            files.append({"cubin": binary.cubin, "ptx": ptx.encode(), "source": code.source.encode()})
         stored = stored_tensors(program.body)
-        variant = manifest.Variant(
+        return Blueprint(
+            kernel=program.name,
+            label=program.label,
             arch=program.arch,
             choice=self.choice,
+            changes=program.changes,
             fingerprint=fingerprint(program),
             steps=host.steps,
             workspace=COUNTER_BYTES * len(counters),
-            launches=described,
             only_read=[tensor.name for tensor in program.tensors if tensor not in stored],
-            changes=program.changes,
+            launches=[_launch_blueprint(launch, code, host, counters) for launch, code in self.launches],
         )
-        return Compiled(variant, files)
+
+    def compile(self) -> Compiled:
+        return self.blueprint.compile()
 
     def _host_program(self) -> HostProgram:
         grids = [launch.blocks for launch, _ in self.launches if launch.blocks]
@@ -83,6 +60,19 @@ class Lowered:
 def lower_variant(program: Program, choice: Choice) -> Lowered:
     title = f"{program.name}: {program.label}"
     return Lowered(program, choice, [(launch, emit(launch, title)) for launch in lower(program)])
+
+
+def _launch_blueprint(launch: Launch, code: Emitted, host: HostProgram, counters: list[Value]) -> LaunchBlueprint:
+    assert launch.blocks is not None
+    return LaunchBlueprint(
+        source=code.source,
+        threads=launch.block_threads,
+        shared_bytes=launch.shared_bytes,
+        cluster=launch.cluster,
+        blocks=host.formula(launch.blocks),
+        parameters=[_parameter(thing, host, counters) for thing in code.parameters],
+        least_registers=_least_registers(launch),
+    )
 
 
 def _parameter(thing: TensorMap | Value, host: HostProgram, counters: list[Value]) -> manifest.Json:
@@ -105,20 +95,6 @@ def _parameter(thing: TensorMap | Value, host: HostProgram, counters: list[Value
     return {"kind": "scalar", "dtype": thing.dtype.name, "value": host.formula(thing)}
 
 
-def _checked_symbol(launch: Launch, binary: Binary, sizes: list[int]) -> str:
-    """The entry's name, once it is sure that the code takes what the launcher will give it."""
-    entry = re.search(r"\.entry\s+(\w+)\s*\((.*?)\)", binary.ptx, re.DOTALL)
-    declared = re.findall(r"\.param .*?\.[a-z](\d+) .*?(?:\[(\d+)\])?,?$", entry[2] if entry else "", re.MULTILINE)
-    found = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-    if entry is None or found != sizes:
-        raise CompilerError(
-            f"{launch.name} was compiled with parameters of {found} bytes, not {sizes}: a bug in Turnout"
-        )
-    return entry[1]
-
-
-def _check_registers(launch: Launch, binary: Binary) -> None:
-    """The compute warps would wait for ever for registers that the block never had."""
+def _least_registers(launch: Launch) -> int:
     split = register_split(launch)
-    if split and split.producer + split.compute * launch.groups > binary.registers * (launch.groups + 1):
-        raise CompilerError(f"{launch.name} starts with {binary.registers} registers, too few to share out as {split}")
+    return math.ceil((split.producer + split.compute * launch.groups) / (launch.groups + 1)) if split else 0

@@ -1,4 +1,8 @@
-"""Compiled code, by a hash of what decides it: the emitted source less its comments, the options, the toolchain."""
+"""The cache on disk. Each entry is a zip file, named by a hash of all that decides it. There are two kinds:
+
+a blueprint   by the traced program and Turnout's compiler                             saves the passes and the emitter
+a binary      by the emitted source less its comments, the options and the toolchain   saves the CuTe compiler
+"""
 
 import contextlib
 import io
@@ -6,15 +10,16 @@ import json
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
 
-from turnout.lowering.driver.cache_limit import CUBIN, mark_used, trim
+from turnout.lowering.driver.cache_limit import BLUEPRINT, CUBIN, mark_used, trim
 from turnout.lowering.driver.toolchain import TOOLCHAIN, Binary, compile_source
 from turnout.runtime import settings
 from turnout.runtime.bundle import sha256
+from turnout.runtime.manifest import Json
 from turnout.runtime.writing import write_atomically
 
 
@@ -68,6 +73,29 @@ def compile_cached(source: str, options: str) -> Binary:
     return binary or compile_source(source, options)
 
 
+def _blueprint_entry(key: str) -> Path:
+    return cache_folder() / f"{sha256(key.encode())}.zip"
+
+
+def cached_blueprint(key: str) -> Json | None:
+    path = _blueprint_entry(key)
+    try:
+        with zipfile.ZipFile(path) as entry:
+            blueprint: Json = json.loads(entry.read(BLUEPRINT))
+    except Exception:  # As for a binary.
+        return None
+    mark_used(path)
+    return blueprint
+
+
+def keep_blueprint(key: str, blueprint: Json) -> None:
+    """It is small and soon made again, so locking, trimming and warning of a failure are left to the binaries."""
+    path = _blueprint_entry(key)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, _zipped({BLUEPRINT: json.dumps(blueprint)}))
+
+
 @contextlib.contextmanager
 def _locked(entry: Path) -> Iterator[None]:
     """Holds an entry's lock, and leaves no file behind.
@@ -85,9 +113,12 @@ def _locked(entry: Path) -> Iterator[None]:
 
 def _packed(binary: Binary) -> bytes:
     report = {"registers": binary.registers, "spilled_bytes": binary.spilled_bytes, "notices": binary.notices}
+    return _zipped({CUBIN: binary.cubin, "ptx": binary.ptx, "report": json.dumps(report)})
+
+
+def _zipped(members: Mapping[str, bytes | str]) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as entry:
-        entry.writestr(CUBIN, binary.cubin)
-        entry.writestr("ptx", binary.ptx)
-        entry.writestr("report", json.dumps(report))
+        for name, member in members.items():
+            entry.writestr(name, member)
     return content.getvalue()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 TRIMMED_TO = 0.9  # of the limit, so that a full cache is not trimmed at every compile
 ABANDONED_SECONDS = 24 * 60 * 60  # No compile holds a lock, or writes a file, for so long.
-CUBIN = "cubin"  # the name of an entry's first member
+CUBIN, BLUEPRINT = "cubin", "blueprint"  # the name of the first member, in each kind of entry
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.zip")
 _LOCK = re.compile(r"[0-9a-f]{64}\.lock")
@@ -59,7 +59,7 @@ def _is_ours(path: Path) -> bool:
     """Other programs name files by a hash too, so this looks at how the file starts."""
     try:
         with path.open("rb") as file:
-            start = file.read(_NAME_IN_ZIP + len(CUBIN))
+            start = file.read(_NAME_IN_ZIP + len(BLUEPRINT))
     except OSError:
         return False
-    return start.startswith(b"PK") and start[_NAME_IN_ZIP:] == CUBIN.encode()
+    return start.startswith(b"PK") and start.startswith((CUBIN.encode(), BLUEPRINT.encode()), _NAME_IN_ZIP)

@@ -10,20 +10,22 @@ import re
 OLDEST = (7, 8)
 _SMALL_PARAMETERS = 4352  # The most bytes of them that ptxas takes before 8.1.
 
-# What the compiler can emit that came later, and the version that brought it.
+# What the compiler can emit that came later, and the version that brought it. Each pattern starts with plain text,
+# which `re` finds far faster than it tries a `\b` or a `^` at every place.
 _FEATURES = {
-    r"^\.target sm_90a": (8, 0),
-    r"^\.target sm_120a": (8, 7),
-    r"^\.target sm_89\b[\s\S]*\bcvt\.\S*e[45]m[23]x2": (8, 1),
-    r"\bmma\.sync\.\S*\.e[45]m[23]\b": (8, 4),
-    r"\b(?:red|atom)\.\S*\.v[248]\.": (8, 1),
+    r"\.target sm_90a": (8, 0),
+    r"\.target sm_120a": (8, 7),
+    r"\.target sm_89\b[\s\S]*\bcvt\.\S*e[45]m[23]x2": (8, 1),
+    r"mma\.sync\.\S*\.e[45]m[23]\b": (8, 4),
+    r"atom\.\S*\.v[248]\.": (8, 1),
+    r"red(?<!\wred)\.\S*\.v[248]\.": (8, 1),  # and not the end of `shared`
     r"\.b128\b": (8, 3),
-    r"\bcp\.async\.bulk\.\S*shared::cta\.global": (8, 6),
+    r"cp\.async\.bulk\.\S*shared::cta\.global": (8, 6),
 }
 
 
 def with_lowest_version(ptx: str, parameter_bytes: int) -> str:
-    needed = [version for pattern, version in _FEATURES.items() if re.search(pattern, ptx, re.MULTILINE)]
+    needed = [version for pattern, version in _FEATURES.items() if re.search(pattern, ptx)]
     if parameter_bytes > _SMALL_PARAMETERS:
         needed.append((8, 1))
     major, minor = max([OLDEST, *needed])

@@ -52,11 +52,10 @@ def compiles():
         yield spy
 
 
-def test_a_cache_serves_with_no_compiler_and_no_writing(entry, tmp_path):
+def test_a_cache_serves_with_no_compiler(entry, tmp_path):
     kernel = edited(tmp_path)["affine"]
     with without_compiler():
         assert affine_of(kernel) == 7
-        assert list(entry.parent.iterdir()) == [entry]
         with pytest.raises(CompilerError, match=r"needs nvidia-cutlass-dsl==\S+, and it is not installed. .*_BUNDLE"):
             affine_of(kernel, negate=True)
 
@@ -184,7 +183,8 @@ def test_eight_processes_build_one_variant_into_one_bundle(tmp_path):
         start = partial(subprocess.run, env=environment, capture_output=True, text=True)
         results = list(pool.map(start, [[sys.executable, "-P", "-m", "turnout", *line]] * 8))
     assert [result.returncode for result in results] == [0] * 8, results
-    assert len(list((tmp_path / "cache").iterdir())) == len(list((tmp_path / "bundle").glob("*.cubin"))) == 1
+    assert len(list((tmp_path / "cache").iterdir())) == 2  # a blueprint and a binary
+    assert len(list((tmp_path / "bundle").glob("*.cubin"))) == 1
     assert affine_of(tn.open_bundle(tmp_path / "bundle")["affine"]) == 7
 
 

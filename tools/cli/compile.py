@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from turnout.dsl.arch import DEFAULT_BRANCHES
-from turnout.dsl.definition import Definition
 from turnout.dsl.errors import ArgumentError
 from turnout.dsl.selection import Product, Selection, size
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.bundle import MANIFEST, bundle_folder
+from turnout.runtime.manifest import Json
 from turnout.tools.cli.destination import Destination, Replace
-from turnout.tools.cli.jobs import Jobs, compile_all, job_count
+from turnout.tools.cli.jobs import Jobs, compile_blueprints, job_count, named_blueprint
 from turnout.tools.cli.targets import locate
 from turnout.tools.cli.variants import Archs, Disable, Enable, Only, Target, Variants, counted, traced_interface
 
@@ -47,30 +47,28 @@ def compile_bundle(
     if tuning:
         variants.tuning.refuse_misspellings(definition.name, definition.signature.axes)
         variants.tuning.refuse_if_meant_for(definition.name)
-    traced, labels, tuned = [], [], 0
-    for program, choice in variants.with_progress():
-        labels.append(program.label)
-        if program.changes:
-            tuned += 1
-        if not dry_run:  # Tens of thousands of programs would take gigabytes.
-            traced.append((program, choice))
-    _announce(definition, selection, len(labels), variants.ruled_out)
-    if variants.tuning.entries:
-        typer.echo(f"  tuned: {tuned} of them")
     if dry_run:
-        typer.echo("\n".join(labels))
+        listed = variants.map(lambda program, _: (program.label, program.changes), job_count(jobs))
+        _announce(variants, selection, [changes for _, changes in listed])
+        typer.echo("\n".join(label for label, _ in listed))
         return
 
+    blueprints = variants.map(named_blueprint, job_count(jobs))
+    _announce(variants, selection, [blueprint.changes for blueprint in blueprints])
     folder = bundle_folder(output)
     destination = Destination(folder, found, interface, replace)
-    compiled, cached = compile_all(traced, job_count(jobs))
+    compiled, cached = compile_blueprints(blueprints, job_count(jobs))
     destination.add(compiled, selection.options(), variants.ruled_out)
     done = f"{len(compiled) - cached} compiled, {cached} cached"
     typer.echo(f"Wrote {folder / MANIFEST}: {done}, in {time.monotonic() - start:.0f} s")
 
 
-def _announce(definition: Definition, selection: Selection, count: int, ruled_out: dict[str, list[str]]) -> None:
-    """Prints the summary of a build: the values of each axis, the sets that it makes, and what is ruled out."""
+def _announce(variants: Variants, selection: Selection, changes: list[Json]) -> None:
+    """Prints the summary of a build: the values of each axis, the sets that it makes, and what is ruled out.
+
+    `changes` has what tuning does to each variant that exists.
+    """
+    definition, ruled_out, count = variants.definition, variants.ruled_out, len(changes)
     axes = definition.signature.axes
     typer.echo(f"{definition.name}: {counted(count)}")
     products = selection.products(axes, definition.default_sets)
@@ -91,6 +89,8 @@ def _announce(definition: Definition, selection: Selection, count: int, ruled_ou
         typer.echo(f"  left out: {in_no_set:,} other combinations; --enable AXIS or --only AXIS=V adds to every set")
     for reason, labels in ruled_out.items():
         typer.echo(f"  {len(labels)} ruled out: {reason}")
+    if variants.tuning.entries:
+        typer.echo(f"  tuned: {sum(map(bool, changes))} of them")
 
 
 def _set_line(product: Product, built: Product, axes: Mapping[str, Switch]) -> str:

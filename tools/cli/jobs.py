@@ -1,9 +1,8 @@
 """Lowers and compiles many variants at once, and shows the progress."""
 
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Annotated
 
 import typer
@@ -11,18 +10,17 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from turnout.dsl.declarations import Choice
-from turnout.dsl.errors import Error
 from turnout.dsl.ir.statements import Program
 from turnout.dsl.switches import spell_all
-from turnout.lowering.driver.build import Lowered, lower_variant
+from turnout.lowering.driver.blueprint import Blueprint
 from turnout.lowering.driver.toolchain import abandon_jobs
+from turnout.providers.blueprints import blueprint_of
 from turnout.runtime.bundle import Compiled
-from turnout.tools.cli.processes import in_processes
+from turnout.tools.cli.processes import in_processes_if_many
 from turnout.tools.cli.variants import naming
 from turnout.tools.tune.candidates import described
 
 DEFAULT_JOBS = 16  # Each takes about 400 MB.
-FEW = 8  # Variants that are not worth a fork.
 Jobs = Annotated[
     int | None, typer.Option("-j", "--jobs", metavar="N", min=1, help="Processes to run at once; one to a core.")
 ]
@@ -32,70 +30,46 @@ def job_count(asked: int | None) -> int:
     return asked or min(len(os.sched_getaffinity(0)), DEFAULT_JOBS)
 
 
-def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[list[Compiled], int]:
-    """The variants in order, and how many the cache had. Each is cached as it finishes, so a stopped build resumes.
+def named_blueprint(program: Program, choice: Choice) -> Blueprint:
+    with naming(program.label):
+        return blueprint_of(program, choice)
 
-    This thread lowers, well ahead of the compilers, so a mistake in the last variant shows early.
-    """
+
+def compile_all(traced: Sequence[tuple[Program, Choice]], jobs: int) -> tuple[list[Compiled], int]:
+    """Lowers every variant before it compiles any, so a mistake in the last one shows early."""
+    blueprints = in_processes_if_many(lambda number: named_blueprint(*traced[number]), len(traced), jobs)
+    return compile_blueprints(list(blueprints), jobs)
+
+
+def compile_blueprints(blueprints: Sequence[Blueprint], jobs: int) -> tuple[list[Compiled], int]:
+    """The variants in order, and how many the cache had. Each is cached as it finishes, so a stopped build resumes."""
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = progress.add_task("Compiling", total=len(traced))
-    numbers = iter(range(1, len(traced) + 1))
+    task = progress.add_task("Compiling", total=len(blueprints))
+    numbers = iter(range(1, len(blueprints) + 1))
 
-    def report(program: Program, compiled: Compiled, cached: bool) -> Compiled:
-        line = f"[{next(numbers)}/{len(traced)}] {program.label}"
-        notes = _notes(compiled, cached)
+    def finish(blueprint: Blueprint) -> tuple[Compiled, bool]:
+        with naming(blueprint.label):
+            cached = blueprint.from_cache()
+            compiled = cached or blueprint.compile()
+        line = f"[{next(numbers)}/{len(blueprints)}] {blueprint.label}"
+        notes = _notes(compiled, bool(cached))
         console.print(f"{line} ({spell_all(notes)})" if notes else line)
         progress.advance(task)
-        return compiled
+        return compiled, bool(cached)
 
-    def finish(lowered: Lowered, cached: bool) -> Compiled:
-        with naming(lowered.program.label):
-            return report(lowered.program, lowered.compile(), cached)
-
-    # This forks, so it must come before any thread starts.
-    done = [report(traced[n][0], each, cached=True) for n, each in enumerate(_cached_start(traced, jobs))]
-    futures: list[Future[Compiled]] = []
-    hits = len(done)
     with progress, ThreadPoolExecutor(jobs) as pool:
         try:
-            for program, choice in traced[len(done) :]:
-                with naming(program.label):
-                    lowered = lower_variant(program, choice)
-                cached = lowered.is_cached()
-                hits += cached
-                futures.append(pool.submit(finish, lowered, cached))
-                _raise_any_failure(futures, timeout=0)
-            _raise_any_failure(futures, timeout=None)
+            futures = [pool.submit(finish, blueprint) for blueprint in blueprints]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
             abandon_jobs()
             raise
-    return done + [future.result() for future in futures], hits
-
-
-def _cached_start(traced: Sequence[tuple[Program, Choice]], jobs: int) -> Iterator[Compiled]:
-    """The variants up to the first that the cache lacks. Lowering is all that they cost, so processes share it."""
-
-    def cached(number: int) -> Compiled | None:
-        with suppress(Error):  # The build meets it again, and names the variant.
-            lowered = lower_variant(*traced[number])
-            if lowered.is_cached():
-                return lowered.compile()
-        return None
-
-    if jobs > 1 and len(traced) > FEW:
-        with closing(in_processes(cached, len(traced), jobs)) as results:
-            for compiled in results:
-                if compiled is None:
-                    return
-                yield compiled
-
-
-def _raise_any_failure(futures: Sequence[Future[Compiled]], timeout: float | None) -> None:
-    for future in wait(futures, timeout, FIRST_EXCEPTION).done:
-        future.result()
+    results = [future.result() for future in futures]
+    return [compiled for compiled, _ in results], sum(cached for _, cached in results)
 
 
 def _notes(compiled: Compiled, cached: bool) -> list[str]:

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+FEW = 4  # variants, whose tracing and lowering are not worth a fork
 _work: list[Callable[[int], Any]] = []  # Forked processes inherit it, as a kernel from a file cannot be pickled.
 
 
@@ -23,6 +24,10 @@ def in_processes(work: Callable[[int], T], count: int, jobs: int) -> Generator[T
         yield from pool.map(_do, range(count))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_processes_if_many(work: Callable[[int], T], count: int, jobs: int) -> Generator[T, None, None]:
+    return in_processes(work, count, jobs if count > FEW else 1)
 
 
 def _do(number: int) -> Any:

@@ -1,8 +1,8 @@
 """What `compile`, `emit` and `explain` share: the options that select variants, and tracing and lowering those."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Annotated, NamedTuple, TypeVar
 
 import typer
 
@@ -19,10 +19,12 @@ from turnout.providers.interface import describe_interface
 from turnout.providers.tuned import trace_tuned
 from turnout.runtime.manifest import Interface
 from turnout.runtime.tuning import Tuning
+from turnout.tools.cli.processes import in_processes_if_many
 from turnout.tools.cli.progress import tracked
 from turnout.tools.cli.targets import find_target
 from turnout.tools.cli.users_code import users_code
 
+T = TypeVar("T")
 _OTHER_BRANCHES = [branch for branch in Branch if branch not in DEFAULT_BRANCHES]
 _ARCH_HELP = f"Architectures: by default {spell_all(DEFAULT_BRANCHES)}; on request {spell_all(_OTHER_BRANCHES)}."
 
@@ -58,6 +60,13 @@ def traced_interface(definition: Definition) -> Interface:
         return describe_interface(definition)
 
 
+class _Absent(NamedTuple):
+    """A variant that the kernel rules out."""
+
+    label: str
+    reason: str
+
+
 class Variants:
     """Traces the selected variants, and sets aside those that the kernel rules out."""
 
@@ -68,25 +77,34 @@ class Variants:
         self.ruled_out: dict[str, list[str]] = {}  # labels, by reason
 
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
-        return self._traced(self.selected)
+        return self._existing(self._outcome(*variant, lambda *traced: traced) for variant in self.selected)
 
-    def with_progress(self) -> Iterator[tuple[Program, Choice]]:
-        """The same variants. If they are many, standard error shows how many have been traced."""
-        return self._traced(tracked(self.selected, "Tracing"))
+    def map(self, work: Callable[[Program, Choice], T], jobs: int) -> list[T]:
+        """What `work` makes of each variant. If they are many, processes share them and standard error counts them."""
+        count = len(self.selected)
+        with closing(in_processes_if_many(lambda n: self._outcome(*self.selected[n], work), count, jobs)) as outcomes:
+            # The outcomes come first, since their processes must fork before the progress bar starts its thread.
+            counted_off = zip(outcomes, tracked(self.selected, "Tracing"), strict=True)
+            return list(self._existing(outcome for outcome, _ in counted_off))
 
-    def _traced(self, selected: Iterable[tuple[Branch, Choice]]) -> Iterator[tuple[Program, Choice]]:
+    def _outcome(self, branch: Branch, choice: Choice, work: Callable[[Program, Choice], T]) -> T | _Absent:
         definition, axes = self.definition, self.definition.signature.axes
-        for branch, choice in selected:
-            # Outside `users_code`, which would blame a fault of the file's on a line of the kernel.
-            self.tuning.changes(definition.name, axes, branch, choice)
-            variant_label = label(branch, choice, axes)
-            try:
-                with naming(variant_label), users_code(source_of(definition.function)):
-                    program = trace_tuned(definition, branch, choice, self.tuning)
-            except RuledOut as reason:
-                self.ruled_out.setdefault(str(reason), []).append(variant_label)
+        # Outside `users_code`, which would blame a fault of the file's on a line of the kernel.
+        self.tuning.changes(definition.name, axes, branch, choice)
+        variant_label = label(branch, choice, axes)
+        try:
+            with naming(variant_label), users_code(source_of(definition.function)):
+                program = trace_tuned(definition, branch, choice, self.tuning)
+        except RuledOut as reason:
+            return _Absent(variant_label, str(reason))
+        return work(program, choice)
+
+    def _existing(self, outcomes: Iterable[T | _Absent]) -> Iterator[T]:
+        for outcome in outcomes:
+            if isinstance(outcome, _Absent):
+                self.ruled_out.setdefault(outcome.reason, []).append(outcome.label)
             else:
-                yield program, choice
+                yield outcome
         if sum(map(len, self.ruled_out.values())) == len(self.selected):
             raise VariantError(f"{self.definition.name} rules out every selected variant: {'; '.join(self.ruled_out)}")
 

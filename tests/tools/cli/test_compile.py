@@ -25,7 +25,7 @@ from bundles.building import (
 import turnout as tn
 from turnout.lowering.driver import cache
 from turnout.providers.origin import installed_compiler, release, source_digest
-from turnout.tools.cli import jobs
+from turnout.tools.cli import jobs, processes
 
 
 def files(folder):
@@ -81,25 +81,31 @@ def test_a_foreign_or_damaged_manifest_is_left_alone(content, tmp_path):
 
 
 def test_variants_compile_at_the_same_time(tmp_path):
-    def compile_cached(source, options):
+    def cached(source, options):
         both.wait(timeout=20)
         return original(source, options)
 
     build("affine", tmp_path, f"--arch 80,90 {PLAIN}")
-    both, original = Barrier(2), cache.compile_cached
-    with mock.patch.object(cache, "compile_cached", compile_cached):
+    both, original = Barrier(2), cache.cached
+    with mock.patch.object(cache, "cached", cached):
         build("affine", tmp_path, f"--arch 80,90 {PLAIN} -j 2")
 
 
 def test_processes_that_share_the_cached_variants_give_the_same_bundle(tmp_path, monkeypatch):
     monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(jobs, "FEW", 1)
+    monkeypatch.setattr(processes, "FEW", 1)
     build("affine", tmp_path / "part", f"--arch 80,90 {PLAIN}")
     assert "1 compiled, 2 cached" in build("affine", tmp_path / "resumed", f"{PLAIN} -j 2").out
-    with mock.patch.object(jobs, "lower_variant", wraps=jobs.lower_variant) as here:
+    with mock.patch.object(jobs, "blueprint_of", wraps=jobs.blueprint_of) as here:
         assert "0 compiled, 3 cached" in build("affine", tmp_path / "shared", f"{PLAIN} -j 2").out
     build("affine", tmp_path / "alone", f"{PLAIN} -j 1")
     assert not here.called and files(tmp_path / "resumed") == files(tmp_path / "shared") == files(tmp_path / "alone")
+
+
+def test_a_mistake_that_another_process_meets_is_named(tmp_path):
+    edited(tmp_path, "xs, ys = x.tiled(4, 32),", "xs, ys = x.tiled(4, 32 // (not negate)),")
+    status, _, err = command("compile {}:affine -o {} -j 2", tmp_path / "samples.py", tmp_path / "out")
+    assert status == 1 and re.match(r"error: sm80 dtype=f32 negate=true: .*samples.py:\d+: ZeroDivisionError", err)
 
 
 def test_forked_processes_end_when_their_parent_is_killed():
@@ -130,7 +136,7 @@ def test_a_kernel_that_overflows_shared_memory_is_named(tmp_path):
         f"compile {{}}:affine -o {{}} --arch 86 {PLAIN}", tmp_path / "samples.py", tmp_path / "out"
     )
     assert status == 1 and re.match(r"error: sm86 dtype=f32: .*samples.py:\d+: .*shared memory", err)
-    assert not files(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_warning_is_one_plain_line(tmp_path, monkeypatch):
