@@ -12,78 +12,24 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
+from counting import Code, Count, NoCard, count_products, has_spills
 
 from turnout._kernel import definition_of
 from turnout.dsl.arch import CARDS, Branch
 from turnout.dsl.errors import KernelError
 from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.reports.main_loops import INSTRUCTION_BYTES, disassembled, innermost_loops
-from turnout.lowering.targets.limits import WARP, WARPGROUP
-from turnout.lowering.targets.mma_atoms import GROUP_ROWS, WARP_ROWS
+from turnout.lowering.targets.limits import WARP
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit, configurations
 from turnout.tools.bench.gallery.table import exhibits
 from turnout.tools.bench.scale import Scale
 from turnout.tools.bench.timing import Method
 from turnout.tools.cli.measured import variants
 
-Code = dict[int, str]  # instructions by their addresses
-
-MULTIPLY_ADDS = 1024
 WITHOUT_DATA = Scale(Method(device="meta"))  # Triton specialises on real sizes and strides, and reads no element.
-
-
-class Count(NamedTuple):
-    each: float  # instructions for each element
-    instructions: list[str]  # of one thread
-    warps: int
-    spills: bool
-    note: str = ""
-
-    def __str__(self) -> str:
-        spills = ", SPILLS" if self.spills else ""
-        return f"{self.each:7.2f} ({len(self.instructions)} x {self.warps} warps{self.note}{spills})"
-
-
-class NoCard:
-    """All that Triton asks of its driver before it compiles."""
-
-    def __init__(self, branch: Branch) -> None:
-        self.capability = branch.value
-
-    def get_current_target(self) -> Any:
-        return GPUTarget("cuda", self.capability, WARP)
-
-    def get_current_device(self) -> int:
-        return self.capability  # Triton keeps one target for each device.
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
-def _multiply_adds(instruction: str) -> int:
-    """One warp's share."""
-    if shape := re.match(r"\wGMMA\.64x(\d+)x(\d+)", instruction):
-        return GROUP_ROWS // 4 * int(shape[1]) * int(shape[2])
-    if shape := re.match(r"\wMMA\.168(\d+)", instruction):
-        return WARP_ROWS * 8 * int(shape[1])
-    return 0
-
-
-def _loops(code: Code, holding: str) -> list[list[str]]:
-    return [[code[at] for at in span] for span in innermost_loops(code, holding)]
-
-
-def _producer(code: Code) -> tuple[list[str], int]:
-    """The loop of a producer warpgroup, and how many of its warps run that."""
-    # Beside cp.async, TMA's instruction stands in a tiny loop of its own.
-    holding = "LDGSTS" if any(text.startswith("LDGSTS") for text in code.values()) else "UTMALDG"
-    loops = [loop for loop in _loops(code, holding) if not any(map(_multiply_adds, loop))]
-    loop = min(loops, key=len, default=[])
-    return loop, WARPGROUP // WARP if any(text.startswith("LDGSTS") for text in loop) else 1
 
 
 def _bytes_moved(instruction: str) -> tuple[int, int]:
@@ -123,13 +69,8 @@ def _shortest_way(code: Code, spans: list[range], loaded: int, stored: int) -> l
 
 def _count(cubin: bytes, warps: int, counted: Counted, elements: int, has_producer: bool = False) -> Count:
     code = disassembled(cubin)
-    spills = any(text.startswith(("STL", "LDL")) for text in code.values())
     if counted.part == "products":
-        loop = min(_loops(code, r"\w+MMA"), key=len)
-        loads, loaders = _producer(code) if has_producer else ([], 0)
-        issued, work = warps * len(loop) + loaders * len(loads), warps * sum(map(_multiply_adds, loop))
-        note = f" + {len(loads)} x {loaders}" if loads else ""
-        return Count(WARP * issued * MULTIPLY_ADDS / work, loop, warps, spills, note)
+        return count_products(code, warps, has_producer)
 
     end = max(at for at, text in code.items() if text.startswith("EXIT"))  # Padding and cold paths follow.
     whole = range(0, end + INSTRUCTION_BYTES, INSTRUCTION_BYTES)
@@ -139,7 +80,7 @@ def _count(cubin: bytes, warps: int, counted: Counted, elements: int, has_produc
         loaded, stored = (size * elements // (WARP * warps) for size in counted.moved)
         way = _shortest_way(code, spans, loaded, stored)
         instructions, note = way, f", of {len(instructions)}" if len(way) < len(instructions) else ""
-    return Count(WARP * warps * len(instructions) / elements, instructions, warps, spills, note)
+    return Count(WARP * warps * len(instructions) / elements, instructions, warps, has_spills(code), note)
 
 
 def _elements(exhibit: type[Exhibit], counted: Counted, branch: Branch) -> int:

@@ -22,7 +22,8 @@ WITH_AN_EDGE = [
 
 
 @pytest.mark.parametrize(("loaded", "stored", "length"), [(16, 0, 4), (16, 16, 6)])
-def test_the_shortest_way_skips_no_access_that_it_must_make(loaded, stored, length):
+def test_the_shortest_way_skips_no_access_that_it_must_make(loaded, stored, length, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
     code = {16 * n: text for n, text in enumerate(WITH_AN_EDGE)}
     way = runpy.run_path(str(SCRIPT))["_shortest_way"](code, [range(0, 16 * len(code), 16)], loaded, stored)
     assert len(way) == length and (WIDE_STORE in way) == bool(stored)
@@ -35,3 +36,9 @@ def test_the_shortest_way_skips_no_access_that_it_must_make(loaded, stored, leng
 def test_no_more_instructions_than_triton_and_no_spill(name):
     done = subprocess.run([sys.executable, SCRIPT, name], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count(" ok\n") >= 2, done.stdout + done.stderr
+
+
+@pytest.mark.long
+def test_gemm_and_attention_have_no_more_instructions_than_in_triton():
+    done = subprocess.run([sys.executable, SCRIPT.with_name("loops.py")], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count(" ok\n") == 12, done.stdout + done.stderr
