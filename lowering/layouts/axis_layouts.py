@@ -143,7 +143,7 @@ class Threads:
 
         `taken` has None for an axis whose layout is settled, and for a free one the digits that it must leave alone.
         `runs` names the axes along which memory is contiguous, with the number of elements in one access. Lanes are
-        placed along those first, over at most `reach` elements.
+        placed along those first, over at most `reach` elements while the other axes have room for them.
         """
         axes = sorted((n for n in range(len(shape)) if taken[n] is not None), key=lambda n: (n not in runs, -n))
         each_thread = max(math.prod(shape) // self.count, 1)
@@ -153,7 +153,7 @@ class Threads:
         covered = dict(first)
         strides: dict[int, dict[int, int]] = {n: {} for n in axes}
 
-        def place(digit: int, wanted: Iterable[int]) -> None:
+        def place(digit: int, wanted: Iterable[int], reach: int | None = reach) -> None:
             for n in wanted:
                 if any(digit in used for used in strides.values()) or n not in axes or digit in (taken[n] or ()):
                     continue
@@ -168,6 +168,8 @@ class Threads:
                 place(digit, [axis] if reach is None else [])
         for digit in range(LANE_DIGITS, len(self.radices)):
             place(digit, reversed(axes))
+        for digit in range(len(self.radices)):  # A tile of a few long rows would leave most threads idle.
+            place(digit, axes, reach=None)
         return {
             n: self.axis_layout(strides[n], Layout((first[n], shape[n] // covered[n]), (1, covered[n]))) for n in axes
         }

@@ -264,12 +264,18 @@ def store_shifted_runs(row: SimpleNamespace, elements: Sequence[Any], lane: Int3
         store_stretches(row, words, lane, lanes)
         return
 
-    def aligned() -> None:
+    def whole_runs() -> None:
         for first, run in zip(row.firsts, in_lists(words, row.run_words)):
             store_words(Boolean(True), row.address, first * row.size, run, range(len(run)), row.vector_words)
 
+    aligned: Callable[[], None]
     # The whole warp goes one way, since the other has shuffles.
-    is_aligned = cute.arch.vote_all_sync(row.exists & (row.shift == 0) & all_runs_within(row, row.edges))
+    if row.run_words == row.vector_words:  # Then an aligned row needs no shuffle at its edges either.
+        is_aligned = cute.arch.vote_all_sync(row.shift == 0)
+        aligned = partial(store_aligned_runs, row, elements)
+    else:
+        is_aligned = cute.arch.vote_all_sync(row.exists & (row.shift == 0) & all_runs_within(row, row.edges))
+        aligned = whole_runs
     if_generate(is_aligned, aligned, partial(store_stretches, row, words, lane, lanes))
 
 

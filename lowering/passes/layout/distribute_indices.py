@@ -1,11 +1,13 @@
 """Splits each index into a thread's offset and static steps, and moves the offset across comparisons.
 
 `column < limit` becomes `step < limit - offset`: one compare with a constant for each element, and no register for
-each column.
+each column. Where the limit never cuts a thread's vector, the vector's elements share one compare.
 """
 
+import math
 from collections.abc import Iterator
 
+from turnout.dsl.core.layout import from_modes
 from turnout.dsl.dtypes import I32_RANGE, i32
 from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, apply, is_op, nodes, rewrite, wide
 from turnout.dsl.ir.statements import Assign, Atomic, Block, Load, Stmt, Store, transform, walk
@@ -78,4 +80,17 @@ def _isolate_steps(comparison: Apply, ranges: RangeAnalysis) -> Expr:
         if ranges.divisor(true_bound - (other - own)) != 0:
             return comparison
         bound = Narrowing(ranges).low_bits(apply("min", apply("max", other, own - 1) - own, I32_RANGE[-1]))
+    if comparison.op in (("lt", "ge") if side > 0 else ("gt", "le")):
+        alone = _rounded_down(alone, ranges.divisor(bound))
     return apply(comparison.op, alone, bound) if side > 0 else apply(comparison.op, bound, alone)
+
+
+def _rounded_down(tile: Expr, divisor: int) -> Expr:
+    """Gives neighbours their first one's step, where no multiple of `divisor` parts them."""
+    assert isinstance(tile, Apply) and isinstance(tile.detail, tuple)
+    axis, values = tile.detail
+    (size, stride), *others = values.flat_modes
+    run = math.gcd(divisor, size, *(stride for _, stride in others))
+    if stride != 1 or run == 1:
+        return tile
+    return steps(tile.shape, axis, from_modes([(run, 0), (size // run, run), *others]))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from turnout.dsl.core import SwizzledLayout
 from turnout.dsl.dtypes import boolean, i32
 from turnout.dsl.ir.expressions import Expr, Value, apply, cast, const, substitute
 from turnout.dsl.ir.statements import Assign, Block, Loop, Region, Share, Stmt, walk, writes
@@ -11,11 +12,14 @@ from turnout.lowering.ir.values import Buffer, Shared
 from turnout.lowering.layouts import shared_layouts
 
 
-def through_shared(name: str, given: Sequence[Value], taken: Sequence[Value], stmt: Stmt) -> Block:
+def through_shared(
+    name: str, given: Sequence[Value], taken: Sequence[Value], stmt: Stmt, layout: SwizzledLayout | None = None
+) -> Block:
     """Each tile of `taken` gets the elements of one of `given`. All are written first, so one barrier serves."""
     tiles = []
     for tile in given:
-        buffer = Buffer(name, tile.dtype, shared_layouts.plain_layout(tile.shape, len(tile.shape) - 1), stmt.source)
+        plain = shared_layouts.plain_layout(tile.shape, len(tile.shape) - 1)
+        buffer = Buffer(name, tile.dtype, plain if layout is None else layout, stmt.source)
         tiles.append(Shared.of(buffer, tile.shape))
     shares = [Share(shared, tile, name, **stmt.at) for shared, tile in zip(tiles, given)]
     return [*shares, *(Read(tile, shared, **stmt.at) for shared, tile in zip(tiles, taken))]

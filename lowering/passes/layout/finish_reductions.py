@@ -5,21 +5,23 @@ only then is the total of the parts the result that the kernel asked for.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from turnout.dsl.core import Layout
+from turnout.dsl.core import Layout, Swizzle, SwizzledLayout
 from turnout.dsl.ir.expressions import Apply, Const, Expr, Value, rearrange
-from turnout.dsl.ir.statements import Assign, Block, Reduce, Stmt, Total, each, reads, transform, walk
+from turnout.dsl.ir.statements import Assign, Block, Reduce, Region, Stmt, Total, each, reads, walk, writes
 from turnout.lowering.ir.launch import Launch
-from turnout.lowering.ir.tiles import Shuffle
+from turnout.lowering.ir.tiles import Read, Shuffle
 from turnout.lowering.ir.values import Registers, layouts_of
+from turnout.lowering.layouts import shared_layouts
 from turnout.lowering.layouts.axis_layouts import LANE_DIGITS
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.layout.exchanges import through_shared
 from turnout.lowering.passes.properties import LAYOUTS_INFERRED
+from turnout.lowering.targets.limits import VECTOR_BYTES
 
 Digits = frozenset[int]
-READ_ALONE = 8  # warps' results that one thread reads and folds by itself
+READ_ALONE = 4  # warps' results that one thread folds by itself: one vector, so that lanes read different banks
 
 
 @holds_if_none("what each thread reduces by itself goes on to the other threads by a shuffle")
@@ -47,7 +49,28 @@ def finish_reductions(launch: Launch) -> None:
         digits = layouts_of(stmt.value)[stmt.axis].digits
         return [stmt.but(target=own), *_exchange(launch, stmt, stmt.target, stmt.op, own, digits)]
 
-    launch.body = transform(launch.body, finished)
+    launch.body = _with_exchanges_together(launch.body, finished)
+
+
+def _with_exchanges_together(block: Block, finished: Callable[[Stmt], Block | None]) -> Block:
+    """Of reductions that follow one another, all write to shared memory before any reads, so one barrier serves."""
+    result: Block = []
+    waiting: Block = []
+    for stmt in block:
+        if isinstance(stmt, Region):
+            stmt = stmt.but(body=_with_exchanges_together(stmt.body, finished))
+        steps = finished(stmt) or [stmt]
+        first_read = next((n for n, step in enumerate(steps) if n and isinstance(step, Read)), None)
+        is_independent = writes(waiting).isdisjoint([*stmt.reads, *stmt.writes])
+        is_a_copy = isinstance(stmt, Assign) and isinstance(stmt.value, Value)  # as `.total()` makes of a variable
+        may_pass = is_a_copy or first_read is not None
+        if not (may_pass and is_independent) or any(step.stage != stmt.stage for step in waiting):
+            result += waiting
+            waiting = []
+        result += steps[:first_read]
+        if first_read is not None:
+            waiting += steps[first_read:]
+    return result + waiting
 
 
 def _like(tile: Value, name: str) -> Registers:
@@ -72,19 +95,37 @@ def _exchange(launch: Launch, stmt: Stmt, target: Value, op: str, value: Expr, d
     )
     # Lanes that hold copies of the result share the reading out, where that saves more than their shuffles cost.
     free = [digit for digit in threads.lanes if not any(digit in axis_layout.digits for axis_layout in axis_layouts)]
-    sharing_lanes = math.gcd(count // math.gcd(count, READ_ALONE), 1 << len(free))
+    wanted_lanes = 1 << ((count - 1) // READ_ALONE).bit_length()
+    sharing_lanes = math.gcd(count, wanted_lanes, 1 << len(free))
     readers = free[: sharing_lanes.bit_length() - 1]
     own = count >> len(readers)
-    parted = threads.axis_layout(threads.strides(readers, own), Layout(own))
+    in_rows = _in_rows_by_warp(mine)
+    side_by_side = own if own % READ_ALONE else READ_ALONE
+    run = side_by_side if in_rows is None else 1
+    parted = threads.axis_layout(threads.strides(readers, run), Layout((run, own // run), (1, run << len(readers))))
     every = Registers("every", target.dtype, shape, axis_layouts=(*axis_layouts, parted))
     folded = Registers("folded", target.dtype, (*target.shape, 1), axis_layouts=(*axis_layouts, threads.whole(1)))
     return [
         Shuffle(in_warp, op, value, lanes, **stmt.at),
         Assign(mine, rearrange(in_warp, (*range(rank), None)), **stmt.at),
-        *through_shared("by_warp", [mine], [every], stmt),
+        *through_shared("by_warp", [mine], [every], stmt, in_rows),
         Reduce(folded, op, every, rank, **stmt.at),
         Shuffle(target, op, rearrange(folded, tuple(range(rank))), tuple(readers), **stmt.at),
     ]
+
+
+def _in_rows_by_warp(mine: Registers) -> SwizzledLayout | None:
+    """The warps' results for one element lie side by side, unless lanes hold runs, as after a sum down the columns.
+
+    Then each warp writes its own row, in vectors. The swizzle keeps runs of two vectors out of each other's banks.
+    """
+    if len(mine.shape) < 2:
+        return None
+    columns, vector = mine.axis_layouts[-2], VECTOR_BYTES // mine.dtype.bytes
+    if columns.run % vector or 0 not in columns.digits:
+        return None
+    rows = shared_layouts.plain_layout(mine.shape, major=len(mine.shape) - 2)
+    return Swizzle(1, vector.bit_length() - 1, 3) @ rows.layout
 
 
 def _partial_sums(launch: Launch) -> dict[Value, Digits]:

@@ -45,6 +45,7 @@ from turnout.lowering.layouts.register_layouts import axis_layouts_for
 from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.layout.exchanges import with_exchanges
 from turnout.lowering.passes.properties import ATOMS_SELECTED, LAYOUTS_INFERRED, READS_ARE_EXPLICIT
+from turnout.lowering.targets.limits import VECTOR_BYTES
 from turnout.lowering.targets.mma_atoms import ACCUMULATOR
 
 MAX_VALUES = 1024  # of one tile, in one thread
@@ -78,6 +79,7 @@ class _Inference:
         self.names: dict[Value, str] = {}  # A tile with no name has that of the one tile that it is made from.
         self.meetings: list[tuple[Value, Callable[[], None]]] = []  # each with the tile that it may exchange
         self.exchanges: dict[Stmt, list[Exchange]] = {}  # by the statement that reads the copies
+        self.runs: list[tuple[Value, int, int]] = []  # each tile that is moved, its contiguous axis, and its run
 
     def add(self, tile: Value, source: Source | None) -> None:
         self.made_at[tile] = source
@@ -177,6 +179,7 @@ class _Inference:
     def contiguous(self, tile: Value, axis: int | None, run: int) -> None:
         if axis is not None:
             self.classes[tile, axis].run = max(self.classes[tile, axis].run, run)
+            self.runs.append((tile, axis, run))
 
     # Where tiles meet
 
@@ -214,10 +217,29 @@ class _Inference:
         linked.spread()
         for read in (stmt for stmt in statements if isinstance(stmt, Read)):
             self.prefer_ldmatrix(read)
+        self.halve_runs(drawn={stmt.target for stmt in statements if isinstance(stmt, Draw)})
         linked.share_runs()
         linked.spread()
         for tile in sorted(self.made_at, key=lambda tile: -math.prod(tile.shape)):
             linked.parts_first(tile, self.coalesce)
+
+    def halve_runs(self, drawn: set[Value]) -> None:
+        """Where tiles of two widths meet, the one with the most bytes moves one whole vector for each thread.
+
+        With a run of two vectors, each of its accesses would use half of every sector, and meet each bank twice. Half
+        vectors of the narrower tile waste nothing. Random numbers keep their runs, which share a costly call.
+        """
+
+        def weight(moved: tuple[Value, int, int]) -> tuple[int, ...]:
+            tile, _, run = moved
+            return tile in drawn, math.prod(tile.shape) * tile.dtype.bytes, tile.dtype.bytes, run
+
+        heaviest: dict[AxisClass, tuple[Value, int]] = {}
+        for tile, axis, run in sorted(self.runs, key=weight):
+            heaviest[self.classes[tile, axis]] = tile, run
+        for group, (tile, run) in heaviest.items():
+            if tile not in drawn and run * tile.dtype.bytes == VECTOR_BYTES and group.run == 2 * run:
+                group.run = run
 
     def prefer_vectors(self, share: Share) -> None:
         shared, tile = share.target, share.value
