@@ -6,4 +6,5 @@
 | `backward` | their backward kernels |
 | `pieces` | how a block reads its rows: once if they fit in its registers, and otherwise a piece at a time |
 | `axes` | the axes, and how a row of each length is laid over threads |
+| `backward_schedules` | the same for the backward kernels |
 """

@@ -4,15 +4,17 @@ from typing import Annotated
 
 import turnout as tn
 from turnout.kernels.common.optional import optional_dtype
-from turnout.kernels.rows.axes import ALIGN, DTYPE, DTYPES, PICKED, WARPS, WIDTH, schedule
-from turnout.kernels.rows.pieces import Rows
+from turnout.kernels.rows.axes import ALIGN, DTYPE, FOR_HIDDEN_SIZES, WARPS, WIDTH, default_shapes, schedule
+from turnout.kernels.rows.pieces import Columns, Rows
+
+LONGEST_EARLY_VECTOR = 8192
+MOST_BESIDE_VECTORS = 40  # elements of the rows, in each thread
 
 _, WEIGHT_DTYPE = optional_dtype("weight_dtype")
 RESIDUAL_AXIS, RESIDUAL_DTYPE = optional_dtype("residual_dtype")
 DEFAULT_VARIANTS = [
-    {**shape, "dtype": dtype, "align": 16, "weight_dtype": dtype, "residual_dtype": ("none", dtype)}
-    for dtype in DTYPES
-    for shape in PICKED
+    shape | {"align": 16, "weight_dtype": shape["dtype"], "residual_dtype": ("none", shape["dtype"])}
+    for shape in default_shapes(between=FOR_HIDDEN_SIZES)
 ]
 
 Vector = Annotated[tn.In, WEIGHT_DTYPE, "n", ALIGN]
@@ -43,6 +45,7 @@ def rms_norm(
 
     for (i,) in tn.tiles(tn.cdiv(m, plan.tile[0])):
         rows = Rows(plan.tile, i, x, residual if has_residual else None, width=width)
+        weights = Columns(weight, plan.tile[1], fill=1.0, held=_loads_vectors_early(plan, width))
         sum_of_squares = rows.new_sum()
         for j in rows.pieces():
             sum_of_squares += (rows.read(j) ** 2).partial_sum(axis=1)
@@ -50,7 +53,7 @@ def rms_norm(
 
         for j in rows.pieces(reverse=True):
             s = rows.read(j)
-            rows.write(out, j, s * rstd * rows.read_vector(weight, j, fill=1.0))
+            rows.write(out, j, s * rstd * weights.read(j))
             if has_residual:
                 rows.write(summed, j, s)
 
@@ -83,6 +86,8 @@ def layer_norm(
 
     for (i,) in tn.tiles(tn.cdiv(m, plan.tile[0])):
         rows = Rows(plan.tile, i, x, residual if has_residual else None, width=width)
+        weights = Columns(weight, plan.tile[1], fill=1.0, held=_loads_vectors_early(plan, width))
+        biases = Columns(bias, plan.tile[1], fill=0.0, held=_loads_vectors_early(plan, width))
         rough_mean = rows.rough_mean()
         sum_of_deviations = rows.new_sum()
         sum_of_squares = rows.new_sum()
@@ -90,18 +95,27 @@ def layer_norm(
             deviations = rows.deviations(j, rough_mean)
             sum_of_deviations += deviations.partial_sum(axis=1)
             sum_of_squares += (deviations * deviations).partial_sum(axis=1)
-        mean_deviation = sum_of_deviations.total() / n
+        mean_deviation, mean_square = rows.means(sum_of_deviations, sum_of_squares)
         mean = rough_mean + mean_deviation
-        variance = sum_of_squares.total() / n - mean_deviation * mean_deviation
+        variance = mean_square - mean_deviation * mean_deviation
         rstd = tn.rsqrt(tn.maximum(variance, 0.0) + eps)  # Rounding can leave the difference just below 0.
 
         for j in rows.pieces(reverse=True):
             s = rows.read(j)
             normalised = (s - mean) * rstd
-            scaled = normalised * rows.read_vector(weight, j, fill=1.0)
-            rows.write(out, j, scaled + rows.read_vector(bias, j, fill=0.0))
+            scaled = normalised * weights.read(j)
+            rows.write(out, j, scaled + biases.read(j))
             if has_residual:
                 rows.write(summed, j, s)
+
+
+def _loads_vectors_early(plan: tn.Schedule, width: int) -> bool:
+    """A call of few rows is little but waits for memory, so it waits for the weight and the rows at the same time.
+
+    That takes registers, which long rows and the threads that hold much of one cannot spare.
+    """
+    rows, piece_size = plan.tile
+    return width <= min(piece_size, LONGEST_EARLY_VECTOR) and rows * piece_size <= MOST_BESIDE_VECTORS * plan.threads
 
 
 def require_no_residual(*tensors: tn.View) -> None:

@@ -7,14 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
-from turnout.kernels.rows import axes, backward, norms
+from turnout.kernels.rows import backward, norms
 from turnout.kernels.rows.softmax import softmax as softmax_kernel
 from turnout.ops.library.operators import Operator, by_name, differentiate
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.tensors import FLOATS, as_rows, check_floats, check_tensor, of_one_dtype
 from turnout.ops.rows.gradients import norm_backward, softmax_backward
-
-MAX_ROW = max(axes.SHAPES)
 
 
 @replayed
@@ -24,7 +22,6 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
     if not isinstance(dim, numbers.Integral) or not -x.dim() <= dim < x.dim():
         raise ArgumentError(f"softmax: x has shape {tuple(x.shape)}, and so no dimension {dim!r}")
 
-    _check_length("softmax", x.shape[dim])
     if dim in (-1, x.dim() - 1):
         return _softmax(x)
     return _softmax(x.movedim(dim, -1)).movedim(-1, dim).contiguous()
@@ -79,18 +76,12 @@ def _normalised(
             )
     if not isinstance(eps, (float, numbers.Real)):
         raise ArgumentTypeError(f"{name}: eps must be a number, not {type(eps).__name__}")
-    _check_length(name, x.shape[-1])
     sums = bool(prenorm) and residual is not None
     centred = name == "layer_norm"
     out, summed = _norm(x, weight, bias, residual, float(eps), centred, sums)
     if not prenorm:
         return out
     return out, summed if sums else x
-
-
-def _check_length(function: str, length: int) -> None:
-    if length > MAX_ROW:
-        raise ArgumentError(f"{function}: a row has {length:,} elements, and the limit is {MAX_ROW:,}")
 
 
 def _run_softmax(x: Tensor) -> Tensor:

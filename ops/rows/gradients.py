@@ -3,11 +3,15 @@
 import torch
 from torch import Tensor
 
+import turnout as tn
 from turnout.kernels.rows import backward
+from turnout.kernels.rows.axes import width_for
+from turnout.kernels.rows.backward_schedules import WIDTHS, norm_schedule
 from turnout.ops.library.operators import Operator, by_name
-from turnout.ops.library.tensors import as_rows, of_one_dtype
+from turnout.ops.library.tensors import as_rows, capacity, of_one_dtype
 
-WORK_ITEMS = 1024  # among which the sums down the columns are shared: several for each multiprocessor
+ROWS_FOR_A_PART = 15  # Writing a part and reading it back then adds under a tenth to the bytes.
+PARTS_OF_LONG_ROWS = 8  # Their strips of columns nearly fill the card by themselves.
 
 
 def _run_softmax_backward(out: Tensor, dout: Tensor) -> Tensor:
@@ -27,13 +31,13 @@ def _run_norm_backward(
     dout: Tensor,
     dsummed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, of the residual, and of the weight above the bias. One that is not needed is empty."""
+    """The gradients of x, of the residual, and of the weight above any bias. One that is not needed is empty."""
     dx, dresidual, dvectors = _norm_gradients(x, weight, bias, residual)
     if not x.numel():
         return dx, dresidual, dvectors.zero_()
     matrix = as_rows(x)
     m, n = matrix.shape
-    has_vectors = dvectors.numel() > 0
+    vectors = len(dvectors)
     backward.norm_backward(
         x=matrix,
         dout=as_rows(dout),
@@ -44,8 +48,8 @@ def _run_norm_backward(
         residual=None if residual is None else as_rows(residual),
         dsummed=None if residual is None or dsummed is None else as_rows(dsummed),
         dresidual=None if residual is None else as_rows(dresidual),
-        parts=x.new_empty((2, _count_parts(m, n), n), dtype=torch.float32) if has_vectors else None,
-        dvectors=dvectors if has_vectors else None,
+        parts=x.new_empty((vectors, _count_parts(matrix, vectors), n), dtype=torch.float32) if vectors else None,
+        dvectors=dvectors if vectors else None,
         centred=centred,
     )
     return dx, dresidual, dvectors
@@ -58,15 +62,24 @@ def _norm_gradients(
     dx = x.new_empty(x.shape)
     dresidual = x.new_empty(0) if residual is None else residual.new_empty(x.shape)
     vectors = [vector for vector in of_one_dtype(weight, bias) if vector is not None]
-    dvectors = vectors[0].new_empty((2, x.shape[-1])) if vectors else x.new_empty(0)
+    dvectors = vectors[0].new_empty((1 if bias is None else 2, x.shape[-1])) if vectors else x.new_empty(0)
     return dx, dresidual, dvectors
 
 
-def _count_parts(m: int, n: int) -> int:
-    """Into how many parts to cut the rows for the sums down the columns. Each has at least one whole tile."""
-    to_fill_the_card = WORK_ITEMS * backward.STRIP_COLUMNS // max(n, backward.STRIP_COLUMNS)
-    whole_tiles = m // backward.STRIP_ROWS
-    return max(min(to_fill_the_card, whole_tiles), 1)
+def _count_parts(matrix: Tensor, vectors: int) -> int:
+    """Among how many workers to deal the rows out. Each leaves a part of the sums, so more of them move more bytes."""
+    m, n = matrix.shape
+    plan = norm_schedule(tn.sm90, max(width_for(n), min(WIDTHS)), align=16, dtype=tn.bf16, residual_dtype="none")
+    tile_rows, piece_size = plan.tile
+    if piece_size < n:
+        return max(min(m // backward.STRIP_ROWS, PARTS_OF_LONG_ROWS), 1)
+    multiprocessors, _ = capacity(matrix.device)
+    side_by_side = multiprocessors // plan.blocks
+    # Every multiprocessor gets a worker, and more only if the rows repay them.
+    on_each = tn.clamp(m // (side_by_side * ROWS_FOR_A_PART * vectors), 1, plan.resident)
+    tiles = tn.cdiv(m, tile_rows)
+    trips = tn.cdiv(tiles, side_by_side * on_each)
+    return tn.cdiv(tiles, trips)
 
 
 softmax_backward = Operator("softmax_backward", _run_softmax_backward, lambda out, dout: out.new_empty(out.shape))

@@ -14,6 +14,7 @@ from problems.gradients import (
 
 import turnout as tn
 from turnout import ops
+from turnout.kernels.rows.backward import norm_backward
 
 MASKS = [
     {},
@@ -90,6 +91,28 @@ def test_matmul(reference, transposed):
 )
 def test_softmax_and_the_norms(backend, m, n, dtypes):
     check_rows(m, n, *dtypes)
+
+
+@pytest.mark.parametrize(
+    ("capability", "m", "n"),
+    [("90", 9, 768), ("90", 5, 5120), ("90", 3, 16384), ("80", 3, 16384), ("90", 2, 50_257)]
+    + [pytest.param("90", 2, 400_000, marks=pytest.mark.long)],
+)
+def test_the_gradients_of_rows_of_each_kind(reference, capability, m, n, monkeypatch):
+    monkeypatch.setenv("TURNOUT_ARCH", capability)
+    check_rows(m, n, torch.float32)
+
+
+@pytest.mark.parametrize(("parts", "vectors"), [(1, 2), (3, 1), (40, 2)])
+def test_a_norm_s_workers_share_any_count_of_rows(backend, parts, vectors):
+    """With no eps, the rows past the last have an infinite rstd, which must not reach the sums."""
+    x, dout, weight = randn((70, 300), (70, 300), 300, dtype=torch.float32)
+    dx, dvectors = torch.empty_like(x), torch.empty(vectors, 300)
+    working = {"moments": torch.empty(2, 70), "parts": torch.full((vectors, parts, 300), torch.nan)}
+    norm_backward(x, dout, dx, eps=0.0, weight=weight, dvectors=dvectors, **working)
+    want_dx, want_dweight = gradients(lambda x, w: torch.nn.functional.rms_norm(x, [300], w, 0.0), [x, weight], [dout])
+    torch.testing.assert_close(dx, want_dx)
+    torch.testing.assert_close(dvectors, torch.stack([want_dweight, dout.sum(0)])[:vectors], atol=2e-5, rtol=1e-5)
 
 
 def test_norms_with_no_weight_and_no_rows(reference):

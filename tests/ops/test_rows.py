@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from problems.rows import check_all, check_norms, check_softmax
+from problems.rows import POWERS_OF_TWO, assert_rounded, check_all, check_norms, check_softmax
 
 import turnout as tn
 from turnout import ops
@@ -19,11 +19,56 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize(("number", "width"), list(enumerate(axes.SHAPES)))
+@pytest.mark.parametrize(("number", "width"), list(enumerate(POWERS_OF_TWO)))
 def test_every_width_up_to_its_edge(number, width, monkeypatch):
     """The branches take turns, since they differ only past 32,768. So do the dtypes, and aligned and odd lengths."""
     monkeypatch.setenv("TURNOUT_ARCH", "90" if width > axes.MOST_IN_A_BLOCK else ("80", "86", "90")[number % 3])
     check_all(max(1, min(130, 9000 // width)), width - number % 2, DTYPES[number // 2 % 3], residual=number % 3 == 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("width", axes.FOR_HIDDEN_SIZES + axes.FOR_VOCABULARIES)
+def test_the_widths_between_powers_of_two(width):
+    check_all(max(1, 9000 // width), width, torch.bfloat16, residual=width % 3 == 0)
+
+
+@pytest.mark.parametrize("n", [768, 2304, 2560, 3072, 3584, 3840, 5120, 5376, 7168, 50_288, 151_936, 262_208])
+def test_a_model_s_rows_fill_their_tile(n):
+    plan = axes.schedule(tn.sm90, **axes.picked(tn.sm90, 4096, n), align=16)
+    assert 0.87 * plan.tile[1] <= n <= plan.tile[1]
+
+
+def test_gemma_s_vocabulary():
+    check_softmax(torch.randn(1, 262_208).bfloat16() * 3)
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_no_row_is_too_long(capability, monkeypatch):
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
+    monkeypatch.setenv("TURNOUT_ARCH", capability)
+    check_all(2, 400_001, torch.float32)
+
+
+@pytest.mark.long
+def test_a_cluster_streams_rows_that_it_cannot_hold():
+    check_all(2, 300_000, torch.bfloat16)
+
+
+@pytest.mark.parametrize("n", [4080, 4083, 4095])
+def test_rows_that_start_anywhere_in_a_sector(backend, n):
+    """The longer ones leave no room to start early, and the view has gaps that shift its rows another way."""
+    x = torch.randn(17, n + 1).bfloat16()
+    check_softmax(x[:, 1:])
+    check_softmax(x[:, 1:].contiguous() if n % 8 else x)
+
+
+@pytest.mark.parametrize("warps", [4, 8, 16, 32])
+@pytest.mark.parametrize("n", [50_257, 151_936, 262_208])
+def test_a_long_row_takes_any_warps(n, warps, monkeypatch):
+    monkeypatch.setenv("TURNOUT_BACKEND", "reference")
+    x, out = torch.randn(2, n), torch.empty(2, n)
+    softmax(x, out, warps=warps)
+    assert_rounded(out, x.double().softmax(-1), x.dtype, 1e-30)
 
 
 @pytest.mark.parametrize("n", [1, 3, 1000])
@@ -77,7 +122,6 @@ def test_the_warp_count_is_picked_from_the_length_and_can_be_set(monkeypatch):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: ops.softmax(x.new_empty(1, 262_145)), "a row has 262,145 elements, and the limit is 262,144"),
         (lambda x: ops.softmax(x, 2), r"x has shape \(2, 8\), and so no dimension 2"),
         (lambda x: ops.softmax(x.double()), "x has dtype torch.float64, but must be float16 or bfloat16 or float32"),
         (

@@ -16,7 +16,7 @@ from turnout.kernels.gemm.sizes import EVERYWHERE
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
-from turnout.kernels.rows.axes import PICKED
+from turnout.kernels.rows.axes import picked
 from turnout.kernels.rows.backward import norm_backward, softmax_backward
 from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
@@ -44,7 +44,8 @@ _FEATURES: Sets = [
     *({axis: True} for axis in ("softcap", "split", "pack_gqa", "cluster")),
     {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
 ]
-_ROWS: Sets = [shape | {"arch": "sm90", "dtype": "bf16", "align": 16} for shape in PICKED]
+_ROW_LENGTHS = (64, 256, 1024, 4096, 5120, 16384, 32768, 65536, 262144)  # those of the table `rows`
+_ROWS: Sets = [picked(tn.sm90, 1024, n) | {"arch": "sm90", "dtype": "bf16", "align": 16} for n in _ROW_LENGTHS]
 _NORMS: Sets = [shape | {"weight_dtype": "bf16", "residual_dtype": "none"} for shape in _ROWS]
 _MAMBA = dict.fromkeys(("dtype", "skip_dtype", "bias_dtype"), "bf16")
 _WIDE = {"arch": "sm90", "dtype": "bf16", "align": 16, "width": 4096}

@@ -17,7 +17,7 @@ from turnout.kernels.gemm.sizes import STEPS_OF_32
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
-from turnout.kernels.rows.axes import SHAPES
+from turnout.kernels.rows.axes import picked
 from turnout.kernels.rows.backward import norm_backward, softmax_backward
 from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
@@ -63,7 +63,7 @@ def quick():
 def others():
     """What the rest of the tests need as well."""
     rows = [
-        {"arch": arch, "dtype": dtype, "align": 2 if odd else 16, "width": width, "warps": SHAPES[width].warps}
+        {"arch": arch, "dtype": dtype, "align": 2 if odd else 16, **picked(Branch[arch].arch, 1024, width)}
         for arch, width, odd, dtype in ON_CARDS
     ]
     norms = [row | dict.fromkeys(("weight_dtype", "residual_dtype"), row["dtype"]) for row in rows]

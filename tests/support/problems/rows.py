@@ -11,12 +11,16 @@ SLACK = {"atol": 2e-5, "rtol": 2e-5}
 HALF_A_UNIT = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 0}
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "f16": torch.float16}
 
+POWERS_OF_TWO = [width for width in SHAPES if width.bit_count() == 1]
+
 # (branch, width, whether the length is odd, dtype). Within one block the branches are alike, and take turns.
 ON_CARDS = [
     (arch, width, number % 2 == 1, list(DTYPES)[number // 2 % 3])
-    for number, width in enumerate(SHAPES)
+    for number, width in enumerate(POWERS_OF_TWO)
     for arch in (("sm90", "sm80", "sm86") if width > MOST_IN_A_BLOCK else [("sm80", "sm86", "sm90")[number % 3]])
 ]
+# A width between powers of two, the longest row that a cluster holds, and one that it streams.
+ON_CARDS += [("sm90", 5120, False, "bf16"), ("sm90", 294912, False, "bf16"), ("sm90", 400_000, False, "f16")]
 ON_CARDS += [(later, *case) for arch, *case in ON_CARDS if arch == "sm86" for later in ("sm89", "sm120")]
 
 
