@@ -30,7 +30,7 @@ RATES = {
 SHARED_BYTES = 128  # in a cycle, on every card
 STORED_BYTES = 64  # of a finished tile, in a cycle
 TILE_CYCLES = 500  # to start a tile and to drain its products
-LAUNCH_CYCLES = 2000  # for a second launch
+LAUNCH_CYCLES = 3000  # for a second launch
 MARGIN = 1.02  # Only the "large" schedule has been timed, by hand, so any other must promise this much more.
 UNHIDDEN = 0.05  # the share of a multiprocessor's time that adds to DRAM's, even where DRAM is the slower
 
@@ -76,10 +76,15 @@ class Estimates:
         down, across = self.tiles(size)
         return self._in_waves(down * across, self._item(size, self.k))
 
-    def split(self, splits: int) -> Cycles:
+    def most_splits(self, size: str) -> tn.Index:
+        """That still make one wave."""
+        down, across = self.tiles(size)
+        return self.multiprocessors // (down * across)
+
+    def split(self, size: str, splits: int) -> Cycles:
         """Where every tile is cut into as many parts."""
-        down, across = self.tiles("split")
-        parts = self._in_waves(down * across * splits, self._item("split", tn.cdiv(self.k, splits)))
+        down, across = self.tiles(size)
+        parts = self._in_waves(down * across * splits, self._item(size, tn.cdiv(self.k, splits)))
         return parts + self._adding_up(splits * self.m * self.n)
 
     def streamed(self) -> Cycles:

@@ -48,7 +48,7 @@ def gemm(
     A second launch then adds up the parts in a fixed order, so the result is the same on every run.
     """
     product = _Product(plan, a, b)
-    if size == "split":
+    if size in ("split", "small_split"):
         _split_k(product, c, parts)
     elif size == "stream":
         _stream_k(product, c, scratch)

@@ -2,6 +2,8 @@
 
 import turnout as tn
 
+EVERYWHERE = ("large", "medium", "small", "split", "stream")  # the sizes that every branch has
+
 # With wgmma, the tiles between "small" and "large" come in steps, so that some count of them fills whole waves.
 STEPPED = {
     **{f"128x{columns}": (128, columns) for columns in (240, 224, 208, 192, 176, 160, 144, 112, 96, 80)},
@@ -12,12 +14,12 @@ MOST_SLOTS = 8
 
 
 def schedule(arch: tn.Arch, size: str) -> tn.Schedule:
-    if size == "small":  # Memory bounds it, so it keeps as many bytes in flight as fit.
+    tn.require(arch.has("wgmma") or size in EVERYWHERE, "this size is only for sm90")
+    if size in ("small", "small_split"):  # Memory bounds it, so it keeps as many bytes in flight as fit.
         return tn.Schedule(tile=(64, 32, 128), depth=8 if arch == tn.sm90 else 3, persistent=arch.has("tma"))
     is_large = size in ("large", "stream")
     if arch.has("wgmma"):
         return _for_wgmma(*STEPPED.get(size, (128, 256 if is_large else 128)))
-    tn.require(size not in STEPPED, "the sizes in steps are for sm90")
     if arch.has("tma"):  # A third slot would leave no room to store by TMA.
         return tn.Schedule(tile=(128, 128, 64), warps=(4, 2), depth=2, persistent=True, group=16)
     if arch == tn.sm80 and is_large:

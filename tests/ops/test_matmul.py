@@ -61,7 +61,7 @@ def test_several_ragged_tiles_for_each_block(arch, large):
 def test_a_split_sum_with_more_parts_than_steps(arch):
     a, b, c = randn(130, 328), randn(24, 328), randn(130, 24)
     for splits in (2, 9):
-        gemm(a, b, c.zero_(), torch.full((splits, 130, 24), torch.nan))
+        gemm(a, b, c.zero_(), torch.full((splits, 130, 24), torch.nan), size="split")
         assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[c.dtype]
     assert_product(randn(3, 2100), randn(2100, 40, transposed=True))
 
@@ -135,7 +135,8 @@ def picked(m, n, k, branch=Branch.sm90, multiprocessors=132, b_major="k"):
         (16, 6144, 4096, "64x64"),
         (1152, 4096, 4096, "128x144"),
         (1152, 4096, 14336, "stream"),
-        (1, 1024, 4096, "split"),
+        (384, 1280, 8192, "split"),
+        (64, 1280, 8192, "small_split"),
     ],
 )
 def test_the_size_that_a_call_picks_on_an_h100(m, n, k, size):
@@ -155,7 +156,7 @@ def test_llama_s_projections_and_their_gradients_fill_their_waves(m):
     for n, k in weights:
         for down, across, terms, b_major in ((m, n, k, "k"), (m, k, n, "n"), (n, k, m, "n")):
             size = picked(down, across, terms, b_major=b_major)
-            if size not in ("stream", "split"):
+            if size not in ("stream", "split", "small_split"):
                 rows, columns, _ = schedule(tn.sm90, size).tile
                 waves = tn.cdiv(down, rows) * tn.cdiv(across, columns) / 132
                 assert waves / math.ceil(waves) >= 0.85, (down, across, terms, size)

@@ -6,7 +6,7 @@ are found from the problems' calls. `python -m turnout.tools.bench.catalogue` li
     Schedules("gemm", ("depth=3,5",), ("gemm 4096x4096x4096",))            as `turnout tune build --try` takes them
     Axis("gemm", "size", ("medium", "small"), ("gemm 2048x2048x2048",))    each call of the kernel takes that value
     Keyword("num_splits", (4, 16), ("decoding 8x32768",))                  given to the problem's function or kernel
-    Constant("turnout.ops.gemm.LEAST_SHARE", (256, 1024), ("skinny 32x*",))    replaced while the problem runs
+    Constant("turnout.ops.MODULE.NAME", (256, 1024), ("rows softmax *",))  replaced while the problem runs
 
 A `Constant` is replaced where it is named, so name the module that reads it. A function that caches its results keeps
 them, so replace that function instead. A schedule costs the kit about 100 KB for each variant that its problems take,
@@ -60,6 +60,8 @@ Option = Axis | Keyword | Constant
 Rival = Schedules | Option
 
 _SQUARES = ("gemm 4096x4096x4096", "gemm 8192x8192x8192")
+_NINE_ROWS_OF_TILES = "model-gemm llama3-8b out 1152x*"
+_MANY_WAVES = "model-gemm llama3-70b up 384x*"
 _LONG_CAUSAL = ("attention d=128 causal 4096", "attention d=128 causal 16384")
 
 # The stage takes them in this order, so put what matters most first in each part.
@@ -74,6 +76,13 @@ RIVALS: list[Rival] = [
     #
     # GEMM
     Schedules("gemm", (), _SQUARES, ("sm80", "sm86", "sm89", "sm90", "sm120")),
+    # The pick goes by the rates in kernels/gemm/estimates.py. These test it on widths, stream-K, few rows and splits.
+    Axis("gemm", "size", ("large", "128x160", "128x192"), ("model-gemm llama3-8b qkv 1152x*", _NINE_ROWS_OF_TILES)),
+    Axis("gemm", "size", ("large", "128x144", "128x192"), ("model-gemm llama3-8b down *x4096x14336", _MANY_WAVES)),
+    Axis("gemm", "size", ("small", "64x64", "64x128", "large"), ("skinny 1x*", "skinny 64x*")),
+    Axis("gemm", "size", ("small", "64x64"), ("model-skinny llama3-70b/8 qkv *", "model-skinny qwen3-30b out *")),
+    Schedules("gemm", ("cluster=1x2,2x1",), (_NINE_ROWS_OF_TILES, "model-gemm llama3-8b out 384x*")),
+    Schedules("gemm", ("cluster=1x2",), ("skinny 64x4096x4096", "skinny 64x6144x4096")),
     #
     # Attention's backward pass
     Schedules("attention_backward", (), ("backward d=128 causal 4096", "backward d=128 causal 16384")),

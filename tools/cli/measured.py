@@ -12,7 +12,7 @@ from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.combine import attention_combine
 from turnout.kernels.gemm import gemm
-from turnout.kernels.gemm.sizes import EVERYWHERE
+from turnout.kernels.gemm.schedules import EVERYWHERE
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
