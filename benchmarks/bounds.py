@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import turnout as tn
 from turnout.runtime.writing import write_atomically
@@ -98,13 +99,13 @@ def profiled(name: str, entry: Entry) -> Call:
     except tn.Error as refusal:
         return Call(name, misses=[f"refused: {str(refusal).splitlines()[0]}"])
     is_streamed = getattr(problem, "unit", unit_of(name.split()[0])) == "GB/s"
-    return judged(name, launches, problem.work / 1000 if is_streamed else _bytes_in_use(problem), is_streamed)
+    return judged(name, launches, _bytes_in_use(problem, is_streamed), is_streamed)
 
 
-def _bytes_in_use(problem: Problem) -> int:
-    """As the problem states them, or else those of the tensors that it holds."""
-    held = sum(value.nbytes for value in vars(problem).values() if isinstance(value, torch.Tensor))
-    return getattr(problem, "bytes_in_use", held)
+def _bytes_in_use(problem: Problem, is_streamed: bool) -> float:
+    """As the problem states them. Otherwise its work, if that is bytes, or else the tensors that it holds."""
+    held = {id(value): value.nbytes for value in tree_leaves(vars(problem)) if isinstance(value, torch.Tensor)}
+    return getattr(problem, "bytes_in_use", problem.work / 1000 if is_streamed else sum(held.values()))
 
 
 def main(command_line: Sequence[str] | None = None) -> int:

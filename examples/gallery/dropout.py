@@ -23,5 +23,7 @@ def dropout(
     for (i,) in tn.tiles(tn.cdiv(x.shape[0], size)):
         values = tn.load(x.tiled(size)[i])  # The random numbers are worked out while it arrives.
         (offsets,) = tn.indices((size,))
-        is_kept = tn.random_bits(seed, i * size + offsets, tn.u8) >= threshold
+        drawn = tn.random_bits(seed, i * size + offsets, tn.u8)
+        # A thread draws 16 bytes at once. They serve two runs of 8 elements, so that a warp's accesses have no gaps.
+        is_kept = drawn.reshape(size // 512, 32, 2, 8).permute(0, 2, 1, 3).reshape(size) >= threshold
         tn.store(out.tiled(size)[i], (values * tn.where(is_kept, scale, 0.0)).to(out.dtype))

@@ -6,10 +6,13 @@ import turnout as tn
 
 EXPERTS = tn.Switch("experts", 64, 8, 128)
 TOP = tn.Switch("top", 8, 2)
+FEW = tn.Flag("few", pick=lambda x: x.shape[0] <= 256, fallback={True: False})  # tokens, as in decoding
 ROUTED = 16  # tokens that a block routes
 
 
-def schedule(arch: tn.Arch) -> tn.Schedule:
+def schedule(arch: tn.Arch, few: bool) -> tn.Schedule:
+    if few:  # Reading the weights takes all the time, and narrow tiles share that among more multiprocessors.
+        return tn.Schedule(tile=(64, 64, 128), depth=3)
     if arch.has("wgmma"):
         return tn.Schedule(tile=(128, 256, 64), warps=(8, 1), depth=4)
     return tn.Schedule(tile=(128, 256, 64 if arch == tn.sm80 else 32), warps=(2, 4), depth=3)
@@ -27,6 +30,7 @@ def experts(
     gates: Annotated[tn.InOut, tn.f32, EXPERTS, "tokens", tn.Strides(align=4)],
     *,
     top: Annotated[int, TOP],
+    few: Annotated[bool, FEW],
 ) -> None:
     """Adds to y[t] the products x[t] @ w[e].T of the token's `top` experts, weighted by a softmax of their logits.
 
@@ -46,9 +50,13 @@ def experts(
         tn.store(queues[chosen, place], token)
         tn.store(gates[chosen, place], shares / shares.sum(axis=1))
 
-    for j, expert in tn.tiles(tn.cdiv(y.shape[1], bn), w.shape[0]):
+    # Several work items share a queue, and run side by side, so that its weights are read from memory once. There are
+    # enough for an expert that gets a quarter more than the mean. In a longer queue, each takes several tiles.
+    sharers = tn.maximum(tn.cdiv(tokens, 4 * bm * w.shape[0] // (5 * top)), 1)
+    for sharer, expert, j in tn.tiles(sharers, w.shape[0], tn.cdiv(y.shape[1], bn)):
         queue, ws = queues[expert, : tn.load(counts[expert])].tiled(bm), w[expert].tiled(bn, bk)
-        for i in tn.loop(queue.shape[0]):
+        for trip in tn.loop(tn.cdiv(queue.shape[0] - sharer, sharers)):
+            i = sharer + trip * sharers
             rows = tn.load(queue[i], fill=-1)
             acc = tn.var(tn.zeros((bm, bn)))
             for step in tn.loop(ws.shape[1]):

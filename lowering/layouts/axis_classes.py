@@ -22,6 +22,8 @@ class AxisClass:
     fixed_by: str | None = None
     run: int = 0
     """The widest access along it, in elements, if memory is contiguous there."""
+    added_run: int = 0
+    """The widest vector that is added atomically along it. With a longer run, each would add to half of its sectors."""
 
     @property
     def digits_beside(self) -> frozenset[int]:
@@ -57,6 +59,7 @@ class AxisClasses(dict[Axis, AxisClass]):
         kept.axis_layout = kept.axis_layout or merged.axis_layout
         kept.fixed_by = kept.fixed_by or merged.fixed_by
         kept.run = max(kept.run, merged.run)
+        kept.added_run = max(kept.added_run, merged.added_run)
         kept.members += merged.members
         kept.neighbours |= merged.neighbours
         for neighbour in merged.neighbours:

@@ -3,7 +3,7 @@ import torch
 
 import turnout as tn
 from turnout.gallery.dropout import dropout
-from turnout.tools.bench.gallery import philox
+from turnout.tools.bench.gallery.dropout import deciding_bytes
 
 OTHERS = [pytest.param(dtype, marks=pytest.mark.long) for dtype in (torch.half, torch.float)]
 
@@ -18,7 +18,7 @@ def dropped(x, p, seed):
 @pytest.mark.parametrize(("p", "in_256ths"), [(0, 0), (0.1, 26), (0.5, 128)])
 def test_each_element_s_byte_of_the_stream_decides(p, in_256ths, dtype, everywhere):
     x, seed = torch.randn(4096 + 811, dtype=dtype), -(2**40) - 5
-    is_kept = philox.random_bytes(seed, len(x), x.device) >= in_256ths
+    is_kept = deciding_bytes(seed, len(x), x.device) >= in_256ths
     torch.testing.assert_close(dropped(x, p, seed), (x.double() * is_kept * 256 / (256 - in_256ths)).to(dtype))
 
 

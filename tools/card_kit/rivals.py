@@ -91,6 +91,10 @@ RIVALS: list[Rival] = [
     #
     # Mamba
     #
+    # The gallery's mixture of experts
+    Axis("experts", "few", (False,), ("model-experts * 1x*", "model-experts * 64x*")),
+    Schedules("experts", ("tile=64x128x64,64x128x128",), ("model-experts * 1x*", "model-experts * 16x*")),
+    #
     # Launches
 ]
 

@@ -113,7 +113,10 @@ class _Inference:
                 tile = stmt.value if isinstance(stmt, Store) else stmt.writes[0]
                 assert isinstance(tile, Value)
                 self.meet(stmt, tile, stmt.reads)
-                self.contiguous(tile, boxes.unit_axis(box), boxes.preferred_run(stmt, self.launch, self.ranges))
+                axis, run = boxes.unit_axis(box), boxes.preferred_run(stmt, self.launch, self.ranges)
+                self.contiguous(tile, axis, run)
+                if isinstance(stmt, Store) and stmt.add and axis is not None and run > 1:
+                    self.classes[tile, axis].added_run = max(self.classes[tile, axis].added_run, run)
             case SharedLoad():
                 self.gather(stmt)
             case Product():
@@ -272,7 +275,7 @@ class _Inference:
         groups = self.classes.of(tile)
         taken = [None if group.axis_layout else group.digits_beside for group in groups]
         widest = max(range(len(groups)), key=lambda n: (groups[n].run if tile.shape[n] > 1 else 0, n))
-        runs = {widest: groups[widest].run or 1}
+        runs = {widest: groups[widest].added_run or groups[widest].run or 1}
         for n, axis_layout in self.launch.threads.coalesced(tile.shape, runs, taken).items():
             groups[n].axis_layout = axis_layout
 

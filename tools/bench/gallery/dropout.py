@@ -17,6 +17,12 @@ from turnout.tools.bench.scale import Scale
 P, SEED = 0.125, 0x123456789ABCDEF
 
 
+def deciding_bytes(seed: int, count: int, device: torch.device) -> torch.Tensor:
+    """Each element's byte of the stream. Of 512 elements, the first half take the low eight bytes of 32 calls."""
+    drawn = philox.random_bytes(seed, count + -count % 512, device)
+    return drawn.view(-1, 32, 2, 8).transpose(1, 2).flatten()[:count]
+
+
 class Dropout(Exhibit):
     """Its work is one read and one write."""
 
@@ -30,7 +36,7 @@ class Dropout(Exhibit):
         self.work, self.outputs = 2000.0 * self.x.nbytes, [self.out]
 
     def exact(self) -> list[torch.Tensor]:
-        is_kept = philox.random_bytes(SEED, len(self.x), self.x.device) >= round(256 * P)
+        is_kept = deciding_bytes(SEED, len(self.x), self.x.device) >= round(256 * P)
         return [self.x.double() * is_kept / (1 - P)]
 
     def run(self, kernels: Mapping[str, tn.Kernel]) -> None:

@@ -30,6 +30,11 @@ class EmbeddingGradient(Exhibit):
         self.gradient = torch.empty((vocabulary, width), device=scale.device)
         self.work, self.outputs = 1000.0 * (self.dy.nbytes + self.gradient.nbytes), [self.gradient]
 
+    @property
+    def bytes_in_use(self) -> int:
+        """The kernel's, which reads and writes the rows that it adds to."""
+        return self.dy.nbytes + self.ids.nbytes + 2 * len(set(self.ids.tolist())) * self.gradient[0].nbytes
+
     def exact(self) -> list[torch.Tensor]:
         return [self.backward(self.dy.double())]
 

@@ -28,10 +28,11 @@ def mixture(x: torch.Tensor, logits: torch.Tensor, w: torch.Tensor, top: int) ->
 
 class Experts(Exhibit):
     title = "mixture of experts"
-    variants: ClassVar = {experts: {"experts": 64, "top": TOP}}
+    variants: ClassVar = {experts: {"experts": 64, "top": TOP, "few": False}}
     counted = (Counted(experts, "experts_kernel", "products", launch=2),)
     tried = configurations(warps=(8, 4), stages=(3, 4))
     unit = "TFLOP/s"
+    few = False  # the value of that axis, at a rehearsal's size too
 
     def __init__(self, scale: Scale, sizes: tuple[int, int, int] = (8192, 2048, 2048)) -> None:
         super().__init__(scale)
@@ -54,7 +55,7 @@ class Experts(Exhibit):
         return [mixture(self.x.double(), self.logits, self.w, TOP)]
 
     def run(self, kernels: Mapping[str, tn.Kernel]) -> None:
-        kernels["experts"](self.x, self.logits, self.w, self.y.zero_(), *self.working, top=TOP)
+        kernels["experts"](self.x, self.logits, self.w, self.y.zero_(), *self.working, top=TOP, few=self.few)
 
     def in_triton(self, peer: Any, launch: Launch, branch: Branch) -> None:
         tensors = (self.x, self.logits, self.w, self.y.zero_(), *self.working)

@@ -8,6 +8,7 @@ import torch
 import turnout as tn
 from turnout.dsl.arch import Branch
 from turnout.gallery.stream_k import BM, BN, stream_k
+from turnout.ops.library.tensors import capacity
 from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.gallery.exhibit import Counted, Exhibit, Launch, configurations
 from turnout.tools.bench.scale import Scale
@@ -24,7 +25,7 @@ class StreamK(Exhibit):
         super().__init__(scale)
         m, n, k = scale.choose((640, 8192, 28672), small=(144, 80, 320))
         self.a, self.b, self.c = scale.randn(m, k), scale.randn(n, k), scale.randn(m, n)
-        workers = torch.cuda.get_device_properties(self.c.device).multi_processor_count if self.c.is_cuda else 3
+        workers = capacity(self.c.device)[0] if self.c.is_cuda or scale.is_hollow else 3
         self.parts = torch.empty(workers, BM, BN, device=scale.device)
         self.flags = torch.zeros(workers, dtype=torch.int32, device=scale.device)
         self.work, self.outputs = 2.0 * m * n * k, [self.c]

@@ -44,10 +44,10 @@ class Projection:
 class ModelExperts(Experts):
     """The gallery's kernel, which also routes the tokens and sums their results."""
 
-    variants: ClassVar = {experts: {"experts": 128, "top": 8}}
+    variants: ClassVar = {experts: {"experts": 128, "top": 8, "few": False}}
 
     def __init__(self, model: shapes.Transformer, tokens: int, n: int, k: int, scale: Scale) -> None:
-        assert self.variants[experts] == {"experts": model.experts, "top": model.top}
+        assert (model.experts, model.top) == (self.variants[experts]["experts"], self.variants[experts]["top"])
         super().__init__(scale, sizes=(tokens, n, k))
 
     @classmethod
@@ -66,6 +66,11 @@ class ModelExperts(Experts):
         tokens, gates = order // chosen.shape[1], best.softmax(1).flatten()[order]
         products = torch.nn.functional.grouped_mm(self.x[tokens], self.w.mT, offs=ends)
         return torch.zeros_like(self.y).index_add_(0, tokens, products * gates[:, None])
+
+
+class DecodingExperts(ModelExperts):
+    few = True
+    variants: ClassVar = {experts: ModelExperts.variants[experts] | {"few": few}}
 
 
 def _entry(title: str, m: int, n: int, k: int, step: str, scale: Scale) -> Entry:
@@ -95,4 +100,5 @@ def mixtures(scale: Scale) -> Iterator[Entry]:
     counts = (*shapes.DECODING_BATCHES, shapes.PREFILL_TOKENS[-1], shapes.TRAINING_TOKENS)
     for model in (each for each in shapes.TRANSFORMERS if each.experts):
         for (name, (n, k)), tokens in itertools.product(model.mlp_projections().items(), counts):
-            yield Entry(f"{model.name} {name} {tokens}x{n}x{k}", partial(ModelExperts, model, tokens, n, k, scale))
+            kind = DecodingExperts if tokens in shapes.DECODING_BATCHES else ModelExperts
+            yield Entry(f"{model.name} {name} {tokens}x{n}x{k}", partial(kind, model, tokens, n, k, scale))

@@ -29,8 +29,9 @@ def drop_run(x, out, at, n, low, high, threshold, scale):
 def dropout_kernel(x, out, n, threshold, scale, seed, TILE: tl.constexpr):
     call = tl.program_id(0) * (TILE // 16) + tl.arange(0, TILE // 16)
     a, b, c, d = philox(seed, call.to(tl.uint32))
-    drop_run(x, out, 16 * call, n, a, b, threshold, scale)
-    drop_run(x, out, 16 * call + 8, n, c, d, threshold, scale)
+    first = call // 32 * 512 + call % 32 * 8
+    drop_run(x, out, first, n, a, b, threshold, scale)
+    drop_run(x, out, first + 256, n, c, d, threshold, scale)
 
 
 def dropout(launch, x, out, p, seed, tile):

@@ -25,11 +25,11 @@ def route_kernel(logits, counts, queues, gates, tokens, EXPERTS: tl.constexpr, T
 def experts_kernel(
     x, w, y, counts, queues, gates, m, n, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr
 ):
-    j, expert = tl.program_id(0), tl.program_id(1)
+    sharer, expert, j = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     columns, depth, count = j * BN + tl.arange(0, BN), tl.arange(0, BK), tl.load(counts + expert)
     if not TMA:
         w += (expert * n + columns % n).to(tl.int64)[:, None] * k + depth
-    for first in range(0, count, BM):
+    for first in range(sharer * BM, count, tl.num_programs(0) * BM):
         places = first + tl.arange(0, BM)[:, None]
         rows = tl.load(queues + expert * m + places, places < count, 0)
         acc = tl.zeros((BM, BN), tl.float32)
@@ -44,4 +44,5 @@ def experts(launch, x, logits, w, y, counts, queues, gates, top, routed, bm, bn,
     m, (number, n, k) = len(x), w.shape
     launch(route_kernel, (triton.cdiv(m, routed),), logits, counts.zero_(), queues, gates, m, number, top, routed)
     w = operand(w.view(-1, k), bn, bk, tma)
-    launch(experts_kernel, (triton.cdiv(n, bn), number), x, w, y, counts, queues, gates, m, n, k, bm, bn, bk, tma)
+    grid = (triton.cdiv(m, 4 * bm * number // (5 * top)), number, triton.cdiv(n, bn))
+    launch(experts_kernel, grid, x, w, y, counts, queues, gates, m, n, k, bm, bn, bk, tma)
