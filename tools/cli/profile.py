@@ -43,8 +43,9 @@ def profile(
     if any(path and path.exists() and path.samefile(script) for path in (json, plot)):
         raise ArgumentError(f"the output would overwrite the script {script}")
 
+    json, plot = (path and path.absolute() for path in (json, plot))  # The script may change the folder.
     with profiling(card, in_full) as launches:
-        status = _run(script, arguments or [])
+        status = _run(script.absolute(), arguments or [])
     if launches or not status:
         typer.echo(report(launches, chosen))
         if json:

@@ -51,7 +51,7 @@ def _launch(launch: LaunchProfile, times: int) -> Iterator[str]:
         "occupancy": f"{launch.occupancy:.0%}: room for {launch.resident} x {launch.threads} threads, with "
         f"{launch.registers} registers each and {_size(launch.shared_bytes)} of shared memory a block",
         "spills": spills if launch.spilled_bytes else "none",
-        "results": "it ran in full" if launch.ran_in_full else "random numbers stand in for them",
+        "results": "computed" if launch.ran_in_full else "not computed",
     }
     yield from (f"  {name:<15} {value}" for name, value in rows.items())
     if launch.lines:

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from bundles.building import command
+from bundles.building import build, command
 from checkout import ROOT
 
 from turnout.tools.profile.cards import CARDS, card_named
@@ -67,3 +67,25 @@ def test_what_was_launched_before_a_failure_is_still_reported(script, tmp_path, 
     status, out, err = command("profile {} --json {}", script, tmp_path / "a.json")
     assert status == 1 and out.startswith("1 launch on") and message in err and "runpy" not in err
     assert len(json.loads((tmp_path / "a.json").read_text())) == 1
+
+
+def test_a_script_that_changes_its_folder(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+    script.write_text(f"import os\nos.chdir('other')\n{script.read_text()}")
+    status, out, _ = command("profile add_bias.py --json a.json")
+    assert status == 0 and "values = tn.load(xs[i, j])" in out and (tmp_path / "a.json").exists()
+
+
+def test_a_kernel_from_a_bundle_is_refused(script, tmp_path):
+    build("add_bias", tmp_path / "bundle", "--arch sm90", kernel_alone(script))
+    opened = f"tn.open_bundle({str(tmp_path / 'bundle')!r})['add_bias'](x, "
+    script.write_text(script.read_text().replace("\nadd_bias(x, ", f"\n{opened}"))
+    status, _, err = command("profile {}", script)
+    assert status == 1 and "the profiler needs the kernel's source" in err
+
+
+def kernel_alone(script):
+    path = script.with_name("add_bias_alone.py")
+    path.write_text(script.read_text().partition("\nx = ")[0])
+    return path

@@ -171,6 +171,19 @@ def test_a_tensor_is_read_again_only_if_l2_cannot_hold_it(mib, reads, most_boxes
         assert mib * MIB <= launch.bytes_by_tensor["x"] <= reads * mib * MIB
 
 
+@tn.kernel
+def per_element(y: Annotated[tn.Out, tn.i8, "n"]):
+    for (i,) in tn.tiles(y.shape[0]):
+        tn.store(y[i], 0)
+
+
+def test_a_launch_past_the_limits_is_refused_at_once():
+    with pytest.raises(tn.ArgumentError, match=r"loop at test_counts.py:\d+ has more than 262,144 trips"):
+        profiled(reread, floats(2, 4096), np.array([2**30], np.int32), floats(1, 4096))
+    with pytest.raises(tn.ArgumentError, match="has 16,777,217 work items, and the profiler takes 16,777,216"):
+        profiled(per_element, np.empty(2**24 + 1, np.int8))
+
+
 def test_one_long_item_sets_the_time():
     trips = np.array([400] + [4] * 131, np.int32)
     launch = profiled(reread, floats(132 * 400, 4096), trips, floats(132, 4096))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from turnout.dsl.errors import ArgumentError
 from turnout.dsl.interpreter import Array
 from turnout.dsl.ir import statements as ir
 from turnout.dsl.ir.expressions import Value
@@ -13,7 +14,7 @@ from turnout.tools.profile.survey.amounts import Amounts, amounts_of, largest_ti
 from turnout.tools.profile.survey.findings import Boxes, Flags, Survey, boxes_of, flags_of
 from turnout.tools.profile.survey.frames import COMPUTED, Frame
 from turnout.tools.profile.survey.steering import steering, tensors_read
-from turnout.tools.profile.survey.work import Work
+from turnout.tools.profile.survey.work import MOST_TRIPS, Work
 
 _ELEMENTS_AT_ONCE = 1 << 20
 _FIRST_ITEMS = 16
@@ -139,6 +140,8 @@ class _Surveyor:
     def _loop(self, loop: ir.Loop, frame: Frame) -> None:
         start, stop = (frame.each(bound).astype(np.int64) for bound in (loop.start, loop.stop))
         counts = np.maximum(stop - start, 0)
+        if not loop.condition and counts.max() > MOST_TRIPS:
+            raise _too_long(loop)
         first, step = (stop - 1, -1) if loop.reverse else (start, 1)
 
         if loop.condition or self._variables(loop):
@@ -147,6 +150,8 @@ class _Surveyor:
                 picks = np.flatnonzero((done < counts) & goes_on)
                 if not len(picks):
                     break
+                if done == MOST_TRIPS:
+                    raise _too_long(loop)
                 self._inside(loop, frame, picks, first[picks] + step * done)
         elif self._traces or any(isinstance(stmt, ir.Region | ir.Wait | ir.Signal) for stmt in loop.body):
             ends = np.cumsum(counts)
@@ -157,3 +162,7 @@ class _Surveyor:
         else:  # All trips are alike.
             frame.clock = frame.clock + counts * sum(self._amounts(stmt).weight for stmt in loop.body)
             self._count(loop.body, frame, counts)
+
+
+def _too_long(loop: ir.Loop) -> ArgumentError:
+    return ArgumentError(f"the loop at {loop.source} has more than {MOST_TRIPS:,} trips, which is the profiler's limit")

@@ -10,11 +10,10 @@ from turnout.dsl.ir import statements as ir
 from turnout.dsl.ir.expressions import Expr
 from turnout.tools.profile.survey.amounts import EFFORT, WEIGHT, Amounts, amounts_of
 from turnout.tools.profile.survey.findings import Boxes, Flags, Survey, boxes_of, flags_of
-from turnout.tools.profile.survey.work import Work
+from turnout.tools.profile.survey.work import MOST_TRIPS, Work
 
 _MOST_EFFORT = 1e9
 _LEAST_ITEMS = 4
-_MOST_TRIPS = 1 << 20  # of one while loop, which may never end on the numbers that stand in for earlier results
 
 
 def survey_one_by_one(work: Work, tensors: Mapping[str, Array], in_full: bool) -> Survey:
@@ -43,7 +42,7 @@ def survey_one_by_one(work: Work, tensors: Mapping[str, Array], in_full: bool) -
 
 class _Recorder(Machine):
     def __init__(self, work: Work, before: Mapping[str, Array], copies: Mapping[str, Array], survey: Survey) -> None:
-        super().__init__({**before, **copies}, backward=False, max_trips=_MOST_TRIPS)
+        super().__init__({**before, **copies}, backward=False, max_trips=MOST_TRIPS)
         self._work, self._before, self._survey = work, before, survey
         self._amounts = functools.cache(amounts_of)
         self._item = 0

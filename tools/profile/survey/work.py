@@ -21,6 +21,7 @@ from turnout.runtime.arguments import Call
 from turnout.runtime.formulas import evaluate
 
 MOST_ITEMS = 1 << 24
+MOST_TRIPS = 1 << 18  # of one loop. A while loop may never end on the numbers that stand in for earlier results.
 
 
 class Work:
