@@ -7,6 +7,7 @@ tensor out, and `...` has it made up as usual.
 import numpy as np
 
 import turnout as tn
+from turnout.kernels.attention.split_table import TABLE_ROWS
 from turnout.kernels.common.check_inputs import Inputs, Random, random_starts
 
 PACKED_SEQUENCES = 3
@@ -38,6 +39,7 @@ def for_forward(
     inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "d": min(d, head_dim), "heads": heads, "splits": 3}
     inputs |= dict.fromkeys(("cache_rows", "leftpad", "pages", "cu_new", "rotary_at"))
     inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
+    inputs |= _choice_of_splits(random, rows if inputs["cu_q"] is None else PACKED_SEQUENCES, split and varlen)
     inputs |= dict.fromkeys(("new_k", "new_v", "rotated_q", "cos", "sin"), ... if append_kv else None)
 
     takes_descales = dtype.is_fp8 and inputs["cu_q"] is None
@@ -86,6 +88,12 @@ def _scalars(random: Random, mask: str, softcap: bool) -> Inputs:
     if mask != "local":
         left, right, chunk = -1, 0 if mask == "causal" else -1, 0
     return {"scale": 0.25, "cap": 3.0 if softcap else 0.0, "left": left, "right": right, "chunk": chunk}
+
+
+def _choice_of_splits(random: Random, batch: int, may_weigh: bool) -> Inputs:
+    if not may_weigh or random.random() < 0.3:
+        return {"split_table": None, "at_once": 0}
+    return {"split_table": np.zeros((TABLE_ROWS, batch + 1)), "at_once": 16}
 
 
 def _lengths(random: Random, rows: int, seq_q: int, seq_k: int, varlen: bool, may_pack: bool) -> Inputs:

@@ -7,11 +7,12 @@
     masks.py     which keys a query sees                hooks.py    the user's score function and mask
     blocks.py    which blocks a tile walks              paging.py   a cache in pages
     keys.py      where the keys and values lie          append.py   new tokens for a cache, with rotary.py
-    softmax.py   the online softmax                     split.py    keys in several parts, with combine.py
+    softmax.py   the online softmax                     split.py    keys in parts, with split_table.py and combine.py
 
 `axes.py` says which variant a call takes, and `schedules.py` how each card runs it.
 """
 
+from functools import partial
 from typing import Annotated
 
 import turnout as tn
@@ -28,8 +29,8 @@ from turnout.kernels.attention.masks import Mask, Window
 from turnout.kernels.attention.paging import PagedKeyValues
 from turnout.kernels.attention.schedules import Plan, schedule
 from turnout.kernels.attention.scores import Descales, Scoring
-from turnout.kernels.attention.softmax import OnlineSoftmax, check_softmax
-from turnout.kernels.attention.split import Splits
+from turnout.kernels.attention.softmax import OnlineSoftmax, Totals, check_softmax
+from turnout.kernels.attention.split import SplitGrid, Splits, share_of
 from turnout.kernels.common.sequence_gaps import fill_gaps
 from turnout.kernels.common.sequences import Span
 
@@ -67,7 +68,7 @@ def attention(
     window.check(variant.mask)
     check_cap(cap, variant.softcap)
     check_softmax(scale, plan.slack, q.dtype)
-    splits.check(variant.split)
+    splits.check(variant.split, queries.number)
     kv = _key_values(k, v, lengths, cache, new, variant)
     lengths.check(queries, kv.sequences, variant.varlen)
     kv.check(queries.number, block_n)
@@ -77,7 +78,15 @@ def attention(
     if variant.append_kv:
         append(new, kv, queries, q, rotated_q, is_masked=window.has_a_bound(variant.mask))
 
-    grid = Grid(queries, heads, k.shape[2], splits.count if variant.split else 1, block_m, variant)
+    unsplit = Grid(queries, heads, k.shape[2], block_m, variant)
+    split = None
+    if variant.split:
+        blocks_of = partial(_blocks_of_last_tile, plan, unsplit, kv, window, variant)
+        split = SplitGrid(unsplit, splits, blocks_of, block_n, variant.varlen)
+        if split.table:
+            split.table.write()
+
+    grid = split or unsplit
     interleave = heads_in_l2(plan.l2_share, kv.sequences, variant.head_dim)
     common_scoring = Scoring.of(scale, cap if variant.softcap else None, hooks.score, q.dtype)
     for coordinates in tn.tiles(*grid.extents, interleave=interleave, spare=sm_margin):
@@ -86,7 +95,7 @@ def attention(
             k_span = kv.span(tile.batch)
             mask = hooks.narrow(_mask_of(tile, k_span, window, variant), tile.batch)
             scoring = common_scoring.for_tile(tile, descales)
-            blocks = _blocks_to_walk(plan, tile, mask, splits, variant)
+            blocks = _blocks_to_walk(plan, tile, mask, variant)
 
             # The host cannot read tables or call hooks. So those are checked here, and a mistake makes its rows NaN.
             is_valid = kv.is_valid(tile.batch) & kv.has_keys(k_span, mask.reach(blocks))
@@ -116,15 +125,18 @@ def attention(
                     with tn.stage("output"):
                         acc += narrow_weights @ tn.load(kv.values(k_span, tile.kv_head, block))
 
-            out_target = splits.parts[tile.part] if variant.split else out
-            lse_target = splits.part_lse[tile.part] if variant.split else lse_by_token
             totals = softmax.finish()
-            tn.store(tile.of(lse_target), totals.lse[:, 0])
-            normaliser = totals.normaliser(scoring.v_descale)
-            tn.store(tile.of(out_target), (acc * normaliser).to(out_target.dtype))
+            if split:
+                is_merged = split.is_merged(tile.parts)
+                with tn.when(is_merged):
+                    _store(tile, acc, totals, scoring, splits.parts[tile.part], splits.part_lse[tile.part])
+                with tn.when(~is_merged):
+                    _store(tile, acc, totals, scoring, out, lse_by_token)
+            else:
+                _store(tile, acc, totals, scoring, out, lse_by_token)
 
-    if variant.split:
-        combine(queries, splits.parts, splits.part_lse, out, lse_by_token)
+    if split:
+        combine(queries, splits.parts, splits.part_lse, out, lse_by_token, split.parts_to_merge)
     other_sides = [kv.sequences, kv.appended] if kv.appended else [kv.sequences]
     fill_gaps([(queries, out), (queries, lse_by_token)], also_check=other_sides)
 
@@ -157,12 +169,35 @@ def _mask_of(tile: QueryTile, k_span: Span, window: Window, variant: Variant) ->
     )
 
 
-def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, splits: Splits, variant: Variant) -> Blocks:
+def _blocks_of_last_tile(
+    plan: Plan, grid: Grid, kv: KeyValues, window: Window, variant: Variant, batch: tn.Index
+) -> tn.Index:
+    """How many blocks a sequence's last queries see. `batch` may be a tile of sequences."""
+    mask = Mask(
+        kind=variant.mask,
+        window=window,
+        seq_q=grid.queries.span(batch).length,
+        seq_k=kv.span(batch).length,
+        first_row=tn.maximum(grid.rows_of(batch) - grid.rows, 0),
+        rows=grid.rows,
+        pack=grid.pack,
+    )
+    blocks = mask.blocks(plan.tile[1])
+    return tn.maximum(blocks.stop - blocks.start, 0)
+
+
+def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, variant: Variant) -> Blocks:
     """The tile's share of the blocks that it sees. If that is none, it skips the loop or walks one block of zeros."""
     blocks = mask.blocks(plan.tile[1])
     if variant.split:
-        blocks = splits.share_of(blocks, tile.part)
+        blocks = share_of(blocks, tile)
     # With no mask and no split, only a sequence with no keys has no block, and its block 0 is past its end already.
     if not plan.skips_empty and (variant.split or not mask.hides_nothing):
         blocks = blocks.or_one_past(mask.seq_k)
     return blocks
+
+
+def _store(tile: QueryTile, acc: tn.Tile, totals: Totals, scoring: Scoring, out: tn.View, lse: tn.View) -> None:
+    tn.store(tile.of(lse), totals.lse[:, 0])
+    normaliser = totals.normaliser(scoring.v_descale)
+    tn.store(tile.of(out), (acc * normaliser).to(out.dtype))

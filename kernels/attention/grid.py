@@ -1,4 +1,4 @@
-"""The main launch's work items: one for each tile of queries, for each head, and for each part of the keys.
+"""The main launch's work items: one for each tile of queries and each head. `split.py` may cut them further.
 
 In grouped-query attention, a group of query heads shares one head of keys. A tile's rows are then one of these:
 
@@ -29,10 +29,11 @@ class QueryTile:
     number: tn.Index  # which of its tiles this is
     head: tn.Index  # that of the first query's first row
     kv_head: tn.Index
-    part: tn.Index  # of the keys, if they are split
     rows: int
     columns: int
     pack: tn.Index  # the rows that each query has: Python's 1, or a run-time count of heads
+    part: tn.Index = 0  # of the keys, if they are split
+    parts: tn.Index = 1  # how many of those the sequence has
 
     @property
     def first_row(self) -> tn.Index:
@@ -52,18 +53,20 @@ class QueryTile:
 class Grid:
     """Gives the extents of the launch, and turns a work item's coordinates into its tile."""
 
-    def __init__(
-        self, queries: Sequences, heads: tn.Index, kv_heads: tn.Index, parts: tn.Index, rows: int, variant: Variant
-    ) -> None:
+    def __init__(self, queries: Sequences, heads: tn.Index, kv_heads: tn.Index, rows: int, variant: Variant) -> None:
         self.queries = queries
         self.rows = rows
         self.columns = variant.head_dim
         self.group = heads // kv_heads
         self.pack = self.group if variant.pack_gqa else 1
         members = 1 if variant.pack_gqa else self.group  # the heads of a group that need items of their own
-        self.extents = queries.slots(rows, self.pack), members, kv_heads, parts, queries.rows
+        self.extents = queries.slots(rows, self.pack), members, kv_heads, queries.rows
 
-    def tile_at(self, slot: tn.Tile, member: tn.Tile, kv_head: tn.Tile, part: tn.Tile, row: tn.Tile) -> QueryTile:
+    def rows_of(self, batch: tn.Index) -> tn.Index:
+        """How many rows a sequence's queries take in all its tiles."""
+        return self.queries.span(batch).length * self.pack
+
+    def tile_at(self, slot: tn.Tile, member: tn.Tile, kv_head: tn.Tile, row: tn.Tile) -> QueryTile:
         found = self.queries.locate(row, slot, self.rows, self.pack)
         return QueryTile(
             exists=found.exists,
@@ -72,7 +75,6 @@ class Grid:
             number=found.number,
             head=kv_head * self.group + member,
             kv_head=kv_head,
-            part=part,
             rows=self.rows,
             columns=self.columns,
             pack=self.pack,

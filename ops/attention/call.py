@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from turnout.kernels.attention import attention
+from turnout.kernels.attention.split_table import TABLE_ROWS
 from turnout.ops.attention.options import Options
-from turnout.ops.attention.splits import choose_splits
+from turnout.ops.attention.splits import SplitChoice, choose_splits
 from turnout.ops.attention.tensors import FP8, Tensors
 from turnout.ops.library.tensors import cropped, in_rows, is_readable, readable
 
@@ -41,8 +42,8 @@ def run_forward(
         _fill_with_no_keys(tensors, out, lse)
         return cropped(out, head_size), lse, None
 
-    splits = (options.splits or choose_splits(tensors, options)) if q.numel() else 1
-    parts = _new_parts(splits, q, lse, shows_parts) if splits > 1 else None
+    splits = choose_splits(tensors, options)
+    parts = _new_parts(splits.most, q, lse, shows_parts) if splits.most > 1 else None
     k, v = _keys_and_values(tensors, q)
     is_packed = tensors.cu_seqlens_q is not None  # The kernel takes packed sequences as a batch of one row.
     attention(
@@ -59,7 +60,7 @@ def run_forward(
         sm_margin=options.margin,
         **_tables(tensors),
         **_appended(tensors, q, interleaved),
-        **_split_memory(parts),
+        **_split_memory(parts, splits, tensors.batch, shows_parts),
         **_axes_asked_for(options, parts),
     )
     return cropped(out, head_size), lse, parts
@@ -79,11 +80,11 @@ def _fill_with_no_keys(tensors: Tensors, out: Tensor, lse: Tensor) -> None:
 
 
 def _new_parts(splits: int, q: Tensor, lse: Tensor, is_shown: bool) -> Parts:
-    parts = Parts(out=lse.new_empty((splits, *lse.shape, q.shape[-1])), lse=lse.new_empty((splits, *lse.shape)))
-    if is_shown:  # Rows that nothing writes must read as empty parts.
-        parts.out.zero_()
-        parts.lse.fill_(-math.inf)
-    return parts
+    if is_shown:  # What nothing writes must read as empty parts.
+        return Parts(lse.new_zeros((splits, *lse.shape, q.shape[-1])), lse.new_full((splits, *lse.shape), -math.inf))
+    # In memory they lie as q does, since the launch that merges them reads a query's heads together.
+    out, part_lse = lse.new_empty((splits, *q.shape)), lse.new_empty((splits, *q.shape[:-1]))
+    return Parts(out.transpose(-3, -2), part_lse.transpose(-2, -1))
 
 
 def _keys_and_values(tensors: Tensors, q: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,14 +135,21 @@ def _appended(tensors: Tensors, q: Tensor, interleaved: bool) -> dict[str, objec
     }
 
 
-def _split_memory(parts: Parts | None) -> dict[str, object]:
+def _split_memory(parts: Parts | None, splits: SplitChoice, batch: int, is_shown: bool) -> dict[str, object]:
     """The kernel takes the parts as (splits, rows, tokens, heads), and packed sequences as one row."""
     if parts is None:
         return {}
     out, lse = parts
     if lse.dim() == 3:
         out, lse = out[:, None], lse[:, None]
-    return {"parts": out.transpose(2, 3), "part_lse": lse.transpose(2, 3)}
+    table = lse.new_empty((TABLE_ROWS, batch + 1), dtype=torch.int32) if splits.needs_table else None
+    return {
+        "parts": out.transpose(2, 3),
+        "part_lse": lse.transpose(2, 3),
+        "split_table": table,
+        "at_once": splits.at_once,
+        "keep_parts": is_shown,
+    }
 
 
 def _axes_asked_for(options: Options, parts: Parts | None) -> dict[str, bool]:

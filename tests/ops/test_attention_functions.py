@@ -12,7 +12,6 @@ from problems.attention import FP8, bits, ints
 
 import turnout as tn
 from turnout import ops
-from turnout.ops.attention.splits import best_splits
 from turnout.runtime.launcher import Prepared
 
 OPTIONS = (
@@ -240,22 +239,6 @@ def test_sm_margin_leaves_multiprocessors_free(monkeypatch):
             assert_attention(*ops.flash_attn_func(q, k, v, sm_margin=margin, return_attn_probs=True), q, k, v)
             grids.append(run.call_args.args[0].packers[0].grid[0])
     assert grids == [grids[0], grids[0] - 1, 1]
-
-
-@pytest.mark.parametrize("batch", [1, 2, 5, 16, 17, 20, 33, 64])
-@pytest.mark.parametrize("keys", [32768, 131072])
-def test_automatic_splits_keep_an_h100_busy(batch, keys):
-    items = 8 * batch * best_splits(8 * batch, keys // 128, 132)
-    assert items / (math.ceil(items / 132) * 132) > 0.9
-
-
-def test_automatic_splits_leave_short_keys_and_full_cards_alone():
-    assert [
-        best_splits(8, 1, 132),
-        best_splits(8, 0, 132),
-        best_splits(132, 999, 132),
-        best_splits(9999, 999, 132),
-    ] == [1] * 4
 
 
 NEW = {"k": randn(2, 1, 1, 64), "v": randn(2, 1, 1, 64), "cache_seqlens": 3}

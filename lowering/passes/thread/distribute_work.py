@@ -93,7 +93,10 @@ def _for_each_item(launch: Launch, role: Role, item: Value, total: Expr, body: B
 
 
 def _drawing(launch: Launch, role: Role, count: Value, next_item: Value, total: Expr, body: Block) -> Block:
-    """The producer draws the next item before this one's loads, which hide the wait, and posts it after them."""
+    """The producer draws the next item once it has started this one's last load, while the slots that are full last.
+
+    Any sooner, and a block with a long item would claim the next before one with a short item, which ends first.
+    """
     scheduler, counter = launch.scheduler, launch.counter
     assert scheduler is not None and counter is not None
     acquire = Acquire(scheduler, count)
@@ -107,11 +110,11 @@ def _drawing(launch: Launch, role: Role, count: Value, next_item: Value, total: 
 
     if len(role.threads) == 1:
         post = [PostItem(scheduler, count, next_item), Publish(scheduler, count)]
-        return [*draw(next_item), *body, acquire, *post]
+        return [*body, *draw(next_item), acquire, *post]
     drawn = Value("drawn", i32, mutable=True)
     is_first_thread = apply("eq", THREAD, 0)
     drawing = When(is_first_thread, body=draw(drawn))
     posting = When(is_first_thread, body=[PostItem(scheduler, count, drawn), Publish(scheduler, count)])
     # After a wait by one lane, ptxas would take the warp for diverged.
     waiting = When(apply("eq", WARP_INDEX, 0), body=[acquire, posting])
-    return [Declare(drawn), Assign(drawn, ZERO), drawing, *body, waiting]
+    return [Declare(drawn), Assign(drawn, ZERO), *body, drawing, waiting]
