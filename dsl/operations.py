@@ -113,6 +113,8 @@ OPERATIONS = COMPARISONS | {
     "hidden_zero": Operation(lambda value: value & 0, 1, ("int",)),
     # The lesser if both are read as unsigned. The second is not negative.
     "unsigned_min": Operation(lambda a, b: np.where((a < 0) | (a > b), b, a), 2, ("int",)),
+    # A word whose bits are set from this one up, and so none from 32 on. The operand is not negative.
+    "ones_from": Operation(lambda first: -1 << np.minimum(first, 32).astype(np.int64), 1, ("int",)),
     # Arithmetic on 16-bit floats as they are, two to an instruction.
     **{f"{op}_halves": Operation(getattr(operator, op), 2, ("float",)) for op in ("add", "sub", "mul")},
     # These two run only on the host.

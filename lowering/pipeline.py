@@ -62,6 +62,7 @@ from turnout.lowering.passes.thread.choose_divisions import choose_divisions
 from turnout.lowering.passes.thread.distribute_work import distribute_work
 from turnout.lowering.passes.thread.guard_integers import guard_integers
 from turnout.lowering.passes.thread.hoist_gathered_rows import hoist_gathered_rows
+from turnout.lowering.passes.thread.masks_to_bits import masks_to_bits
 from turnout.lowering.passes.thread.pair_halves import pair_halves
 from turnout.lowering.passes.thread.rematerialise_addresses import rematerialise_addresses
 from turnout.lowering.passes.thread.unmask_copies import unmask_copies
@@ -134,6 +135,7 @@ PASSES: tuple[Pass, ...] = (
     simplify,
     distribute_work,
     pair_halves,
+    masks_to_bits,
     hoist_broadcasts,
     common_subexpressions,
 )

@@ -105,7 +105,8 @@ class Apply(Expr):
 
     - `iota`: each element's coordinate along axis `detail`;
     - `rearrange`: axis `n` of the result is axis `detail[n]` of the argument, or a new one where that is None;
-    - `operand`: in a scan's function, its argument number `detail`.
+    - `operand`: in a scan's function, its argument number `detail`;
+    - `bit_of`: not zero if the bit that its first argument numbers is set, in the words that follow.
     """
 
     op: str

@@ -91,11 +91,13 @@ class SplitGrid:
         parts = tn.cdiv(blocks, share)
         if self.table:
             parts = tn.where(self.table.is_given, self.table.parts_of(batch), parts)
-        return tn.clamp(parts, 1, self.splits.most)
+        taken: tn.Tile = tn.clamp(parts, 1, self.splits.most)
+        return taken
 
     def is_merged(self, parts: tn.Index) -> tn.Tile:
         """Whether a sequence of this many parts goes through the working memory."""
-        return (parts > 1) | (self.splits.at_once <= 0) | self.splits.keep_parts
+        always_merges: tn.Tile = self.splits.keep_parts | (self.splits.at_once <= 0)
+        return always_merges | (parts > 1)
 
     def parts_to_merge(self, batch: tn.Index) -> tn.Tile:
         """Zero for a sequence whose results the main launch has finished."""

@@ -17,6 +17,7 @@ from math import inf
 from typing import NamedTuple
 
 import turnout as tn
+from turnout.kernels.attention.axes import Condition
 from turnout.kernels.attention.grid import Grid
 from turnout.kernels.common.sequences import Sequences
 
@@ -87,7 +88,7 @@ class Workload:
 
 
 class Piece(NamedTuple):
-    exists: tn.Tile
+    exists: Condition
     batch: tn.Tile
     number: tn.Tile  # which of the sequence's tiles it is
     part: tn.Tile
@@ -101,8 +102,10 @@ class SplitTable:
         self.workload = workload
         self.is_given = tn.given(table)
         slots, _, _, rows = workload.grid.extents
-        self.more_pieces = tn.cdiv(MORE_WAVES * tn.clamp(workload.at_once, 0, 1 << 20), workload.heads)
-        self.most_pieces = slots * rows + self.more_pieces
+        tiles = slots * rows
+        in_more_waves = tn.cdiv(MORE_WAVES * workload.at_once, workload.heads)
+        self.more_pieces = tn.minimum(in_more_waves, tn.minimum(tiles, in_more_waves) * (workload.most_parts - 1))
+        self.most_pieces = tiles + self.more_pieces
 
     def write(self) -> None:
         """Every block chooses the same share for itself, and then lists its own sequences."""

@@ -113,7 +113,7 @@ class Sequences:
 
     # From a launch's work items to tiles of tokens
 
-    def slots(self, size: int = 1, pack: tn.Index = 1) -> tn.Index:
+    def slots(self, size: tn.Index = 1, pack: tn.Index = 1) -> tn.Index:
         """How many work items a row needs, so that each tile of `size` has one. A token counts `pack` times.
 
         The host does not know the lengths, so it allows for the worst: every sequence ends in a partial tile. Sequence
@@ -125,7 +125,7 @@ class Sequences:
         spare = 0 if self.starts is None else tn.maximum(self.starts.shape[0] - 1, 0)
         return tn.cdiv(self.capacity * pack, size) + spare
 
-    def locate(self, row: tn.Index, slot: tn.Index, size: int = 1, pack: tn.Index = 1) -> LocatedTile:
+    def locate(self, row: tn.Index, slot: tn.Index, size: tn.Index = 1, pack: tn.Index = 1) -> LocatedTile:
         """The tile that one of a row's `slots` stands for."""
         if self.starts is None:
             return LocatedTile(batch=row, number=slot, span=self.span(row), exists=True)

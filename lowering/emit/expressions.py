@@ -40,6 +40,7 @@ _INTEGER_CALLS = {
     "by_reciprocal": "by_reciprocal({})",
     "hidden_sign": "hidden_sign({})",
     "hidden_zero": "hidden_zero({})",
+    "ones_from": "ones_from({})",
     "at_run_time": "at_run_time({})",
     "unsigned_min": "unsigned_min({})",
     "udiv": "udiv({})",
@@ -185,6 +186,9 @@ class Expressions:
                 return f"bitcast({self.typed(value, index)}, {kind})", _ATOM
         if op == "where":
             return f"where({', '.join(self(arg, index) for arg in args)}, {kind})", _ATOM
+        if op == "bit_of":
+            words = (self.typed(word, index) for word in args[1:])
+            return f"bit_of({self(args[0], index)}, {', '.join(words)})", _ATOM
         if op == "cast":
             return self._cast(args[0], expr.dtype, index)
         if op == "abs" and not expr.dtype.signed:

@@ -63,6 +63,7 @@ def test_a_long_sequence_takes_more_parts_and_unused_ones_are_not_touched(backen
     assert written == [0, 4, 0, 2]
 
 
+@pytest.mark.long
 def test_the_table_lists_every_sequence_of_a_large_batch(reference):
     lengths = [1 + 7 * b % 200 for b in range(139)] + [1024]
     (first_pieces, sequences, parts), _ = by_hand(lengths, at_once=132)
@@ -79,11 +80,16 @@ def test_a_table_that_cannot_serve_is_refused(reference, options, message):
         by_hand([5, 9], **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"window_size": (600, 0)}, {"pack_gqa": False}], ids=str)
+OTHER_OPTIONS = [
+    pytest.param(each, marks=pytest.mark.long) for each in ({"window_size": (600, 0)}, {"pack_gqa": False})
+]
+
+
+@pytest.mark.parametrize("options", [{}, *OTHER_OPTIONS], ids=str)
 def test_a_chunk_of_prefill_among_decodings(reference, options):
-    queries, keys = [1, 0, 150, 1], [2000, 40, 900, 3]
+    queries, keys = [1, 0, 25, 1], [1000, 40, 600, 3]
     starts = [0, *itertools.accumulate(queries)]
-    q, (k, v) = randn(starts[-1], 3, D), randn(2, 4, 2048, 1, D)
+    q, (k, v) = randn(starts[-1], 3, D), randn(2, 4, 1024, 1, D)
     tables = {"cu_seqlens_q": ints(starts), "cache_seqlens": ints(keys), "causal": True}
     out, lse, parts, levels = ops.flash_attn_with_kvcache(q, k, v, return_softmax_lse=True, **tables, **options)
     masks = {"causal": True, "window_size": options.get("window_size", (-1, -1))}

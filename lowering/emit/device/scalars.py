@@ -133,6 +133,16 @@ def mask_then(op: str, x: Any, mask: int, bits: int) -> Any:
     return pure(f"lop3.b32 {{$w0}}, {{$r0}}, {mask}, {bits}, {table};", type(x), x)
 
 
+def ones_from(first: Int32) -> Int32:
+    """The hardware's shift gives zero from 32 on, where CuTe's is undefined."""
+    return pure("shl.b32 {$w0}, -1, {$r0};", Int32, first)
+
+
+def bit_of(number: int, *words: Int32) -> Uint32:
+    """A bit in its place. ptxas takes tests of this form together, into R2P."""
+    return Uint32(words[number // 32]) & Uint32(1 << number % 32)
+
+
 def pick_bytes(low: Int32, high: Int32, selector: Any) -> Int32:
     """Each hexadecimal digit of the selector picks one of the two words' eight bytes."""
     return pure("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32, low, high, selector)

@@ -174,6 +174,12 @@ def mask_the_end(x: Vector, length: tn.i32):
         tn.store(x, tn.where(tn.indices(128)[0] + 1 < tn.clamp(length, 0, 128), 1.0, 0.0))
 
 
+def mask_a_band(x: Annotated[tn.Out, tn.f32, 2048], first: tn.i32, end: tn.i32):
+    for _ in tn.tiles(1):
+        (column,) = tn.indices(2048)
+        tn.store(x, tn.where((column >= tn.clamp(first, 0, 2048)) & (column < tn.clamp(end, 0, 2048)), 1.0, 0.0))
+
+
 def rescale(x: Vector, factor: tn.f32):
     for _ in tn.tiles(1):
         acc = tn.var(tn.load(x))
@@ -236,6 +242,7 @@ EXAMPLES = {
     "expand_atomics": Example(take_a_ticket),
     "address_atomics": Example(take_a_ticket),
     "pair_halves": Example(scale_halves),
+    "masks_to_bits": Example(mask_a_band),
     "pad_tiles": Example(odd_sums),
     "permute_k": Example(computed_bytes, Branch.sm89),
     "finish_reductions": Example(normalise),
