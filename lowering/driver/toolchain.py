@@ -20,6 +20,8 @@ from turnout.dsl.errors import CompilerError
 PACKAGE, VERSION = "nvidia-cutlass-dsl", "4.9.0"
 TOOLCHAIN = f"{PACKAGE} {VERSION}"
 JOBS_PER_WORKER = 50  # The compiler leaks a little memory and a file descriptor with each.
+# It builds large graphs of small objects for each job. A heap of huge pages, kept between jobs, saves about 5%.
+_HEAP = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:glibc.malloc.trim_threshold=0x10000000"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=self.output,
                 text=True,
-                env=environment | {"CUTE_DSL_ARCH": "sm_80"},
+                env={"GLIBC_TUNABLES": _HEAP} | environment | {"CUTE_DSL_ARCH": "sm_80"},
             )
         except OSError as error:
             raise CompilerError(f"cannot start the compiler's process: {error}") from None
