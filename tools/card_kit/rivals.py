@@ -63,6 +63,20 @@ _SQUARES = ("gemm 4096x4096x4096", "gemm 8192x8192x8192")
 _NINE_ROWS_OF_TILES = "model-gemm llama3-8b out 1152x*"
 _MANY_WAVES = "model-gemm llama3-70b up 384x*"
 _LONG_CAUSAL = ("attention d=128 causal 4096", "attention d=128 causal 16384")
+_SHORT_CALLS = (
+    "decoding 1x4096",
+    "decoding 8x32768",
+    "backward d=128 causal 1024",
+    "model-scan mamba2-130m 1x1152",
+    "others rms_norm backward",
+    "skinny 1x4096x4096",
+    "attention d=128 causal 1024",
+)
+
+
+def turned_on() -> bool:
+    return True
+
 
 # The stage takes them in this order, so put what matters most first in each part.
 RIVALS: list[Rival] = [
@@ -95,7 +109,8 @@ RIVALS: list[Rival] = [
     Axis("experts", "few", (False,), ("model-experts * 1x*", "model-experts * 64x*")),
     Schedules("experts", ("tile=64x128x64,64x128x128",), ("model-experts * 1x*", "model-experts * 16x*")),
     #
-    # Launches
+    # Programmatic dependent launch, on calls of several launches and of one
+    Constant("turnout.runtime.settings.wants_dependent_launch", (turned_on,), _SHORT_CALLS),
 ]
 
 # The quick kit's, which CI rehearses. They take variants that it has anyway.
