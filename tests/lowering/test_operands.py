@@ -326,9 +326,7 @@ def main_loop(kernel, branch):
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", [tn.i8, tn.f32])
 @pytest.mark.parametrize(("branch", "warps"), [("80", (2, 4)), ("90", (8, 1))])
-def test_a_main_loop_is_as_tight_as_that_of_f16_over_the_same_bytes(dtype, branch, warps, request):
-    if (dtype, branch) == (tn.i8, "80"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the loop with no masks spills 8 bytes"))
+def test_a_main_loop_is_as_tight_as_that_of_f16_over_the_same_bytes(dtype, branch, warps):
     ours, halves = (
         main_loop(gemm(each, each, "kk", (128, 256, 128 // each.bytes), warps), branch) for each in (dtype, tn.f16)
     )

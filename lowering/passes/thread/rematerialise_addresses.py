@@ -5,6 +5,8 @@ They are short where accumulators fill most of them, and in a producer that copi
 The backend hoists whatever depends on the thread's index alone, and then spills accumulators to make room for it. So
 the index is made to look as if it changed with each trip, by a zero that the backend cannot see through. Only the base
 address of each ldmatrix stays hoisted.
+
+A GEMM's loop with fewer accumulators keeps its own addresses, and only the code after it works them out again.
 """
 
 import math
@@ -24,6 +26,7 @@ from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ADDRESSED
 
 CROWDED = 192  # accumulator registers, of a thread's 255
+FULL_IN_A_GEMM = 128
 
 
 class _Disguise(NamedTuple):
@@ -69,9 +72,9 @@ def _on_every_trip(launch: Launch, region: Stmt) -> Block | None:
 
 
 def _in_crowded_loops(launch: Launch, region: Stmt) -> Block | None:
-    if not isinstance(region, Region) or not any(map(_is_crowded, region.body)):
+    if not isinstance(region, Region) or not any(map(_fills_the_registers, region.body)):
         return None
-    end = max(n for n, stmt in enumerate(region.body) if _is_crowded(stmt)) + 1
+    end = max(n for n, stmt in enumerate(region.body) if _fills_the_registers(stmt)) + 1
     loops = [_relieved(launch, stmt) if _is_crowded(stmt) else stmt for stmt in region.body[:end]]
     # Nor should anything from before the loops wait in a register for the code after them.
     disguise = _disguise(launch, BLOCK)
@@ -99,7 +102,18 @@ def _relieved(launch: Launch, loop: Stmt) -> Loop:
 
 
 def _is_crowded(stmt: Stmt) -> bool:
-    if not isinstance(stmt, Loop):
+    return _accumulator_registers(stmt) >= CROWDED
+
+
+def _fills_the_registers(stmt: Stmt) -> bool:
+    """A loop that only multiplies does so with fewer accumulators, beside its fragments and its copies' addresses."""
+    if _accumulator_registers(stmt) < FULL_IN_A_GEMM:
         return False
+    return _is_crowded(stmt) or not any(assign.target.shape for assign in each(Assign, [stmt]))
+
+
+def _accumulator_registers(stmt: Stmt) -> int:
+    if not isinstance(stmt, Loop):
+        return 0
     accumulators = {mma.target for mma in stmt.body if isinstance(mma, Mma)}
-    return sum(math.prod(counts_of(tile)) for tile in accumulators) >= CROWDED
+    return sum(math.prod(counts_of(tile)) for tile in accumulators)
