@@ -8,10 +8,11 @@ Each launch is a function:
 
     1. `_prepare` works out each row's delta.
     2. `_walk_queries` holds a tile of keys and walks the queries. It sums dk and dv in registers, and adds each step's
-       part of dq to memory, in no fixed order: five products in all.
-    3. `_finish_dq` scales and rounds that sum. A deterministic pass has none, and runs `_walk_keys` in its place, which
-       sums dq in registers at the cost of two more products.
-    4. `fill_gaps` zeroes the gradients of the tokens that are in no sequence.
+       part of dq to memory: five products in all. The additions have no fixed order, unless they take turns.
+    3. `QuerySum.finish` scales and rounds that sum. With no memory for it, `_walk_keys` runs in its place, which sums
+       dq in registers at the cost of two more products.
+    4. `add_up_parts` finishes dk and dv, if several work items shared each tile of keys.
+    5. `fill_gaps` zeroes the gradients of the tokens that are in no sequence.
 
 Each walk's loop is compiled twice: a quick copy, and a careful one for the blocks at a mask's edge. A head with large
 scores takes the careful copy throughout, since it also rounds each score as the forward pass did.
@@ -22,18 +23,27 @@ from math import e, inf, log2
 from typing import Annotated
 
 import turnout as tn
-from turnout.kernels.attention.arguments import ANY_STRIDES, F32_MAX, Lengths, check_cap, check_entries, check_heads
+from turnout.kernels.attention.arguments import (
+    ANY_STRIDES,
+    F32_MAX,
+    Lengths,
+    check_cap,
+    check_entries,
+    check_heads,
+    refuse_unless,
+)
 from turnout.kernels.attention.backward_arguments import DEFAULT_VARIANTS, Q_SHAPE, Gradients, LikeLse, Saved, Variant
+from turnout.kernels.attention.backward_grid import Grid, Item
 from turnout.kernels.attention.backward_masks import TransposedMask
 from turnout.kernels.attention.backward_rows import PAD, RowStatistics, sums_capacity
 from turnout.kernels.attention.backward_schedules import Plan, schedule
 from turnout.kernels.attention.backward_scores import SoftmaxGradient
+from turnout.kernels.attention.backward_sums import SMALL_TILE, QuerySum, add_up_parts
+from turnout.kernels.attention.backward_turns import QUERIES, Turns
 from turnout.kernels.attention.check_inputs import for_backward
 from turnout.kernels.attention.masks import Mask, Window
 from turnout.kernels.common.sequence_gaps import fill_gaps
-from turnout.kernels.common.sequences import Sequences, Span
-
-SMALL_TILE = 32  # the queries of a work item, in the launches that have no product
+from turnout.kernels.common.sequences import LocatedTile, Sequences, Span
 
 
 @tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS, check_inputs=for_backward)
@@ -51,11 +61,14 @@ def attention_backward(
     dq_sum: Annotated[tn.InOut, tn.f32, *Q_SHAPE] = tn.absent,
     is_large: Annotated[tn.InOut, tn.i32, "batch", "heads", ANY_STRIDES] = tn.absent,
     variant: Variant,
+    turns: Annotated[tn.InOut, tn.i32, "rows", "heads", "counters"] = tn.absent,
+    grid: Grid,
 ) -> None:
     """The gradients of `attention`, whose arguments these are. Those of a token in no sequence are zero.
 
-    `sums`, `dq_sum` and `is_large` are working memory. Without `dq_sum` the pass is deterministic, and slower.
-    Without `is_large`, which marks each sequence's heads that have large scores, all take the careful loop.
+    `sums`, `dq_sum`, `is_large`, `turns` and the grid's parts are working memory, and need not be cleared. With `turns`
+    the pass is deterministic. So it is without `dq_sum`, but slower. Without `is_large`, which marks each sequence's
+    heads that have large scores, all take the careful loop.
     """
     rows, seq_q, heads, _ = saved.q.shape
     k_rows, seq_k, kv_heads, _ = saved.k.shape
@@ -64,12 +77,18 @@ def attention_backward(
 
     check_heads(saved.q, saved.k, variant.head_dim)
     tn.require(variant.varlen or rows == k_rows, "q, k and v must agree in batch")
-    tn.require(variant.deterministic or tn.given(dq_sum), "dq_sum is needed unless deterministic=True")
+    tn.require(not variant.adds_to_dq or tn.given(dq_sum), "dq_sum is needed unless deterministic=True")
     tn.require(PAD % plan.tile[1] == PAD % plan.for_dq.tile[0] == 0, f"a tile of queries must divide {PAD}")
     tn.require(
         sums.shape[3] >= sums_capacity(seq_q, lengths.cu_q.shape[0]),
         f"sums needs seq_q rounded up to {PAD}, and {PAD} for each packed sequence",
     )
+    tn.require(
+        not variant.takes_turns or turns.shape[2] >= sums.shape[3] // QUERIES,
+        f"turns needs a counter for every {QUERIES} of the capacity of sums",
+    )
+    refuse_unless(variant.deterministic is not False, "it needs a deterministic variant", turns=turns)
+    grid.check(heads // kv_heads, seq_q)
     tn.require(abs(scale) < F32_MAX / 2, "scale must be finite")
     window.check(variant.mask)
     check_cap(cap, variant.softcap)
@@ -89,15 +108,18 @@ def attention_backward(
         window=window,
         softmax=SoftmaxGradient(scale, cap if variant.softcap else None, saved.q.dtype),
         statistics=RowStatistics(sums=sums, is_large=is_large, varlen=variant.varlen),
-        dq_sum=dq_sum,
+        dq_sum=QuerySum(values=dq_sum, head_dim=variant.head_dim, evens_first=plan.evens_first),
+        turns=turns,
+        grid=grid,
         variant=variant,
     )
     _prepare(call, dlse)
     _walk_queries(call, plan)
-    if variant.deterministic:
-        _walk_keys(call, plan.for_dq)
+    if variant.adds_to_dq:
+        call.dq_sum.finish(gradients.dq, scale)
     else:
-        _finish_dq(call)
+        _walk_keys(call, plan.for_dq)
+    add_up_parts(grid, gradients, variant.head_dim)
     fill_gaps([(queries, gradients.dq), (keys, gradients.dk), (keys, gradients.dv)])
 
 
@@ -116,7 +138,9 @@ class _Call:
     window: Window
     softmax: SoftmaxGradient
     statistics: RowStatistics
-    dq_sum: tn.View  # dq before it is scaled, in f32. A deterministic pass does not use it.
+    dq_sum: QuerySum
+    turns: tn.View  # (rows, heads, counters)
+    grid: Grid
     variant: Variant
 
     def mask(self, kind: type[Mask], q_span: Span, k_span: Span, number: tn.Index, rows: int) -> Mask:
@@ -132,7 +156,7 @@ class _Call:
 
 
 def _prepare(call: _Call, dlse: tn.View) -> None:
-    """Fills the rows' statistics, and zeroes `dq_sum`. Each tile of PAD queries is cut into several work items."""
+    """Fills the rows' statistics, and zeroes `dq_sum` and `turns`. Each tile of PAD queries is several work items."""
     shape = SMALL_TILE, call.variant.head_dim
     pieces = PAD // SMALL_TILE
     lse_by_token, dlse_by_token = call.saved.lse.permute(0, 2, 1), dlse.permute(0, 2, 1)
@@ -152,24 +176,27 @@ def _prepare(call: _Call, dlse: tn.View) -> None:
             tn.store(targets.delta, tn.where(lse == -inf, 0.0, delta))
             with tn.when(number == 0):
                 call.statistics.mark_if_large(found.batch, head, span.of(lse_by_token)[:, head])
-        if not call.variant.deterministic:
-            tn.store(call.dq_sum[row, :, head].tiled(*shape)[slot * pieces + piece, 0], 0.0)
+        if call.variant.adds_to_dq:
+            tn.store(call.dq_sum.values[row, :, head].tiled(*shape)[slot * pieces + piece, 0], 0.0)
+        if call.variant.takes_turns:
+            with tn.when(piece == 0):
+                tn.store(call.turns[row, head].tiled(PAD // QUERIES)[slot], 0)
 
 
 def _walk_queries(call: _Call, plan: Plan) -> None:
-    """Gives dk and dv, and adds to `dq_sum`. Each work item holds one tile of keys, for all its group's query heads.
+    """Gives dk and dv, and adds to `dq_sum`. Each work item holds one tile of keys, for a share of its queries.
 
     The scores are transposed, with a row for each key. They are then the left operands that dk and dv need.
     """
-    saved, gradients, head_dim = call.saved, call.gradients, call.variant.head_dim
+    saved, gradients, variant = call.saved, call.gradients, call.variant
     block_n, block_m = plan.tile
-    k_shape, q_shape = (block_n, head_dim), (block_m, head_dim)
-    adds_to_dq = not call.variant.deterministic
+    k_shape, q_shape = (block_n, variant.head_dim), (block_m, variant.head_dim)
     # Warps that stand side by side each hold a part of every row, so they meet in shared memory.
     splits_rows = plan.warps[1] > 1
+    most_blocks = tn.cdiv(call.queries.capacity, block_m)
 
-    for slot, kv_head, row in tn.tiles(call.keys.slots(block_n), call.kv_heads, call.keys.rows):
-        tile = call.keys.locate(row, slot, block_n)
+    for item in call.grid.items(call.keys, block_n, call.kv_heads, call.group):
+        tile = call.keys.locate(item.row, item.slot, block_n)
         with tn.when(tile.exists):
             batch = tn.maximum(tile.batch, 0)  # It is never negative, but TMA stores need the compiler to know that.
             q_span, k_span = call.queries.span(batch), call.keys.span(batch)
@@ -179,20 +206,24 @@ def _walk_queries(call: _Call, plan: Plan) -> None:
             blocks = mask.blocks(block_m)
             # A tile that hangs over the last key needs the mask for every block.
             unmasked_start = tn.where(mask.first_row + block_n > k_span.length, blocks.stop, blocks.unmasked_start)
-            key = tn.load(k_span.tile(saved.k, tile.number, kv_head, k_shape))
-            value = tn.load(k_span.tile(saved.v, tile.number, kv_head, k_shape))
+            turns = _turns_of(call, plan, item, tile, q_span) if variant.takes_turns else None
+            key = tn.load(k_span.tile(saved.k, tile.number, item.kv_head, k_shape))
+            value = tn.load(k_span.tile(saved.v, tile.number, item.kv_head, k_shape))
 
-            for head in tn.loop(kv_head * call.group, kv_head * call.group + call.group):
-                quick_start = tn.where(call.statistics.has_small_scores(tile.batch, head), unmasked_start, blocks.stop)
-                for block in tn.loop(blocks.start, blocks.stop):
+            for walk in item.walks(heads_together=variant.mask == "causal"):
+                has_small_scores = call.statistics.has_small_scores(batch, walk.first_head, walk.heads)
+                quick_start = walk.steps_before(tn.where(has_small_scores, unmasked_start, blocks.stop))
+                quick_stop = walk.steps_before(blocks.unmasked_stop)
+                for number in tn.loop(walk.steps_before(blocks.start), walk.steps_before(blocks.stop), reverse=True):
+                    head, block = step = walk.step(number, most_blocks)
                     query = tn.load(q_span.tile(saved.q, block, head, q_shape))
-                    statistics = call.statistics.of_tile(tile.batch, q_span, block, head, block_m)
+                    statistics = call.statistics.of_tile(batch, q_span, block, head, block_m)
                     lse, delta = tn.load(statistics.lse), tn.load(statistics.delta)
                     products = key @ query.T
                     dout = tn.load(q_span.tile(gradients.dout, block, head, q_shape))
-                    needs_care = block < quick_start
+                    needs_care = number < quick_start
                     if mask.has_two_edges:
-                        needs_care = needs_care | (block >= blocks.unmasked_stop)
+                        needs_care = needs_care | (number >= quick_stop)
                     weights, dscores = call.softmax.of_block(
                         products,
                         value @ dout.T,
@@ -203,40 +234,42 @@ def _walk_queries(call: _Call, plan: Plan) -> None:
                         needs_care=needs_care,
                     )
 
-                    shared_dscores = tn.shared(dscores, "ds") if splits_rows or adds_to_dq else dscores
+                    # Each product starts before the flags and the addition that follow it, and so hides their time.
+                    shared_dscores = tn.shared(dscores, "ds") if splits_rows or variant.adds_to_dq else dscores
                     dv += (tn.shared(weights, "p") if splits_rows else weights) @ dout
-                    # The part of dq is added only after the product for dk has started, so that the two overlap.
-                    if adds_to_dq:
-                        dq_tile = q_span.tile(call.dq_sum, block, head, q_shape)
-                        dq_target, dq_part = _part_of_dq(dq_tile, shared_dscores, key)
+                    if turns:
+                        turns.pass_on()
+                    if variant.adds_to_dq:
+                        dq_part = call.dq_sum.part(shared_dscores, key)
                     dk += (shared_dscores if splits_rows else dscores) @ query
-                    if adds_to_dq:
-                        tn.store(dq_target, dq_part, add=True)
+                    if turns:
+                        turns.take(step)
+                    if variant.adds_to_dq:
+                        call.dq_sum.add(q_span.tile(call.dq_sum.values, block, head, q_shape), dq_part)
 
+            if turns:
+                turns.pass_on()
             scaled_dk = dk * call.scale
-            tn.store(k_span.tile(gradients.dv, tile.number, kv_head, k_shape), dv.to(gradients.dv.dtype))
-            tn.store(k_span.tile(gradients.dk, tile.number, kv_head, k_shape), scaled_dk.to(gradients.dk.dtype))
+            with tn.when(call.grid.shares == 1):
+                for gradient, total in ((gradients.dv, dv), (gradients.dk, scaled_dk)):
+                    tn.store(k_span.tile(gradient, tile.number, item.kv_head, k_shape), total.to(gradient.dtype))
+            with tn.when(call.grid.shares > 1):
+                for parts, total in ((call.grid.dv_parts, dv), (call.grid.dk_parts, scaled_dk)):
+                    tn.store(k_span.tile(parts[item.share], tile.number, item.kv_head, k_shape), total)
 
 
-def _part_of_dq(target: tn.View, dscores: tn.Tile, key: tn.Tile) -> tuple[tn.View, tn.Tile]:
-    """What one tile of keys adds to a tile of dq, and the view to add it to. `dscores` has a row for each key.
-
-    With the channels down the rows, neighbouring lanes add to neighbouring addresses. So the product is transposed
-    wherever the channels fill a whole number of a warpgroup's 64 rows.
-    """
-    head_dim = key.shape[1]
-    if head_dim % 64 == 0:
-        return target.permute(1, 0), key.T @ dscores
-    return target, dscores.T @ key
-
-
-def _finish_dq(call: _Call) -> None:
-    """Scales `dq_sum`, and rounds it into dq."""
-    dq, shape = call.gradients.dq, (SMALL_TILE, call.variant.head_dim)
-    extents = tn.cdiv(call.queries.capacity, SMALL_TILE), call.heads, call.queries.rows
-    for number, head, row in tn.tiles(*extents, schedule=tn.Schedule()):
-        summed = tn.load(call.dq_sum[row, :, head].tiled(*shape)[number, 0])
-        tn.store(dq[row, :, head].tiled(*shape)[number, 0], (summed * call.scale).to(dq.dtype))
+def _turns_of(call: _Call, plan: Plan, item: Item, tile: LocatedTile, q_span: Span) -> Turns:
+    block_n, block_m = plan.tile
+    # The tile before is looked up as its own item does. With a wrong table there may be none, and a wait would not end.
+    before = call.keys.locate(item.row, item.slot - 1, block_n)
+    follows = (tile.number > 0) & before.exists & (before.batch == tile.batch)
+    its_mask = call.mask(TransposedMask, q_span, tile.span, tn.maximum(tile.number - 1, 0), block_n)
+    return Turns(
+        counters=call.turns[q_span.row],
+        first=call.statistics.first_tile(tile.batch, q_span, block_m),
+        number=tile.number,
+        followed_until=tn.where(follows, its_mask.blocks(block_m).stop, 0),
+    )
 
 
 def _walk_keys(call: _Call, plan: tn.Schedule) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import turnout as tn
 from turnout.kernels.attention.arguments import ANY_STRIDES
-from turnout.kernels.attention.axes import HEAD_DIM, MASK, SOFTCAP, Variants
+from turnout.kernels.attention.axes import HEAD_DIM, MASK, SOFTCAP, Condition, Variants
 
 
 def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In) -> tn.Index:
@@ -12,15 +12,28 @@ def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In) -> tn.I
     return sum(tn.given(table) for table in (cu_q, cu_k, used_q, used_k))
 
 
+def _pick_deterministic(dq_sum: tn.In, turns: tn.In) -> dict[bool | str, Condition]:
+    """True sums dq in registers, and so needs no memory for it. With "turns", the additions to `dq_sum` take turns."""
+    return {True: ~tn.given(dq_sum), "turns": tn.given(turns), False: True}
+
+
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 VARLEN = tn.Flag("varlen", pick=_pick_varlen, fallback={False: True})
-DETERMINISTIC = tn.Flag("deterministic", pick=lambda dq_sum: ~tn.given(dq_sum), fallback={False: True})
+DETERMINISTIC = tn.Switch(
+    "deterministic", False, True, "turns", pick=_pick_deterministic, fallback={False: True, "turns": True}
+)
 
 DEFAULT_VARIANTS: list[Variants] = [
     {"mask": MASK.values},  # plain batches
     {"varlen": True, "mask": ("none", "causal")},  # packed sequences
     # All other calls fall back to these.
-    {"head_dim": (128, 256), "mask": "local", "varlen": True, "softcap": (False, True), "deterministic": (False, True)},
+    {
+        "head_dim": (128, 256),
+        "mask": "local",
+        "varlen": True,
+        "softcap": (False, True),
+        "deterministic": DETERMINISTIC.values,
+    },
 ]
 
 
@@ -31,7 +44,16 @@ class Variant(tn.ArgumentGroup):
     mask: Annotated[str, MASK]
     softcap: Annotated[bool, SOFTCAP]
     varlen: Annotated[bool, VARLEN]
-    deterministic: Annotated[bool, DETERMINISTIC]
+    deterministic: Annotated[bool | str, DETERMINISTIC]
+
+    @property
+    def adds_to_dq(self) -> bool:
+        """Whether dq is summed in memory, in the launch that gives dk and dv."""
+        return self.deterministic is not True
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.deterministic == "turns"
 
 
 Q_SHAPE = "rows", "seq_q", "heads", "d"

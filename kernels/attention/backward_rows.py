@@ -36,11 +36,13 @@ class RowStatistics:
     is_large: tn.View  # (batch, heads): 1 where some log-sum-exp is large, and otherwise 0
     varlen: bool
 
+    def first_tile(self, batch: tn.Index, span: Span, size: int) -> tn.Index:
+        """Where a sequence starts, in tiles of `size`. They lie as `Sequences.slots` lays out tiles of PAD."""
+        return tn.maximum(span.first // PAD + batch - span.row, 0) * (PAD // size) if self.varlen else 0
+
     def of_tile(self, batch: tn.Index, span: Span, number: tn.Index, head: tn.Index, size: int) -> RowViews:
         """Those of tile `number`, of `size` queries, in one sequence."""
-        first: tn.Index = 0
-        if self.varlen:  # The sequences lie as `Sequences.slots` lays them out, for tiles of PAD.
-            first = tn.maximum(span.first // PAD + batch - span.row, 0) * (PAD // size)
+        first = self.first_tile(batch, span, size)
         return RowViews(
             lse=self.sums[0, span.row].tiled(1, size)[head, first + number],
             delta=self.sums[1, span.row].tiled(1, size)[head, first + number],
@@ -55,6 +57,11 @@ class RowStatistics:
             found.set(tn.where((size >= LARGE_LSE) & (size < inf), 1, found))
         tn.store(self.is_large[batch, head], found.max(axis=0)[0])
 
-    def has_small_scores(self, batch: tn.Index, head: tn.Index) -> tn.Tile:
-        """False for every head if the caller left `is_large` out."""
-        return tn.load(self.is_large[batch, head], fill=1) == 0
+    def has_small_scores(self, batch: tn.Index, first_head: tn.Index, heads: tn.Index = 1) -> tn.Tile:
+        """Whether all these heads have. False if the caller left `is_large` out."""
+        if isinstance(heads, int) and heads == 1:
+            return tn.load(self.is_large[batch, first_head], fill=1) == 0
+        large = tn.var(0)
+        for head in tn.loop(first_head, first_head + heads):
+            large.set(large | tn.load(self.is_large[batch, head], fill=1))
+        return large == 0

@@ -11,10 +11,13 @@ class Plan(tn.Schedule):
     """For the launch that holds a tile of keys and walks over the queries. Its tile is (keys, queries)."""
 
     for_dq: tn.Schedule
-    """For the launch that holds queries and walks over the keys, which only a deterministic pass has."""
+    """For the launch that holds queries and walks over the keys, which only `deterministic=True` has."""
+
+    evens_first: bool
+    """Whether `dq_sum` holds its channels in the order that suits TMA's additions. See `QuerySum`."""
 
 
-def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, deterministic: bool) -> Plan:
+def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, deterministic: bool | str) -> Plan:
     is_wide, has_wgmma = head_dim > 128, arch.has("wgmma")
     is_short_of_memory = arch == tn.sm86
 
@@ -35,6 +38,6 @@ def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, determinist
         tile, warps = (128, 128 if has_spare_registers else 64), (8, 1)
     slots = 1 if is_wide or (is_short_of_memory and head_dim > 96) else 2
     depth: dict[str | EllipsisType, int] = {"q": slots, "dout": slots, "sums": slots}
-    if has_wgmma and not deterministic:
+    if has_wgmma and deterministic is not True:
         depth["ds"] = slots
-    return Plan(tile=tile, warps=warps, depth=depth, for_dq=for_dq)
+    return Plan(tile=tile, warps=warps, depth=depth, for_dq=for_dq, evens_first=has_wgmma)

@@ -70,16 +70,25 @@ def for_backward(
     mask: str,
     softcap: bool,
     varlen: bool,
+    deterministic: bool | str,
 ) -> Inputs:
     inputs = _scalars(random, mask, softcap)
     inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=True)
     is_packed = inputs["cu_q"] is not None
-    heads = kv_heads * int(random.integers(1, 3))
+    group, query_shares, interleave = map(int, random.integers(1, 3, size=3))
+    heads, shares = kv_heads * group, int(random.integers(1, group + 1)) * query_shares
+    capacity = (seq_q // 128 + 1 + PACKED_SEQUENCES) * 128
+    inputs |= dict.fromkeys(("dk_parts", "dv_parts"), ... if shares > 1 else None)
     return inputs | {
         "batch": PACKED_SEQUENCES if is_packed else rows,
         "d": min(d, head_dim),
         "lse": random.uniform(4, 6, (1 if is_packed else rows, heads, seq_q)),  # Any lower could overflow a weight.
-        "capacity": (seq_q // 128 + 1 + PACKED_SEQUENCES) * 128,
+        "capacity": capacity,
+        "turns": ... if deterministic == "turns" else None,
+        "counters": capacity // 16,
+        "shares": shares,
+        "query_shares": query_shares,
+        "interleave": interleave,
     }
 
 

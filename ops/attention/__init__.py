@@ -7,6 +7,7 @@
 | `operators.py` | the `torch.library` operators, through which autograd and `torch.compile` see a call |
 | `call.py`, `splits.py` | make copies, outputs and working memory, and call the kernel |
 | `gradients.py` | does the same for the backward pass |
+| `shares.py` | chooses the backward pass's grid |
 
 `combine.py` is all of `flash_attn_combine`, and `sharding.py` has the rules for DTensor.
 """

@@ -119,10 +119,9 @@ def test_a_user_s_own_attention_is_as_tight():
 
 @pytest.mark.parametrize(("mask", "instructions"), [("none", 416), ("causal", 423)])
 def test_attention_s_backward_pass(mask, instructions):
-    """The hand-written loop keeps dq in register order. Ours stages it a word at a time, at swizzled addresses."""
     choice = {"head_dim": 128, "mask": mask, "softcap": False, "varlen": False, "deterministic": False}
     matrix = {hgmma(64): 24, hgmma(128): 8}
-    assert_tight(attention_backward, Branch.sm90, choice, (128, 64), instructions + 48, 0, matrix, number=1)
+    assert_tight(attention_backward, Branch.sm90, choice, (128, 64), instructions, 0, matrix, number=1)
 
 
 QMMA = "QMMA.16832.F32.E4M3.E4M3"

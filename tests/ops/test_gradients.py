@@ -46,13 +46,13 @@ def test_deterministic_attention(backend, d, mask):
 
 
 @pytest.mark.parametrize("asked", ["no", "by the argument", "of torch"])
-def test_only_a_pass_that_need_not_be_deterministic_adds_atomically(reference, monkeypatch, asked):
+def test_only_a_deterministic_pass_takes_turns(reference, monkeypatch, asked):
     calls = []
     monkeypatch.setattr("turnout.ops.attention.gradients.attention_backward", lambda **given: calls.append(given))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: asked == "of torch")
     *inputs, pull = randn(*[(1, 8, 1, 16)] * 4, dtype=torch.float16)
     gradients(lambda *x: ops.flash_attn_func(*x, deterministic=asked == "by the argument"), inputs, [pull])
-    assert (calls[0]["dq_sum"] is not None) == (asked == "no")
+    assert (calls[0]["turns"] is None) == (asked == "no")
 
 
 def test_scores_far_below_zero_beside_a_ragged_last_tile_of_keys(reference):

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 
 import turnout as tn
-from turnout.kernels.attention.backward_rows import sums_capacity
+from turnout.ops.attention.gradients import working_memory
 from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
 from turnout.tools.bench.problems import Attention, at_attention_sizes
 from turnout.tools.bench.scale import Scale
@@ -42,10 +42,10 @@ class Backward:
         return results
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
-        forward, lse = self.forward, self.forward.lse
-        sums = lse.new_empty((2, *lse.shape[:2], sums_capacity(lse.shape[2], 0)))
-        arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs, sums, forward.softmax_scale)
-        keywords = {"dq_sum": lse.new_empty(forward.q.shape), "mask": forward.mask}
+        forward = self.forward
+        arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs)
+        keywords = working_memory(forward.q, forward.k, right=0 if forward.causal else -1)
+        keywords |= {"scale": forward.softmax_scale, "mask": forward.mask}
         return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:

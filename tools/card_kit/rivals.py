@@ -100,6 +100,10 @@ RIVALS: list[Rival] = [
     #
     # Attention's backward pass
     Schedules("attention_backward", (), ("backward d=128 causal 4096", "backward d=128 causal 16384")),
+    # With less, each query head has its own items. With more, groups stay whole, and more of them start together.
+    Constant("turnout.ops.attention.gradients.L2_BYTES", (12 << 20, 192 << 20), ("model-backward llama3-* *",)),
+    Keyword("interleave", (1, 4, 16), ("backward d=128 * 1024", "backward d=128 * 4096")),
+    Keyword("deterministic", (True,), ("model-backward llama3-8b *",)),
     #
     # Softmax and the norms
     #

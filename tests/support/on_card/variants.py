@@ -86,7 +86,7 @@ def others():
         attention_backward: [
             {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},
             RAGGED | {"mask": "causal"},
-            CAUSAL | {"deterministic": True},
+            CAUSAL | {"deterministic": "turns"},
         ],
         softmax: rows,
         rms_norm: norms,
