@@ -24,6 +24,7 @@ from turnout.lowering.targets.limits import VECTOR_BYTES, WARP
 from turnout.lowering.targets.mma_atoms import FragmentLayout
 
 LANE_DIGITS = 5
+USUAL_RUN = 4  # Runs so long are worth having, even where longer ones do not divide a thread's share.
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ class Threads:
         first = {n: math.gcd(runs.get(n, 1), shape[n]) for n in axes}
         if reach is None:  # Narrower accesses are better than idle threads.
             first = {n: min(run, 1 << each_thread.bit_length() - 1) for n, run in first.items()}
+            if math.prod(shape) % (self.count * USUAL_RUN) == 0:  # as for 20 elements each, which are no runs of 8
+                first = {n: math.gcd(run, each_thread) for n, run in first.items()}
         covered = dict(first)
         strides: dict[int, dict[int, int]] = {n: {} for n in axes}
 

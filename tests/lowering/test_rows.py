@@ -12,7 +12,7 @@ from turnout._kernel import definition_of
 from turnout.dsl.arch import Branch
 from turnout.dsl.ir.statements import When, each
 from turnout.lowering.driver.build import lower_variant
-from turnout.lowering.ir.accesses import CopyVectors
+from turnout.lowering.ir.accesses import CopyVectors, LoadVectors
 from turnout.lowering.pipeline import lower
 from turnout.tools.profile import profiling
 
@@ -49,6 +49,16 @@ def test_all_threads_copy_a_tile_of_few_rows(rows):
     assert waste(widen, x, y) == (0, 0)  # The f32 results set the length of a thread's runs.
     widen(x, y)
     assert np.array_equal(x, y)
+
+
+def test_threads_share_a_row_that_is_no_whole_vectors_for_each():
+    @tn.kernel(schedule=tn.Schedule(warps=(1, 8)))
+    def copy(x: Halves, y: Annotated[tn.Out, tn.f16, "m", "n"]):
+        for (i,) in tn.tiles(x.shape[0]):
+            tn.store(y.tiled(1, 5120)[i, 0], tn.load(x.tiled(1, 5120)[i, 0]))
+
+    (launch,) = lower(traced(copy))
+    assert [load.target.counts for load in each(LoadVectors, launch.body)] == [(1, 20)]
 
 
 @pytest.mark.parametrize("columns", [32, 256])

@@ -37,11 +37,11 @@ from turnout.dsl.ir.statements import (
 from turnout.dsl.operations import integer_range
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.values import round_up
+from turnout.lowering.layouts.axis_layouts import USUAL_RUN
 from turnout.lowering.layouts.axis_links import FEW_VALUES, untouched_axes
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import ONE_LOOP_OF_WORK
 
-USUAL_RUN = 4
 MOST_ROUNDS = 8  # Each serves one shape, and what suits one may not suit the last.
 
 
