@@ -17,6 +17,7 @@ LEAST_WARPS = 4  # in a block. If fewer share a row, the block takes several row
 MOST_IN_A_THREAD = 64
 MOST_IN_A_BLOCK = 32768  # the longest row that one block's registers hold
 MOST_IN_HALF_A_MULTIPROCESSOR = 16384  # Past this a block is alone there, and no other loads while it computes.
+MOST_IN_A_CLUSTER = 294912
 ANY_LENGTH = 2**31 - 1
 
 PORTABLE_CLUSTER, LARGEST_CLUSTER = 8, 16
@@ -59,10 +60,10 @@ SHAPES = {  # by the longest row that a variant takes
     57344: RowShape(warps=16, per_thread=32),
     65536: RowShape(warps=16, per_thread=32),
     131072: RowShape(warps=16, per_thread=32),
-    163840: RowShape(warps=32, per_thread=32),
-    262144: RowShape(warps=32, per_thread=32),
-    294912: RowShape(warps=32, per_thread=32),
-    ANY_LENGTH: RowShape(warps=32, per_thread=32),
+    163840: RowShape(warps=32, per_thread=16),
+    262144: RowShape(warps=32, per_thread=16),
+    294912: RowShape(warps=32, per_thread=16),
+    ANY_LENGTH: RowShape(warps=32, per_thread=16),
 }
 FOR_HIDDEN_SIZES = (768, 1536, 2560, 3072, 3584, 5120, 6144, 7168, 12288)
 FOR_VOCABULARIES = (57344, 163840, 294912)  # those of GPT-2, Qwen and Gemma
@@ -160,11 +161,12 @@ def _in_a_cluster(width: int, warps: int, align: int) -> tn.Schedule:
     per_thread = round_up(tn.cdiv(width, blocks * threads), VECTOR)
     if per_thread <= MOST_IN_A_THREAD + VECTOR:
         return tn.Schedule(tile=(1, blocks * threads * per_thread), warps=(1, warps), blocks=blocks)
-    return streamed_by_a_cluster(warps, SHAPES[width].per_thread)
+    return streamed_by_a_cluster(warps)
 
 
-def streamed_by_a_cluster(warps: int, per_thread: int) -> tn.Schedule:
+def streamed_by_a_cluster(warps: int) -> tn.Schedule:
     """For a row that is read twice. L2 can serve the second reading only if few rows are under way at a time."""
+    per_thread = 32 if warps < 32 else 16  # The most warps have half the registers each.
     piece_size = LARGEST_CLUSTER * WARP * warps * per_thread
     resident = max(STREAMING_WARPS // warps, 1)
     return tn.Schedule(

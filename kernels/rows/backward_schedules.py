@@ -59,7 +59,7 @@ def softmax_schedule(arch: tn.Arch, width: int) -> tn.Schedule:
         per_thread = round_up(tn.cdiv(width, blocks * threads), VECTOR)
         if per_thread <= most_per_thread:
             return tn.Schedule(tile=(1, blocks * threads * per_thread), warps=(1, warps), blocks=blocks)
-    return axes.streamed_by_a_cluster(axes.CLUSTER_WARPS, 2 * PER_THREAD)
+    return axes.streamed_by_a_cluster(axes.CLUSTER_WARPS)
 
 
 def norm_schedule(

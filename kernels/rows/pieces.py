@@ -105,4 +105,6 @@ class Columns:
         self.whole = tn.load(self.pieces[0], fill=fill) if held else None
 
     def read(self, j: tn.Index) -> tn.Tile:
-        return tn.load(self.pieces[j], fill=self.fill) if self.whole is None else self.whole
+        """In f32. A tile that is widened before it is broadcast stays two elements to a register until then."""
+        piece = tn.load(self.pieces[j], fill=self.fill) if self.whole is None else self.whole
+        return piece.to(tn.f32)

@@ -4,15 +4,19 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError
-from turnout.kernels.rows import backward, norms
+from turnout.kernels.rows import axes, backward, norms
+from turnout.kernels.rows.softmax import MOST_PARTS, SPLIT_PIECE
 from turnout.kernels.rows.softmax import softmax as softmax_kernel
 from turnout.ops.library.operators import Operator, by_name, differentiate
 from turnout.ops.library.replay import replayed
-from turnout.ops.library.tensors import FLOATS, as_rows, check_floats, check_tensor, of_one_dtype
+from turnout.ops.library.tensors import FLOATS, arch_of, as_rows, capacity, check_floats, check_tensor, of_one_dtype
 from turnout.ops.rows.gradients import norm_backward, softmax_backward
+
+SPLIT_GAIN = 8  # A second launch pays if it brings so many times the multiprocessors.
 
 
 @replayed
@@ -87,8 +91,22 @@ def _normalised(
 def _run_softmax(x: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
     if out.numel():
-        softmax_kernel(as_rows(x), out.view(-1, out.shape[-1]))
+        matrix = as_rows(x)
+        softmax_kernel(matrix, out.view(matrix.shape), _softmax_parts(matrix))
     return out
+
+
+def _softmax_parts(matrix: Tensor) -> Tensor | None:
+    """Working memory to split the rows, if none would be held in registers and they leave most of the card idle."""
+    m, n = matrix.shape
+    has_clusters = arch_of(matrix.device).has("clusters")
+    longest_held = axes.MOST_IN_A_CLUSTER if has_clusters else axes.MOST_IN_A_BLOCK
+    blocks = m * axes.LARGEST_CLUSTER if has_clusters else m
+    multiprocessors, _ = capacity(matrix.device)
+    if n <= longest_held or blocks * SPLIT_GAIN > multiprocessors:
+        return None
+    count = min(-(-n // SPLIT_PIECE), MOST_PARTS)
+    return matrix.new_empty((2, m, count), dtype=torch.float32)
 
 
 def _norm_results(x: Tensor, residual: Tensor | None, sums: bool) -> tuple[Tensor, Tensor]:

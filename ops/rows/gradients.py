@@ -8,7 +8,7 @@ from turnout.kernels.rows import backward
 from turnout.kernels.rows.axes import width_for
 from turnout.kernels.rows.backward_schedules import WIDTHS, norm_schedule
 from turnout.ops.library.operators import Operator, by_name
-from turnout.ops.library.tensors import as_rows, capacity, of_one_dtype
+from turnout.ops.library.tensors import arch_of, as_rows, capacity, of_one_dtype
 
 ROWS_FOR_A_PART = 15  # Writing a part and reading it back then adds under a tenth to the bytes.
 PARTS_OF_LONG_ROWS = 8  # Their strips of columns nearly fill the card by themselves.
@@ -69,7 +69,8 @@ def _norm_gradients(
 def _count_parts(matrix: Tensor, vectors: int) -> int:
     """Among how many workers to deal the rows out. Each leaves a part of the sums, so more of them move more bytes."""
     m, n = matrix.shape
-    plan = norm_schedule(tn.sm90, max(width_for(n), min(WIDTHS)), align=16, dtype=tn.bf16, residual_dtype="none")
+    width = max(width_for(n), min(WIDTHS))
+    plan = norm_schedule(arch_of(matrix.device), width, align=16, dtype=tn.bf16, residual_dtype="none")
     tile_rows, piece_size = plan.tile
     if piece_size < n:
         return max(min(m // backward.STRIP_ROWS, PARTS_OF_LONG_ROWS), 1)

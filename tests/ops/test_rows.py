@@ -10,6 +10,8 @@ import turnout as tn
 from turnout import ops
 from turnout.kernels.rows import axes
 from turnout.kernels.rows.softmax import softmax
+from turnout.ops.rows.gradients import norm_backward
+from turnout.tools.profile import profiling
 
 DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 
@@ -49,17 +51,48 @@ def test_no_row_is_too_long(capability, monkeypatch):
     check_all(2, 400_001, torch.float32)
 
 
+def rms_norm_backward(x):
+    return norm_backward(x, x[0], None, None, 1e-5, False, torch.empty_like(x), None)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "passes"), [(rms_norm_backward, (4096, 5120), 3), (ops.softmax, (256, 50_257), 2)]
+)
+def test_a_large_call_wastes_nothing(function, shape, passes):
+    x = torch.empty(shape, dtype=torch.bfloat16)
+    with profiling("h100") as launches:
+        function(x)
+    assert passes * x.nbytes <= sum(launch.bytes for launch in launches) <= 1.1 * passes * x.nbytes
+    for launch in launches:
+        assert launch.bound_by == "dram" and launch.sector_use >= 0.95
+        assert launch.bank_conflicts == launch.spilled_bytes == 0
+
+
 @pytest.mark.long
 def test_a_cluster_streams_rows_that_it_cannot_hold():
     check_all(2, 300_000, torch.bfloat16)
 
 
-@pytest.mark.parametrize("n", [4080, 4083, 4095])
+@pytest.mark.parametrize("count", [1, 2, 128])
+def test_a_row_may_be_split_in_any_count_of_parts(backend, count):
+    """Some parts are all -inf, and some have no column at all."""
+    x, out = torch.randn(3, 9001) * 30, torch.empty(3, 9001)
+    x[0, :8500], x[1], x[2, 9000] = -math.inf, -math.inf, 1e4
+    softmax(x, out, torch.full((2, 3, count), math.nan))
+    assert_rounded(out, x.double().softmax(-1), x.dtype, 1e-30)
+
+
+def test_too_many_parts_are_refused():
+    with pytest.raises(tn.Error, match="needs 1 to 128 parts"):
+        softmax(torch.zeros(3, 9001), torch.empty(3, 9001), torch.empty(2, 3, 129))
+
+
+@pytest.mark.parametrize("n", [4081, 4083, 4095])
 def test_rows_that_start_anywhere_in_a_sector(backend, n):
     """The longer ones leave no room to start early, and the view has gaps that shift its rows another way."""
     x = torch.randn(17, n + 1).bfloat16()
     check_softmax(x[:, 1:])
-    check_softmax(x[:, 1:].contiguous() if n % 8 else x)
+    check_softmax(x[:, 1:].contiguous())
 
 
 @pytest.mark.parametrize("warps", [4, 8, 16, 32])
@@ -81,7 +114,9 @@ def test_long_rows_with_hard_values(capability, monkeypatch):
     monkeypatch.setenv("TURNOUT_ARCH", capability)
     x = torch.randn(2, 40_000) * 30
     x[0, :35_000], x[1, 39_999] = -math.inf, 1e4
-    check_softmax(x)
+    out = torch.empty_like(x)
+    softmax(x, out)  # The function would split so few rows.
+    assert_rounded(out, x.double().softmax(-1), x.dtype, 1e-30)
     check_norms(torch.randn(1, 40_000) + torch.linspace(1000, 1010, 40_000), atol=2e-4)
 
 

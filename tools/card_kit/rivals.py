@@ -105,7 +105,14 @@ RIVALS: list[Rival] = [
     Keyword("interleave", (1, 4, 16), ("backward d=128 * 1024", "backward d=128 * 4096")),
     Keyword("deterministic", (True,), ("model-backward llama3-8b *",)),
     #
-    # Softmax and the norms
+    # Softmax and the norms. The first two settle the clusters for many rows and for few, and the third reads twice.
+    Axis("softmax", "warps", (4, 16, 32), ("rows softmax 8192x32768", "model-rows * softmax 2048x1?????")),
+    Axis("softmax", "warps", (8, 16), ("model-rows * softmax 1x128256", "model-rows * softmax 1x50288")),
+    Axis("softmax", "width", (2**31 - 1,), ("model-rows * softmax 2048x262208",)),
+    Axis("rms_norm", "width", (8192,), ("rows rms_norm *x5120",)),
+    Axis("rms_norm", "warps", (2, 8), ("model-rows * rms_norm 64x4096", "model-rows * rms_norm 32768x4096")),
+    Schedules("norm_backward", ("depth=2,4",), ("model-rows llama3-* rms_norm backward *",)),
+    Constant("turnout.ops.rows.gradients.ROWS_FOR_A_PART", (1000,), ("model-rows * rms_norm backward *",)),
     #
     # Mamba
     #
