@@ -31,15 +31,20 @@ def release() -> str:
     return installed.version if installed else "(not installed)"
 
 
-@functools.cache
 def installed_compiler() -> str:
     """The digest of the compiler that this process uses."""
-    return _digest(_installed_compiler_files())
+    return installed_digest(COMPILER)
 
 
-def compiler_is_as_imported() -> bool:
+@functools.cache
+def installed_digest(parts: tuple[str, ...]) -> str:
+    """The digest of some folders and files of the running package."""
+    return _digest(_installed_files(parts))
+
+
+def is_as_imported(parts: tuple[str, ...]) -> bool:
     """False after an upgrade or an edit under a running process, whose code the digest may then not describe."""
-    files = (file for _, file in _installed_compiler_files() if isinstance(file, Path))
+    files = (file for _, file in _installed_files(parts) if isinstance(file, Path))
     try:
         return all(file.stat().st_ctime < IMPORTED_AT for file in files)  # Unlike its mtime, no copy can keep this.
     except OSError:
@@ -47,8 +52,8 @@ def compiler_is_as_imported() -> bool:
 
 
 @functools.cache
-def _installed_compiler_files() -> list[tuple[str, Traversable]]:
-    return [file for part in COMPILER for file in _source_files(_installed(part), part)]
+def _installed_files(parts: tuple[str, ...]) -> list[tuple[str, Traversable]]:
+    return [file for part in parts for file in _source_files(_installed(part), part)]
 
 
 @functools.cache
@@ -78,7 +83,7 @@ def is_shipped(definition: Definition) -> bool:
 def _installed(part: str) -> Traversable:
     """A folder or a file of the running package, by its path under `turnout`."""
     package, (folder, *rest) = importlib.resources.files("turnout"), part.split("/")
-    if package.joinpath(folder).is_dir():
+    if package.joinpath(folder).is_dir() or folder.endswith(".py"):
         return package.joinpath(part)
     # In an editable install of a clone without symbolic links, the folders lie apart from the package.
     spec = importlib.util.find_spec(f"turnout.{folder}")

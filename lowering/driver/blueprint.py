@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import CompilerError
-from turnout.dsl.ir.statements import Program
 from turnout.lowering.driver import cache
 from turnout.lowering.driver.ptx_versions import with_lowest_version
 from turnout.lowering.driver.toolchain import Binary, options_for
@@ -40,7 +39,6 @@ class Blueprint:
     arch: Branch
     choice: Choice
     changes: Json
-    # The rest takes lowering to work out.
     fingerprint: str
     steps: list[Step]
     workspace: int
@@ -48,19 +46,14 @@ class Blueprint:
     launches: list[LaunchBlueprint]
 
     def to_json(self) -> Json:
-        """The part that its program does not say."""
-        return {
-            "fingerprint": self.fingerprint,
-            "steps": self.steps,
-            "workspace": self.workspace,
-            "only_read": self.only_read,
-            "launches": [asdict(launch) for launch in self.launches],
-        }
+        """All but the branch, the axes and the tuning, which whoever asks for it knows."""
+        data = {name: value for name, value in vars(self).items() if name not in ("arch", "choice", "changes")}
+        return data | {"launches": [asdict(launch) for launch in self.launches]}
 
     @classmethod
-    def from_json(cls, program: Program, choice: Choice, data: Json) -> "Blueprint":
-        lowered: Json = data | {"launches": [LaunchBlueprint(**launch) for launch in data["launches"]]}
-        return cls(program.name, program.label, program.arch, choice, program.changes, **lowered)
+    def from_json(cls, data: Json, arch: Branch, choice: Choice, changes: Json) -> "Blueprint":
+        fields: Json = data | {"launches": [LaunchBlueprint(**launch) for launch in data["launches"]]}
+        return cls(arch=arch, choice=choice, changes=changes, **fields)
 
     def from_cache(self) -> Compiled | None:
         """None unless the cache has the code of all its launches."""

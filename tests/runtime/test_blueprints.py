@@ -1,9 +1,11 @@
 """The cache of lowered variants: what it saves, and that it never serves what lowering would not make now."""
 
 import dataclasses
+import json
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +21,7 @@ from turnout.kernels.attention import attention
 from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.driver.cache_limit import trim
 from turnout.providers.blueprints import blueprint_of
+from turnout.runtime.bundle import Bundle
 
 AFFINE = {"dtype": tn.f32, "negate": False}
 
@@ -135,3 +138,35 @@ def test_a_blueprint_serves_only_the_compiler_that_made_it(tmp_path):
     upgraded = emitter.read_text().replace("Emitted by Turnout", "Upgraded")
     assert run(f"import turnout.lowering.emit.module as m; open(m.__file__, 'w').write({upgraded!r})").endswith("True")
     assert run() == "# Upgraded True"
+
+
+def test_a_build_of_a_shipped_kernel_follows_its_files_its_tuning_and_a_user_s_code(tmp_path):
+    package = shutil.copytree(Path(tn.__file__).parent, tmp_path / "turnout")
+    with (package / "dsl/definition.py").open("a") as file:
+        file.write("\n_trace = Definition.trace\nDefinition.trace = lambda *a: print('TRACED') or _trace(*a)\n")
+    (tmp_path / "mine.py").write_text("from turnout.kernels.gemm import gemm")
+    only = "--arch 90 --only dtype=bf16,a_major=k,b_major=k,size=large"
+
+    def build(target="gemm", options=""):
+        """Whether it traced, and its manifest's variant."""
+        command = [sys.executable, "-P", "-m", "turnout", "compile", *f"{target} -o out {only} {options}".split()]
+        environment = child_environment(PYTHONPATH=str(tmp_path))
+        result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=True)
+        (variant,) = Bundle(tmp_path / "out").kernels["gemm"].variants
+        shutil.rmtree(tmp_path / "out")
+        return "TRACED" in result.stderr, variant
+
+    with (package / "kernels/__init__.py").open("a") as file:  # No earlier run's cache knows these files.
+        file.write(f"# {uuid.uuid4()}\n")
+    was_traced, variant = build()
+    assert was_traced and build() == (False, variant)
+    assert build("mine.py:gemm") == (True, variant)
+
+    entry = {"kernel": "gemm", "arch": "sm90", "axes": {}, "changes": {"group": 3}}
+    (tmp_path / "tuning.json").write_text(json.dumps({"kind": "turnout tuning", "format": 1, "entries": [entry]}))
+    was_traced, tuned = build(options="--tuning tuning.json")
+    assert was_traced and tuned.changes and build() == (False, variant)
+
+    with (package / "kernels/__init__.py").open("a") as file:
+        file.write("# Edited.\n")
+    assert build() == (True, variant)

@@ -12,6 +12,7 @@ from turnout.dsl.errors import ArgumentError, Error, LayoutError, VariantError
 from turnout.lowering.driver.toolchain import TOOLCHAIN
 from turnout.providers.origin import installed_compiler, release
 from turnout.runtime.manifest import FORMAT
+from turnout.tools.cli import targets
 from turnout.tools.cli.bench import bench
 from turnout.tools.cli.check import check
 from turnout.tools.cli.compile import compile_bundle
@@ -63,8 +64,9 @@ def _show_warning(message: Warning | str, *_where: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if arguments is None:  # As a program of its own. Lowering makes many small objects, and few cycles.
-        gc.set_threshold(100_000, 50)
+    if arguments is None:
+        targets.IS_OWN_PROCESS = True
+        gc.set_threshold(100_000, 50)  # Lowering makes many small objects, and few cycles.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]

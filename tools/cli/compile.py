@@ -2,14 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from turnout.dsl.arch import DEFAULT_BRANCHES
+from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import ArgumentError
+from turnout.dsl.ir.statements import Program
 from turnout.dsl.selection import Product, Selection, size
 from turnout.dsl.switches import Switch, spell, spell_all
+from turnout.lowering.driver.blueprint import Blueprint
+from turnout.providers.blueprints import keep_shipped, shipped_blueprint
 from turnout.runtime.bundle import MANIFEST, bundle_folder
 from turnout.runtime.manifest import Json
 from turnout.tools.cli.destination import Destination, Replace
@@ -53,7 +58,10 @@ def compile_bundle(
         typer.echo("\n".join(label for label, _ in listed))
         return
 
-    blueprints = variants.map(named_blueprint, job_count(jobs))
+    if found.is_pristine:
+        blueprints = variants.map(_kept_as_shipped, job_count(jobs), partial(shipped_blueprint, definition.name))
+    else:
+        blueprints = variants.map(named_blueprint, job_count(jobs))
     _announce(variants, selection, [blueprint.changes for blueprint in blueprints])
     folder = bundle_folder(output)
     destination = Destination(folder, found, interface, replace)
@@ -61,6 +69,12 @@ def compile_bundle(
     destination.add(compiled, selection.options(), variants.ruled_out)
     done = f"{len(compiled) - cached} compiled, {cached} cached"
     typer.echo(f"Wrote {folder / MANIFEST}: {done}, in {time.monotonic() - start:.0f} s")
+
+
+def _kept_as_shipped(program: Program, choice: Choice) -> Blueprint:
+    blueprint = named_blueprint(program, choice)
+    keep_shipped(blueprint)
+    return blueprint
 
 
 def _announce(variants: Variants, selection: Selection, changes: list[Json]) -> None:

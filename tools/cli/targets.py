@@ -17,6 +17,9 @@ from turnout.dsl.switches import spell_all
 from turnout.providers.origin import installed_kernels, is_shipped, source_digest
 from turnout.tools.cli.users_code import users_code
 
+IS_OWN_PROCESS = False
+"""Whether `turnout` runs as a program of its own, where no caller can have patched anything."""
+
 
 class Found(NamedTuple):
     """A kernel, and where it was found."""
@@ -24,6 +27,7 @@ class Found(NamedTuple):
     definition: Definition
     target: str  # as module:name, however it was typed
     source: str  # a digest of that module's file, or of all the shipped kernels
+    is_pristine: bool = False  # It is a shipped kernel, and this process has run none but Turnout's own code.
 
 
 def find_target(target: str) -> Definition:
@@ -42,7 +46,7 @@ def locate(target: str) -> Found:
     elif place != target:
         module, module_name = _load_module(place), place
     else:
-        return where_defined(_shipped(target))
+        return where_defined(_shipped(target))._replace(is_pristine=IS_OWN_PROCESS)
     kernels = _kernels(module)
     if not name and len(kernels) == 1:
         (name,) = kernels

@@ -79,10 +79,21 @@ class Variants:
     def __iter__(self) -> Iterator[tuple[Program, Choice]]:
         return self._existing(self._outcome(*variant, lambda *traced: traced) for variant in self.selected)
 
-    def map(self, work: Callable[[Program, Choice], T], jobs: int) -> list[T]:
-        """What `work` makes of each variant. If they are many, processes share them and standard error counts them."""
-        count = len(self.selected)
-        with closing(in_processes_if_many(lambda n: self._outcome(*self.selected[n], work), count, jobs)) as outcomes:
+    def map(
+        self, work: Callable[[Program, Choice], T], jobs: int, known: Callable[[Branch, Choice], T | None] | None = None
+    ) -> list[T]:
+        """What `work` makes of each variant. If they are many, processes share them and standard error counts them.
+
+        `known` may give that for a variant that is not tuned, which then is not traced.
+        """
+
+        def outcome_of(number: int) -> T | _Absent:
+            branch, choice = self.selected[number]
+            is_tuned = self.tuning.changes(self.definition.name, self.definition.signature.axes, branch, choice)
+            found = known(branch, choice) if known and not is_tuned else None
+            return found or self._outcome(branch, choice, work)
+
+        with closing(in_processes_if_many(outcome_of, len(self.selected), jobs)) as outcomes:
             # The outcomes come first, since their processes must fork before the progress bar starts its thread.
             counted_off = zip(outcomes, tracked(self.selected, "Tracing"), strict=True)
             return list(self._existing(outcome for outcome, _ in counted_off))
