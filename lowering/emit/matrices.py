@@ -32,7 +32,7 @@ class MatrixEmitter:
             case StoreMatrices():
                 blocks = self.blocks(stmt.value, stmt.address)
                 is_words = stmt.value.dtype.bytes == WORD_BYTES
-                registers = f"in_pairs_of_words({name(stmt.value)})" if is_words else name(stmt.value)
+                registers = f"in_pairs_of_words({name(stmt.value)})" if is_words else self.tiles.as_matrices(stmt.value)
                 self.out.line(f"stmatrix({self.copy_op(stmt.atom)}, {registers}, {blocks})")
             case TransposeBytes():
                 self.out.line(f"transpose_bytes({self.transposed_blocks(stmt)}, permuted_k={stmt.permuted_k})")
@@ -72,8 +72,7 @@ class MatrixEmitter:
         if stmt.atom is LOAD_WORDS:
             self.out.line(f"load_words({self.code.name(tile)}, {self.blocks(tile, stmt.address)}, step={stmt.step})")
             return
-        registers = f"turned({self.code.name(tile)})" if is_turned(tile) else self.code.name(tile)
-        arguments = [self.copy_op(stmt.atom), registers, self.blocks(tile, stmt.address)]
+        arguments = [self.copy_op(stmt.atom), self.tiles.as_matrices(tile), self.blocks(tile, stmt.address)]
         if stmt.step is not None:
             arguments.append(f"step={stmt.step}")
         if stmt.atom.transposes and tile.dtype.bytes == 1:

@@ -25,6 +25,8 @@ class Storage:
                     self.rounded_in_words.update((stmt.value, stmt.target))
                 case StagePanel(value=tile) if tile.dtype.is_narrow and tile.dtype.bits == 16:
                     self.rounded_in_words.add(tile)  # A branch comes between the conversion and the stmatrix.
+                case StoreMatrices(value=tile) if tile.dtype.is_narrow and tile.dtype.bits == 16:
+                    self.rounded_in_words.add(tile)  # The backend would round first, and then select half-words.
                 case LoadMatrices(target=tile) | StoreMatrices(value=tile) | StagePanel(value=tile):
                     self.fragments.add(tile)
         self.fragments |= self.rounded_in_words

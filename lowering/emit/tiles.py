@@ -14,6 +14,7 @@ from turnout.lowering.ir.products import Promote
 from turnout.lowering.ir.tiles import Pick, Pool, Shuffle, Vote
 from turnout.lowering.ir.values import Remarked, counts_of
 from turnout.lowering.ir.work import Role
+from turnout.lowering.layouts.matrices import is_turned
 
 LANES_ACROSS = 4  # that share each row of an accumulator
 
@@ -107,8 +108,9 @@ class TileEmitter:
         match stmt.value:
             case Apply(op="cast", args=(wide,)) if wide.dtype is f32 and target in self.storage.rounded_in_words:
                 self.start(target)
-                elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index))
-                self.out.line(f'narrow({self.code.name(target)}, "{target.dtype.ptx}", {elements})')
+                order = -1 if is_turned(target) else 1
+                elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index[::order]))
+                self.out.line(f'narrow({self.as_matrices(target)}, "{target.dtype.ptx}", {elements})')
             case Apply(op="cast", args=(wide,)) if target.dtype.is_fp8 and target in self.storage.packed:
                 self.start(target)
                 elements = self.function(len(target.shape), lambda index: self.code.typed(wide, index))
@@ -117,6 +119,10 @@ class TileEmitter:
                 self.out.line(f"{self.code.name(target)}.fill({self.code(stmt.value)})")
             case value:
                 self.elementwise(target, lambda index: self.code.typed(value, index))
+
+    def as_matrices(self, tile: Expr) -> str:
+        """The tile or its transpose, whichever lies as the matrix instructions hold it."""
+        return f"turned({self.code.name(tile)})" if is_turned(tile) else self.code.name(tile)
 
     def promote(self, stmt: Promote) -> None:
         first = stmt.first_column // LANES_ACROSS

@@ -72,6 +72,11 @@ def _plans(launch: Launch, body: Block) -> Iterator[MemoryPlan]:
     fewest = depths | {store.buffer: launch.groups for store in each(StagedStore, body)}
     aligned_first = sorted(lives, key=lambda buffer: -buffer.alignment)
     # Sharing bytes can cost a barrier, so a small buffer has its own unless memory is short.
+    # So has any that a loop uses, beside a producer: there, registers limit the resident blocks and memory does not.
+    if launch.pipelines:
+        through_loops: dict[Buffer, range] = {}
+        _measure(body, through_loops, 0, whole_trips=True)
+        yield _Placer(launch, aligned_first, through_loops, depths, {}).plan(own_below=SMALL_BYTES)
     yield _Placer(launch, aligned_first, lives, depths, {}).plan(own_below=SMALL_BYTES)
     if fewest != depths:
         yield _Placer(launch, aligned_first, lives, fewest, {}).plan(own_below=SMALL_BYTES)
@@ -84,18 +89,21 @@ def _plans(launch: Launch, body: Block) -> Iterator[MemoryPlan]:
         yield _Placer(launch, aligned_first, lives, fewest, tenancies).plan()
 
 
-def _measure(block: Block, lives: dict[Buffer, range], clock: int) -> int:
-    """Finds the span of statements over which each buffer holds something. Returns the clock after the block."""
+def _measure(block: Block, lives: dict[Buffer, range], clock: int, whole_trips: bool = False) -> int:
+    """Finds the span of statements over which each buffer holds something. Returns the clock after the block.
+
+    With `whole_trips`, a buffer that a loop uses lives through all of it.
+    """
     for stmt in block:
         start, clock = clock, clock + 1
         for buffer in buffers_of(stmt):
             lives[buffer] = range(lives[buffer].start if buffer in lives else start, clock)
         if isinstance(stmt, Region):
-            clock = _measure(stmt.body, lives, clock)
+            clock = _measure(stmt.body, lives, clock, whole_trips)
         if isinstance(stmt, Loop):
             # What a loop takes from outside, or fills for a later trip, lives through the whole of it.
             for buffer, life in lives.items():
-                if life.stop > start and (life.start < start or buffer.pipelined):
+                if life.stop > start and (life.start < start or buffer.pipelined or whole_trips):
                     lives[buffer] = range(min(life.start, start), clock)
     return clock
 

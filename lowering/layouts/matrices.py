@@ -26,7 +26,7 @@ def matrix_atom(launch: Launch, tile: Expr, view: Expr, source: Space, destinati
     if tile.dtype.kind == "bool" or tile.dtype.bytes > WORD_BYTES or len(tile.shape) != 2:
         return None
     contiguous, run = shared_layouts.contiguity(view)
-    turned = destination == "registers" and is_turned(tile)
+    turned = is_turned(tile) and (destination == "registers" or tile.dtype.bits == 16)
     transposes = contiguous == (1 if turned else 0)
     if run * tile.dtype.bytes < VECTOR_BYTES or not (turned or _lies_as_matrices(layouts_of(tile), tile.dtype)):
         return None

@@ -5,11 +5,11 @@ each column. Where the limit never cuts a thread's vector, the vector's elements
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from turnout.dsl.core.layout import from_modes
 from turnout.dsl.dtypes import I32_RANGE, i32
-from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, apply, is_op, nodes, rewrite, wide
+from turnout.dsl.ir.expressions import ZERO, Apply, Const, Expr, Shape, apply, is_op, nodes, rewrite, wide
 from turnout.dsl.ir.statements import Assign, Atomic, Block, Load, Stmt, Store, transform, walk
 from turnout.dsl.operations import COMPARISONS
 from turnout.lowering.analysis.narrowing import Narrowing
@@ -17,6 +17,7 @@ from turnout.lowering.analysis.ranges import RangeAnalysis
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.tiles import ReadAt
 from turnout.lowering.ir.values import layouts_of, steps, thread_offset
+from turnout.lowering.layouts.axis_layouts import AxisLayout
 from turnout.lowering.passes.contracts import contract, holds_if_none
 from turnout.lowering.passes.properties import LAYOUTS_INFERRED
 
@@ -48,7 +49,7 @@ def _distributed(stmt: Stmt, ranges: RangeAnalysis) -> Block | None:
                 offset = Apply("at_run_time", (offset,), i32, ())
             return steps(expr.shape, axis, axis_layouts[axis].values) + offset
         if isinstance(expr, Apply) and expr.op in COMPARISONS and expr.shape and expr.args[0].dtype is i32:
-            return _isolate_steps(expr, ranges)
+            return _isolate_steps(expr, _busiest_axis(expr.shape, axis_layouts), ranges)
         return expr
 
     return [stmt.map(lambda expr: rewrite(expr, split))] if axis_layouts else None
@@ -60,12 +61,19 @@ def _terms(expr: Expr, sign: int) -> list[tuple[int, Expr]]:
     return [(sign, expr)]
 
 
-def _isolate_steps(comparison: Apply, ranges: RangeAnalysis) -> Expr:
-    """Leaves the last axis's steps alone on one side, if nothing else varies along it and that side cannot wrap."""
+def _busiest_axis(shape: Shape, axis_layouts: Sequence[AxisLayout]) -> int:
+    """The last of the axes along which a thread holds the most values. For a transposed accumulator it is the first."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if len(shape) != len(axis_layouts):
+        return max(axes, default=0)
+    return max(axes, key=lambda axis: (axis_layouts[axis].count, axis), default=0)
+
+
+def _isolate_steps(comparison: Apply, axis: int, ranges: RangeAnalysis) -> Expr:
+    """Leaves one axis's steps alone on one side, if nothing else varies along it and that side cannot wrap."""
     left, right = comparison.args
     terms = _terms(left, 1) + _terms(right, -1)
-    last = max((axis for axis, size in enumerate(comparison.shape) if size > 1), default=0)
-    varying = [n for n, (_, term) in enumerate(terms) if term.shape and term.shape[last] > 1]
+    varying = [n for n, (_, term) in enumerate(terms) if term.shape and term.shape[axis] > 1]
     if len(varying) != 1 or not is_op(terms[varying[0]][1], "steps"):
         return comparison
     side, alone = terms.pop(varying[0])

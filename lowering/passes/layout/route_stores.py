@@ -15,11 +15,12 @@ from turnout.lowering.ir.extras import Extra
 from turnout.lowering.ir.launch import Launch
 from turnout.lowering.ir.pipelines import SharedLoad
 from turnout.lowering.ir.tiles import Read, StagedStore
-from turnout.lowering.ir.values import Buffer, Registers, Shared, counts_of
+from turnout.lowering.ir.values import Buffer, Registers, Shared, counts_of, layouts_of
 from turnout.lowering.layouts import boxes, matmuls, shared_layouts
 from turnout.lowering.passes.contracts import contract
 from turnout.lowering.passes.layout.exchanges import put_in_shared, read_back
 from turnout.lowering.passes.properties import LAYOUTS_INFERRED, NARROW_COORDINATES, TMA_WRITES_ALONE
+from turnout.lowering.targets.limits import WORD_BYTES
 from turnout.lowering.targets.mma_atoms import GROUP_ROWS
 
 SECTOR_BYTES = 32
@@ -45,7 +46,9 @@ def route_stores(launch: Launch) -> None:
         can_repeat = not repeated or launch.groups == 1
         if is_alone and can_repeat and (by_tma := _by_tma(launch, stmt, ranges)):
             return [by_tma.but(repeated=repeated)] if launch.takes(Extra.STAGING) else None
-        return _coalesced(launch, stmt) if has_room and not repeated and launch.takes(Extra.STAGING) else None
+        # In a loop, the barriers of each trip pay only where a thread would store parts of words.
+        is_worth_it = not repeated or _stores_parts_of_words(stmt)
+        return _coalesced(launch, stmt) if has_room and is_worth_it and launch.takes(Extra.STAGING) else None
 
     launch.body = transform(launch.body, routed)
 
@@ -59,6 +62,12 @@ def _writes_parts_of_sectors(launch: Launch, store: Store, ranges: RangeAnalysis
         return False
     written = launch.threads.contiguous(tile.axis_layouts[axis])
     return written * tile.dtype.bytes < SECTOR_BYTES and written < tile.shape[axis]
+
+
+def _stores_parts_of_words(store: Store) -> bool:
+    """As with a transposed accumulator of 16 bits, whose neighbours in memory lie in different threads."""
+    run = layouts_of(store.value)[boxes.unit_axis(store.access) or 0].run
+    return run == 1 and store.value.dtype.bytes < WORD_BYTES
 
 
 def _by_tma(launch: Launch, store: Store, ranges: RangeAnalysis) -> StagedStore | None:
