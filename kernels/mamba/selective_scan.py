@@ -96,6 +96,7 @@ def selective_scan(
             step = tn.where(is_a_token, step_length(tn.load(delta_chunk), bias, softplus), 0.0)
             step_x = step * x
             y = tn.var(x * skip)
+            incoming_states = tn.shared(states)
 
             for k in tn.loop(state_size):
                 B_tile = tn.load(B[b, channel // (channels // B.shape[1]), k].tiled(rows, chunk_size)[0, chunk])
@@ -104,14 +105,11 @@ def selective_scan(
                 decay = tn.exp2(step * A_log2)
 
                 # The state that comes in joins the first token's gain. Then each prefix's gain is the state itself.
-                incoming = _column(states, state_index == k)
+                incoming = incoming_states[:, k][:, None]
                 gain = tn.where(token == 0, decay * incoming + step_x * B_tile, step_x * B_tile)
                 state = tn.scan(_in_turn, StepMap(decay, gain), axis=1).gain
                 y += state * C_tile
-
-                is_this_state = state_index == k
-                outgoing = _column(state, token == chunk_size - 1)
-                states.set(tn.where(is_this_state, outgoing, states))
+                states.set(tn.where(state_index == k, state[:, -1:], states))
 
             apply_gate(y, z_chunk)
             tn.store(out_chunk, y.to(out.dtype))
@@ -121,8 +119,3 @@ def selective_scan(
 def _in_turn(earlier: StepMap, later: StepMap) -> StepMap:
     """The one map that does `earlier`, and then `later`."""
     return StepMap(earlier.decay * later.decay, earlier.gain * later.decay + later.gain)
-
-
-def _column(tile: tn.Tile, is_wanted: tn.Tile) -> tn.Tile:
-    """The one column of a tile in which `is_wanted` holds. A tile is spread over threads, so it takes no index."""
-    return tn.where(is_wanted, tile, 0.0).sum(axis=1)

@@ -31,7 +31,8 @@ DEFAULT_VARIANTS = [
     }
     for dtype in DTYPES
 ]
-STATES_PER_BLOCK = 2048
+STATES_PER_BLOCK = 4096
+THREADS = 128
 SLOTS_AT_A_TIME = 128  # in the search for a slot that is named twice
 
 Channels = Annotated[tn.In, DTYPE, "batch", "heads", "p", ANY_STRIDES]
@@ -40,7 +41,12 @@ Mixer = Annotated[tn.In, MIXER_DTYPE, "batch", "groups", "n", ANY_STRIDES]
 
 def schedule(state_dim: int) -> tn.Schedule:
     """A tile is the whole states of some of a head's channels."""
-    return tn.Schedule(tile=(STATES_PER_BLOCK // state_dim, state_dim))
+    rows = STATES_PER_BLOCK // state_dim
+    # Neighbouring threads load neighbours of A. A layout maps (thread, value) to a column-major index in the tile.
+    across = min(state_dim, THREADS)
+    down = THREADS // across
+    of_A = tn.Layout(((across, down), (state_dim // across, rows // down)), ((rows, 1), (rows * across, down)))
+    return tn.Schedule(tile=(rows, state_dim), register_layouts={"A_tile": of_A})
 
 
 @tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS)
@@ -58,6 +64,7 @@ def selective_state_update(
     dt_bias: Annotated[tn.In, BIAS_DTYPE, "heads", "p", ANY_STRIDES] = tn.absent,
     slots: Annotated[tn.In, tn.i32, "batch", ANY_STRIDES] = tn.absent,
     softplus: tn.boolean = False,
+    tied: tn.boolean = False,
     *,
     state_dim: Annotated[int, STATE_DIM],
 ) -> None:
@@ -71,6 +78,8 @@ def selective_state_update(
 
     With `slots`, `state` is a pool, and item b of the batch owns its row `slots[b]`. A negative slot marks padding,
     whose output is zero. A slot past the pool, or one that two items share, gives NaN. None of these changes a state.
+
+    With `tied`, as in Mamba-2, a head's first element of A serves for all, and the others are not read.
     """
     rows = plan.tile[0]
     batch, heads, channels = x.shape
@@ -82,23 +91,36 @@ def selective_state_update(
     for i, h, b in tn.tiles(tn.cdiv(channels, rows), heads, batch):
         slot = tn.load(slots[b], fill=b)  # If there are no slots, every load is past the edge and gives b.
         old_state = tn.load(state[slot, h].tiled(rows, state_dim)[i, 0])
-        x_tile = tn.load(x[b, h].tiled(rows)[i])
+
+        # The other tensors may have any strides. So they are loaded an element to a thread, and reach the threads that
+        # hold the state through shared memory.
+        x_tile = tn.load(x[b, h].tiled(rows)[i]).to(tn.f32)
         dt_tile = tn.load(dt[b, h].tiled(rows)[i])
         skip = tn.load(D[h].tiled(rows)[i])
         bias = tn.load(dt_bias[h].tiled(rows)[i])
         group = h // (heads // groups)
         B_tile = tn.load(B[b, group].tiled(state_dim)[0])
         C_tile = tn.load(C[b, group].tiled(state_dim)[0])
+        first_A = tn.load(A[h, 0, 0])
 
         step = step_length(dt_tile, bias, softplus)
-        decay = tn.exp(step[:, None] * tn.load(A[h].tiled(rows, state_dim)[i, 0]))
-        new_state = old_state * decay + (step * x_tile)[:, None] * B_tile
+        step_column = tn.shared(step, name="step")[:, None]
+        drive_column = tn.shared(step * x_tile, name="drive")[:, None]
+        B_row = tn.shared(B_tile, name="B_row")
+        C_row = tn.shared(C_tile, name="C_row")
+
+        decay = tn.var(tn.zeros((rows, state_dim)))
+        decay.set(tn.exp(step_column * first_A))
+        with tn.when(~tied):
+            A_tile = tn.load(A[h].tiled(rows, state_dim)[i, 0])
+            decay.set(tn.exp(step_column * tn.shared(A_tile, name="A_shared")))
+        new_state = old_state * decay + drive_column * B_row
 
         is_bad_slot = (slot >= state.shape[0]) | _is_repeated(slots, slot)
         target_slot = tn.where(is_bad_slot, -1, slot)  # A store to row -1 is dropped.
         tn.store(state[target_slot, h].tiled(rows, state_dim)[i, 0], new_state.to(state.dtype))
 
-        y = tn.var((new_state * C_tile).sum(axis=1)[:, 0] + x_tile.to(tn.f32) * skip)
+        y = tn.var(tn.shared((new_state * C_row).sum(axis=1)[:, 0], name="sums") + x_tile * skip)
         apply_gate(y, z[b, h].tiled(rows)[i])
         y.set(tn.where(is_bad_slot, nan, y))
         is_padding = slot < 0

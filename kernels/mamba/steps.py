@@ -35,8 +35,8 @@ def step_length(dt: tn.Tile, bias: tn.Tile, softplus: tn.Tile) -> tn.Tile:
     return tn.where(needs_softplus, tn.log1p(tn.exp(step)), step)
 
 
-def apply_gate(y: tn.Var, z: tn.View) -> None:
-    """Multiplies `y` by silu(z), if the caller gave a z."""
+def apply_gate(y: tn.Var, z: tn.View, name: str = "z") -> None:
+    """Multiplies `y` by silu(z), if the caller gave a z. A schedule knows the load by `name`."""
     with tn.when(tn.given(z)):
-        gate = tn.load(z).to(tn.f32)
+        gate = tn.load(z, name=name).to(tn.f32)
         y *= gate * tn.sigmoid(gate)

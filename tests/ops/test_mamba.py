@@ -120,7 +120,9 @@ def test_the_selective_scan_takes_mixed_dtypes_and_does_not_clamp(reference):
 
 @pytest.mark.parametrize(("n", "state_dtype"), [(128, torch.float32), (16, None), (37, torch.float16)], ids=str)
 def test_the_state_update(backend, n, state_dtype):
-    check_update(make.update(2, 4, 20, 2, n, state_dtype))
+    inputs = make.update(2, 4, 20, 2, n, state_dtype)
+    check_update(inputs)
+    check_update(inputs | {"A": make.rates(4, 20, n), "dt": make.randn(2, 4, 20)})  # not one for each head
 
 
 def test_the_state_update_without_heads_continues_a_scan(backend):

@@ -177,7 +177,9 @@ def _state_update(scale: Scale) -> Streamed:
     state, signal, mixers = scale.randn(batch, channels, 128), scale.randn(batch, channels), scale.randn(2, batch, 128)
     # Each state decays to nothing in a step, so that every call gives the same result.
     steps, rates = torch.ones_like(signal), scale.randn(channels, 128).float().fill_(-100)
-    return Streamed(scale, ops.selective_state_update, _stepped, state, signal, steps, rates, *mixers)
+    problem = Streamed(scale, ops.selective_state_update, _stepped, state, signal, steps, rates, *mixers)
+    problem.work += 1000.0 * state.nbytes  # It is written as well as read.
+    return problem
 
 
 def rows(scale: Scale, quick: bool) -> Iterator[Entry]:
