@@ -14,8 +14,10 @@ def random_starts(random: Random, total: int, count: int) -> NDArray[np.int64]:
 
 def for_chunk_scan(random: Random, batch: int, time: int, heads: int, packed: bool) -> Inputs:
     inputs: Inputs = {"A": -random.uniform(0.1, 1, heads), "least": 0.0, "most": np.inf, "starts": batch}
+    cuts = random.integers(3)
+    inputs |= {"cuts": cuts} | dict.fromkeys(("span_gains", "span_decays", "cut_table"), ... if cuts else None)
     if not packed:
-        return inputs | dict.fromkeys(("seq_idx", "cu_seqlens", "ends"))
+        return inputs | dict.fromkeys(("seq_idx", "cu_seqlens", "ends", "cut_table"))
     starts = random_starts(random, time, 3)
     labels = np.searchsorted(starts[1:], np.arange(time), "right")[None]
     return inputs | {"seq_idx": labels, "cu_seqlens": starts, "sequences": 3, "starts": random.choice([1, 3])}

@@ -9,8 +9,10 @@
 | `state_update` | the kernel for one token: the recurrence as it is written. Read it first. |
 | `selective_scan` | Mamba-1's kernel, a parallel scan over time |
 | `chunk_scan` | Mamba-2's kernel |
+| `chunk_schedules` | how it runs on each card |
 | `ssd` | its main loop, on tensor cores |
 | `segments` | how it walks packed sequences |
+| `spans` | how it cuts a few long rows in time, to fill the card |
 | `f16_scaling` | how it keeps its operands within the range of f16 |
 | `steps` | what the three share |
 """

@@ -1,7 +1,8 @@
-"""Mamba-2's scan, on tensor cores: the kernel's arguments, its schedule and its work items.
+"""Mamba-2's scan, on tensor cores: the kernel's arguments and its launches.
 
-A block walks some channels of one head through a whole sequence, a chunk of tokens at a time. Their state stays in its
-registers all the way, so one launch does what takes five in `mamba_ssm`. `ssd.py` has the algorithm.
+A block walks some channels of one head through a sequence, a chunk of tokens at a time. Their state stays in its
+registers all the way, so one launch does what takes five in `mamba_ssm`. `ssd.py` has the algorithm. If that gives too
+few blocks, the sequences are cut into spans, as `spans.py` describes.
 """
 
 from math import e, inf, log2
@@ -11,8 +12,10 @@ import turnout as tn
 from turnout.kernels.common.check_inputs import for_chunk_scan
 from turnout.kernels.common.sequence_gaps import fill_gaps
 from turnout.kernels.common.sequences import Sequences
+from turnout.kernels.mamba.chunk_schedules import Plan, schedule
 from turnout.kernels.mamba.segments import Packing, Segment, Segments
-from turnout.kernels.mamba.ssd import HeadSteps, HeadTensors, scan_by_chunks, scan_by_tokens
+from turnout.kernels.mamba.spans import SpanMemory, Spans
+from turnout.kernels.mamba.ssd import HeadSteps, HeadTensors, scan_by_chunks, scan_by_tokens, summarise
 from turnout.kernels.mamba.steps import ANY_STRIDES, BIAS_DTYPE, DTYPES, SKIP_DTYPE
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
@@ -55,27 +58,9 @@ class StepOptions(tn.ArgumentGroup):
     most: tn.f32 = inf
 
 
-def schedule(arch: tn.Arch, state_dim: int) -> tn.Schedule:
-    """A tile is a chunk's tokens by some of a head's channels. Each warp has 16 of its rows."""
-    has_large_state = state_dim > 128
-    size = 32 if has_large_state and arch == tn.sm86 else 64  # sm86 has the least shared memory.
-    warps = size // 16
-    tokens_per_lane = size // 32
-    return tn.Schedule(
-        tile=(size, size),
-        warps=(warps, 1),
-        # Two blocks on a multiprocessor hide each other's waits for their asynchronous products.
-        resident=2 if arch.has("wgmma") and not has_large_state else 1,
-        # Only sm90 has room for two chunks of a large B and C.
-        depth={...: 1 if has_large_state and arch != tn.sm90 else 2},
-        # Every warp holds all of a chunk's steps (the warps' stride is 0), so that it can sum them with no barrier.
-        register_layouts={"dt": tn.Layout(((32, warps), tokens_per_lane), ((tokens_per_lane, 0), 1))},
-    )
-
-
 @tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS, check_inputs=for_chunk_scan)
 def mamba_chunk_scan(
-    plan: tn.Schedule,
+    plan: Plan,
     x: Tokens,
     dt: Annotated[tn.In, DT_DTYPE, "batch", "time", "heads", ANY_STRIDES],
     A: Annotated[tn.In, tn.f32, "heads", ANY_STRIDES],
@@ -89,6 +74,7 @@ def mamba_chunk_scan(
     packing: Packing,
     states: States,
     options: StepOptions,
+    memory: SpanMemory,
     state_dim: Annotated[int, STATE_DIM],
     packed: Annotated[bool, PACKED],
 ) -> None:
@@ -100,6 +86,9 @@ def mamba_chunk_scan(
 
     A channel's state has `n` numbers. Each group of B and C serves a run of heads. `seq_idx` and `cu_seqlens` mark
     packed sequences. `initial` gives the first states, `final` takes each row's last, and `ends` each sequence's.
+
+    If the rows and heads are too few to fill the card, give `span_gains`, `span_decays` and `cut_table` as working
+    memory. Each row is then cut in time as often as their shapes say.
     """
     chunk_size, tile_channels = plan.tile
     batch, time, heads, channels = x.shape
@@ -107,6 +96,7 @@ def mamba_chunk_scan(
     tn.require(B.shape[3] <= state_dim, f"the state size must be at most state_dim, {state_dim}")
     tn.require((groups > 0) & (heads % groups == 0), "the heads must be a multiple of B's and C's groups")
     segments = Segments(batch, time, packing, states.initial.shape[0], packed)
+    spans = Spans(segments, memory, chunk_size)
     tn.require(options.least <= options.most, "least must not be above most, and neither may be NaN")
     tn.require(
         ~tn.given(states.ends) | (states.ends.shape[0] == segments.sequences),
@@ -123,35 +113,59 @@ def mamba_chunk_scan(
             C=segment.tokens_of(C)[:, h // (heads // groups)],
         )
 
-    def store_state(state: tn.Tile, segment: Segment, h: tn.Index, part: tn.Index) -> None:
-        """Writes the state at a segment's end to whichever results the caller asked for."""
-        if packed:
-            tn.store(states.ends[segment.number, h].tiled(tile_channels, state_dim)[part, 0], state)
-        with tn.when(segment.is_last):
-            tn.store(states.final[segment.row, h].tiled(tile_channels, state_dim)[part, 0], state)
+    def head_steps(h: tn.Index) -> HeadSteps:
+        return HeadSteps(tn.load(A[h]) * log2(e), tn.load(dt_bias[h]), options.softplus, options.least, options.most)
 
-    for part, h, item in tn.tiles(tn.cdiv(channels, tile_channels), heads, segments.work_items):
-        A_log2 = tn.load(A[h]) * log2(e)
-        steps = HeadSteps(A_log2, tn.load(dt_bias[h]), options.softplus, options.least, options.most)
-        skip_view = D[h].tiled(tile_channels)[part]
-        initial_view = states.initial[item, h].tiled(tile_channels, state_dim)[part, 0]
-        skip = tn.load(skip_view).to(tn.f32)
-        state = tn.var(tn.load(initial_view))
-        for segment in segments.of_item(item):
-            scan_by_chunks(state, head_tensors(segment, h), segment, steps, skip, part, chunk_size)
-            store_state(state, segment, h, part)
+    def state_tile(head_states: tn.View, part: tn.Index) -> tn.View:
+        return head_states.tiled(tile_channels, state_dim)[part, 0]
 
+    def scan_item(part: tn.Index, h: tn.Index, row: tn.Index, item: tn.Tile, by_tokens: bool) -> tn.Tile:
+        """Scans one work item, and returns whether its states were all finite."""
+
+        def initial_state(index: tn.Index) -> tn.Tile:
+            return tn.load(state_tile(states.initial[index, h], part))
+
+        steps = head_steps(h)
+        skip = D[h].tiled(tile_channels)[part]
+        walk = spans.walk(row, item)
+        state = tn.var(initial_state(segments.initial_index(row, walk.start.segment)))
+        with tn.when(spans.is_cut & (item > 0)):
+            spans.carry_in(state, row, item, h, part)
+
+        is_finite = tn.var(True)
+        for segment in segments.along(walk, state, initial_state):
+            if by_tokens:
+                scan_by_tokens(state, head_tensors(segment, h), segment, steps, skip, part)
+            else:
+                scan_by_chunks(state, head_tensors(segment, h), segment, steps, skip, part, plan)
+            if packed:
+                tn.store(state_tile(states.ends[segment.ends_sequence, h], part), state)
+            with tn.when(segment.ends_row):
+                tn.store(state_tile(states.final[row, h], part), state)
+            is_finite &= abs(state).max() < inf
+        return is_finite
+
+    if packed:
+        spans.find_cuts()
+
+    parts = tn.cdiv(channels, tile_channels)
+    for part, h, cut, row in tn.tiles(parts, heads, spans.cuts, batch, schedule=plan.for_summaries()):
+        tail = spans.tail(row, cut)
+        gain = tn.var(tn.load(state_tile(states.initial[tail.source, h], part)))
+        decay = summarise(gain, head_tensors(tail.tokens, h), tail.tokens.length, head_steps(h), part, chunk_size)
+        tn.store(state_tile(memory.span_gains[row, cut, h], part), gain)
+        with tn.when(part == 0):
+            tn.store(memory.span_decays[row, cut, h], decay)
+
+    for part, h, item, row in tn.tiles(parts, heads, spans.items_in_a_row, batch):
+        is_finite = scan_item(part, h, row, item, by_tokens=False)
         # Within a chunk, sequences are kept apart by factors of 0. That fails for an infinity or a NaN, and then the
         # state is never finite again. So that is the sign to do the item over, in a way that mixes nothing.
         if packed:
-            is_finite = abs(state).max(axis=1).max(axis=0)[0, 0] < inf
             with tn.when(tn.given(packing.seq_idx) & ~is_finite):
-                state.set(tn.load(initial_view))
-                for segment in segments.of_item(item):
-                    scan_by_tokens(state, head_tensors(segment, h), segment, steps, skip_view, part)
-                    store_state(state, segment, h, part)
+                scan_item(part, h, row, item, by_tokens=True)
 
-    if packed:  # A second launch gives zeros to tokens in no sequence, and NaN to every result if cu_seqlens is wrong.
+    if packed:  # A last launch gives zeros to tokens in no sequence, and NaN to every result if cu_seqlens is wrong.
         results = [(segments.table, out)]
         for result in (states.final, states.ends):
             results.append((Sequences(result.shape[0], result.shape[1]), result))

@@ -1,10 +1,13 @@
 """Keeps the operands of the chunk scan's matrix products within the range of f16.
 
 A state is carried in f32, and may be far larger or smaller than f16 holds while the output is not. So an operand is
-scaled by a power of two before it is rounded, and the product is scaled back. bf16 has the range of f32, and needs
-none of this: for it, each function here does the plain thing.
+scaled by a power of two before it is rounded, and the product is scaled back. An accumulator is scaled to match for
+the time of the product, so that the tensor cores can add into it.
+
+bf16 has the range of f32, and needs none of this: for it, each function here does the plain thing.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import turnout as tn
@@ -15,7 +18,7 @@ SMALLEST = 2.0**-26  # Zeros are scaled as if they held this, so that the scaled
 
 
 class Scaling(NamedTuple):
-    """A power of two for an operand, or one for each of its rows, and its inverse. With neither, nothing is scaled."""
+    """A power of two for an operand, or one for each row, and its inverse. With neither, nothing is scaled."""
 
     factor: tn.Tile | None = None
     inverse: tn.Tile | None = None
@@ -23,15 +26,19 @@ class Scaling(NamedTuple):
     def apply(self, tile: tn.Tile) -> tn.Tile:
         return tile if self.factor is None else tile * self.factor
 
-    def accumulate(self, acc: tn.Var, decay: tn.Tile, left: tn.Tile, right: tn.Tile) -> None:
-        """Sets `acc` to `acc * decay + left @ right`, with this scaling taken back out of `left`.
-
-        The accumulator is scaled to match for the time of the product, so that the tensor cores can add into it.
-        """
-        acc *= self.apply(decay)
-        acc += left @ right
+    def undo(self, acc: tn.Var) -> None:
         if self.inverse is not None:
             acc *= self.inverse
+
+    def shared(self, name: str) -> "Scaling":
+        """Of rows, as vectors in shared memory."""
+        return self._map(lambda column: tn.shared(column[:, 0], name=name))
+
+    def row(self, k: tn.Index) -> "Scaling":
+        return self._map(lambda vector: vector[k])
+
+    def _map(self, function: Callable[[tn.Tile], tn.Tile]) -> "Scaling":
+        return Scaling(*(function(tile) for tile in self if tile is not None))
 
 
 def _factor_and_inverse(largest: tn.Tile, top_exponent: int = TOP_EXPONENT) -> tuple[tn.Tile, tn.Tile]:
@@ -40,41 +47,39 @@ def _factor_and_inverse(largest: tn.Tile, top_exponent: int = TOP_EXPONENT) -> t
     return tn.exp2(-exponent), tn.exp2(exponent)
 
 
-def read_state(C: tn.Tile, state: tn.Tile) -> tn.Tile:
-    """`C @ state.T`. The state goes through shared memory in 16 bits, with a scaling for each of its channels."""
-    if C.dtype is not tn.f16:
-        return C @ tn.shared(state.to(C.dtype), name="state").T
-    factor, inverse = _factor_and_inverse(abs(state).max(axis=1))
-    column_scales = tn.shared(inverse[:, 0], name="inverse")  # The state's rows are the product's columns.
-    scaled_state = tn.shared((state * factor).to(tn.f16), name="state")
-    return (C @ scaled_state.T) * column_scales
+def scaling_for_state(state: tn.Tile, dtype: tn.DType) -> Scaling:
+    """For each channel of the state, as C reads it."""
+    if dtype is not tn.f16:
+        return Scaling()
+    return Scaling(*_factor_and_inverse(abs(state).max(axis=1)))
 
 
 def scaling_for_state_update(weights: tn.Tile, dtype: tn.DType) -> Scaling:
-    """For the weights with which a chunk's x enters the state. With none above 1, their product fits f16 as x does."""
+    """For each row of the weights with which x enters the state. With none above 1, the products fit f16."""
     if dtype is not tn.f16:
         return Scaling()
-    largest = abs(weights).max(axis=0)[0]
-    return Scaling(*_factor_and_inverse(largest, top_exponent=0))
+    return Scaling(*_factor_and_inverse(abs(weights).max(axis=-1), top_exponent=0))
 
 
-def scaling_for_scores(
-    scores: tn.Tile, step: tn.Tile, A_log2: tn.Tile, restarts: tn.Tile | None, dtype: tn.DType
-) -> Scaling:
-    """For each row of a chunk's mixing matrix, whose elements are a score times a step that has since decayed.
-
-    The largest score of the row bounds the first factor. The sum of all the steps up to the row's token, each as it
-    has decayed by then, bounds the second. So the matrix itself need not be searched.
-    """
+def sums_for_scores(step: tn.Tile, A_log2: tn.Tile, restarts: tn.Tile | None, dtype: tn.DType) -> tn.Tile | None:
+    """For each token of some chunks, the sum of its chunk's steps so far, each as it has decayed by then."""
     if dtype is not tn.f16:
-        return Scaling()
+        return None
     decay = tn.exp2(step * A_log2)
     if restarts is not None:
         decay = tn.where(restarts, 0.0, decay)
-    step_sums = tn.scan(_in_turn, StepMap(decay, abs(step)), axis=0).gain
-    largest_score = abs(scores).max(axis=1)
-    bound = largest_score * tn.shared(step_sums, name="heard")[:, None]
-    return Scaling(*_factor_and_inverse(bound))
+    return tn.shared(tn.scan(_in_turn, StepMap(decay, abs(step)), axis=1).gain, name="heard")
+
+
+def scaling_for_scores(scores: tn.Tile, step_sums: tn.Tile | None, k: tn.Index) -> Scaling:
+    """For each row of chunk k's mixing matrix, whose elements are a score times a step that has since decayed.
+
+    The largest score of the row bounds the first factor, and `sums_for_scores` the second. So the matrix itself need
+    not be searched.
+    """
+    if step_sums is None:
+        return Scaling()
+    return Scaling(*_factor_and_inverse(abs(scores).max(axis=1) * step_sums[k][:, None]))
 
 
 def _in_turn(earlier: StepMap, later: StepMap) -> StepMap:

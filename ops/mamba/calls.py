@@ -9,9 +9,11 @@ from torch import Tensor
 
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
+from turnout.kernels.mamba.spans import Field
 from turnout.kernels.mamba.state_update import selective_state_update
 from turnout.ops.library.operators import Operator, by_name
-from turnout.ops.library.tensors import copied, of_one_dtype, padded, readable
+from turnout.ops.library.tensors import capacity, copied, of_one_dtype, padded, readable
+from turnout.ops.mamba.cuts import count_cuts
 
 
 def _run_chunk_scan(
@@ -50,6 +52,8 @@ def _run_chunk_scan(
         final = x.new_empty((batch, *state_shape), dtype=torch.float32)
     if ends_dtype is not None:
         ends = x.new_empty((_count_sequences(cu_seqlens), *state_shape), dtype=torch.float32)
+    is_packed = seq_idx is not None or cu_seqlens is not None
+    cuts = count_cuts(batch, time, heads, p, _count_sequences(cu_seqlens), capacity(x.device)[0])
 
     mamba_chunk_scan(
         x=readable(x),
@@ -69,6 +73,9 @@ def _run_chunk_scan(
         softplus=softplus,
         least=least,
         most=most,
+        span_gains=x.new_empty((batch, cuts, *state_shape), dtype=torch.float32) if cuts else None,
+        span_decays=x.new_empty((batch, cuts, heads), dtype=torch.float32) if cuts else None,
+        cut_table=x.new_empty((batch, cuts, len(Field)), dtype=torch.int32) if cuts and is_packed else None,
     )
     results = [out[..., :p].contiguous()]
     if final is not None:
@@ -193,6 +200,7 @@ def _run_update(
         dt_bias=with_heads(dt_bias, 0),
         slots=slots,
         softplus=softplus,
+        tied=A.stride()[-2:] == (0, 0),
     )
     torch.autograd.graph.increment_version(state)
     return out.to(out_dtype)

@@ -13,6 +13,7 @@ from turnout.dsl.arch import Branch
 from turnout.kernels.attention import attention
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.gemm import gemm
+from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.lowering.driver.build import lower_variant
 from turnout.lowering.reports.main_loops import main_loops, opcodes
 
@@ -140,3 +141,23 @@ QMMA = "QMMA.16832.F32.E4M3.E4M3"
 def test_the_later_cards_loops_do_not_grow(kernel, arch, choice, tile, instructions, spilled, matrix):
     """There is no hand-written loop to hold these against, so the counts are their own."""
     assert_tight(kernel, arch, choice, tile, instructions, spilled, matrix)
+
+
+@pytest.mark.parametrize(
+    ("arch", "state_dim", "packed", "instructions"),
+    [(Branch.sm90, 128, False, 1000), (Branch.sm90, 128, True, 1100)]
+    + [
+        pytest.param(*row, marks=pytest.mark.long)
+        for row in [(Branch.sm90, 256, False, 1250), (Branch.sm80, 128, True, 1650)]
+    ],
+)
+def test_the_chunk_scan_s_loops_neither_grow_nor_spill(arch, state_dim, packed, instructions):
+    choice = dict.fromkeys(("dtype", "dt_dtype", "skip_dtype", "bias_dtype"), tn.bf16)
+    choice |= {"state_dim": state_dim, "packed": packed}
+    compiled = lower_variant(definition_of(mamba_chunk_scan).trace(arch, choice), choice).compile()
+    summary, scan = (opcodes(loop) for files in compiled.files for loop in main_loops(files["cubin"]))
+    print(f"chunk scan {arch} {state_dim} packed={packed}: {summary.total()} and {scan.total()} instructions")
+    assert summary.total() <= instructions / 4
+    assert scan.total() <= instructions
+    assert not any(loop["LDL"] or loop["STL"] for loop in (summary, scan))
+    assert not any(launch.notices for launch in compiled.variant.launches)

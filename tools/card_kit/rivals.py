@@ -114,7 +114,10 @@ RIVALS: list[Rival] = [
     Schedules("norm_backward", ("depth=2,4",), ("model-rows llama3-* rms_norm backward *",)),
     Constant("turnout.ops.rows.gradients.ROWS_FOR_A_PART", (1000,), ("model-rows * rms_norm backward *",)),
     #
-    # Mamba
+    # Mamba. FULL=0 never cuts a row, and ALONE moves the choice between one block on a multiprocessor and two.
+    Constant("turnout.ops.mamba.cuts.FULL", (0.0,), ("model-scan mamba2-2.7b *", "model-scan * 1x1152")),
+    Constant("turnout.ops.mamba.cuts.ALONE", (1.0, 1.7), ("model-scan * 1x8192", "model-scan * 8 mixed")),
+    Schedules("mamba_chunk_scan", ("summary_depth=2,3", "stretch=8"), ("model-scan * 1x8192",)),
     #
     # The gallery's mixture of experts
     Axis("experts", "few", (False,), ("model-experts * 1x*", "model-experts * 64x*")),
