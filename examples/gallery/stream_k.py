@@ -5,6 +5,8 @@
 
 The worker that has a tile's last step adds what earlier workers left of it. They leave it before they do anything
 else, so the wait is short. The order of the sum is fixed, and the result is the same on every run.
+
+It shows flags between blocks. `tn.StreamK` does without them, and keeps large operands in L2 better.
 """
 
 from typing import Annotated
