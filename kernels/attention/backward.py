@@ -193,6 +193,7 @@ def _walk_queries(call: _Call, plan: Plan) -> None:
     k_shape, q_shape = (block_n, variant.head_dim), (block_m, variant.head_dim)
     # Warps that stand side by side each hold a part of every row, so they meet in shared memory.
     splits_rows = plan.warps[1] > 1
+    frugal = plan.frugal and not splits_rows
     most_blocks = tn.cdiv(call.queries.capacity, block_m)
 
     for item in call.grid.items(call.keys, block_n, call.kv_heads, call.group):
@@ -224,24 +225,28 @@ def _walk_queries(call: _Call, plan: Plan) -> None:
                     needs_care = number < quick_start
                     if mask.has_two_edges:
                         needs_care = needs_care | (number >= quick_stop)
-                    weights, dscores = call.softmax.of_block(
-                        products,
-                        value @ dout.T,
-                        lse=lse,
-                        delta=delta,
-                        mask=mask,
-                        first_column=block * block_m,
-                        needs_care=needs_care,
+                    if not frugal:
+                        dweights = value @ dout.T
+                    weights = call.softmax.weights(
+                        products, lse=lse, mask=mask, first_column=block * block_m, needs_care=needs_care
                     )
-
-                    # Each product starts before the flags and the addition that follow it, and so hides their time.
+                    if frugal:
+                        dv += weights.narrow @ dout
+                        dweights = value @ dout.T
+                    dscores = call.softmax.dscores(weights, dweights, delta)
                     shared_dscores = tn.shared(dscores, "ds") if splits_rows or variant.adds_to_dq else dscores
-                    dv += (tn.shared(weights, "p") if splits_rows else weights) @ dout
+                    if not frugal:
+                        dv += (tn.shared(weights.narrow, "p") if splits_rows else weights.narrow) @ dout
+
+                    # A product starts before each flag and before the addition, and so hides their time.
                     if turns:
                         turns.pass_on()
+                    if frugal:
+                        dk += dscores @ query
                     if variant.adds_to_dq:
                         dq_part = call.dq_sum.part(shared_dscores, key)
-                    dk += (shared_dscores if splits_rows else dscores) @ query
+                    if not frugal:
+                        dk += (shared_dscores if splits_rows else dscores) @ query
                     if turns:
                         turns.take(step)
                     if variant.adds_to_dq:
@@ -298,15 +303,10 @@ def _walk_keys(call: _Call, plan: tn.Schedule) -> None:
                 needs_care = block >= quick_stop
                 if mask.has_two_edges:
                     needs_care = needs_care | (block < blocks.unmasked_start)
-                gradient = call.softmax.of_block(
-                    query @ key.T,
-                    dout @ value.T,
-                    lse=lse,
-                    delta=delta,
-                    mask=mask,
-                    first_column=block * block_n,
-                    needs_care=needs_care,
+                products, dweights = query @ key.T, dout @ value.T
+                weights = call.softmax.weights(
+                    products, lse=lse, mask=mask, first_column=block * block_n, needs_care=needs_care
                 )
-                dq += gradient.dscores @ key
+                dq += call.softmax.dscores(weights, dweights, delta) @ key
 
             tn.store(q_span.tile(gradients.dq, tile.number, head, q_shape), (dq * call.scale).to(gradients.dq.dtype))

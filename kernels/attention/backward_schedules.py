@@ -16,6 +16,9 @@ class Plan(tn.Schedule):
     evens_first: bool
     """Whether `dq_sum` holds its channels in the order that suits TMA's additions. See `QuerySum`."""
 
+    frugal: bool
+    """Whether each product comes as soon as it frees registers. Otherwise it comes where it overlaps other work."""
+
 
 def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, deterministic: bool | str) -> Plan:
     is_wide, has_wgmma = head_dim > 128, arch.has("wgmma")
@@ -29,15 +32,17 @@ def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, determinist
         last_first=True,
     )
 
+    # These are FlashAttention-3's tiles where they fit. sm120 leaves room for a producer, and for TMA's additions.
+    has_room = not is_short_of_memory or (head_dim in (64, 96, 192) and not arch.has("tma"))
     if is_wide:  # Past 128 channels, dk and dv fit in registers only if warps share their columns.
-        tile, warps = ((32, 32), (2, 2)) if is_short_of_memory else ((64, 64), (4, 2))
-    elif is_short_of_memory:
-        tile, warps = (64, 64), (4, 1)
-    else:
-        has_spare_registers = has_wgmma and head_dim == 64 and mask != "local" and not softcap
+        tile, warps = ((64, 32 if is_short_of_memory else 64), (4, 2)) if has_room else ((32, 32), (2, 2))
+    elif has_room:
+        has_spare_registers = not is_short_of_memory and head_dim == 64 and mask != "local" and not softcap
         tile, warps = (128, 128 if has_spare_registers else 64), (8, 1)
-    slots = 1 if is_wide or (is_short_of_memory and head_dim > 96) else 2
+    else:
+        tile, warps = (64, 64), (4, 1)
+    slots = 1 if is_wide or (is_short_of_memory and head_dim > (64 if has_room else 96)) else 2
     depth: dict[str | EllipsisType, int] = {"q": slots, "dout": slots, "sums": slots}
     if has_wgmma and deterministic is not True:
         depth["ds"] = slots
-    return Plan(tile=tile, warps=warps, depth=depth, for_dq=for_dq, evens_first=has_wgmma)
+    return Plan(tile=tile, warps=warps, depth=depth, for_dq=for_dq, evens_first=has_wgmma, frugal=not has_wgmma)

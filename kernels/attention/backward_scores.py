@@ -7,11 +7,11 @@ import turnout as tn
 from turnout.kernels.attention.masks import Mask
 
 
-class BlockGradient(NamedTuple):
-    """Both are rounded to the inputs' dtype, as operands of the products that follow."""
+class Weights(NamedTuple):
+    """Those of one block."""
 
-    weights: tn.Tile
-    dscores: tn.Tile  # by the scaled scores, so the gradients of q and k still need the scale
+    narrow: tn.Tile  # rounded to the inputs' dtype, as an operand of the product for dv
+    slopes: tn.Tile  # what takes a weight's gradient, less delta, to that of its scaled score
 
 
 class SoftmaxGradient:
@@ -24,18 +24,10 @@ class SoftmaxGradient:
         self.outer_scale = scale if cap is None else cap
         self.rate = self.outer_scale * log2(e)
 
-    def of_block(
-        self,
-        products: tn.Tile,
-        dweights: tn.Tile,
-        *,
-        lse: tn.Tile,
-        delta: tn.Tile,
-        mask: Mask,
-        first_column: tn.Index,
-        needs_care: tn.Tile,
-    ) -> BlockGradient:
-        """`products` is q @ k.T and `dweights` is dout @ v.T, or both are transposed, as `mask` then is.
+    def weights(
+        self, products: tn.Tile, *, lse: tn.Tile, mask: Mask, first_column: tn.Index, needs_care: tn.Tile
+    ) -> Weights:
+        """`products` is q @ k.T, or is transposed, as `mask` then is.
 
         `needs_care` splits the caller's loop in two. The careful copy applies the mask, and rounds each score as the
         forward pass did.
@@ -47,8 +39,14 @@ class SoftmaxGradient:
             in_base_2 = tn.rounded_mul(scores * self.outer_scale, log2(e))
             power.set(mask.apply(in_base_2 - lse, first_column))
         weights = tn.exp2(power)
-        dscores = weights * (dweights - delta)
-        narrow_weights = weights.to(self.dtype)
-        if self.inner_scale is not None:
-            dscores = dscores * (1 - scores * scores)  # the derivative of tanh
-        return BlockGradient(weights=narrow_weights, dscores=dscores.to(self.dtype))
+        narrow = weights.to(self.dtype)
+        if self.inner_scale is None:
+            return Weights(narrow=narrow, slopes=weights)
+        return Weights(narrow=narrow, slopes=weights * (1 - scores * scores))  # with the derivative of tanh
+
+    def dscores(self, weights: Weights, dweights: tn.Tile, delta: tn.Tile) -> tn.Tile:
+        """`dweights` is dout @ v.T, or its transpose. The gradients of q and k still need the scale."""
+        if self.inner_scale is None:
+            return (weights.slopes * (dweights - delta)).to(self.dtype)
+        # A cap leaves no registers for delta while `dweights` is on its way, so that is used first.
+        return (tn.rounded_mul(weights.slopes, dweights) - weights.slopes * delta).to(self.dtype)

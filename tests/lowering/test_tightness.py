@@ -125,6 +125,26 @@ def test_attention_s_backward_pass(mask, instructions):
     assert_tight(attention_backward, Branch.sm90, choice, (128, 64), instructions, 0, matrix, number=1)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("arch", "axes"),
+    [
+        (Branch.sm90, {"mask": "local", "softcap": True, "varlen": True}),
+        (Branch.sm90, {"mask": "causal", "deterministic": "turns"}),
+        (Branch.sm80, {"mask": "causal"}),
+        (Branch.sm80, {"head_dim": 64}),
+        (Branch.sm86, {"head_dim": 96}),
+        (Branch.sm86, {"head_dim": 192}),
+    ],
+    ids=str,
+)
+def test_the_backward_loops_do_not_spill(arch, axes):
+    choice = dict.fromkeys(("softcap", "varlen", "deterministic"), False) | {"head_dim": 128, "mask": "none"} | axes
+    program = definition_of(attention_backward).trace(arch, {"dtype": tn.bf16, **choice})
+    loops = main_loops(lower_variant(program, choice).compile().files[1]["cubin"])
+    assert loops and not any({"LDL", "STL"} & opcodes(loop).keys() for loop in loops)
+
+
 QMMA = "QMMA.16832.F32.E4M3.E4M3"
 
 
