@@ -90,8 +90,10 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     elif fits_160_registers and not short:
         queries = 192
     keys = 128
-    if head_dim > 128:
-        keys = 64 if variant.paged_kv or (head_dim == 256 and not is_fp8) else 96
+    if head_dim > 128 and variant.paged_kv:
+        keys = 64
+    elif head_dim > 128 and not is_fp8:
+        keys = 64 if head_dim == 256 else 96
     # FP8's output needs registers for a partial sum as well.
     is_crowded = is_fp8 and (head_dim > 128 or (head_dim == 128 and gathers and not variant.is_decoding))
     turns: tuple[str, ...] = ()
@@ -165,6 +167,8 @@ def _tiling(arch: tn.Arch, variant: Variant) -> Tiling:
         tiling = Tiling(128, keys if arch.has("tma") else keys // 2, warps=8)
     elif head_dim == 64:
         tiling = Tiling(128, 128, warps=4)
+    elif arch == tn.sm80 and head_dim == 192 and variant.mask == "none" and not variant.varlen:
+        tiling = Tiling(128, 96, warps=8)  # Along a diagonal, or in short sequences, it would waste more than it saves.
     elif arch == tn.sm80:  # Two blocks of 4 warps share a multiprocessor.
         tiling = Tiling(128, 64, warps=4 if head_dim <= 128 else 8)
     else:  # In 99 KB only one block fits.
