@@ -14,6 +14,8 @@ Condition = tn.Tile | bool
 SIZES = (64, 96, 128, 192, 256)
 """The head sizes that are compiled. A call runs in the least that holds its own."""
 
+DECODING_ROWS = 64
+
 
 def _pick_mask(left: tn.Tile, right: tn.Tile, chunk: tn.Tile) -> dict[str, Condition]:
     """The first value whose condition holds is taken."""
@@ -47,6 +49,18 @@ def _pick_pack_gqa(q: tn.In, k: tn.In, cu_q: tn.In) -> Condition:
     return packed_tiles < 0.9 * group * tn.cdiv(length, 128)
 
 
+def _pick_split(
+    q: tn.In, k: tn.In, cu_q: tn.In, parts: tn.In, arch: tn.Arch, varlen: bool, pack_gqa: bool
+) -> dict[bool | str, Condition]:
+    """Split and packed tiles have 64 rows, for decoding. A chunk of prefill among them would read its keys twice."""
+    may_be_tall: Condition = False
+    if arch.has("wgmma") and varlen and pack_gqa:
+        longest = q.shape[1] - tn.maximum(cu_q.shape[0] - 2, 0)  # if every other sequence has one query
+        group = q.shape[2] // tn.maximum(k.shape[2], 1)
+        may_be_tall = longest > DECODING_ROWS // tn.maximum(group, 1)
+    return {False: ~tn.given(parts), "tall": may_be_tall, True: True}
+
+
 # These follow from the tensors' types.
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16, tn.e4m3)
 OUT_DTYPE = DTYPE.map(lambda dtype: tn.bf16 if dtype is tn.e4m3 else dtype)
@@ -61,7 +75,7 @@ VARLEN = tn.Flag("varlen", pick=_pick_varlen, fallback={False: True})
 PAGED_KV = tn.Switch("paged_kv", False, "boxes", "rows", pick=_pick_paged_kv, fallback={"boxes": "rows"})
 APPEND_KV = tn.Flag("append_kv", pick=lambda new_k, rotated_q: tn.given(new_k) | tn.given(rotated_q))
 PACK_GQA = tn.Flag("pack_gqa", pick=_pick_pack_gqa, fallback={False: True, True: False})
-SPLIT = tn.Flag("split", pick=lambda parts: tn.given(parts), fallback={True: False})
+SPLIT = tn.Switch("split", False, True, "tall", pick=_pick_split, fallback={"tall": True, True: False})
 CLUSTER = tn.Flag("cluster")
 
 
@@ -76,7 +90,7 @@ class Variant(tn.ArgumentGroup):
     paged_kv: Annotated[bool | str, PAGED_KV]
     append_kv: Annotated[bool, APPEND_KV]
     pack_gqa: Annotated[bool, PACK_GQA]  # whether the query heads that share keys also share tiles
-    split: Annotated[bool, SPLIT]
+    split: Annotated[bool | str, SPLIT]  # Only the schedule tells "tall" from True.
     cluster: Annotated[bool, CLUSTER]  # Only the schedule reads it.
 
 
@@ -91,6 +105,7 @@ DEFAULT_VARIANTS: list[Variants] = [
     {"mask": MASK.values},  # plain batches
     _PACKED,
     _CACHED | {"paged_kv": PAGED_KV.values},
+    _CACHED | {"arch": "sm90", "mask": "causal", "paged_kv": PAGED_KV.values, "split": "tall"},
     _CACHED | _GENERAL,
     _GENERAL | {"softcap": True, "paged_kv": (False, "rows")},
     _CACHED | {"dtype": (tn.f16, tn.bf16), "mask": MASK.values, "append_kv": True},

@@ -28,7 +28,7 @@ def for_forward(
     paged_kv: bool | str,
     append_kv: bool,
     pack_gqa: bool,
-    split: bool,
+    split: bool | str,
 ) -> Inputs:
     rows, kv_heads = min(rows, 2), min(kv_heads, 2)
     if append_kv or split:
@@ -39,7 +39,7 @@ def for_forward(
     inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "d": min(d, head_dim), "heads": heads, "splits": 3}
     inputs |= dict.fromkeys(("cache_rows", "leftpad", "pages", "cu_new", "rotary_at"))
     inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
-    inputs |= _choice_of_splits(random, rows if inputs["cu_q"] is None else PACKED_SEQUENCES, split and varlen)
+    inputs |= _choice_of_splits(random, rows if inputs["cu_q"] is None else PACKED_SEQUENCES, bool(split) and varlen)
     inputs |= dict.fromkeys(("new_k", "new_v", "rotated_q", "cos", "sin"), ... if append_kv else None)
 
     takes_descales = dtype.is_fp8 and inputs["cu_q"] is None

@@ -68,7 +68,7 @@ def attention(
     window.check(variant.mask)
     check_cap(cap, variant.softcap)
     check_softmax(scale, plan.slack, q.dtype)
-    splits.check(variant.split, queries.number)
+    splits.check(bool(variant.split), queries.number)
     kv = _key_values(k, v, lengths, cache, new, variant)
     lengths.check(queries, kv.sequences, variant.varlen)
     kv.check(queries.number, block_n)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import turnout as tn
+from turnout.kernels.attention.axes import DECODING_ROWS
 
 L2_SHARE = 32 << 20
 SHARED_FOR_TILES = 96 << 10  # of the 99 KB that a block has on the cards with TMA but no wgmma
@@ -54,7 +55,7 @@ def schedule(
     paged_kv: str | bool,
     append_kv: bool,
     pack_gqa: bool,
-    split: bool,
+    split: str | bool,
     short: bool,
     cluster: bool,
     v_colmajor: bool,
@@ -66,12 +67,15 @@ def schedule(
         tn.require(is_fp8 and not varlen and not paged_kv, "v_colmajor needs e4m3, and no varlen or pages")
     if short:
         tn.require(arch.has("wgmma") and head_dim == 64, "short needs sm90 and head size 64")
+    if split == "tall":
+        tn.require(arch.has("wgmma") and varlen and pack_gqa, "split=tall needs sm90, varlen and pack_gqa")
     if cluster:
         all_see_the_same_keys = mask == "none" and not varlen and paged_kv != "rows"
         message = "cluster needs sm90, and no mask, varlen or gathered pages"
         tn.require(arch.has("clusters") and all_see_the_same_keys, message)
 
-    variant = Variant(is_fp8, head_dim, mask, softcap, varlen, paged_kv, pack_gqa, is_decoding=split and pack_gqa)
+    is_decoding = split is True and pack_gqa
+    variant = Variant(is_fp8, head_dim, mask, softcap, varlen, paged_kv, pack_gqa, is_decoding)
     if arch.has("wgmma"):
         return _with_wgmma(variant, short, cluster)
     if arch.has("tma"):
@@ -86,7 +90,7 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     fits_160_registers = head_dim == 64 and not (gathers or variant.softcap or is_fp8)
     queries = 128
     if variant.is_decoding:
-        queries = 64
+        queries = DECODING_ROWS
     elif fits_160_registers and not short:
         queries = 192
     keys = 128
@@ -160,7 +164,7 @@ def _with_mma_sync(variant: Variant, tiling: Tiling) -> Plan:
 def _tiling(arch: tn.Arch, variant: Variant) -> Tiling:
     head_dim = variant.head_dim
     if variant.is_decoding:
-        tiling = Tiling(64, 64 if head_dim < 256 else 32, warps=4)
+        tiling = Tiling(DECODING_ROWS, 64 if head_dim < 256 else 32, warps=4)
     elif variant.is_fp8:
         keys = 128 if head_dim <= 128 else 64
         # The cards with no TMA add each product into f32 apart from the tensor cores, and that takes registers.

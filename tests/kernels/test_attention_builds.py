@@ -53,7 +53,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
 @pytest.mark.parametrize(
     ("flag", "gone"),
     [
-        ("SPLIT", "split=true"),
+        ("SPLIT", "split=true split=tall"),
         ("PAGEDKV", "paged_kv=rows paged_kv=boxes"),
         ("APPENDKV", "append_kv=true"),
         ("LOCAL", "mask=local"),
@@ -92,7 +92,7 @@ def test_a_build_says_what_it_leaves_out():
     count, ruled_out, others = (
         sum(map(int, re.findall(rf"(\d+) {what}", out.replace(",", "")))) for what in ("variants", "ruled", "other")
     )
-    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * 3 * 3 * 2**6
+    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * 3 * 3 * 3 * 2**5
 
 
 def served(folder, **options):
@@ -120,6 +120,8 @@ def test_the_default_build_serves_the_usual_calls(tmp_path):
     assert call(dense, *tensors(512, 512, 96), causal=True) == "bf16-96-causal"
     assert call(dense, *tensors(512, 512, 64), softcap=9.0) == "bf16-128-local-softcap-varlen"
     assert call(cached, *tensors(1, 8192), **lengths) == "bf16-128-varlen-pack_gqa-split"
+    assert call(cached, *tensors(20, 8192), **lengths, causal=True) == "bf16-128-causal-varlen-pack_gqa-tall"
+    assert call(cached, *tensors(20, 8192), **lengths) == "bf16-128-varlen-pack_gqa-split"
     assert call(cached, *tensors(1, 8192, 64, group=1)) == "bf16-128-varlen-pack_gqa-split"
     assert call(cached, *tensors(1, 256), **lengths, **table) == "bf16-128-varlen-boxes-pack_gqa-split"
     assert call(cached, *tensors(1, 256, 192), **lengths, **table) == "bf16-256-local-varlen-rows-pack_gqa-split"

@@ -93,7 +93,7 @@ def test_an_axis_adds_only_its_own_arithmetic(axes, extra):
     assert_tight(attention, Branch.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
 
 
-@pytest.mark.parametrize(("head_dim", "unpromoted"), [(64, 419), (96, 442), (192, 432), (256, 473)])
+@pytest.mark.parametrize(("head_dim", "unpromoted"), [(64, 419), (96, 442), (192, 489), (256, 530)])
 def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_dim, unpromoted):
     """Each addition takes the place of a rescale's product. Only at 256 does the output go in slices."""
     choice = PLAIN | {"dtype": tn.e4m3, "head_dim": head_dim}

@@ -61,4 +61,5 @@ def covering(arch):
 
 def sample(arch):
     """One of the covering variants that is quick to simulate, and that a torch function can pick."""
-    return next(choice for choice in covering(arch) if choice["head_dim"] == 96 and not choice["cluster"])
+    picked = (choice for choice in covering(arch) if not choice["cluster"] and choice["split"] != "tall")
+    return next(choice for choice in picked if choice["head_dim"] == 96)

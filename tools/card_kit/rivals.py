@@ -82,11 +82,16 @@ def turned_on() -> bool:
 RIVALS: list[Rival] = [
     # Attention's forward pass. The first has the tile that FlashAttention-3 chose, and those between it and ours.
     Schedules("attention", ("tile=128x144,128x160,128x176",), ("attention d=128 * 4096", "attention d=128 * 16384")),
+    Schedules("attention", ("tile=128x80",), ("attention d=256 * 4096", "attention d=256 * 16384")),
+    Schedules("attention", ("tile=128x160",), ("fp8 d=128 *",)),
+    Schedules("attention", ("tile=128x96",), ("fp8 d=256 *",)),
     Schedules("attention", (), ("attention * 4096", "attention * 16384")),
     Schedules("attention", (), _LONG_CAUSAL, ("sm80", "sm86", "sm89", "sm120")),
     #
     # Decoding
     Keyword("num_splits", (2, 4, 8, 16), ("decoding 1x32768", "decoding 8x32768")),
+    # These skip the launch that weighs the sequences, and so show what it costs and what it gains.
+    Keyword("num_splits", (1, 2, 8), ("decoding 8x4096", "model-decoding llama3-8b * mixed")),
     #
     # GEMM
     Schedules("gemm", (), _SQUARES, ("sm80", "sm86", "sm89", "sm90", "sm120")),

@@ -84,8 +84,9 @@ class Problem:
         moved = [self.moved(x) if isinstance(x, torch.Tensor) else x for x in given]
         positional, keywords = moved[: len(arguments)], dict(zip(options, moved[len(arguments) :]))
         # No torch function asks for a cluster, and at head size 64 the count of queries would decide on `short`.
-        if self.choice["cluster"] or self.choice["head_dim"] == 64:
-            axes = {axis: self.choice[axis] for axis in ("cluster", "short")}
+        # A number of splits sets `split` to true.
+        if self.choice["cluster"] or self.choice["head_dim"] == 64 or self.choice["split"] == "tall":
+            axes = {axis: self.choice[axis] for axis in ("cluster", "short", "split")}
             results = call_by_hand(function, positional, keywords, axes)
         else:
             results = function(*positional, **keywords)
