@@ -6,11 +6,11 @@ from typing import Annotated
 
 import turnout as tn
 from turnout.kernels.rows import axes
-from turnout.kernels.rows.axes import ALIGN, ALIGNMENT, DTYPE, WARPS, WIDTH
+from turnout.kernels.rows.axes import ALIGN, ALIGNMENT, DTYPE, MOST_IN_A_BLOCK, WARPS, WIDTH
 from turnout.kernels.rows.pieces import from_a_sector
 
 STRIPES = 4  # of a piece. They share one correction of the running sums, which costs as much as a stripe does.
-SPLIT = tn.Flag("split", pick=lambda parts: tn.given(parts), fallback={True: False})
+SPLIT = tn.Flag("split", pick=lambda parts, width: width > MOST_IN_A_BLOCK and tn.given(parts), fallback={True: False})
 SPLIT_PIECE = 4096
 MAXIMA, SUMS = 0, 1  # the two halves of `parts`
 MOST_PARTS = 128
@@ -27,6 +27,7 @@ DEFAULT_VARIANTS = [
 
 def schedule(arch: tn.Arch, width: int, warps: int, align: int, split: bool) -> tn.Schedule:
     if split:
+        tn.require(width > MOST_IN_A_BLOCK, "only rows past 32,768 are split")
         return tn.Schedule(tile=(1, SPLIT_PIECE), warps=(1, 4))
     return axes.schedule(arch, width, warps, align)
 
@@ -45,8 +46,8 @@ def softmax(
 ) -> None:
     """out = exp(x - max(x)) / sum(exp(x - max(x))) along each row, computed in f32.
 
-    If a few long rows would leave most of the card idle, give `parts` as working memory. Each row is then split among
-    that many blocks, in two launches.
+    If a few rows past 32,768 would leave most of the card idle, give `parts` as working memory. Each is then split
+    among that many blocks, in two launches.
     """
     tn.require(x.shape[1] <= width, f"a row must have at most width={width} elements")
     if split:

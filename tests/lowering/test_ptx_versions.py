@@ -43,7 +43,7 @@ def assert_lowest(ptx, folder):
         (gemm, Branch.sm80, GEMM, ["7.8"]),
         (attention, Branch.sm86, PLAIN, ["7.8"]),
         (attention_backward, Branch.sm86, BACKWARD | {"deterministic": False}, ["7.8"] * 4),
-        (softmax, Branch.sm90, {"dtype": tn.bf16, "align": 16, "width": 65536, "warps": 16}, ["8.0"]),
+        (softmax, Branch.sm90, {"dtype": tn.bf16, "align": 16, "width": 65536, "warps": 16, "split": False}, ["8.0"]),
         (gemm, Branch.sm90, GEMM, ["8.6"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 from problems.rows import POWERS_OF_TWO, assert_rounded, check_all, check_norms, check_softmax
+from watching_races import races_are_faults  # noqa: F401
 
 import turnout as tn
 from turnout import ops
-from turnout.kernels.rows import axes
+from turnout.kernels.rows import axes, backward
 from turnout.kernels.rows.softmax import softmax
 from turnout.ops.rows.gradients import norm_backward
 from turnout.tools.profile import profiling
@@ -76,15 +77,15 @@ def test_a_cluster_streams_rows_that_it_cannot_hold():
 @pytest.mark.parametrize("count", [1, 2, 128])
 def test_a_row_may_be_split_in_any_count_of_parts(backend, count):
     """Some parts are all -inf, and some have no column at all."""
-    x, out = torch.randn(3, 9001) * 30, torch.empty(3, 9001)
-    x[0, :8500], x[1], x[2, 9000] = -math.inf, -math.inf, 1e4
+    x, out = torch.randn(3, 33_001) * 30, torch.empty(3, 33_001)
+    x[0, :30_000], x[1], x[2, -1] = -math.inf, -math.inf, 1e4
     softmax(x, out, torch.full((2, 3, count), math.nan))
     assert_rounded(out, x.double().softmax(-1), x.dtype, 1e-30)
 
 
 def test_too_many_parts_are_refused():
     with pytest.raises(tn.Error, match="needs 1 to 128 parts"):
-        softmax(torch.zeros(3, 9001), torch.empty(3, 9001), torch.empty(2, 3, 129))
+        softmax(torch.zeros(3, 33_001), torch.empty(3, 33_001), torch.empty(2, 3, 129))
 
 
 @pytest.mark.parametrize("n", [4081, 4083, 4095])
@@ -172,3 +173,17 @@ def test_the_warp_count_is_picked_from_the_length_and_can_be_set(monkeypatch):
 def test_refusals(call, message):
     with pytest.raises(tn.Error, match=message):
         call(torch.zeros(2, 8))
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("races_are_faults")
+def test_a_cluster_takes_row_after_row_with_no_race():
+    x, dout = torch.randn(2, 20, 8200).bfloat16()
+    out = torch.empty_like(x)
+    softmax(x, out, width=axes.ANY_LENGTH)
+    assert_rounded(out, x.double().softmax(-1), x.dtype, 1e-30)
+
+    dvectors, working = torch.empty(2, 8200), {"moments": torch.empty(2, 20), "parts": torch.empty(2, 3, 8200)}
+    backward.norm_backward(x, dout, out, eps=1e-5, dvectors=dvectors, centred=True, **working)
+    normalised = torch.nn.functional.layer_norm(x.float(), [8200])
+    torch.testing.assert_close(dvectors[0], (dout * normalised).sum(0), atol=1e-4, rtol=1e-4)

@@ -27,6 +27,7 @@ CAUSAL = {"dtype": "bf16", "head_dim": 128, "mask": "causal"}
 RAGGED = {"dtype": "bf16", "head_dim": 128, "varlen": True}
 MODEL = CAUSAL | {"head_dim": 64}
 ROW = {"dtype": "bf16", "align": 16, "width": 4096}
+VOCABULARY = ROW | {"width": 131072}
 NORM = ROW | {"weight_dtype": "bf16", "residual_dtype": "none"}
 MAMBA = dict.fromkeys(("dtype", "dt_dtype", "skip_dtype", "bias_dtype"), "bf16")
 SCAN = {"dtype": "bf16", "mixer_dtype": "bf16", "skip_dtype": "f32", "bias_dtype": "f32"}
@@ -88,7 +89,11 @@ def others():
             RAGGED | {"mask": "causal"},
             CAUSAL | {"deterministic": "turns"},
         ],
-        softmax: rows,
+        softmax: [
+            *rows,
+            VOCABULARY | {"arch": "sm90", "warps": 4},
+            VOCABULARY | {"arch": "sm80", "warps": 16, "split": True},
+        ],
         rms_norm: norms,
         layer_norm: [*norms, with_residual | {"warps": 4}],
         norm_backward: [with_residual | {"centred": True}],
