@@ -59,7 +59,7 @@ class Constant(NamedTuple):
 Option = Axis | Keyword | Constant
 Rival = Schedules | Option
 
-_SQUARES = ("gemm 4096x4096x4096", "gemm 8192x8192x8192")
+_LARGE_GEMMS = ("gemm 4096x4096x4096", "gemm 8192x4096x4096")  # They take one variant on every branch.
 _NINE_ROWS_OF_TILES = "model-gemm llama3-8b out 1152x*"
 _MANY_WAVES = "model-gemm llama3-70b up 384x*"
 _LONG_CAUSAL = ("attention d=128 causal 4096", "attention d=128 causal 16384")
@@ -94,7 +94,7 @@ RIVALS: list[Rival] = [
     Keyword("num_splits", (1, 2, 8), ("decoding 8x4096", "model-decoding llama3-8b * mixed")),
     #
     # GEMM
-    Schedules("gemm", (), _SQUARES, ("sm80", "sm86", "sm89", "sm90", "sm120")),
+    Schedules("gemm", (), _LARGE_GEMMS, ("sm80", "sm86", "sm89", "sm90", "sm120")),
     # The pick goes by the rates in kernels/gemm/estimates.py. These test it on widths, stream-K, few rows and splits.
     Axis("gemm", "size", ("large", "128x160", "128x192"), ("model-gemm llama3-8b qkv 1152x*", _NINE_ROWS_OF_TILES)),
     Axis("gemm", "size", ("large", "128x144", "128x192"), ("model-gemm llama3-8b down *x4096x14336", _MANY_WAVES)),
@@ -139,7 +139,7 @@ RIVALS: list[Rival] = [
 # The quick kit's, which CI rehearses. They take variants that it has anyway.
 QUICK_RIVALS: list[Rival] = [
     Schedules("attention", ("turns=none",), ("attention d=128 causal 4096",)),
-    Schedules("gemm", ("group=8",), _SQUARES[:1], ("sm80", "sm86", "sm90")),
+    Schedules("gemm", ("group=8",), _LARGE_GEMMS[:1], ("sm80", "sm86", "sm90")),
     Keyword("num_splits", (2,), ("decoding 8x32768",)),
 ]
 
