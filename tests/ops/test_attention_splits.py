@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from oracles import assert_attention
+from oracles import assert_attention, exact_attention, relative_error
 from problems.attention import ints
 
 import turnout as tn
@@ -112,3 +112,16 @@ def test_one_long_sequence_among_short_ones_keeps_an_h100_busy():
         ops.flash_attn_with_kvcache(q, k, v, cache_seqlens=ints(lengths))
     assert max(launches, key=lambda launch: launch.bound_us).busy > 0.85
     assert sum(launch.bytes for launch in launches) < 1.1 * sum(lengths) * 2 * k[0, 0].nbytes
+
+
+def test_a_repeated_call_follows_lengths_that_change_in_place():
+    """As in a CUDA graph, the launches stay the same. A length that cannot be true spoils only its own sequence."""
+    q, (k, v), lengths = randn(3, 1, 4, D), randn(2, 3, 1024, 1, D), ints([0, 0, 0])
+    for now in ([1000, 3, 200], [5, 700, 130], [-1, 600, 2000]):
+        out = ops.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths.copy_(ints(now)))
+        for b, n in enumerate(now):
+            if 0 <= n <= 1024:
+                want, _ = exact_attention(q[b, None], k[b, None, :n], v[b, None, :n])
+                assert relative_error(out[b, None], want) < 0.01
+            else:
+                assert out[b].isnan().all()
