@@ -87,7 +87,7 @@ def attention(
             split.table.write()
 
     grid = split or unsplit
-    interleave = heads_in_l2(plan.l2_share, kv.sequences, variant.head_dim)
+    interleave = heads_in_l2(plan.l2_share, kv.sequences, unsplit)
     common_scoring = Scoring.of(scale, cap if variant.softcap else None, hooks.score, q.dtype)
     for coordinates in tn.tiles(*grid.extents, interleave=interleave, spare=sm_margin):
         tile = grid.tile_at(*coordinates)

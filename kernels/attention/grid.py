@@ -81,12 +81,16 @@ class Grid:
         )
 
 
-def heads_in_l2(l2_bytes: int, keys: Sequences, head_dim: int) -> tn.Index:
-    """How many heads' keys and values fit in this much of the L2 cache. That many walk their tiles together.
+def heads_in_l2(l2_bytes: int, keys: Sequences, grid: Grid) -> tn.Index:
+    """How many heads walk their tiles together: at most those whose keys and values fit in this much of the L2 cache.
 
     Under a mask the tiles differ in work, so it pays to start the long ones of several heads before any short one.
     """
     if not l2_bytes:
         return 1
-    bytes_per_token = 2 * 2 * head_dim  # a key and a value, at 16 bits
-    return l2_bytes // bytes_per_token // tn.maximum(keys.capacity, 1)
+    _, members, kv_heads, rows = grid.extents
+    bytes_per_token = 2 * 2 * grid.columns  # a key and a value, at 16 bits
+    most = tn.maximum(l2_bytes // bytes_per_token // tn.maximum(keys.capacity, 1), 1)
+    # The bands are made even. A narrow last one would start its long tiles when the rest of the card is nearly done.
+    bands = tn.maximum(tn.cdiv(kv_heads * rows, most), 1)
+    return tn.cdiv(kv_heads * rows, bands) * members
