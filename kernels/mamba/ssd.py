@@ -201,12 +201,14 @@ def scan_by_chunks(
                 y_scaling = score_scaling.shared(name="score_scales")
 
             with tn.stage("add"):
-                x = tn.var(tn.load(x_tiles[chunk, part], name="x").T)  # The variable keeps it in registers.
+                x_in_shared = tn.load(x_tiles[chunk, part], name="x").T
+                x = tn.var(x_in_shared)  # The variable keeps it in registers, for all three of its uses if it can.
+                x_as_y_lies = x if plan.warps[1] == 1 else x_in_shared
                 read_scaling.undo(y)
                 from_state = decays.from_state[k]
                 if restarts is not None:  # Reading another sequence's state may overflow, and infinity times 0 is NaN.
                     y.set(tn.where(from_state == 0, 0.0, y))
-                y.set(y_scaling.apply(y * from_state + x * skip_column))
+                y.set(y_scaling.apply(y * from_state + x_as_y_lies * skip_column))
                 y += x @ mixing.T
 
                 # The state's operands are weighed while that product runs, and y is stored while the state's runs.

@@ -63,8 +63,17 @@ def test_rows_cut_into_spans_of_which_some_may_be_empty(backend, time, cuts):
     check(slow_to_forget(2, time) | {"initial_states": torch.randn(2, 1, 64, 128)}, cuts)
 
 
-def test_long_spans_of_several_heads_and_tiles_of_channels(reference):
-    check(slow_to_forget(1, 1300, heads=2, p=72, n=16), cuts=1)
+@pytest.mark.long
+@pytest.mark.parametrize(("card", "n"), [("86", 128), ("86", 256), ("80", 256), ("120", 128)])
+def test_the_schedules_of_cards_with_little_room(monkeypatch, card, n):
+    monkeypatch.setenv("TURNOUT_ARCH", card)
+    inputs = slow_to_forget(1, 1200, n=n)
+    check(inputs, cuts=1)
+    check_chunk_scan(make.chunk_scan(1, 70, 1, 64, 1, n, gated=True))
+
+
+def test_long_spans_of_several_heads_and_tiles_of_channels(backend):
+    check(slow_to_forget(1, 1300, heads=2, p=72), cuts=1)
 
 
 def random_packing(seed):
