@@ -46,7 +46,7 @@ ATTENTIONS = [
     (Branch.sm86, 128, "causal", (128, 128), 826, 0, {HMMA: 256}),
 ]
 # The same loops, compiled from a source that has no other axes. An axis that is off must cost nothing.
-WITH_NO_OTHER_AXES = [437, 435, 502, 501, 449, 448, 1176, 1176, 942, 944, 860, 860]
+WITH_NO_OTHER_AXES = [420, 422, 472, 474, 419, 423, 1176, 1176, 942, 944, 860, 860]
 
 
 def assert_tight(kernel, arch, choice, tile, instructions, spilled, matrix, number=0):
@@ -93,7 +93,7 @@ def test_an_axis_adds_only_its_own_arithmetic(axes, extra):
     assert_tight(attention, Branch.sm90, PLAIN | axes, (128, 128), 490 + extra, 0, matrix)
 
 
-@pytest.mark.parametrize(("head_dim", "unpromoted"), [(64, 419), (96, 442), (192, 489), (256, 530)])
+@pytest.mark.parametrize(("head_dim", "unpromoted"), [(64, 403), (96, 419), (192, 489), (256, 530)])
 def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_dim, unpromoted):
     """Each addition takes the place of a rescale's product. Only at 256 does the output go in slices."""
     choice = PLAIN | {"dtype": tn.e4m3, "head_dim": head_dim}
