@@ -18,7 +18,7 @@ ALONE = 1.25  # a trip, on a multiprocessor with no second block to fill its wai
 
 
 def count_cuts(batch: int, time: int, heads: int, channels: int, sequences: int, multiprocessors: int) -> int:
-    """Of the counts whose estimated time is near the least, the lowest that fills the card, or else the lowest.
+    """One of the counts whose estimated time is near the least: 0, or the lowest that fills the card, or the lowest.
 
     `sequences` counts those of `cu_seqlens`, and is 0 without that.
     """
@@ -46,5 +46,7 @@ def count_cuts(batch: int, time: int, heads: int, channels: int, sequences: int,
     most = min(MOST_CUTS, chunks, MOST_WAVES * multiprocessors // uncut_blocks)
     costs = [cost(cuts) for cuts in range(most + 1)]
     good_enough = min(costs) * TOLERANCE
+    if costs[0] <= good_enough:
+        return 0
     candidates = [cuts for cuts, each in enumerate(costs) if each <= good_enough]
     return next(filter(fills_the_card, candidates), candidates[0])

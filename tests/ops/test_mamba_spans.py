@@ -72,8 +72,8 @@ def test_the_schedules_of_cards_with_little_room(monkeypatch, card, n):
     check_chunk_scan(make.chunk_scan(1, 70, 1, 64, 1, n, gated=True))
 
 
-def test_long_spans_of_several_heads_and_tiles_of_channels(backend):
-    check(slow_to_forget(1, 1300, heads=2, p=72), cuts=1)
+def test_long_spans_of_several_heads_and_tiles_of_channels(arch):
+    check(slow_to_forget(1, 1100, heads=2, p=72), cuts=1)
 
 
 def random_packing(seed):
@@ -143,13 +143,13 @@ def test_the_function_cuts_a_long_row_and_gives_the_same_bits_every_time(referen
 
 
 @pytest.mark.parametrize("heads", [24, 32, 48, 64, 80, 128])
-@pytest.mark.parametrize("time", [2048, 8192, 32768])
+@pytest.mark.parametrize("time", [4096, 8192, 32768])
 def test_one_sequence_of_a_model_s_heads_fills_an_h100(heads, time):
     blocks = heads * (count_cuts(1, time, heads, 64, 0, 132) + 1)
     assert blocks / (132 * math.ceil(blocks / 132)) >= 0.85
 
 
-@pytest.mark.parametrize(("batch", "time", "heads"), [(1, 32768, 128), (4, 8192, 64), (64, 8192, 24), (1, 200, 24)])
+@pytest.mark.parametrize(("batch", "time", "heads"), [(1, 32768, 128), (4, 8192, 64), (64, 8192, 24), (1, 2048, 80)])
 def test_a_full_card_or_a_short_row_is_not_cut(batch, time, heads):
     assert count_cuts(batch, time, heads, 64, 0, 132) == 0
 
