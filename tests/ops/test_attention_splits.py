@@ -59,8 +59,9 @@ def by_hand(lengths, at_once, most=6, table_shape=None):
 @pytest.mark.parametrize("backend", ["reference", "90", pytest.param("80", marks=pytest.mark.long)], indirect=True)
 def test_a_long_sequence_takes_more_parts_and_unused_ones_are_not_touched(backend):
     (first_pieces, sequences, parts), written = by_hand([100, 1536, 0, 768], at_once=8)
-    assert (first_pieces, sequences, parts) == ([0, 4, 6, 7], [1, 3, 0, 2], [1, 4, 1, 2])
-    assert written == [0, 4, 0, 2]
+    long, half = (5, 3) if backend == "80" else (4, 2)  # Its blocks have 64 keys, and not 128.
+    assert (sequences, parts, written) == ([1, 3, 0, 2], [1, long, 1, half], [0, long, 0, half])
+    assert first_pieces == [0, long, long + half, long + half + 1]
 
 
 @pytest.mark.long
