@@ -1,6 +1,7 @@
 """How the chunk scan runs on each card. None of this has been timed."""
 
 from dataclasses import dataclass
+from types import EllipsisType
 
 import turnout as tn
 
@@ -31,15 +32,17 @@ def schedule(arch: tn.Arch, dtype: tn.DType, state_dim: int) -> Plan:
     size = 32 if has_large_state and arch == tn.sm86 else 64  # sm86 has the least shared memory.
     depth = 1 if has_large_state and arch != tn.sm90 else 2  # Only sm90 has room for two chunks of a large B and C.
     overlaps = arch.has("wgmma") and not has_large_state
+    depths: dict[str | EllipsisType, int] = {"x": depth, ...: depth}
     # Where TMA serves mma.sync, a slot for z would leave no room for a producer. Few models pass a z.
-    z_depth = {} if arch.has("tma") and not arch.has("wgmma") else {"z": 1}
+    if arch.has("wgmma") or not arch.has("tma"):
+        depths["z"] = 1
     return Plan(
         tile=(size, size),
         # Beside the operands of mma.sync, a thread has no room for a large state unless two warps share each row.
         warps=(size // 16, 2 if has_large_state and not arch.has("wgmma") else 1),
         resident=2 if overlaps else 1,  # Two blocks on a multiprocessor hide each other's waits.
         order=OVERLAPPED if overlaps else IN_TURN,
-        depth={"x": depth, ...: depth, **z_depth},
+        depth=depths,
         stretch=_stretch(arch, dtype),
         shares_state=has_large_state,
         summary_depth=4 if arch == tn.sm90 else 3,

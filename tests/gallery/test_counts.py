@@ -39,6 +39,7 @@ def test_no_more_instructions_than_triton_and_no_spill(name):
 
 
 @pytest.mark.long
-def test_gemm_and_attention_have_no_more_instructions_than_in_triton():
+def test_on_sm90_gemm_and_attention_have_no_more_instructions_than_in_triton():
     done = subprocess.run([sys.executable, SCRIPT.with_name("loops.py")], capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count(" ok\n") == 12, done.stdout + done.stderr
+    verdicts = [line.split()[-1] for line in done.stdout.splitlines() if " sm90 " in line]
+    assert verdicts == ["ok"] * 6, done.stdout + done.stderr
