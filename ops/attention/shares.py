@@ -61,6 +61,8 @@ def longest_of(tokens: int, sequences: int) -> int:
 @lru_cache(maxsize=4096)
 def best_sharing(work: Work, multiprocessors: int, l2_bytes: int) -> Sharing:
     """The fewest shares that come within 2% of the shortest time."""
+    if work.reach is not None and not work.is_causal:  # Short items also bring many keys through L2.
+        l2_bytes = l2_bytes * 2 // 3
     choices = []
     for head_shares in (n for n in range(1, work.group + 1) if work.group % n == 0):
         heads_together = work.group // head_shares if work.is_causal else 1
