@@ -17,14 +17,12 @@ from turnout.kernels.common.sequences import LocatedTile, Sequences
 HEADS = 8  # how many of a token's heads are copied at a time
 OTHERS = 128  # how many other sequences are compared with at a time
 
-Tokens = Annotated[tn.In, DTYPE, "new_rows", "seq_new", "kv_heads", "d"]
-
 
 class NewTokens(tn.ArgumentGroup):
     """What is appended, and how it is turned. `cu_new` packs it, as `cu_k` would."""
 
-    new_k: Tokens = tn.absent
-    new_v: Tokens = tn.absent
+    new_k: Annotated[tn.In, DTYPE, "new_rows", "seq_new", "kv_heads", "d"] = tn.absent
+    new_v: Annotated[tn.In, DTYPE, "new_rows", "seq_new", "kv_heads", "dv"] = tn.absent
     cu_new: Starts = tn.absent
     rotary: Rotary
 
@@ -93,13 +91,14 @@ def _write_token(new: NewTokens, kv: KeyValues, token: LocatedTile) -> None:
     # A length that had to be cut says nothing of the token's place, so it goes to slot -1, which takes no store.
     slot = tn.where(kv.sequences.fits(token.batch), filled + token.number, -1)
     span = kv.span(token.batch)
-    shape = HEADS, kv.variant.head_dim
 
+    shape = HEADS, kv.variant.head_dim
     targets = kv.tokens(kv.k, span, slot).tiled(*shape)
     sources = token.span.of(new.new_k)[token.number].tiled(*shape)
     for n in tn.loop(sources.shape[0]):
         tn.store(targets[n, 0], new.rotary.load_turned(sources[n, 0], position))
 
+    shape = HEADS, kv.variant.value_dim
     targets = kv.tokens(kv.v, span, slot).tiled(*shape)
     sources = token.span.of(new.new_v)[token.number].tiled(*shape)
     for n in tn.loop(sources.shape[0]):

@@ -7,7 +7,7 @@ each axis that is off refuses its own. The groups in the other files check their
 from typing import Annotated
 
 import turnout as tn
-from turnout.kernels.attention.axes import Condition
+from turnout.kernels.attention.axes import UNEQUAL_SIZES, Condition
 from turnout.kernels.common.sequences import Sequences
 
 F32_MAX = 3.4028234e38
@@ -48,6 +48,19 @@ def check_heads(q: tn.View, k: tn.View, head_dim: int) -> None:
     heads, kv_heads = q.shape[2], k.shape[2]
     tn.require(q.shape[3] <= head_dim, f"the head size must be at most head_dim, {head_dim}")
     tn.require((kv_heads > 0) & (heads % kv_heads == 0), "q's heads must be a multiple of k's and v's")
+
+
+def check_value_size(v: tn.View, head_dim: int, v_head_dim: int) -> None:
+    if v_head_dim:
+        tn.require(v.shape[3] <= v_head_dim, f"v's head size must be at most v_head_dim, {v_head_dim}")
+    else:
+        tn.require(v.shape[3] <= head_dim, f"v's head size must be at most head_dim, {head_dim}")
+
+
+def check_pair_of_sizes(head_dim: int, v_head_dim: int) -> None:
+    """For a schedule: it rules out the pairs that no call picks."""
+    is_compiled = not v_head_dim or (head_dim, v_head_dim) in UNEQUAL_SIZES
+    tn.require(is_compiled, "v_head_dim=128 needs head_dim=192, and 256 or 512 needs head_dim=64")
 
 
 def check_cap(cap: tn.Tile, softcap: bool) -> None:

@@ -20,8 +20,11 @@ def for_forward(
     seq_k: int,
     kv_heads: int,
     d: int,
+    dv: int,
     dtype: tn.DType,
     head_dim: int,
+    v_head_dim: int,
+    has_qv: bool,
     mask: str,
     softcap: bool,
     varlen: bool,
@@ -36,7 +39,8 @@ def for_forward(
     inputs = _scalars(random, mask, softcap)
     inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=not (paged_kv or append_kv))
     heads = 3 * kv_heads if pack_gqa else kv_heads
-    inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "d": min(d, head_dim), "heads": heads, "splits": 3}
+    inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "heads": heads, "splits": 3}
+    inputs |= {"d": min(d, head_dim), "dv": min(dv, v_head_dim or head_dim), "qv": ... if has_qv else None}
     inputs |= dict.fromkeys(("cache_rows", "leftpad", "pages", "cu_new", "rotary_at"))
     inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
     inputs |= _choice_of_splits(random, rows if inputs["cu_q"] is None else PACKED_SEQUENCES, bool(split) and varlen)

@@ -17,7 +17,7 @@ from typing import Annotated
 
 import turnout as tn
 from turnout.kernels.attention.append import NewTokens, append
-from turnout.kernels.attention.arguments import Lengths, check_cap, check_heads
+from turnout.kernels.attention.arguments import Lengths, check_cap, check_heads, check_value_size, refuse_unless
 from turnout.kernels.attention.axes import DEFAULT_VARIANTS, DTYPE, OUT_DTYPE, V_STRIDES, Variant
 from turnout.kernels.attention.blocks import Blocks
 from turnout.kernels.attention.check_inputs import for_forward
@@ -41,8 +41,8 @@ def attention(
     q: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "d"],
     # These two are written only where new tokens are appended to a cache.
     k: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d"],
-    v: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "d", V_STRIDES],
-    out: Annotated[tn.Out, OUT_DTYPE, "rows", "seq_q", "heads", "d"],
+    v: Annotated[tn.InOut, DTYPE, "k_rows", "seq_k", "kv_heads", "dv", V_STRIDES],
+    out: Annotated[tn.Out, OUT_DTYPE, "rows", "seq_q", "heads", "dv"],
     lse: Annotated[tn.Out, tn.f32, "rows", "heads", "seq_q", tn.Strides(align=4)],
     scale: tn.f32,
     window: Window,
@@ -55,6 +55,7 @@ def attention(
     descales: Descales,
     rotated_q: Annotated[tn.InOut, DTYPE, "rows", "seq_q", "heads", "d"] = tn.absent,
     splits: Splits,
+    qv: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "dv"] = tn.absent,
     variant: Variant,
     hooks: Hooks,
 ) -> None:
@@ -65,6 +66,8 @@ def attention(
     lse_by_token = lse.permute(0, 2, 1)
 
     check_heads(q, k, variant.head_dim)
+    check_value_size(v, variant.head_dim, variant.v_head_dim)
+    refuse_unless(variant.has_qv, "it needs has_qv=True", qv=qv)
     window.check(variant.mask)
     check_cap(cap, variant.softcap)
     check_softmax(scale, plan.slack, q.dtype)
@@ -87,7 +90,7 @@ def attention(
             split.table.write()
 
     grid = split or unsplit
-    interleave = heads_in_l2(plan.l2_share, kv.sequences, unsplit)
+    interleave = heads_in_l2(plan.l2_share, kv.sequences, unsplit, variant)
     common_scoring = Scoring.of(scale, cap if variant.softcap else None, hooks.score, q.dtype)
     for coordinates in tn.tiles(*grid.extents, interleave=interleave, spare=sm_margin):
         tile = grid.tile_at(*coordinates)
@@ -103,13 +106,18 @@ def attention(
 
             # The main loop. Its stages have names, so that a schedule can reorder and overlap them.
             softmax = OnlineSoftmax(block_m, scoring.rates, plan.slack, is_valid)
-            acc = tn.var(tn.zeros((block_m, variant.head_dim)))
+            acc = tn.var(tn.zeros((block_m, variant.value_dim)))
             enters_loop = blocks.has_any if plan.skips_empty else True  # A tile may see no key at all.
             with tn.when(enters_loop):
-                query = tn.load(tile.of(rotated_q if variant.append_kv else q), name="q")
+                query = tn.load(tile.of(rotated_q if variant.append_kv else q, variant.head_dim), name="q")
+                if variant.has_qv:
+                    value_query = tn.load(tile.of(qv, variant.value_dim))
                 for block in blocks.last_first():
                     with tn.stage("scores"):
                         scores = tn.var(query @ tn.load(kv.keys(k_span, tile.kv_head, block)).T)
+                        if variant.has_qv:  # The values serve both products, so they are loaded only here.
+                            values = tn.load(kv.values(k_span, tile.kv_head, block))
+                            scores += value_query @ values.T
                     with tn.stage("peak"):
                         if scoring.changes_products:
                             scores.set(scoring.apply(scores, tile, mask, block))
@@ -123,7 +131,9 @@ def attention(
                     with tn.stage("rescale"):
                         acc *= correction
                     with tn.stage("output"):
-                        acc += narrow_weights @ tn.load(kv.values(k_span, tile.kv_head, block))
+                        if not variant.has_qv:
+                            values = tn.load(kv.values(k_span, tile.kv_head, block))
+                        acc += narrow_weights @ values
 
             totals = softmax.finish()
             if split:
@@ -200,4 +210,4 @@ def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, variant: Variant) -
 def _store(tile: QueryTile, acc: tn.Tile, totals: Totals, scoring: Scoring, out: tn.View, lse: tn.View) -> None:
     tn.store(tile.of(lse), totals.lse[:, 0])
     normaliser = totals.normaliser(scoring.v_descale)
-    tn.store(tile.of(out), (acc * normaliser).to(out.dtype))
+    tn.store(tile.of(out, acc.shape[1]), (acc * normaliser).to(out.dtype))

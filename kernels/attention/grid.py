@@ -30,7 +30,6 @@ class QueryTile:
     head: tn.Index  # that of the first query's first row
     kv_head: tn.Index
     rows: int
-    columns: int
     pack: tn.Index  # the rows that each query has: Python's 1, or a run-time count of heads
     part: tn.Index = 0  # of the keys, if they are split
     parts: tn.Index = 1  # how many of those the sequence has
@@ -39,15 +38,14 @@ class QueryTile:
     def first_row(self) -> tn.Index:
         return self.number * self.rows
 
-    def of(self, x: tn.View) -> tn.View:
-        """This tile of a tensor that is laid out like q, or of one of (rows, tokens, heads) with a number for each."""
-        has_columns = len(x.shape) == 4
-        shape = (self.rows, self.columns) if has_columns else (self.rows,)
+    def of(self, x: tn.View, columns: int | None = None) -> tn.View:
+        """This tile of a tensor that is laid out like q. With no `columns`, the tensor is (rows, tokens, heads)."""
+        shape = (self.rows, columns) if columns else (self.rows,)
         if isinstance(self.pack, int):
             return self.span.tile(x, self.number, self.head, shape)
         row = self.first_row + tn.indices(self.rows)[0]
         gathered = self.span.of(x)[row // self.pack, self.head + row % self.pack].tiled(*shape)
-        return gathered[0, 0] if has_columns else gathered[0]
+        return gathered[0, 0] if columns else gathered[0]
 
 
 class Grid:
@@ -56,7 +54,6 @@ class Grid:
     def __init__(self, queries: Sequences, heads: tn.Index, kv_heads: tn.Index, rows: int, variant: Variant) -> None:
         self.queries = queries
         self.rows = rows
-        self.columns = variant.head_dim
         self.group = heads // kv_heads
         self.pack = self.group if variant.pack_gqa else 1
         members = 1 if variant.pack_gqa else self.group  # the heads of a group that need items of their own
@@ -76,12 +73,11 @@ class Grid:
             head=kv_head * self.group + member,
             kv_head=kv_head,
             rows=self.rows,
-            columns=self.columns,
             pack=self.pack,
         )
 
 
-def heads_in_l2(l2_bytes: int, keys: Sequences, grid: Grid) -> tn.Index:
+def heads_in_l2(l2_bytes: int, keys: Sequences, grid: Grid, variant: Variant) -> tn.Index:
     """How many heads walk their tiles together: at most those whose keys and values fit in this much of the L2 cache.
 
     Under a mask the tiles differ in work, so it pays to start the long ones of several heads before any short one.
@@ -89,7 +85,7 @@ def heads_in_l2(l2_bytes: int, keys: Sequences, grid: Grid) -> tn.Index:
     if not l2_bytes:
         return 1
     _, members, kv_heads, rows = grid.extents
-    bytes_per_token = 2 * 2 * grid.columns  # a key and a value, at 16 bits
+    bytes_per_token = 2 * (variant.head_dim + variant.value_dim)  # a key and a value, at 16 bits
     most = tn.maximum(l2_bytes // bytes_per_token // tn.maximum(keys.capacity, 1), 1)
     # The bands are made even. A narrow last one would start its long tiles when the rest of the card is nearly done.
     bands = tn.maximum(tn.cdiv(kv_heads * rows, most), 1)

@@ -55,13 +55,13 @@ class KeyValues:
 
     def keys(self, span: Span, head: tn.Index, block: Block) -> tn.View:
         """One block of a sequence's keys. Past the sequence's end it loads as zeros."""
-        return self._block(self.k, span, head, block)
+        return self._block(self.k, span, head, block, self.variant.head_dim)
 
     def values(self, span: Span, head: tn.Index, block: Block) -> tn.View:
-        return self._block(self.v, span, head, block)
+        return self._block(self.v, span, head, block, self.variant.value_dim)
 
-    def _block(self, x: tn.View, span: Span, head: tn.Index, block: Block) -> tn.View:
-        return span.tile(x, block.number, head, (block.blocks.size, self.variant.head_dim))
+    def _block(self, x: tn.View, span: Span, head: tn.Index, block: Block, columns: int) -> tn.View:
+        return span.tile(x, block.number, head, (block.blocks.size, columns))
 
     def tokens(self, x: tn.View, span: Span, slots: tn.Index) -> tn.View:
         """The tokens of `k` or `v` at some slots of a sequence's row. Past its end there are none."""

@@ -32,8 +32,8 @@ class PagedKeyValues(KeyValues):
     def rows(self) -> tn.Index:
         return self.cache.pages.shape[0]
 
-    def _block(self, x: tn.View, span: Span, head: tn.Index, block: Block) -> tn.View:
-        shape = block.blocks.size, self.variant.head_dim
+    def _block(self, x: tn.View, span: Span, head: tn.Index, block: Block, columns: int) -> tn.View:
+        shape = block.blocks.size, columns
         if self.variant.paged_kv == "rows":
             slots = span.first + block.first_key + tn.indices(block.blocks.size)[0]
             return self.tokens(x[:, :, head], span, slots).tiled(*shape)[0, 0]

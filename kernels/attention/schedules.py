@@ -4,9 +4,11 @@ There are three plans, by what the card has: wgmma; TMA beside mma.sync; or mma.
 """
 
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import NamedTuple
 
 import turnout as tn
+from turnout.kernels.attention.arguments import check_pair_of_sizes
 from turnout.kernels.attention.axes import DECODING_ROWS
 
 L2_SHARE = 32 << 20
@@ -31,12 +33,18 @@ class Variant:
 
     is_fp8: bool
     head_dim: int
+    value_dim: int
+    has_qv: bool
     mask: str
     softcap: bool
     varlen: bool
     paged_kv: str | bool
     pack_gqa: bool
     is_decoding: bool
+
+    @property
+    def widest(self) -> int:
+        return max(self.head_dim, self.value_dim)
 
 
 class Tiling(NamedTuple):
@@ -49,6 +57,8 @@ def schedule(
     arch: tn.Arch,
     dtype: tn.DType,
     head_dim: int,
+    v_head_dim: int,
+    has_qv: bool,
     mask: str,
     softcap: bool,
     varlen: bool,
@@ -63,19 +73,26 @@ def schedule(
     is_fp8 = dtype is tn.e4m3
     tn.require(arch.has("fp8") or not is_fp8, "dtype e4m3 (FP8) needs sm89, sm90 or sm120")
     tn.require(varlen or not append_kv, "append_kv needs varlen, for the cache's lengths")
+    if has_qv:
+        tn.require(v_head_dim >= 256 and not is_fp8, "qv needs 16 bits, and a head size of at most 64 for q and k")
+    check_pair_of_sizes(head_dim, v_head_dim)
+    value_dim = v_head_dim or head_dim
     if v_colmajor:
         tn.require(is_fp8 and not varlen and not paged_kv, "v_colmajor needs e4m3, and no varlen or pages")
     if short:
-        tn.require(arch.has("wgmma") and head_dim == 64, "short needs sm90 and head size 64")
+        tn.require(arch.has("wgmma") and head_dim == value_dim == 64, "short needs sm90 and head size 64")
     if split == "tall":
         tn.require(arch.has("wgmma") and varlen and pack_gqa, "split=tall needs sm90, varlen and pack_gqa")
+        tn.require(value_dim <= 256, "split=tall needs head sizes of at most 256")
     if cluster:
         all_see_the_same_keys = mask == "none" and not varlen and paged_kv != "rows"
         message = "cluster needs sm90, and no mask, varlen or gathered pages"
         tn.require(arch.has("clusters") and all_see_the_same_keys, message)
 
     is_decoding = split is True and pack_gqa
-    variant = Variant(is_fp8, head_dim, mask, softcap, varlen, paged_kv, pack_gqa, is_decoding)
+    variant = Variant(is_fp8, head_dim, value_dim, has_qv, mask, softcap, varlen, paged_kv, pack_gqa, is_decoding)
+    if value_dim == 512:
+        return _with_shared_columns(arch, variant, cluster)
     if arch.has("wgmma"):
         return _with_wgmma(variant, short, cluster)
     if arch.has("tma"):
@@ -85,7 +102,7 @@ def schedule(
 
 def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     """FlashAttention-3's schedule: a producer, ping-pong between warpgroups, and the output under the softmax."""
-    head_dim, is_fp8 = variant.head_dim, variant.is_fp8
+    head_dim, is_fp8 = variant.widest, variant.is_fp8
     gathers = variant.pack_gqa or variant.paged_kv == "rows"  # The producer then takes more of the registers.
     fits_160_registers = head_dim == 64 and not (gathers or variant.softcap or is_fp8)
     queries = 128
@@ -107,7 +124,7 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     plan = Plan(
         tile=(queries, keys),
         warps=(queries // 16, 1),
-        depth={"q": 1, ...: 3 if variant.is_decoding and head_dim <= 128 else 2},
+        depth=_depths(variant, 3 if variant.is_decoding and head_dim <= 128 else 2),
         turns=turns,
         slack=8.0 if lags else 0.0,
         skip_if_one=("rescale",) if lags else (),
@@ -117,7 +134,8 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
         last_first=True,  # Under a causal mask, late blocks of queries see the most keys.
         l2_share=L2_SHARE if variant.mask != "none" else 0,
     )
-    if is_crowded:  # The output's partial sum takes the registers of the scores, so nothing can overlap.
+    # The output's partial sum takes the registers of the scores, or the values serve both: so nothing can overlap.
+    if is_crowded or variant.has_qv:
         return replace(plan, order=("scores", "peak", "weights", "narrow", "rescale", "output"))
     # A late rescale runs under the next block's scores. In FP8 it joins the addition of the partial sum, for free.
     if is_fp8 or (head_dim == 256 and variant.mask != "none"):
@@ -125,10 +143,40 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     return replace(plan, order=("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale"))
 
 
+def _with_shared_columns(arch: tn.Arch, variant: Variant, cluster: bool) -> Plan:
+    """An output of 512 columns does not fit one warp's registers, so two warps share each row."""
+    queries, keys, slots = 64, 64, 2
+    if arch.has("wgmma"):
+        slots = 1 if variant.head_dim == 512 else 2
+    elif arch == tn.sm80:
+        keys, slots = 32, 1
+    else:
+        queries, keys, slots = 32, 32, 1
+    return Plan(
+        tile=(queries, keys),
+        warps=(queries // 16, 2),
+        depth=_depths(variant, slots),
+        order=("scores", "peak", "rescale", "weights", "narrow", "output"),
+        slack=0.0 if variant.is_fp8 else 8.0,
+        skip_if_one=() if variant.is_fp8 else ("rescale",),
+        skips_empty=not arch.has("wgmma"),
+        persistent=arch.has("tma"),
+        balance=arch.has("tma") and not cluster,
+        cluster=(2 if cluster else 1, 1),
+        last_first=True,
+        l2_share=L2_SHARE if variant.mask != "none" and arch.has("tma") else 0,
+    )
+
+
+def _depths(variant: Variant, slots: int) -> dict[str | EllipsisType, int]:
+    """The queries are loaded once for a work item, so only the keys and the values have several slots."""
+    return {"q": 1, "qv": 1, ...: slots} if variant.has_qv else {"q": 1, ...: slots}
+
+
 def _with_tma(arch: tn.Arch, variant: Variant) -> Plan:
     """A producer loads the next item's tiles during this one's epilogue, since no second block fits beside it."""
     queries, keys, _ = _tiling(arch, variant)
-    row_bytes = variant.head_dim * (1 if variant.is_fp8 else 2)
+    row_bytes = variant.widest * (1 if variant.is_fp8 else 2)
     two_slots_fit = (queries + 4 * keys) * row_bytes <= SHARED_FOR_TILES
     return replace(
         _with_mma_sync(variant, Tiling(queries, keys, warps=queries // 16)),
@@ -146,12 +194,12 @@ def _with_mma_sync(variant: Variant, tiling: Tiling) -> Plan:
     """FlashAttention-2's schedule: values arrive during the scores, and the next keys during the output."""
     rows_of_a_warp = tiling.queries // tiling.warps
     # After the rescale's branch, the exponentials interleave with the output's matmul, unless that would spill.
-    is_crowded = (variant.head_dim, rows_of_a_warp) == (128, 32)
+    is_crowded = (variant.widest, rows_of_a_warp) == (128, 32)
     middle = ("weights", "narrow", "rescale") if is_crowded else ("rescale", "weights", "narrow")
     return Plan(
         tile=(tiling.queries, tiling.keys),
         warps=(tiling.warps, 1),
-        in_registers=("q",) if rows_of_a_warp == 16 and variant.head_dim <= 128 else (),
+        in_registers=("q",) if rows_of_a_warp == 16 and variant.widest <= 128 else (),
         order=("scores", "peak", *middle, "output"),
         # FP8's weights have no room above 256, so its maximum cannot lag, and few rescales could be skipped.
         slack=0.0 if variant.is_fp8 else 8.0,
@@ -162,8 +210,8 @@ def _with_mma_sync(variant: Variant, tiling: Tiling) -> Plan:
 
 
 def _tiling(arch: tn.Arch, variant: Variant) -> Tiling:
-    head_dim = variant.head_dim
-    if variant.is_decoding:
+    head_dim = variant.widest
+    if variant.is_decoding or variant.has_qv:
         tiling = Tiling(DECODING_ROWS, 64 if head_dim < 256 else 32, warps=4)
     elif variant.is_fp8:
         keys = 128 if head_dim <= 128 else 64

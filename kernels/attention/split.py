@@ -24,7 +24,7 @@ LEAST_KEYS = 256  # in a part that the card chooses. With fewer, the parts' resu
 class Splits(tn.ArgumentGroup):
     """Working memory for each part's results. Its first dimension says how many parts a sequence may take."""
 
-    parts: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", "d"] = tn.absent
+    parts: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", "dv"] = tn.absent
     part_lse: Annotated[tn.InOut, tn.f32, "splits", "rows", "seq_q", "heads", ANY_STRIDES] = tn.absent
     split_table: Annotated[tn.InOut, tn.i32, "table_rows", "batch + 1", ANY_STRIDES] = tn.absent
     at_once: tn.i32 = 0  # How many work items the card runs at a time. Above 0, the kernel chooses the splits.
