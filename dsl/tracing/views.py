@@ -175,6 +175,11 @@ class View:
         return tuple(axis.extent for axis in self._axes)
 
     @property
+    def _is_whole_tensor(self) -> bool:
+        walks = [axis.dimension for axis in self._axes if axis.whole]
+        return self._parent is None and walks == list(range(len(self._origin)))
+
+    @property
     def _is_gathered(self) -> bool:
         return any(axis.dimension is None for axis in self._axes)
 

@@ -17,6 +17,8 @@ class Hooks(tn.ArgumentGroup):
     """`score(score, batch, head, query, key)` gives a new score, from the scaled and capped one."""
     span: tn.Hook = None
     """`span(batch, query)` gives the first key that a query sees, and the one after its last."""
+    visible: tn.Hook = None
+    """`visible(batch, head, query, key)` says whether a query sees a key, for masks that are no interval."""
 
     def narrow(self, mask: Mask, batch: tn.Index) -> Mask:
         """The mask of the keys that both `mask` and the user's `span` allow."""

@@ -69,6 +69,7 @@ from turnout.dsl.tracing.functions import (
     where,
     zeros,
 )
+from turnout.dsl.tracing.gradients import vjp
 from turnout.dsl.tracing.maths import (
     ceil,
     cos,
@@ -190,6 +191,7 @@ __all__ = [  # noqa: RUF022
     "unpack4",
     "print",
     "rounded_mul",
+    "vjp",
     # Between work items
     "atomic_add",
     "atomic_max",
