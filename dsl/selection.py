@@ -195,6 +195,8 @@ class _Space:
                     f"axis {name} has no off value, so it cannot be disabled; keep a subset, as in {example}"
                 )
             return {(name, spell(value)) for value in self.values[name] if value is not off}
+        if aliased := self._aliased(word):
+            return aliased
         owners = [name for name, axis in self.axes.items() if axis.find(word) is not None]
         if not owners and self._abbreviated(word):
             return self._abbreviated(word)
@@ -208,6 +210,16 @@ class _Space:
         if not owners:
             raise VariantError(f"--disable {word} names no axis and no value. {self}")
         return self.pairs(owners[0], word)
+
+    def _aliased(self, word: str) -> set[Pair]:
+        """The values that the axes' `aliases` give this name."""
+        return {
+            (name, spell(value))
+            for name, axis in self.axes.items()
+            for alias, meant in axis.aliases.items()
+            if _loosely(alias) == _loosely(word)
+            for value in meant
+        }
 
     def _abbreviated(self, word: str) -> set[Pair]:
         """The value that a word such as `hdim64` is short for, `head_dim=64`, if only one axis fits."""

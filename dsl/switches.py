@@ -47,6 +47,11 @@ def _as_text(typed: Any) -> str:
     return spell(typed).strip().lower().removeprefix("torch.").removeprefix("tn.")
 
 
+def _is_alias(entry: tuple[object, object]) -> bool:
+    word, meant = entry
+    return isinstance(word, str) and word.isidentifier() and isinstance(meant, tuple) and bool(meant)
+
+
 class Switch:
     """An axis with a few static values. Each value is compiled on its own, and a call selects one.
 
@@ -64,6 +69,7 @@ class Switch:
 
     With `opt_in`, a build has only the axis's off value (False, "none" or "off") unless the axis is enabled.
     `fallback` maps a value to another that computes the same, for a bundle that lacks the first.
+    `aliases` maps a word to a tuple of values, so that `--disable WORD` leaves all of those out of a build.
     """
 
     def __init__(
@@ -74,6 +80,7 @@ class Switch:
         exact: bool = False,
         opt_in: bool = False,
         fallback: Mapping[Any, Any] | None = None,
+        aliases: Mapping[str, tuple[AxisValue, ...]] | None = None,
     ) -> None:
         if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name == "arch":
             raise KernelError(f"an axis needs a name that is a Python identifier other than 'arch', not {name!r}")
@@ -92,6 +99,11 @@ class Switch:
         if not isinstance(fallback, Mapping | None):
             raise KernelError(f"the fallback of axis {name} must be a dict from value to value, not {fallback!r}")
         self.fallback = {self.parse(lacking): self.parse(other) for lacking, other in (fallback or {}).items()}
+        if not isinstance(aliases, Mapping | None) or not all(map(_is_alias, (aliases or {}).items())):
+            raise KernelError(
+                f"the aliases of axis {name} must be a dict from word to tuple of values, not {aliases!r}"
+            )
+        self.aliases = {word: tuple(map(self.parse, meant)) for word, meant in (aliases or {}).items()}
 
     def __repr__(self) -> str:
         return f"Switch({self.name}: {spell_all(self.values)})"

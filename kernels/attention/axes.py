@@ -93,7 +93,16 @@ V_COLMAJOR = tn.Flag("v_colmajor", opt_in=True)
 V_STRIDES = tn.Strides(unit=V_COLMAJOR.map(lambda is_on: "seq_k" if is_on else "dv"))
 
 HEAD_DIM = tn.Switch("head_dim", *SIZES, pick=_pick_head_dim, fallback={64: 96, 96: 128, 128: 192, 192: 256})
-V_HEAD_DIM = tn.Switch("v_head_dim", False, 128, 256, 512, pick=_pick_v_head_dim, fallback={128: False, 256: 512})
+V_HEAD_DIM = tn.Switch(
+    "v_head_dim",
+    False,
+    128,
+    256,
+    512,
+    pick=_pick_v_head_dim,
+    fallback={128: False, 256: 512},
+    aliases={"hdimdiff64": (256, 512), "hdimdiff192": (128,)},  # FlashAttention-3's build flags
+)
 HAS_QV = tn.Flag("has_qv", pick=lambda qv: tn.given(qv))
 MASK = tn.Switch("mask", "none", "causal", "local", pick=_pick_mask, fallback={"none": "local", "causal": "local"})
 SHORT = tn.Flag("short", pick=_pick_short, fallback={True: False})
@@ -135,14 +144,22 @@ _USUAL_SIZES: Variants = {"head_dim": (64, 96, 128, 192, 256)}
 _PACKED: Variants = _USUAL_SIZES | {"varlen": True, "mask": ("none", "causal")}
 _CACHED: Variants = _PACKED | {"head_dim": 128, "paged_kv": (False, "rows"), "pack_gqa": True, "split": (False, True)}
 _GENERAL: Variants = {"head_dim": (128, 256), "mask": "local", "varlen": True}  # Other sizes and masks fall back to it.
+_SIXTEEN_BITS: Variants = {"dtype": (tn.f16, tn.bf16)}
+_WIDE_VALUES: Variants = _GENERAL | _SIXTEEN_BITS | {"head_dim": 64, "v_head_dim": 512}
+_LATENT: Variants = _CACHED | _WIDE_VALUES | {"has_qv": True}
 
 DEFAULT_VARIANTS: list[Variants] = [
     _USUAL_SIZES | {"mask": MASK.values},  # plain batches
     _PACKED,
     _CACHED | {"paged_kv": PAGED_KV.values},
     _CACHED | {"arch": "sm90", "mask": "causal", "paged_kv": PAGED_KV.values, "split": "tall"},
-    _CACHED | _GENERAL,
+    _CACHED | _GENERAL | {"head_dim": (128, 256, 512)},
     _GENERAL | {"softcap": True, "paged_kv": (False, "rows")},
-    _CACHED | {"dtype": (tn.f16, tn.bf16), "mask": MASK.values, "append_kv": True},
+    _CACHED | _SIXTEEN_BITS | {"mask": MASK.values, "append_kv": True},
     {"arch": "sm90", "head_dim": 64, "mask": ("none", "causal"), "short": True},
+    _PACKED | _SIXTEEN_BITS | {"arch": "sm90", "head_dim": 192, "v_head_dim": 128, "varlen": (False, True)},
+    _WIDE_VALUES,
+    _PACKED | _SIXTEEN_BITS | {"head_dim": 64, "mask": "none", "dropout": 8},  # BERT and its kin
+    _LATENT | {"paged_kv": "rows"},
+    _LATENT | {"arch": "sm90", "paged_kv": PAGED_KV.values},
 ]

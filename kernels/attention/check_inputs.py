@@ -7,6 +7,7 @@ tensor out, and `...` has it made up as usual.
 import numpy as np
 
 import turnout as tn
+from turnout.kernels.attention.dropout import check_inputs_for
 from turnout.kernels.attention.split_table import TABLE_ROWS
 from turnout.kernels.common.check_inputs import Inputs, Random, random_starts
 
@@ -32,6 +33,7 @@ def for_forward(
     append_kv: bool,
     pack_gqa: bool,
     split: bool | str,
+    dropout: bool | int,
 ) -> Inputs:
     rows, kv_heads = min(rows, 2), min(kv_heads, 2)
     if append_kv or split:
@@ -41,6 +43,7 @@ def for_forward(
     heads = 3 * kv_heads if pack_gqa else kv_heads
     inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "heads": heads, "splits": 3}
     inputs |= {"d": min(d, head_dim), "dv": min(dv, v_head_dim or head_dim), "qv": ... if has_qv else None}
+    inputs |= check_inputs_for(random, dropout)
     inputs |= dict.fromkeys(("cache_rows", "leftpad", "pages", "cu_new", "rotary_at"))
     inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
     inputs |= _choice_of_splits(random, rows if inputs["cu_q"] is None else PACKED_SEQUENCES, bool(split) and varlen)

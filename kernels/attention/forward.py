@@ -8,6 +8,7 @@
     blocks.py    which blocks a tile walks              paging.py   a cache in pages
     keys.py      where the keys and values lie          append.py   new tokens for a cache, with rotary.py
     softmax.py   the online softmax                     split.py    keys in parts, with split_table.py and combine.py
+                                                        dropout.py  which weights are dropped
 
 `axes.py` says which variant a call takes, and `schedules.py` how each card runs it.
 """
@@ -22,6 +23,7 @@ from turnout.kernels.attention.axes import DEFAULT_VARIANTS, DTYPE, OUT_DTYPE, V
 from turnout.kernels.attention.blocks import Blocks
 from turnout.kernels.attention.check_inputs import for_forward
 from turnout.kernels.attention.combine import combine
+from turnout.kernels.attention.dropout import Dropout
 from turnout.kernels.attention.grid import Grid, QueryTile, heads_in_l2
 from turnout.kernels.attention.hooks import Hooks
 from turnout.kernels.attention.keys import Cache, KeyValues
@@ -58,6 +60,7 @@ def attention(
     qv: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "dv"] = tn.absent,
     variant: Variant,
     hooks: Hooks,
+    drops: Dropout,
 ) -> None:
     """out = softmax(scale * q @ k.T) @ v, with each row's log-sum-exp. docs/attention.md describes the arguments."""
     block_m, block_n = plan.tile
@@ -77,6 +80,7 @@ def attention(
     kv.check(queries.number, block_n)
     descales.check(q.dtype, queries.number)
     new.check(queries.number, variant.append_kv)
+    drops.check()
 
     if variant.append_kv:
         append(new, kv, queries, q, rotated_q, is_masked=window.has_a_bound(variant.mask))
@@ -92,6 +96,7 @@ def attention(
     grid = split or unsplit
     interleave = heads_in_l2(plan.l2_share, kv.sequences, unsplit, variant)
     common_scoring = Scoring.of(scale, cap if variant.softcap else None, hooks.score, q.dtype)
+    odds = drops.odds()
     for coordinates in tn.tiles(*grid.extents, interleave=interleave, spare=sm_margin):
         tile = grid.tile_at(*coordinates)
         with tn.when(tile.exists):
@@ -103,6 +108,8 @@ def attention(
             # The host cannot read tables or call hooks. So those are checked here, and a mistake makes its rows NaN.
             is_valid = kv.is_valid(tile.batch) & kv.has_keys(k_span, mask.reach(blocks))
             is_valid = is_valid & hooks.blocks_suit_rows(mask, block_n) & scoring.is_valid()
+
+            draws = odds.draws(tile.batch) if odds else None
 
             # The main loop. Its stages have names, so that a schedule can reorder and overlap them.
             softmax = OnlineSoftmax(block_m, scoring.rates, plan.slack, is_valid)
@@ -126,6 +133,9 @@ def attention(
                         new_max, correction = softmax.raise_max(scores)
                     with tn.stage("weights"):
                         weights = softmax.weights(scores, new_max)
+                        if draws:  # after the row's sum, which counts the dropped weights too
+                            kept = draws.kept_in(tile, weights.shape, block.first_key, plan.warps[1])
+                            weights = tn.where(kept, weights, 0.0)
                     with tn.stage("narrow"):
                         narrow_weights = weights.to(v.dtype)
                     with tn.stage("rescale"):
@@ -136,14 +146,15 @@ def attention(
                         acc += narrow_weights @ values
 
             totals = softmax.finish()
+            gain = scoring.v_descale * odds.scale if odds else scoring.v_descale
             if split:
                 is_merged = split.is_merged(tile.parts)
                 with tn.when(is_merged):
-                    _store(tile, acc, totals, scoring, splits.parts[tile.part], splits.part_lse[tile.part])
+                    _store(tile, acc, totals, gain, splits.parts[tile.part], splits.part_lse[tile.part])
                 with tn.when(~is_merged):
-                    _store(tile, acc, totals, scoring, out, lse_by_token)
+                    _store(tile, acc, totals, gain, out, lse_by_token)
             else:
-                _store(tile, acc, totals, scoring, out, lse_by_token)
+                _store(tile, acc, totals, gain, out, lse_by_token)
 
     if split:
         combine(queries, splits.parts, splits.part_lse, out, lse_by_token, split.parts_to_merge)
@@ -207,7 +218,7 @@ def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, variant: Variant) -
     return blocks
 
 
-def _store(tile: QueryTile, acc: tn.Tile, totals: Totals, scoring: Scoring, out: tn.View, lse: tn.View) -> None:
+def _store(tile: QueryTile, acc: tn.Tile, totals: Totals, gain: tn.Tile | float, out: tn.View, lse: tn.View) -> None:
     tn.store(tile.of(lse), totals.lse[:, 0])
-    normaliser = totals.normaliser(scoring.v_descale)
+    normaliser = totals.normaliser(gain)
     tn.store(tile.of(out, acc.shape[1]), (acc * normaliser).to(out.dtype))

@@ -1,6 +1,7 @@
 """How attention runs on each card. docs/performance.md says where the numbers come from.
 
-There are three plans, by what the card has: wgmma; TMA beside mma.sync; or mma.sync alone.
+There are three plans, by what the card has: wgmma; TMA beside mma.sync; or mma.sync alone. Values of 512 channels have
+a fourth, on every card.
 """
 
 from dataclasses import dataclass, replace
@@ -27,7 +28,7 @@ class Plan(tn.Schedule):
     """Whether a tile that sees no key branches past the loop. With wgmma, the join would wait for it too early."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Variant:
     """The axes that a plan depends on."""
 
@@ -41,10 +42,17 @@ class Variant:
     paged_kv: str | bool
     pack_gqa: bool
     is_decoding: bool
+    has_dropout: bool
 
     @property
     def widest(self) -> int:
         return max(self.head_dim, self.value_dim)
+
+    def shared_bytes(self, queries: int, keys: int, slots: int) -> int:
+        """What a tile of queries takes, with this many slots for a block of keys and values."""
+        query_channels = self.head_dim + (self.value_dim if self.has_qv else 0)
+        elements = queries * query_channels + slots * keys * (self.head_dim + self.value_dim)
+        return elements * (1 if self.is_fp8 else 2)
 
 
 class Tiling(NamedTuple):
@@ -69,12 +77,15 @@ def schedule(
     short: bool,
     cluster: bool,
     v_colmajor: bool,
+    dropout: bool | int,
 ) -> Plan:
     is_fp8 = dtype is tn.e4m3
     tn.require(arch.has("fp8") or not is_fp8, "dtype e4m3 (FP8) needs sm89, sm90 or sm120")
     tn.require(varlen or not append_kv, "append_kv needs varlen, for the cache's lengths")
     if has_qv:
         tn.require(v_head_dim >= 256 and not is_fp8, "qv needs 16 bits, and a head size of at most 64 for q and k")
+    if dropout:
+        tn.require(not (is_fp8 or has_qv or append_kv), "dropout is for training, so it takes no FP8, qv or new tokens")
     check_pair_of_sizes(head_dim, v_head_dim)
     value_dim = v_head_dim or head_dim
     if v_colmajor:
@@ -89,8 +100,19 @@ def schedule(
         message = "cluster needs sm90, and no mask, varlen or gathered pages"
         tn.require(arch.has("clusters") and all_see_the_same_keys, message)
 
-    is_decoding = split is True and pack_gqa
-    variant = Variant(is_fp8, head_dim, value_dim, has_qv, mask, softcap, varlen, paged_kv, pack_gqa, is_decoding)
+    variant = Variant(
+        is_fp8=is_fp8,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        has_qv=has_qv,
+        mask=mask,
+        softcap=softcap,
+        varlen=varlen,
+        paged_kv=paged_kv,
+        pack_gqa=pack_gqa,
+        is_decoding=split is True and pack_gqa,
+        has_dropout=bool(dropout),
+    )
     if value_dim == 512:
         return _with_shared_columns(arch, variant, cluster)
     if arch.has("wgmma"):
@@ -104,17 +126,12 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     """FlashAttention-3's schedule: a producer, ping-pong between warpgroups, and the output under the softmax."""
     head_dim, is_fp8 = variant.widest, variant.is_fp8
     gathers = variant.pack_gqa or variant.paged_kv == "rows"  # The producer then takes more of the registers.
-    fits_160_registers = head_dim == 64 and not (gathers or variant.softcap or is_fp8)
+    fits_160_registers = head_dim == 64 and not (gathers or variant.softcap or variant.has_dropout or is_fp8)
     queries = 128
     if variant.is_decoding:
         queries = DECODING_ROWS
     elif fits_160_registers and not short:
         queries = 192
-    keys = 128
-    if head_dim > 128 and variant.paged_kv:
-        keys = 64
-    elif head_dim > 128 and not is_fp8:
-        keys = 64 if head_dim == 256 else 96
     # FP8's output needs registers for a partial sum as well.
     is_crowded = is_fp8 and (head_dim > 128 or (head_dim == 128 and gathers and not variant.is_decoding))
     turns: tuple[str, ...] = ()
@@ -122,7 +139,7 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
         turns = ("scores",) if is_crowded else ("scores", "output")
     lags = head_dim > 64 and not is_fp8  # FP8's weights have no room above 256.
     plan = Plan(
-        tile=(queries, keys),
+        tile=(queries, _keys_with_wgmma(variant)),
         warps=(queries // 16, 1),
         depth=_depths(variant, 3 if variant.is_decoding and head_dim <= 128 else 2),
         turns=turns,
@@ -143,28 +160,46 @@ def _with_wgmma(variant: Variant, short: bool, cluster: bool) -> Plan:
     return replace(plan, order=("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale"))
 
 
+def _keys_with_wgmma(variant: Variant) -> int:
+    """The most that fit beside the output in the registers, and twice over in shared memory."""
+    if variant.widest <= 128:
+        return 128
+    if variant.paged_kv or variant.has_qv:  # Pages of 64 are usual for wide heads, and a box must lie in one.
+        return 64
+    if variant.is_fp8 or variant.value_dim == 128:
+        return 128
+    return 64 if variant.head_dim == 256 else 96
+
+
 def _with_shared_columns(arch: tn.Arch, variant: Variant, cluster: bool) -> Plan:
-    """An output of 512 columns does not fit one warp's registers, so two warps share each row."""
-    queries, keys, slots = 64, 64, 2
+    """An output of 512 columns does not fit one warp's registers, so two warps share each row.
+
+    Each works out half of a block's scores, and they swap their weights through shared memory.
+    """
     if arch.has("wgmma"):
-        slots = 1 if variant.head_dim == 512 else 2
+        queries, keys, room = 64, 64, 216 << 10
     elif arch == tn.sm80:
-        keys, slots = 32, 1
-    else:
-        queries, keys, slots = 32, 32, 1
+        queries, keys, room = 32 if variant.is_decoding else 64, 32, 160 << 10
+    else:  # A latent cache has few query heads to a card, and only 16 rows leave room for a second slot.
+        queries, keys, room = 16 if variant.is_decoding and variant.has_qv else 32, 32, SHARED_FOR_TILES
+    has_producer = arch.has("tma") and queries >= 32  # It serves whole warpgroups.
+    two_slots_fit = variant.shared_bytes(queries, keys, slots=2) <= room and variant.head_dim < 512
+    order: tuple[str | tn.Lag, ...] = ("scores", "peak", "rescale", "weights", "narrow", "output")
+    if arch.has("wgmma") and not (variant.has_qv or variant.is_fp8):
+        order = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
     return Plan(
         tile=(queries, keys),
         warps=(queries // 16, 2),
-        depth=_depths(variant, slots),
-        order=("scores", "peak", "rescale", "weights", "narrow", "output"),
+        depth=_depths(variant, 2 if two_slots_fit else 1),
+        order=order,
         slack=0.0 if variant.is_fp8 else 8.0,
         skip_if_one=() if variant.is_fp8 else ("rescale",),
         skips_empty=not arch.has("wgmma"),
-        persistent=arch.has("tma"),
-        balance=arch.has("tma") and not cluster,
+        persistent=has_producer,
+        balance=has_producer and not cluster,
         cluster=(2 if cluster else 1, 1),
         last_first=True,
-        l2_share=L2_SHARE if variant.mask != "none" and arch.has("tma") else 0,
+        l2_share=L2_SHARE if variant.mask != "none" and has_producer else 0,
     )
 
 
@@ -176,8 +211,7 @@ def _depths(variant: Variant, slots: int) -> dict[str | EllipsisType, int]:
 def _with_tma(arch: tn.Arch, variant: Variant) -> Plan:
     """A producer loads the next item's tiles during this one's epilogue, since no second block fits beside it."""
     queries, keys, _ = _tiling(arch, variant)
-    row_bytes = variant.widest * (1 if variant.is_fp8 else 2)
-    two_slots_fit = (queries + 4 * keys) * row_bytes <= SHARED_FOR_TILES
+    two_slots_fit = variant.shared_bytes(queries, keys, slots=2) <= SHARED_FOR_TILES
     return replace(
         _with_mma_sync(variant, Tiling(queries, keys, warps=queries // 16)),
         depth={...: 2 if two_slots_fit else 1},
@@ -199,6 +233,7 @@ def _with_mma_sync(variant: Variant, tiling: Tiling) -> Plan:
     return Plan(
         tile=(tiling.queries, tiling.keys),
         warps=(tiling.warps, 1),
+        depth=_depths(variant, 2) if variant.has_qv else 1,  # Values that serve both products are never free to refill.
         in_registers=("q",) if rows_of_a_warp == 16 and variant.widest <= 128 else (),
         order=("scores", "peak", *middle, "output"),
         # FP8's weights have no room above 256, so its maximum cannot lag, and few rescales could be skipped.
@@ -224,7 +259,7 @@ def _tiling(arch: tn.Arch, variant: Variant) -> Tiling:
     elif arch == tn.sm80:  # Two blocks of 4 warps share a multiprocessor.
         tiling = Tiling(128, 64, warps=4 if head_dim <= 128 else 8)
     else:  # In 99 KB only one block fits.
-        tiling = Tiling(128, {96: 128, 128: 128, 192: 64, 256: 32}[head_dim], warps=8)
+        tiling = Tiling(128, {64: 64, 96: 128, 128: 128, 192: 64, 256: 32}[variant.head_dim], warps=8)
     if variant.paged_kv or (head_dim == 96 and (variant.varlen or variant.mask == "local")):
         # Addresses and masks need the registers.
         return Tiling(tiling.queries, min(tiling.keys, 64), warps=tiling.queries // 16)

@@ -15,6 +15,9 @@ from turnout.kernels.attention.schedules import schedule
 AXES = definition_of(attention).signature.axes
 PLAIN = {name: axis.off for name, axis in AXES.items()} | {"dtype": tn.bf16, "head_dim": 128}
 FEATURES = ["softcap", "varlen", "paged_kv", "append_kv", "pack_gqa", "split", "short"]  # on somewhere by default
+# FlashAttention-3's functions cannot pick these two, so they stay off here, and have tests of their own.
+CROSSED = {name: axis for name, axis in AXES.items() if name not in ("dropout", "sparse")}
+CANDIDATES = 1500
 
 
 def plan(arch, **changes):
@@ -32,25 +35,30 @@ def pairs_of(choice):
     return set(itertools.combinations([(axis, spell(value)) for axis, value in choice.items()], 2))
 
 
+def exists(arch, choice):
+    try:
+        with arch.as_arch() as seen:
+            schedule(seen, **choice)
+    except RuledOut:
+        return False
+    return True
+
+
 @cache
 def existing(arch):
-    found = []
-    for values in itertools.product(*(axis.values for axis in AXES.values())):
-        choice = dict(zip(AXES, values))
-        try:
-            with arch.as_arch() as seen:
-                schedule(seen, **choice)
-        except RuledOut:
-            continue
-        found.append(choice)
-    return found
+    """No value needs a later axis to be on. So a choice that is ruled out with those off is not extended."""
+    choices = [PLAIN]
+    for name, axis in CROSSED.items():
+        extended = (choice | {name: value} for choice in choices for value in axis.values)
+        choices = [choice for choice in extended if exists(arch, choice)]
+    return choices
 
 
 @cache
 def covering(arch):
-    """Greedy, and the same each time."""
-    candidates = [(choice, pairs_of(choice)) for choice in existing(arch)]
-    random.Random(arch.value).shuffle(candidates)
+    """Greedy, and the same each time. A test holds that the candidates miss no pair."""
+    drawn = random.Random(arch.value).sample(existing(arch), CANDIDATES)
+    candidates = [(choice, pairs_of(choice)) for choice in drawn]
     missing, chosen = set().union(*(pairs for _, pairs in candidates)), []
     while missing:
         choice, pairs = max(candidates, key=lambda candidate: len(candidate[1] & missing))

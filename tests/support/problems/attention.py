@@ -31,6 +31,7 @@ class Problem:
         self.generator, self.dtype = torch.Generator().manual_seed(seed), TORCH[choice["dtype"]]
         pick, between = self.random.choice, self.random.randint
         self.d = choice["head_dim"] - pick([0, 16])
+        self.dv = choice["v_head_dim"] - pick([0, 16]) if choice["v_head_dim"] else self.d
         self.kv_heads, group = pick([(1, 3), (2, 2)] if choice["pack_gqa"] else [(1, 2), (2, 1)])
         self.heads = self.kv_heads * group
         self.page = {False: 0, "boxes": pick([128, 256]), "rows": pick([1, 16, 37])}[choice["paged_kv"]]
@@ -42,7 +43,9 @@ class Problem:
             unit = self.page or (16 if choice["v_colmajor"] else 1)
             sizes = [(longest, -(-between(260, 400) // unit) * unit)] * 2
         self.queries = [self.randn(n * scale, self.heads, self.d) for n, _ in sizes]
-        self.keys, self.values = ([self.randn(n * scale, self.kv_heads, self.d) for _, n in sizes] for _ in "kv")
+        self.keys = [self.randn(n * scale, self.kv_heads, self.d) for _, n in sizes]
+        self.values = [self.randn(n * scale, self.kv_heads, self.dv) for _, n in sizes]
+        self.value_queries = [self.randn(n * scale, self.heads, self.dv) for n, _ in sizes if choice["has_qv"]]
         local = [
             {"window_size": (between(0, 150), between(0, 90))},
             {"window_size": (between(130, 200), -1), "causal": True},
@@ -105,6 +108,9 @@ class Problem:
     def compare(self, outs, levels):
         got, want, torchs = [], [], []
         for b, (out, lse, *inputs) in enumerate(zip(outs, levels, self.queries, self.keys, self.values, strict=True)):
+            if self.value_queries:  # qv . v is what more channels of the queries and keys would add.
+                q, k, v = inputs
+                inputs = [torch.cat([q, self.value_queries[b]], -1), torch.cat([k, v], -1), v]
             inputs = [x[None] for x in inputs]
             if self.dtype is FP8:
                 units = [
@@ -130,7 +136,18 @@ class Problem:
         q, k, v = map(torch.stack, (self.queries, self.keys, self.values))
         if self.choice["v_colmajor"]:
             v = v.transpose(1, 3).contiguous().transpose(1, 3)
-        return self.call(ops.flash_attn_func, q, k, v, return_attn_probs=True, **options)
+        return self.call(ops.flash_attn_func, q, k, v, return_attn_probs=True, **options, **self.qv_like(q))
+
+    def qv_like(self, q, starts=None):
+        """The keyword `qv`, if the call has one, laid out as `q` is."""
+        if not self.value_queries:
+            return {}
+        if starts is None:
+            return {"qv": torch.stack(self.value_queries)}
+        qv = self.nans(*q.shape[:-1], self.dv)
+        for start, own in zip(starts, self.value_queries):
+            qv[start : start + len(own)] = own
+        return {"qv": qv}
 
     def end_to_end(self, sequences, gaps=False):
         """The tensor, where each sequence starts, and how much of each is used."""
@@ -144,10 +161,12 @@ class Problem:
     def packed(self, options):
         gaps = self.random.random() < 0.5
         q, cu_q, used_q = self.end_to_end(self.queries, gaps)
-        pairs = [torch.stack(pair, 1) for pair in zip(self.keys, self.values)]
+        pairs = [torch.cat(pair, -1) for pair in zip(self.keys, self.values)]
         kv, cu_k, used_k = self.end_to_end(pairs, gaps)
         lengths = (cu_q, cu_k, int(used_q.max()), int(used_k.max()), *(used_q, used_k) * gaps)
-        results = self.call(ops.flash_attn_varlen_func, q, *kv.unbind(1), *lengths, return_attn_probs=True, **options)
+        k, v = kv.split([self.d, self.dv], -1)
+        options |= self.qv_like(q, cu_q)
+        results = self.call(ops.flash_attn_varlen_func, q, k, v, *lengths, return_attn_probs=True, **options)
         return self.apart(*results, cu_q)
 
     def cached(self, options):
@@ -167,13 +186,14 @@ class Problem:
             q, cu_q, _ = self.end_to_end(self.queries)
             options |= {"cu_seqlens_q": cu_q, "cache_seqlens": ints(filled)}
             options |= {"cache_leftpad": pads and ints(pads), "cache_batch_idx": rows and ints(rows)}
+        options |= self.qv_like(q, cu_q if varlen else None)
         if self.choice["append_kv"]:
             options |= self.appended(added, filled, room)
 
         count, size = batch + 2 * bool(rows), self.page or room
         table = torch.randperm(count * -(-room // size), generator=self.generator).view(count, -1)
         table = table if self.page else torch.arange(count)[:, None]
-        before, after = ([self.nans(table.numel(), size, self.kv_heads, self.d) for _ in "kv"] for _ in range(2))
+        before, after = (self.empty_caches(table.numel(), size) for _ in range(2))
         for b, row in enumerate(rows or range(batch)):
             at = firsts[b] + torch.arange(len(self.keys[b]))
             for caches, kept in ((before, len(at) - added[b]), (after, len(at))):
@@ -188,6 +208,13 @@ class Problem:
                 got.float(), want.float(), rtol=torch.finfo(self.dtype).eps, atol=1e-6, equal_nan=True
             )
         return self.apart(out, lse, cu_q) if varlen else (out, lse)
+
+    def empty_caches(self, rows, size):
+        """With `qv` they are two views of one latent cache, as in MLA."""
+        if not self.value_queries:
+            return [self.nans(rows, size, self.kv_heads, channels) for channels in (self.d, self.dv)]
+        v, k = self.nans(rows, size, self.kv_heads, self.dv + self.d).split([self.dv, self.d], -1)
+        return [k, v]
 
     def appended(self, added, filled, room):
         """The new tokens are each sequence's last. The sequences become what rotary embedding makes them."""

@@ -36,14 +36,17 @@ def call_by_hand(function, positional, keywords, axes):
     options |= {"left": left, "right": 0 if given.get("causal") else right}
     if "k_cache" in given and "k" in given:
         options |= {"new_k": in_rows(given["k"]), "new_v": in_rows(given["v"]), "rotated_q": torch.empty_like(q)}
+    rows, queries, heads, channels = q.shape
+    out = q.new_empty((rows, queries, heads, v.shape[-1]), dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
+    if "qv" in given:
+        options["qv"] = in_rows(given["qv"])
+        channels += v.shape[-1]
     if (splits := given["num_splits"]) > 1:
-        options["parts"] = q.new_empty((splits, *q.shape), dtype=torch.float32)
+        options["parts"] = q.new_empty((splits, *out.shape), dtype=torch.float32)
         options["part_lse"] = q.new_empty((splits, *q.shape[:-1]), dtype=torch.float32)
 
-    rows, queries, heads, d = q.shape
-    out = q.new_empty(q.shape, dtype=torch.bfloat16 if q.itemsize == 1 else q.dtype)
     lse = q.new_empty((rows, heads, queries), dtype=torch.float32)
-    attention(q, k, v, out, lse, d**-0.5, **options, **axes)
+    attention(q, k, v, out, lse, channels**-0.5, **options, **axes)
     return (out, lse) if positional[0].dim() == 4 else (out[0], lse[0])
 
 
