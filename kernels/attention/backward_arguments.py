@@ -4,7 +4,10 @@ from typing import Annotated
 
 import turnout as tn
 from turnout.kernels.attention.arguments import ANY_STRIDES
-from turnout.kernels.attention.axes import HEAD_DIM, MASK, SOFTCAP, Condition, Variants
+from turnout.kernels.attention.axes import HEAD_DIM, MASK, SOFTCAP, V_HEAD_DIM, Condition, Variants
+
+WIDEST_IN_ONE_WALK = 256
+"""Wider heads take a launch for each of dq, dk and dv, since no two of those fit the registers together."""
 
 
 def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In) -> tn.Index:
@@ -12,8 +15,10 @@ def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In) -> tn.I
     return sum(tn.given(table) for table in (cu_q, cu_k, used_q, used_k))
 
 
-def _pick_deterministic(dq_sum: tn.In, turns: tn.In) -> dict[bool | str, Condition]:
+def _pick_deterministic(dq_sum: tn.In, turns: tn.In, head_dim: int, v_head_dim: int) -> dict[bool | str, Condition]:
     """True sums dq in registers, and so needs no memory for it. With "turns", the additions to `dq_sum` take turns."""
+    if max(head_dim, v_head_dim) > WIDEST_IN_ONE_WALK:
+        return {True: True}
     return {True: ~tn.given(dq_sum), "turns": tn.given(turns), False: True}
 
 
@@ -23,9 +28,15 @@ DETERMINISTIC = tn.Switch(
     "deterministic", False, True, "turns", pick=_pick_deterministic, fallback={False: True, "turns": True}
 )
 
+_USUAL_SIZES: Variants = {"head_dim": (64, 96, 128, 192, 256)}
+
 DEFAULT_VARIANTS: list[Variants] = [
-    {"mask": MASK.values},  # plain batches
-    {"varlen": True, "mask": ("none", "causal")},  # packed sequences
+    _USUAL_SIZES | {"mask": MASK.values},  # plain batches
+    _USUAL_SIZES | {"varlen": True, "mask": ("none", "causal")},  # packed sequences
+    {"head_dim": 192, "v_head_dim": 128, "mask": "causal", "varlen": (False, True)},  # DeepSeek-V3's
+    {"head_dim": 512, "mask": "local", "varlen": True, "deterministic": True},
+    {"head_dim": 64, "v_head_dim": 256, "mask": "local", "varlen": True, "deterministic": (False, True)},
+    {"head_dim": (64, 128), "mask": ("none", "causal"), "varlen": (False, True), "dropout": 8},
     # All other calls fall back to these.
     {
         "head_dim": (128, 256),
@@ -41,10 +52,16 @@ class Variant(tn.ArgumentGroup):
     """The axes' values for the variant that is being traced."""
 
     head_dim: Annotated[int, HEAD_DIM]
+    v_head_dim: Annotated[int, V_HEAD_DIM]  # False where the values are as wide as the keys
     mask: Annotated[str, MASK]
     softcap: Annotated[bool, SOFTCAP]
     varlen: Annotated[bool, VARLEN]
     deterministic: Annotated[bool | str, DETERMINISTIC]
+
+    @property
+    def value_dim(self) -> int:
+        """The columns of a tile of values."""
+        return self.v_head_dim or self.head_dim
 
     @property
     def adds_to_dq(self) -> bool:
@@ -58,6 +75,8 @@ class Variant(tn.ArgumentGroup):
 
 Q_SHAPE = "rows", "seq_q", "heads", "d"
 K_SHAPE = "k_rows", "seq_k", "kv_heads", "d"
+V_SHAPE = "k_rows", "seq_k", "kv_heads", "dv"
+OUT_SHAPE = "rows", "seq_q", "heads", "dv"
 LikeLse = Annotated[tn.In, tn.f32, "rows", "heads", "seq_q", ANY_STRIDES]
 
 
@@ -66,15 +85,15 @@ class Saved(tn.ArgumentGroup):
 
     q: Annotated[tn.In, DTYPE, *Q_SHAPE]
     k: Annotated[tn.In, DTYPE, *K_SHAPE]
-    v: Annotated[tn.In, DTYPE, *K_SHAPE]
-    out: Annotated[tn.In, DTYPE, *Q_SHAPE]
+    v: Annotated[tn.In, DTYPE, *V_SHAPE]
+    out: Annotated[tn.In, DTYPE, *OUT_SHAPE]
     lse: LikeLse
 
 
 class Gradients(tn.ArgumentGroup):
     """That of the output, which is given, and those of the inputs, which are wanted."""
 
-    dout: Annotated[tn.In, DTYPE, *Q_SHAPE]
+    dout: Annotated[tn.In, DTYPE, *OUT_SHAPE]
     dq: Annotated[tn.Out, DTYPE, *Q_SHAPE]
     dk: Annotated[tn.Out, DTYPE, *K_SHAPE]
-    dv: Annotated[tn.Out, DTYPE, *K_SHAPE]
+    dv: Annotated[tn.Out, DTYPE, *V_SHAPE]

@@ -20,13 +20,11 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import turnout as tn
-from turnout.kernels.attention.backward_arguments import K_SHAPE
+from turnout.kernels.attention.backward_arguments import K_SHAPE, V_SHAPE
 from turnout.kernels.common.sequences import Sequences
 
 MOST_QUERY_SHARES = 32
 MOST_STEPS = 2**30
-
-Parts = Annotated[tn.InOut, tn.f32, "shares", *K_SHAPE]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,8 +57,8 @@ class Item:
 class Grid(tn.ArgumentGroup):
     """These change speed and rounding, and nothing else. Without the parts, there is one share."""
 
-    dk_parts: Parts = tn.absent
-    dv_parts: Parts = tn.absent
+    dk_parts: Annotated[tn.InOut, tn.f32, "shares", *K_SHAPE] = tn.absent
+    dv_parts: Annotated[tn.InOut, tn.f32, "shares", *V_SHAPE] = tn.absent
     query_shares: tn.i32 = 1  # into how many of the shares the queries are cut. The other factor cuts the heads.
     interleave: tn.i32 = 1
 
@@ -81,8 +79,8 @@ class Grid(tn.ArgumentGroup):
         )
         tn.require(tn.cdiv(seq_q, 16) <= MOST_STEPS // tn.maximum(group, 1), "a group of heads has too many queries")
 
-    def items(self, keys: Sequences, size: int, kv_heads: tn.Index, group: tn.Index) -> Iterator[Item]:
-        """The launch, for tiles of `size` keys. Every share of a tile starts before any of the stream's next tile."""
+    def items(self, plan: tn.Schedule, keys: Sequences, kv_heads: tn.Index, group: tn.Index) -> Iterator[Item]:
+        """The launch. Every share of a tile starts before any of the stream's next tile."""
         head_shares = tn.maximum(self.shares // self.query_shares, 1)
         heads = tn.maximum(group // head_shares, 1)
         streams = keys.rows * kv_heads * head_shares
@@ -90,7 +88,8 @@ class Grid(tn.ArgumentGroup):
         bands = tn.cdiv(streams, width)
         lacking = bands * width - streams  # The first band is the narrow one, since only the last must end evenly.
 
-        for query_share, member, slot, band in tn.tiles(self.query_shares, width, keys.slots(size), bands):
+        extents = self.query_shares, width, keys.slots(plan.tile[0]), bands
+        for query_share, member, slot, band in tn.tiles(*extents, schedule=plan):
             stream = band * width + member - lacking
             with tn.when(stream >= 0):
                 stream = tn.maximum(stream, 0)

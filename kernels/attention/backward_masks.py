@@ -12,6 +12,10 @@ class TransposedMask(Mask):
     So its `blocks` are blocks of queries. Under a causal mask, those that need masking are the first ones.
     """
 
+    def position_of(self, query: tn.Index) -> tn.Index:
+        """The key with which a query stands level. Columns past the last query count as that one."""
+        return tn.minimum(query - self.seq_q, -1) + self.seq_k
+
     def visible(self, row: tn.Index) -> Interval:
         """The queries that see the key in one of the tile's rows. Rows past the last key count as that one."""
         key = tn.minimum(self.first_row + row, self.seq_k - 1)

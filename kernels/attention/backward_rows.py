@@ -24,7 +24,7 @@ def sums_capacity(seq_q: tn.Index, starts: tn.Index) -> tn.Index:
 class RowViews(NamedTuple):
     """Two numbers for each query of a tile, each as a view of shape (1, queries)."""
 
-    lse: tn.View  # the log-sum-exp, in base 2
+    lse: tn.View  # the log-sum-exp, as `SoftmaxGradient.prepared` gives it
     delta: tn.View  # the sum of out * dout over the channels, less the gradient of the log-sum-exp
 
 

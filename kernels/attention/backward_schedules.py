@@ -1,9 +1,11 @@
 """How attention's backward pass runs on each card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import EllipsisType
 
 import turnout as tn
+from turnout.kernels.attention.arguments import check_pair_of_sizes
+from turnout.kernels.attention.backward_arguments import WIDEST_IN_ONE_WALK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +21,23 @@ class Plan(tn.Schedule):
     frugal: bool
     """Whether each product comes as soon as it frees registers. Otherwise it comes where it overlaps other work."""
 
+    lean: bool = False
+    """Whether the scores' gradient is made from the weights as they were rounded for dv, which frees 16 registers."""
 
-def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, deterministic: bool | str) -> Plan:
-    is_wide, has_wgmma = head_dim > 128, arch.has("wgmma")
+    for_dv: "Plan | None" = None
+    """For a launch that gives dv alone, where that does not fit the registers beside dk."""
+
+
+def schedule(
+    arch: tn.Arch, head_dim: int, v_head_dim: int, mask: str, softcap: bool, deterministic: bool | str
+) -> Plan:
+    check_pair_of_sizes(head_dim, v_head_dim)
+    widest = max(head_dim, v_head_dim)
+    if widest > WIDEST_IN_ONE_WALK:
+        tn.require(deterministic is True, f"a head size above {WIDEST_IN_ONE_WALK} needs deterministic=True")
+        return _one_gradient_at_a_time(arch)
+
+    is_wide, has_wgmma = widest > 128, arch.has("wgmma")
     is_short_of_memory = arch == tn.sm86
 
     queries = 128 if has_wgmma else 64
@@ -46,3 +62,12 @@ def schedule(arch: tn.Arch, head_dim: int, mask: str, softcap: bool, determinist
     if has_wgmma and deterministic is not True:
         depth["ds"] = slots
     return Plan(tile=tile, warps=warps, depth=depth, for_dq=for_dq, evens_first=has_wgmma, frugal=not has_wgmma)
+
+
+def _one_gradient_at_a_time(arch: tn.Arch) -> Plan:
+    """For heads of 512. A tile each of q, k, v and dout fills shared memory, so nothing is loaded ahead."""
+    rows = {tn.sm90: 64, tn.sm80: 32, tn.sm86: 16}[arch]
+    warps = (rows // 16, 2)  # Each thread then sums 128 values.
+    for_dq = tn.Schedule(tile=(rows, 32), warps=warps, last_first=True)
+    for_dk = Plan(tile=(rows, 32), warps=warps, for_dq=for_dq, evens_first=False, frugal=False)
+    return replace(for_dk, for_dv=replace(for_dk, tile=(rows, max(rows, 32))))  # It has v's memory to spare.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import turnout as tn
-from turnout.kernels.attention.backward_arguments import Gradients
+from turnout.kernels.attention.backward_arguments import Gradients, Variant
 from turnout.kernels.attention.backward_grid import Grid
 
 SMALL_TILE = 32  # the queries of a work item, in the launches that have no product
@@ -57,18 +57,21 @@ def _dealt(tile: tn.Tile, hands: int) -> tn.Tile:
     return tile.reshape(rows, columns // 8, 8 // hands, hands).permute(0, 1, 3, 2).reshape(rows, columns)
 
 
-def add_up_parts(grid: Grid, gradients: Gradients, head_dim: int) -> None:
+def add_up_parts(grid: Grid, gradients: Gradients, variant: Variant) -> None:
     """A launch that rounds the sums of the shares' parts into dk and dv. With one share, it has no work items."""
     rows, seq_k, kv_heads, _ = gradients.dk.shape
-    shape = KEYS, head_dim
+    k_shape, v_shape = (KEYS, variant.head_dim), (KEYS, variant.value_dim)
     tiles = tn.where(grid.shares > 1, tn.cdiv(seq_k, KEYS), 0)
-    # Eight lanes share a row, with four neighbours each, so that their loads are whole sectors.
-    in_fours = tn.Layout(((8, KEYS), (4, head_dim // 32)), ((4 * KEYS, 1), (KEYS, 32 * KEYS)))
-    plan = tn.Schedule(register_layouts={"dk": in_fours, "dv": in_fours})
+    plan = tn.Schedule(register_layouts={"dk": _in_fours(variant.head_dim), "dv": _in_fours(variant.value_dim)})
     for number, head, row in tn.tiles(tiles, kv_heads, rows, schedule=plan):
-        dk, dv = tn.var(tn.zeros(shape)), tn.var(tn.zeros(shape))
+        dk, dv = tn.var(tn.zeros(k_shape)), tn.var(tn.zeros(v_shape))
         for share in tn.loop(grid.shares):
-            dk += tn.load(grid.dk_parts[share, row, :, head].tiled(*shape)[number, 0])
-            dv += tn.load(grid.dv_parts[share, row, :, head].tiled(*shape)[number, 0])
+            dk += tn.load(grid.dk_parts[share, row, :, head].tiled(*k_shape)[number, 0])
+            dv += tn.load(grid.dv_parts[share, row, :, head].tiled(*v_shape)[number, 0])
         for gradient, total in ((gradients.dk, dk), (gradients.dv, dv)):
-            tn.store(gradient[row, :, head].tiled(*shape)[number, 0], total.to(gradient.dtype))
+            tn.store(gradient[row, :, head].tiled(*total.shape)[number, 0], total.to(gradient.dtype))
+
+
+def _in_fours(columns: int) -> tn.Layout:
+    """Eight lanes share a row, with four neighbours each, so that their loads are whole sectors."""
+    return tn.Layout(((8, KEYS), (4, columns // 32)), ((4 * KEYS, 1), (KEYS, 32 * KEYS)))

@@ -1,17 +1,15 @@
 """The backward pass of `flash_attn_func` and its kin, over the attention_backward kernel."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from turnout.kernels.attention.backward import attention_backward
-from turnout.kernels.attention.backward_rows import sums_capacity
-from turnout.kernels.attention.backward_turns import QUERIES
-from turnout.ops.attention.shares import L2_BYTES, Work, best_sharing, longest_of
+from turnout.ops.attention.working_memory import working_memory
 from turnout.ops.library.operators import Operator, by_name, no_backward
-from turnout.ops.library.tensors import HALVES, capacity, cropped, in_rows, readable
+from turnout.ops.library.tensors import HALVES, cropped, in_rows, readable
 
 
 class Saved(NamedTuple):
@@ -61,7 +59,7 @@ def _run_backward(
     cap: float,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    head_size = q.shape[-1]
+    head_size, value_size = q.shape[-1], v.shape[-1]
     has_no_sequence = any(starts is not None and len(starts) < 2 for starts in (cu_q, cu_k))
     if has_no_sequence or not (q.numel() and k.numel()):
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
@@ -90,63 +88,9 @@ def _run_backward(
         cu_k=cu_k,
         used_q=used_q,
         used_k=used_k,
-        **working_memory(in_rows(q), in_rows(k), cu_q, cu_k, left, right, chunk, is_deterministic),
+        **working_memory(in_rows(q), in_rows(k), cu_q, cu_k, left, right, chunk, is_deterministic, v.shape[-1]),
     )
-    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, head_size)
-
-
-def working_memory(
-    q: Tensor,
-    k: Tensor,
-    cu_q: Tensor | None = None,
-    cu_k: Tensor | None = None,
-    left: int = -1,
-    right: int = -1,
-    chunk: int = 0,
-    deterministic: bool = False,
-) -> dict[str, Any]:
-    """The kernel's keywords for that, and for a grid that fills the card."""
-    rows, seq_q, heads, head_size = q.shape
-    k_rows, seq_k, kv_heads, _ = k.shape
-    starts = 0 if cu_q is None else len(cu_q)
-    batch = rows if cu_q is None else starts - 1
-    longest_q = seq_q if cu_q is None else longest_of(seq_q, batch)
-    longest_k = seq_k if cu_k is None else longest_of(seq_k, batch)
-    work = Work(
-        groups=k_rows * kv_heads,
-        group=heads // kv_heads,
-        head_size=head_size,
-        tokens=seq_k,
-        seq_q=longest_q,
-        seq_k=longest_k,
-        reach=_reach(left, right, chunk, longest_k),
-        is_causal=left < 0 and right == 0 and not chunk,
-        takes_turns=deterministic,
-    )
-    sharing = best_sharing(work, capacity(q.device)[0], L2_BYTES)
-
-    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return q.new_empty(shape, dtype=dtype)
-
-    room = sums_capacity(seq_q, starts)
-    return {
-        "sums": empty(2, rows, heads, room),
-        "dq_sum": empty(*q.shape),
-        "is_large": empty(batch, heads, dtype=torch.int32),
-        "turns": empty(rows, heads, room // QUERIES, dtype=torch.int32) if deterministic else None,
-        "dk_parts": empty(sharing.shares, *k.shape) if sharing.shares > 1 else None,
-        "dv_parts": empty(sharing.shares, *k.shape) if sharing.shares > 1 else None,
-        "query_shares": sharing.query_shares,
-        "interleave": sharing.interleave,
-    }
-
-
-def _reach(left: int, right: int, chunk: int, seq_k: int) -> int | None:
-    """The most queries that see one key, or None if all do."""
-    if left < 0 and right < 0 and not chunk:
-        return None
-    window = left + right + 1 if left >= 0 and right >= 0 else seq_k + max(right, 0)
-    return min(window, chunk) if chunk else window
+    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, value_size)
 
 
 def gradients_for(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,6 +22,7 @@ class Work(NamedTuple):
     groups: int  # heads of keys, in all rows
     group: int  # query heads for each
     head_size: int
+    value_size: int
     tokens: int  # the keys in a row, which may hold several sequences
     seq_q: int
     seq_k: int
@@ -32,7 +33,7 @@ class Work(NamedTuple):
     @property
     def keys(self) -> int:
         """Those of a tile."""
-        return 128 if self.head_size <= 128 else 64
+        return 128 if max(self.head_size, self.value_size) <= 128 else 64
 
     @property
     def seen(self) -> int:
@@ -66,7 +67,8 @@ def best_sharing(work: Work, multiprocessors: int, l2_bytes: int) -> Sharing:
     choices = []
     for head_shares in (n for n in range(1, work.group + 1) if work.group % n == 0):
         heads_together = work.group // head_shares if work.is_causal else 1
-        stream_bytes = heads_together * work.seq_q * work.head_size * 8  # q and dout, and dq in f32
+        query_bytes = 6 * work.head_size + 2 * work.value_size  # q and dout, and dq in f32
+        stream_bytes = heads_together * work.seq_q * query_bytes
         if stream_bytes <= l2_bytes or heads_together == 1:
             interleave = max(min(_enough_streams(work, multiprocessors), l2_bytes // stream_bytes), 1)
             choices += [Sharing(head_shares, query_shares, interleave) for query_shares in QUERY_SHARES]

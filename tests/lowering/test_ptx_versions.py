@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from attention_variants import PLAIN
+from backward_variants import PLAIN_BACKWARD
 
 import turnout as tn
 from turnout._kernel import definition_of
@@ -20,7 +21,7 @@ from turnout.lowering.driver.ptx_versions import OLDEST, with_lowest_version
 PTXAS = importlib.metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/ptxas")
 VERSIONS = ["7.8", "8.0", "8.1", "8.2", "8.3", "8.4", "8.5", "8.6", "8.7"]
 GEMM = {"dtype": tn.bf16, "a_major": "k", "b_major": "k", "size": "large"}
-BACKWARD = {"dtype": tn.bf16, "head_dim": 128, "mask": "causal", "softcap": False, "varlen": False}
+BACKWARD = PLAIN_BACKWARD | {"mask": "causal"}
 
 
 def assembles(ptx, version, folder):
@@ -42,7 +43,7 @@ def assert_lowest(ptx, folder):
     [
         (gemm, Branch.sm80, GEMM, ["7.8"]),
         (attention, Branch.sm86, PLAIN, ["7.8"]),
-        (attention_backward, Branch.sm86, BACKWARD | {"deterministic": False}, ["7.8"] * 4),
+        (attention_backward, Branch.sm86, BACKWARD, ["7.8"] * 4),
         (softmax, Branch.sm90, {"dtype": tn.bf16, "align": 16, "width": 65536, "warps": 16, "split": False}, ["8.0"]),
         (gemm, Branch.sm90, GEMM, ["8.6"]),
     ],

@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 from attention_variants import PLAIN
+from backward_variants import PLAIN_BACKWARD
 from checkout import ROOT
 from rescheduled import rescheduled
 
@@ -120,7 +121,7 @@ def test_a_user_s_own_attention_is_as_tight():
 
 @pytest.mark.parametrize(("mask", "instructions"), [("none", 416), ("causal", 423)])
 def test_attention_s_backward_pass(mask, instructions):
-    choice = {"head_dim": 128, "mask": mask, "softcap": False, "varlen": False, "deterministic": False}
+    choice = PLAIN_BACKWARD | {"mask": mask}
     matrix = {hgmma(64): 24, hgmma(128): 8}
     assert_tight(attention_backward, Branch.sm90, choice, (128, 64), instructions, 0, matrix, number=1)
 
@@ -139,7 +140,7 @@ def test_attention_s_backward_pass(mask, instructions):
     ids=str,
 )
 def test_the_backward_loops_do_not_spill(arch, axes):
-    choice = dict.fromkeys(("softcap", "varlen", "deterministic"), False) | {"head_dim": 128, "mask": "none"} | axes
+    choice = PLAIN_BACKWARD | axes
     program = definition_of(attention_backward).trace(arch, {"dtype": tn.bf16, **choice})
     loops = main_loops(lower_variant(program, choice).compile().files[1]["cubin"])
     assert loops and not any({"LDL", "STL"} & opcodes(loop).keys() for loop in loops)

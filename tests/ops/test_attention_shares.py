@@ -10,7 +10,7 @@ from problems.gradients import gradients, plain_attention, randn
 
 import turnout as tn
 from turnout.kernels.attention.backward import attention_backward
-from turnout.ops.attention.gradients import working_memory
+from turnout.ops.attention.working_memory import working_memory
 from turnout.providers.host import simulated
 from turnout.sim import Simulator
 

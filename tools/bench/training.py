@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 
 import turnout as tn
-from turnout.ops.attention.gradients import working_memory
+from turnout.ops.attention.working_memory import working_memory
 from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
 from turnout.tools.bench.problems import Attention, at_attention_sizes
 from turnout.tools.bench.scale import Scale

@@ -1,0 +1,160 @@
+"""Attention's backward kernel with a second head size, dropout and the user's functions."""
+
+import math
+from typing import Annotated
+
+import pytest
+import torch
+from problems.attention_backward import Backward
+from problems.gradients import randn
+
+import turnout as tn
+from turnout.kernels.attention.backward import attention_backward
+
+ANY = tn.Strides(unit=None)
+Bias = Annotated[tn.In, tn.bf16, "bias_rows", "bias_heads", "seq_q", "seq_k", ANY]
+BiasGradient = Annotated[tn.InOut, tn.f32, "a", "b", "c", "e", ANY]
+Table = Annotated[tn.In, tn.f32, "heads", "distances", ANY]
+TableGradient = Annotated[tn.InOut, tn.f32, "heads", "distances", ANY]
+Edges = Annotated[tn.In, tn.i32, "positions", ANY]
+
+BOTH_WALKS = pytest.mark.parametrize("dq", [{}, {"dq_sum": None}], ids=["one walk", "two walks"])
+
+
+def add_bias(score, batch, head, query, key, *, bias: Bias):
+    rows, heads, seq_q, seq_k = bias.shape
+    entry = bias[tn.minimum(batch, rows - 1), tn.minimum(head, heads - 1), query - (seq_k - seq_q), key]
+    return score + tn.load(entry, fill=math.nan)
+
+
+def learn_bias(*, bias: Bias, dbias: BiasGradient):
+    return [(bias, dbias)]
+
+
+def by_distance(score, batch, head, query, key, *, table: Table):
+    """Its slope is not constant, and it is NaN for the keys that a causal mask hides."""
+    entry = tn.load(table[head, tn.minimum(abs(query - key), table.shape[1] - 1)])
+    return score * entry / tn.sqrt(tn.sqrt((query - key + 1).to(tn.f32)))
+
+
+def learn_table(*, table: Table, dtable: TableGradient):
+    return [(table, dtable)]
+
+
+def between(batch, query, *, firsts: Edges, ends: Edges):
+    return tn.load(firsts[query]), tn.load(ends[query])
+
+
+def dilated(batch, head, query, key):
+    return (query + key + head + batch) % 3 != 0
+
+
+with_bias = attention_backward.bind(score=add_bias, learned=learn_bias)
+with_table = attention_backward.bind(score=by_distance, learned=learn_table)
+with_span = attention_backward.bind(span=between)
+with_visible = attention_backward.bind(visible=dilated)
+
+
+def check_bias(bias, keywords=None, **options):
+    problem = Backward(change=lambda scores, *place: scores + place[-1], learned=[bias], **options)
+    dbias = torch.zeros(bias.shape)
+    problem.check([*problem.run(with_bias, bias=bias, dbias=dbias, **keywords or {}), dbias])
+
+
+def check_table(keywords=None, **options):
+    def change(scores, batch, head, query, key, table):
+        distance = (query - key).clamp_min(0)
+        return scores * table[head, distance.clamp_max(19)] / (distance + 1) ** 0.25
+
+    (table,) = randn((2, 20), dtype=torch.float32, mean=1)
+    problem, dtable = Backward(change=change, learned=[table], causal=True, **options), torch.zeros(2, 20)
+    problem.check([*problem.run(with_table, table=table, dtable=dtable, **keywords or {}), dtable])
+
+
+def spanned(firsts, ends, **options):
+    def change(scores, batch, head, query, key):
+        query = query.clamp_min(0)
+        return scores.masked_fill((key < firsts[query]) | (key >= ends[query]), -math.inf)
+
+    return Backward(change=change, **options), {"firsts": firsts.int(), "ends": ends.int()}
+
+
+def documents(*lengths):
+    """For each token, where its document starts and ends."""
+    lengths = torch.tensor(lengths)
+    ends = lengths.cumsum(0)
+    return (ends - lengths).repeat_interleave(lengths), ends.repeat_interleave(lengths)
+
+
+@pytest.mark.parametrize("sizes", [(192, 128), (64, 256), (512, 512), (64, 512), (32, 16), (72, 200)], ids=str)
+def test_values_with_a_head_size_of_their_own(reference, sizes):
+    problem = Backward((70, 140), sizes, causal=True)
+    problem.check(problem.run())
+    problem.check(problem.run(memory={"deterministic": True}))
+
+
+def test_a_head_of_512_cannot_add_to_dq(reference):
+    with pytest.raises(tn.Error, match="a head size above 256 needs deterministic=True"):
+        Backward((8, 8), (512, 512)).run(deterministic=False)
+
+
+@BOTH_WALKS
+@pytest.mark.parametrize("options", [{"dropout_p": 0.3}, {"dropout_p": 0.02, "cap": 2.0, "causal": True}], ids=str)
+def test_dropout(reference, options, dq):
+    problem = Backward(batch=2, **options)
+    problem.check(problem.run(**dq))
+
+
+@BOTH_WALKS
+@pytest.mark.parametrize("shape", [(2, 2), (1, 2), (2, 1)], ids=str)
+def test_a_bias_gets_a_gradient_of_its_own_shape(reference, shape, dq):
+    (bias,) = randn((*shape, 70, 140), dtype=torch.bfloat16, seed=1)
+    bias[..., 3, :] = bias[..., 130:] = -math.inf
+    check_bias(bias, dq, batch=2, lengths=(70, 140))
+
+
+def test_a_bias_with_a_cap_and_dropout_at_heads_of_512(reference):
+    (bias,) = randn((1, 2, 40, 70), dtype=torch.bfloat16, seed=1)
+    check_bias(bias, lengths=(40, 70), sizes=(512, 512), cap=2.0, dropout_p=0.2)
+
+
+@BOTH_WALKS
+def test_a_table_by_distance_that_scales_the_scores(reference, dq):
+    check_table(dq, cap=3.0)
+
+
+def test_a_gradient_of_another_shape_is_refused(reference):
+    with pytest.raises(tn.ArgumentError, match="must have the shape of its tensor"):
+        Backward((8, 8)).run(with_bias, bias=torch.zeros(1, 1, 8, 8).bfloat16(), dbias=torch.zeros(1, 2, 8, 8))
+
+
+@pytest.mark.parametrize("memory", [{"has_span": True}, {"has_span": True, "deterministic": True}, {}], ids=str)
+@pytest.mark.parametrize(("seq_q", "causal"), [(560, False), (500, True)])
+def test_a_span(reference, seq_q, causal, memory):
+    problem, tables = spanned(*documents(100, 3, 420, 37), lengths=(seq_q, 560), heads=(1, 1), causal=causal)
+    problem.check(problem.run(with_span, memory, **tables))
+
+
+def test_a_span_skips_the_blocks_that_it_hides(reference):
+    """The first document's queries would spoil any tile of keys that met them, even under a mask."""
+    problem, tables = spanned(*documents(128, 128), lengths=(256, 256), heads=(1, 1))
+    clean = problem.run(with_span, {"has_span": True}, **tables)
+    problem.dout[:, :128] = math.nan
+    for got, want in zip(problem.run(with_span, {"has_span": True}, **tables), clean):
+        assert torch.equal(got[:, 128:], want[:, 128:])
+
+
+def test_a_span_with_a_query_that_sees_nothing_among_those_that_see_all(reference):
+    firsts, ends = documents(256)
+    ends[100] = 0
+    problem, tables = spanned(firsts, ends, lengths=(256, 256), heads=(1, 1))
+    problem.check(problem.run(with_span, {"has_span": True}, **tables))
+
+
+@BOTH_WALKS
+def test_a_mask_that_is_no_interval(reference, dq):
+    def change(scores, *place):
+        return scores.masked_fill(~dilated(*place), -math.inf)
+
+    problem = Backward(batch=2, causal=True, change=change)
+    problem.check(problem.run(with_visible, **dq))
