@@ -16,6 +16,7 @@ from turnout.ops.attention.functions import (
     get_scheduler_metadata,
 )
 from turnout.ops.attention.sdpa import scaled_dot_product_attention
+from turnout.ops.distributed.functions import context_parallel_attention, shard_sequence, unshard_sequence
 from turnout.ops.gemm import matmul
 from turnout.ops.library.custom import custom_op
 from turnout.ops.mamba.functions import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
@@ -23,6 +24,7 @@ from turnout.ops.rows.functions import layer_norm, rms_norm, softmax
 from turnout.ops.transformers.registration import register_with_transformers
 
 __all__ = [
+    "context_parallel_attention",
     "custom_op",
     "flash_attn_combine",
     "flash_attn_func",
@@ -38,5 +40,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "selective_scan_fn",
     "selective_state_update",
+    "shard_sequence",
     "softmax",
+    "unshard_sequence",
 ]
