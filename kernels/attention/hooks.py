@@ -1,13 +1,15 @@
-"""Calls the user's own score function and mask, which `attention.bind(score=..., span=...)` supplies.
+"""Calls the user's own score function and masks, which `attention.bind(score=..., span=..., visible=...)` supplies.
 
-Both count a query as the built-in masks do, by its position: the last query stands level with the last key.
+All count a query as the built-in masks do, by its position: the last query stands level with the last key.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 import turnout as tn
 from turnout.kernels.attention.axes import Condition
+from turnout.kernels.attention.blocks import Block
 from turnout.kernels.attention.grid import QueryTile
 from turnout.kernels.attention.masks import Interval, Mask, rows_and_columns
 
@@ -41,14 +43,28 @@ class Hooks(tn.ArgumentGroup):
         sees_unmasked = (first <= blocks.unmasked_start * block_size) & (end >= blocks.unmasked_stop * block_size)
         return (sees_nothing | is_within_walk) & (all_are_masked | sees_unmasked)
 
+    def hide(self, scores: tn.Var, tile: QueryTile, mask: Mask, block: Block) -> None:
+        """Sets the scores that `visible` hides to -inf. A block mask's whole blocks run in a loop without this."""
+        if self.visible is None:
+            return
+        is_sparse = block.is_partial is not None
+        with tn.when(True if block.is_partial is None else block.is_partial, split=is_sparse):
+            is_visible = self.visible(*_coordinates(scores, tile, mask, block.first_key))
+            scores.set(tn.where(is_visible, scores, -inf))
+
 
 def call_score_hook(
     hook: Callable[..., tn.Tile], scores: tn.Tile, tile: QueryTile, mask: Mask, first_key: tn.Index
 ) -> tn.Tile:
-    """The user's scores for one block. The heads and queries go to the hook as columns, and the keys as a row."""
+    """The user's scores for one block."""
+    return hook(scores, *_coordinates(scores, tile, mask, first_key))
+
+
+def _coordinates(scores: tn.Tile, tile: QueryTile, mask: Mask, first_key: tn.Index) -> tuple[tn.Index, ...]:
+    """A hook's batch, head, query and key. The heads and queries are columns, and the keys are a row."""
     row, column = rows_and_columns(scores)
     head = tile.head + (mask.first_row + row) % mask.pack
-    return hook(scores, tile.batch, head, mask.position(row), first_key + column)
+    return tile.batch, head, mask.position(row), first_key + column
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
