@@ -58,6 +58,14 @@ class StepOptions(tn.ArgumentGroup):
     most: tn.f32 = inf
 
 
+def check_scan(x: tn.View, B: tn.View, options: StepOptions, state_dim: int) -> None:
+    """What both passes require."""
+    heads, groups = x.shape[2], B.shape[2]
+    tn.require(B.shape[3] <= state_dim, f"the state size must be at most state_dim, {state_dim}")
+    tn.require((groups > 0) & (heads % groups == 0), "the heads must be a multiple of B's and C's groups")
+    tn.require(options.least <= options.most, "least must not be above most, and neither may be NaN")
+
+
 @tn.kernel(schedule=schedule, default_variants=DEFAULT_VARIANTS, check_inputs=for_chunk_scan)
 def mamba_chunk_scan(
     plan: Plan,
@@ -93,11 +101,9 @@ def mamba_chunk_scan(
     chunk_size, tile_channels = plan.tile
     batch, time, heads, channels = x.shape
     groups = B.shape[2]
-    tn.require(B.shape[3] <= state_dim, f"the state size must be at most state_dim, {state_dim}")
-    tn.require((groups > 0) & (heads % groups == 0), "the heads must be a multiple of B's and C's groups")
+    check_scan(x, B, options, state_dim)
     segments = Segments(batch, time, packing, states.initial.shape[0], packed)
     spans = Spans(segments, memory, chunk_size)
-    tn.require(options.least <= options.most, "least must not be above most, and neither may be NaN")
     tn.require(
         ~tn.given(states.ends) | (states.ends.shape[0] == segments.sequences),
         "ends needs cu_seqlens, and a state for each",

@@ -49,16 +49,21 @@ def _factor_and_inverse(largest: tn.Tile, top_exponent: int = TOP_EXPONENT) -> t
 
 def scaling_for_state(state: tn.Tile, dtype: tn.DType) -> Scaling:
     """For each channel of the state, as C reads it."""
-    if dtype is not tn.f16:
-        return Scaling()
-    return Scaling(*_factor_and_inverse(abs(state).max(axis=1)))
+    return scaling_for_rows(state, dtype, TOP_EXPONENT)
 
 
-def scaling_for_state_update(weights: tn.Tile, dtype: tn.DType) -> Scaling:
-    """For each row of the weights with which x enters the state. With none above 1, the products fit f16."""
+def scaling_for_rows(tile: tn.Tile, dtype: tn.DType, top_exponent: int = 0) -> Scaling:
+    """For each row. By default no element is left above 1, so that its product with any f16 fits f16 too."""
     if dtype is not tn.f16:
         return Scaling()
-    return Scaling(*_factor_and_inverse(abs(weights).max(axis=-1), top_exponent=0))
+    return Scaling(*_factor_and_inverse(abs(tile).max(axis=-1), top_exponent))
+
+
+def scaling_for_tile(tile: tn.Tile, dtype: tn.DType) -> Scaling:
+    """One for all of a tile, which can then be multiplied along either axis."""
+    if dtype is not tn.f16:
+        return Scaling()
+    return Scaling(*_factor_and_inverse(abs(tile).max()))
 
 
 def sums_for_scores(step: tn.Tile, A_log2: tn.Tile, restarts: tn.Tile | None, dtype: tn.DType) -> tn.Tile | None:

@@ -143,6 +143,20 @@ class Segments:
             has_initial_state=is_given_a_state & (start.token == self.table.start(start.segment)),
         )
 
+    def whole(self, row: tn.Index, number: tn.Index) -> Segment:
+        """All of one of a row's segments."""
+        if not self.packed:
+            return Segment(row, 0, self.time, ends_row=True)
+        start, end, is_last = self._bounds(number, self.row_end().token)
+        return self.between(row, Place(number, start), end)._replace(ends_row=is_last, ends_sequence=number)
+
+    def _bounds(self, number: tn.Index, row_end: tn.Index) -> tuple[tn.Tile, tn.Tile, tn.Tile]:
+        """Where a segment of a packed row starts and ends, and whether the state at its end is the row's final one."""
+        start = self.table.start(number)
+        end = tn.minimum(self.table.end(number), row_end)
+        # Empty sequences may follow the last token. The final state is not theirs, unless no token comes first.
+        return start, end, (end == row_end) & ((end > start) | (number == 0))
+
     def along(self, walk: Walk, state: tn.Var, initial_state: Callable[[tn.Index], tn.Tile]) -> Iterator[Segment]:
         """The segments of a walk, in order. In a packed variant, this is a run-time loop.
 
@@ -156,12 +170,9 @@ class Segments:
         for number in tn.loop(walk.start.segment, walk.stop.segment + 1):
             with tn.when((number > walk.start.segment) & ~self.inherits(number)):
                 state.set(initial_state(self.initial_index(walk.row, number)))
-            start = self.table.start(number)
-            end = tn.minimum(self.table.end(number), row_end)
+            start, end, is_last = self._bounds(number, row_end)
             first_token = tn.clamp(walk.start.token, start, self.time)
             segment = self.between(walk.row, Place(number, first_token), tn.minimum(end, walk.stop.token))
 
             is_finished = ~walk.is_cut_short | (number < walk.stop.segment)
-            # Empty sequences may follow the last token. The final state is not theirs, unless no token comes first.
-            is_last = (end == row_end) & ((end > start) | (number == 0))
             yield segment._replace(ends_row=is_finished & is_last, ends_sequence=tn.where(is_finished, number, -1))

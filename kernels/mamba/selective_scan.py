@@ -107,15 +107,10 @@ def selective_scan(
                 # The state that comes in joins the first token's gain. Then each prefix's gain is the state itself.
                 incoming = incoming_states[:, k][:, None]
                 gain = tn.where(token == 0, decay * incoming + step_x * B_tile, step_x * B_tile)
-                state = tn.scan(_in_turn, StepMap(decay, gain), axis=1).gain
+                state = tn.scan(StepMap.then, StepMap(decay, gain), axis=1).gain
                 y += state * C_tile
                 states.set(tn.where(state_index == k, state[:, -1:], states))
 
             apply_gate(y, z_chunk)
             tn.store(out_chunk, y.to(out.dtype))
         tn.store(final[b].tiled(rows, MAX_STATES)[i, 0], states)
-
-
-def _in_turn(earlier: StepMap, later: StepMap) -> StepMap:
-    """The one map that does `earlier`, and then `later`."""
-    return StepMap(earlier.decay * later.decay, earlier.gain * later.decay + later.gain)

@@ -21,9 +21,9 @@ from typing import NamedTuple
 import turnout as tn
 from turnout.kernels.mamba.chunk_schedules import Plan
 from turnout.kernels.mamba.f16_scaling import (
+    scaling_for_rows,
     scaling_for_scores,
     scaling_for_state,
-    scaling_for_state_update,
     sums_for_scores,
 )
 from turnout.kernels.mamba.segments import Segment
@@ -113,7 +113,7 @@ class Decays:
     def __init__(self, step: tn.Tile, A_log2: tn.Tile, restarts: Restarts | None, dtype: tn.DType) -> None:
         self._size = size = step.shape[1]
         _, token = tn.indices(step.shape)
-        log_decay = tn.cumsum(_own_log_decay(step, A_log2), axis=1)
+        log_decay = tn.cumsum(own_log_decay(step, A_log2), axis=1)
         last_log_decay = tn.where(token == size - 1, log_decay, 0.0).sum(axis=1)
         from_state = tn.exp2(log_decay)
         to_state = step * tn.exp2(last_log_decay - log_decay)
@@ -127,7 +127,7 @@ class Decays:
             to_state = tn.where(sequence_end == size, to_state, 0.0)
             self._sequence_end = tn.shared(sequence_end, name="until")
 
-        scaling = scaling_for_state_update(to_state, dtype)
+        scaling = scaling_for_rows(to_state, dtype)
         self.state_scaling = scaling.shared(name="decays")
         self.to_state = tn.shared(scaling.apply(to_state), name="decays")
         self.from_state = tn.shared(from_state, name="decays")
@@ -147,7 +147,7 @@ class Decays:
         return tn.where(is_visible, scores * decay * self._step[k], 0.0)
 
 
-def _own_log_decay(step: tn.Tile, A_log2: tn.Tile) -> tn.Tile:
+def own_log_decay(step: tn.Tile, A_log2: tn.Tile) -> tn.Tile:
     return tn.clamp(step * A_log2, -STEEPEST, STEEPEST)
 
 
@@ -237,13 +237,13 @@ def summarise(
     total_decay = tn.var(1.0)
     for stretch in _stretches(head.dt, length, steps, (SUMMARY_CHUNKS, size)):
         step = stretch.step.reshape(SUMMARY_CHUNKS * size)
-        own_log_decay = _own_log_decay(step, steps.A_log2)
-        later_log_decay = tn.cumsum(own_log_decay, axis=0, reverse=True) - own_log_decay
+        log_decay = own_log_decay(step, steps.A_log2)
+        later_log_decay = tn.cumsum(log_decay, axis=0, reverse=True) - log_decay
         to_state = step * tn.exp2(later_log_decay)
-        decay = tn.exp2(own_log_decay.sum())
+        decay = tn.exp2(log_decay.sum())
         total_decay *= decay
 
-        scaling = scaling_for_state_update(to_state, dtype)
+        scaling = scaling_for_rows(to_state, dtype)
         weights = tn.shared(scaling.apply(to_state).reshape(SUMMARY_CHUNKS, size), name="weights")
         state *= scaling.apply(decay)
         for k in tn.loop(stretch.chunks):

@@ -22,6 +22,10 @@ class StepMap(NamedTuple):
     decay: tn.Tile
     gain: tn.Tile
 
+    def then(self, later: "StepMap") -> "StepMap":
+        """The one map that does this, and then `later`."""
+        return StepMap(self.decay * later.decay, self.gain * later.decay + later.gain)
+
 
 def strides_axis(name: str) -> tn.Strides:
     """Strides that follow a flag. It is off for contiguous rows aligned to 16 bytes, and on for any others."""
@@ -33,6 +37,19 @@ def step_length(dt: tn.Tile, bias: tn.Tile, softplus: tn.Tile) -> tn.Tile:
     step = dt.to(tn.f32) + bias
     needs_softplus = softplus & (step <= SOFTPLUS_THRESHOLD)
     return tn.where(needs_softplus, tn.log1p(tn.exp(step)), step)
+
+
+def step_slope(dt: tn.Tile, bias: tn.Tile, softplus: tn.Tile) -> tn.Tile:
+    """The derivative of `step_length` by dt."""
+    return tn.where(softplus, tn.sigmoid(dt.to(tn.f32) + bias), 1.0)
+
+
+def gate_gradients(dout: tn.Tile, z: tn.Tile) -> tuple[tn.Tile, tn.Tile]:
+    """For `out = y * silu(z)`, in f32: the gradient of y, and what y must be multiplied by to give that of z."""
+    gate = z.to(tn.f32)
+    sigmoid = tn.sigmoid(gate)
+    passed = dout * sigmoid
+    return passed * gate, passed * (1 + gate * (1 - sigmoid))
 
 
 def apply_gate(y: tn.Var, z: tn.View, name: str = "z") -> None:

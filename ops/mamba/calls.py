@@ -4,6 +4,8 @@ The parameters of each `_run_` function are the schema of a torch operator. Besi
 allocates its results, for `torch.compile` to trace with.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -37,37 +39,23 @@ def _run_chunk_scan(
     """The output, then each row's final state if `gives_final`, then each sequence's if there is an `ends_dtype`."""
     batch, time, heads, p = x.shape
     n = B.shape[3]
-    # Tensor cores read rows of whole 16 bytes, so the kernel sees p and n padded with zeros.
-    padded_p = padded(p, x.dtype)
-    state_shape = (heads, padded_p, padded(n, x.dtype))
+    inputs = chunk_scan_inputs(x, dt, A, B, C, D, z, dt_bias, initial_states)
+    state_shape = (*inputs["x"].shape[2:], inputs["B"].shape[3])
 
-    out = x.new_empty((batch, time, heads, padded_p))
-    skip = initial = final = ends = None
-    if D is not None:
-        per_channel = D if D.dim() == 2 else D[:, None]
-        skip = _padded_to(per_channel.expand(heads, p), (heads, padded_p))
-    if initial_states is not None:
-        initial = readable(_padded_to(initial_states.float(), state_shape))
+    out = x.new_empty(inputs["x"].shape)
+    final = ends = None
     if gives_final:
         final = x.new_empty((batch, *state_shape), dtype=torch.float32)
     if ends_dtype is not None:
-        ends = x.new_empty((_count_sequences(cu_seqlens), *state_shape), dtype=torch.float32)
+        ends = x.new_empty((count_sequences(cu_seqlens), *state_shape), dtype=torch.float32)
     is_packed = seq_idx is not None or cu_seqlens is not None
-    cuts = count_cuts(batch, time, heads, p, _count_sequences(cu_seqlens), capacity(x.device)[0])
+    cuts = count_cuts(batch, time, heads, p, count_sequences(cu_seqlens), capacity(x.device)[0])
 
     mamba_chunk_scan(
-        x=readable(x),
-        dt=dt,
-        A=A.float(),
-        B=readable(B.to(x.dtype)),
-        C=readable(C.to(x.dtype)),
+        **inputs,
         out=out,
-        D=skip,
-        z=None if z is None else readable(z.to(x.dtype)),
-        dt_bias=dt_bias,
         seq_idx=seq_idx,
         cu_seqlens=cu_seqlens,
-        initial=initial,
         final=final,
         ends=ends,
         softplus=softplus,
@@ -85,6 +73,44 @@ def _run_chunk_scan(
     return results
 
 
+def chunk_scan_inputs(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial_states: Tensor | None,
+) -> dict[str, Any]:
+    """As the kernels of both passes take them, in the same order.
+
+    Tensor cores read rows of whole 16 bytes, so the kernels see p and n padded with zeros.
+    """
+    heads, p = x.shape[2:]
+    padded_p = padded(p, x.dtype)
+    skip = None
+    if D is not None:
+        per_channel = D if D.dim() == 2 else D[:, None]
+        skip = _padded_to(per_channel.expand(heads, p), (heads, padded_p))
+    return {
+        "x": readable(x),
+        "dt": dt,
+        "A": A.float(),
+        "B": readable(B.to(x.dtype)),
+        "C": readable(C.to(x.dtype)),
+        "D": skip,
+        "z": None if z is None else readable(z.to(x.dtype)),
+        "dt_bias": dt_bias,
+        "initial": padded_states(initial_states, (heads, padded_p, padded(B.shape[3], x.dtype))),
+    }
+
+
+def padded_states(states: Tensor | None, state_shape: tuple[int, ...]) -> Tensor | None:
+    return None if states is None else readable(_padded_to(states.float(), state_shape))
+
+
 def _chunk_scan_results(
     x: Tensor, B: Tensor, cu_seqlens: Tensor | None, gives_final: bool, ends_dtype: torch.dtype | None
 ) -> list[Tensor]:
@@ -94,11 +120,11 @@ def _chunk_scan_results(
     if gives_final:
         results.append(x.new_empty((batch, *state_shape), dtype=torch.float32))
     if ends_dtype is not None:
-        results.append(x.new_empty((_count_sequences(cu_seqlens), *state_shape), dtype=ends_dtype))
+        results.append(x.new_empty((count_sequences(cu_seqlens), *state_shape), dtype=ends_dtype))
     return results
 
 
-def _count_sequences(cu_seqlens: Tensor | None) -> int:
+def count_sequences(cu_seqlens: Tensor | None) -> int:
     return 0 if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 

@@ -1,4 +1,4 @@
-"""Chooses how often the chunk scan cuts each row in time. The costs are estimates, which no card has checked."""
+"""Chooses how the chunk scan cuts its work up to fill the card. The costs are estimates, which no card has checked."""
 
 from math import ceil
 
@@ -15,6 +15,10 @@ COMBINING = 0.5  # for each summary that a block reads
 BLOCK = 1.0  # to start a block, and to finish it
 LAUNCH = 4.0
 ALONE = 1.25  # a trip, on a multiprocessor with no second block to fill its waits
+
+# Costs in the backward pass, as multiples of its work on one head of one chunk.
+ITEM = 1.5  # to load B and C, and to finish and store their gradients
+SHARE = 2.0  # to store a share of those in f32 instead, and to read it back
 
 
 def count_cuts(batch: int, time: int, heads: int, channels: int, sequences: int, multiprocessors: int) -> int:
@@ -50,3 +54,15 @@ def count_cuts(batch: int, time: int, heads: int, channels: int, sequences: int,
         return 0
     candidates = [cuts for cuts, each in enumerate(costs) if each <= good_enough]
     return next(filter(fills_the_card, candidates), candidates[0])
+
+
+def count_shares(chunks: int, heads: int, multiprocessors: int) -> int:
+    """How many work items of the backward pass share the `heads` of a group. `chunks` counts those of every group."""
+
+    def cost(shares: int) -> float:
+        waves = ceil(chunks * shares / multiprocessors)
+        return waves * (ceil(heads / shares) + ITEM + (SHARE if shares > 1 else 0))
+
+    costs = {shares: cost(shares) for shares in range(1, max(heads, 1) + 1)}
+    good_enough = min(costs.values()) * TOLERANCE
+    return next(shares for shares, each in costs.items() if each <= good_enough)
