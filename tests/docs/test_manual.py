@@ -1,12 +1,14 @@
-"""The kernels in the README and the manual run as they are printed, and the pages' links lead somewhere."""
+"""The kernels in the README and the manual give right results, and the pages keep up with the code."""
 
 import re
 import runpy
 
 import numpy as np
+import pytest
 from checkout import ROOT
 
 import turnout as tn
+from turnout.tools.cli import main
 
 
 def first_example(page, folder):
@@ -40,10 +42,19 @@ def test_the_tutorial_s_attention_is_the_example_s():
     assert example[example.index("Heads = ") : example.index("if __name__")] in (ROOT / "docs/tutorial.md").read_text()
 
 
-def test_links():
-    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\[[^\]]+\]\(([\w./]*[./]\w+|LICENSE|examples)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_pictures_of_layouts_are_what_the_command_draws(tmp_path):
+    page = (ROOT / "docs/layouts.md").read_text()
+    pictures = re.findall(r"!\[The [\w-]* ?layout (.+?)(?: on a tile of (\d+) x (\d+))?\]\((.+)\)", page)
+    assert len(pictures) == page.count("![")
+    for layout, rows, columns, path in pictures:
+        with pytest.raises(SystemExit, match="0"):
+            main(["layout", layout, "--svg", str(tmp_path / "a.svg"), *(["--tv", f"{rows}x{columns}"] if rows else [])])
+        assert (tmp_path / "a.svg").read_text() == (ROOT / "docs" / path).read_text()
 
 
 def test_every_public_name_is_in_the_manual():

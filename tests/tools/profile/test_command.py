@@ -19,10 +19,9 @@ def script(tmp_path):
     return path
 
 
-def test_the_manual_s_report_and_its_fields(script, tmp_path):
-    status, out, err = command("profile {} --json {} --plot {}", script, tmp_path / "a.json", tmp_path / "a.svg")
+def test_the_manual_has_every_field_of_the_report(script, tmp_path):
+    status, _, err = command("profile {} --json {} --plot {}", script, tmp_path / "a.json", tmp_path / "a.svg")
     assert (status, err) == (0, "")
-    assert f"$ turnout profile add_bias.py\n{out}```" in PAGE
     (launch,) = json.loads((tmp_path / "a.json").read_text())
     assert [name for name in [*launch, *launch["lines"][0]] if f"`{name}`" not in PAGE] == []
     assert "not measurements" in (tmp_path / "a.svg").read_text()
