@@ -47,6 +47,7 @@ from turnout.kernels.attention.backward_sums import SMALL_TILE, QuerySum, add_up
 from turnout.kernels.attention.backward_turns import QUERIES
 from turnout.kernels.attention.dropout import Dropout
 from turnout.kernels.attention.masks import Window
+from turnout.kernels.attention.sparsity import TwoWayBlockMask
 from turnout.kernels.common.sequence_gaps import fill_gaps
 
 
@@ -69,6 +70,7 @@ def attention_backward(
     grid: Grid,
     drops: Dropout,
     seers: Annotated[tn.InOut, tn.i32, "k_rows", "slots", 4, ANY_STRIDES] = tn.absent,
+    block_mask: TwoWayBlockMask,
     hooks: BackwardHooks,
 ) -> None:
     """The gradients of `attention`, whose arguments these are. Those of a token in no sequence are zero.
@@ -88,8 +90,8 @@ def attention_backward(
     tn.require(not variant.adds_to_dq or tn.given(dq_sum), "dq_sum is needed unless deterministic=True")
     tn.require(PAD % plan.tile[1] == PAD % plan.for_dq.tile[0] == 0, f"a tile of queries must divide {PAD}")
     tn.require(
-        sums.shape[3] >= sums_capacity(seq_q, lengths.cu_q.shape[0]),
-        f"sums needs seq_q rounded up to {PAD}, and {PAD} for each packed sequence",
+        sums.shape[3] >= sums_capacity(seq_q, lengths.cu_q.shape[0], variant.sparse),
+        f"sums needs seq_q rounded up to {PAD}, and {PAD} for each packed sequence or for a block mask",
     )
     tn.require(
         not variant.takes_turns or turns.shape[2] >= sums.shape[3] // QUERIES,
@@ -101,6 +103,8 @@ def attention_backward(
     window.check(variant.mask)
     check_cap(cap, variant.softcap)
     drops.check()
+    block_mask.refuse_unless_sparse(variant.sparse)
+    refuse_unless(variant.sparse, "it needs sparse=True", q_num_blocks=block_mask.q_num_blocks)
     tn.require(
         not (variant.takes_turns and hooks.span), "a span function cannot take turns: leave dq_sum and turns out"
     )
@@ -123,6 +127,7 @@ def attention_backward(
         statistics=RowStatistics(sums=sums, is_large=is_large, varlen=variant.varlen),
         dq_sum=QuerySum(values=dq_sum, head_dim=variant.head_dim, evens_first=plan.evens_first),
         hooks=hooks,
+        block_mask=block_mask,
         learned=hooks.learned_tensors(),
         odds=odds,
         seers=seers,
@@ -149,7 +154,7 @@ def _prepare(call: Call, dlse: tn.View) -> None:
     q_shape, out_shape = (SMALL_TILE, call.variant.head_dim), (SMALL_TILE, call.variant.value_dim)
     pieces = PAD // SMALL_TILE
     lse_by_token, dlse_by_token = call.saved.lse.permute(0, 2, 1), dlse.permute(0, 2, 1)
-    extents = pieces, call.queries.slots(PAD), call.heads, call.queries.rows
+    extents = pieces, call.queries.slots(PAD) + int(call.variant.sparse), call.heads, call.queries.rows
     for piece, slot, head, row in tn.tiles(*extents, schedule=tn.Schedule()):
         found = call.queries.locate(row, slot, PAD)
         with tn.when(found.exists):

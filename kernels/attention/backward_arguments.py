@@ -24,6 +24,7 @@ def _pick_deterministic(dq_sum: tn.In, turns: tn.In, head_dim: int, v_head_dim: 
 
 DTYPE = tn.Switch("dtype", tn.f16, tn.bf16)
 VARLEN = tn.Flag("varlen", pick=_pick_varlen, fallback={False: True})
+SPARSE = tn.Flag("sparse", pick=lambda q_indices, kv_indices: tn.given(q_indices) | tn.given(kv_indices))
 DETERMINISTIC = tn.Switch(
     "deterministic", False, True, "turns", pick=_pick_deterministic, fallback={False: True, "turns": True}
 )
@@ -56,6 +57,7 @@ class Variant(tn.ArgumentGroup):
     mask: Annotated[str, MASK]
     softcap: Annotated[bool, SOFTCAP]
     varlen: Annotated[bool, VARLEN]
+    sparse: Annotated[bool, SPARSE]
     deterministic: Annotated[bool | str, DETERMINISTIC]
 
     @property

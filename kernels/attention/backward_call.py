@@ -11,6 +11,7 @@ from turnout.kernels.attention.backward_scores import SoftmaxGradient
 from turnout.kernels.attention.backward_sums import QuerySum
 from turnout.kernels.attention.dropout import Odds
 from turnout.kernels.attention.masks import Mask, Window
+from turnout.kernels.attention.sparsity import TwoWayBlockMask
 from turnout.kernels.common.sequences import Sequences, Span
 
 
@@ -32,6 +33,7 @@ class Call:
     dq_sum: QuerySum
     hooks: BackwardHooks
     learned: Learned
+    block_mask: TwoWayBlockMask
     odds: Odds | None  # those of dropout
     seers: tn.View  # (rows, slots, 4): see backward_spans.py
     turns: tn.View  # (rows, heads, counters)

@@ -28,6 +28,7 @@ def for_backward(
     heads, shares = kv_heads * group, int(random.integers(1, group + 1)) * query_shares
     capacity = (seq_q // 128 + 1 + PACKED_SEQUENCES) * 128
     inputs |= dict.fromkeys(("dk_parts", "dv_parts"), ... if shares > 1 else None)
+    inputs |= dict.fromkeys(("q_num_blocks", "q_indices", "kv_num_blocks", "kv_indices"))
     return inputs | {
         "batch": PACKED_SEQUENCES if is_packed else rows,
         "d": min(d, head_dim),

@@ -6,6 +6,7 @@ import turnout as tn
 from turnout.kernels.attention.backward_call import Call
 from turnout.kernels.attention.backward_grid import Item
 from turnout.kernels.attention.backward_masks import TransposedMask
+from turnout.kernels.attention.backward_routes import along_list, along_range
 from turnout.kernels.attention.backward_schedules import Plan
 from turnout.kernels.attention.backward_scores import ScoreBlock
 from turnout.kernels.attention.backward_spans import SpannedMask, find_seers
@@ -25,7 +26,12 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
     # Warps that stand side by side each hold a part of every row, so they meet in shared memory.
     splits_rows = plan.warps[1] > 1
     frugal = plan.frugal and not splits_rows and gives_dk and gives_dv
+    lean = plan.lean and not call.odds  # Dropout leaves the rounded weights incomplete.
     most_blocks = tn.cdiv(call.queries.capacity, block_m)
+    lists = None
+    if variant.sparse:
+        lists = call.block_mask.of_queries(call.queries.capacity, call.keys.capacity, block_m, block_n)
+        lists.check("q", call.queries.rows, call.heads)
     if span := call.hooks.span:
         find_seers(call.seers, span, call.queries, call.keys, block_n)
 
@@ -40,27 +46,25 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
             if span:
                 mask = SpannedMask(**vars(mask), span=span, batch=batch, seers=call.seers[item.row, item.slot])
             blocks = mask.blocks(block_m)
-            # A tile that hangs over the last key needs the mask for every block.
-            unmasked_start = tn.where(mask.first_row + block_n > k_span.length, blocks.stop, blocks.unmasked_start)
+            is_full = mask.first_row + block_n <= k_span.length  # One that hangs over the last key is always masked.
             turns = _turns_of(call, plan, item, tile, q_span) if variant.takes_turns else None
             draws = call.odds.draws(batch) if call.odds else None
             key = tn.load(k_span.tile(saved.k, tile.number, item.kv_head, k_shape))
             value = tn.load(k_span.tile(saved.v, tile.number, item.kv_head, v_shape))
 
-            for walk in item.walks(heads_together=variant.mask == "causal"):
-                has_small_scores = call.statistics.has_small_scores(batch, walk.first_head, walk.heads)
-                quick_start = walk.steps_before(tn.where(has_small_scores, unmasked_start, blocks.stop))
-                quick_stop = walk.steps_before(blocks.unmasked_stop)
-                for number in tn.loop(walk.steps_before(blocks.start), walk.steps_before(blocks.stop), reverse=True):
-                    head, block = step = walk.step(number, most_blocks)
+            for walk in item.walks(heads_together=variant.mask == "causal" and not lists):
+                may_be_quick = is_full & call.statistics.has_small_scores(batch, walk.first_head, walk.heads)
+                if lists:
+                    visits = along_list(walk, blocks, may_be_quick, lists.of_tile(batch, walk.first_head, tile.number))
+                else:
+                    visits = along_range(walk, blocks, may_be_quick, most_blocks)
+                for step, needs_care, is_partial in visits:
+                    head, block = step
                     query = tn.load(q_span.tile(saved.q, block, head, q_shape))
                     statistics = call.statistics.of_tile(batch, q_span, block, head, block_m)
                     lse, delta = tn.load(statistics.lse), tn.load(statistics.delta)
                     products = key @ query.T
                     dout = tn.load(q_span.tile(gradients.dout, block, head, out_shape))
-                    needs_care = number < quick_start
-                    if mask.has_two_edges:
-                        needs_care = needs_care | (number >= quick_stop)
                     if gives_dk and not frugal:
                         dweights = value @ dout.T
                     place = ScoreBlock(
@@ -69,6 +73,7 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
                         mask=mask,
                         first_column=block * block_m,
                         needs_care=needs_care,
+                        is_partial=is_partial,
                         draws=draws,
                         column_warps=plan.warps[1],
                     )
@@ -76,7 +81,7 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
                     if frugal:
                         dv += weights.narrow @ dout
                         dweights = value @ dout.T
-                    if plan.lean:
+                    if lean:
                         weights = replace(weights, exact=weights.narrow.to(tn.f32))
                     if gives_dk:
                         dscores = call.softmax.dscores(weights, dweights, delta)
@@ -88,7 +93,7 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
                     if turns:
                         turns.pass_on()
                     if frugal:
-                        dk += (shared_dscores if plan.lean else dscores) @ query
+                        dk += (shared_dscores if lean else dscores) @ query
                     if variant.adds_to_dq:
                         dq_part = call.dq_sum.part(shared_dscores, key)
                     if gives_dk and not frugal:

@@ -15,6 +15,10 @@ def walk_keys(call: Call, plan: tn.Schedule) -> None:
     block_m, block_n = plan.tile
     q_shape, k_shape = (block_m, head_dim), (block_n, head_dim)
     out_shape, v_shape = (block_m, value_dim), (block_n, value_dim)
+    lists = None
+    if call.variant.sparse:
+        lists = call.block_mask.of_keys(call.queries.capacity, call.keys.capacity, block_m, block_n)
+        lists.check("kv", call.queries.rows, call.heads)
 
     for slot, head, row in tn.tiles(call.queries.slots(block_m), call.heads, call.queries.rows, schedule=plan):
         tile = call.queries.locate(row, slot, block_m)
@@ -26,18 +30,24 @@ def walk_keys(call: Call, plan: tn.Schedule) -> None:
             draws = call.odds.draws(tile.batch) if call.odds else None
             blocks = mask.blocks(block_n)
             has_small_scores = call.statistics.has_small_scores(tile.batch, head)
-            quick_stop = tn.where(has_small_scores, blocks.unmasked_stop, blocks.start)
+            quick_stop = tn.where(has_small_scores, blocks.unmasked_stop, 0)
             query = tn.load(q_span.tile(saved.q, tile.number, head, q_shape))
             dout = tn.load(q_span.tile(gradients.dout, tile.number, head, out_shape))
             statistics = call.statistics.of_tile(tile.batch, q_span, tile.number, head, block_m)
             lse, delta = tn.load(statistics.lse).T, tn.load(statistics.delta).T
 
-            for block in tn.loop(blocks.start, blocks.stop):
+            listed = lists.of_tile(tile.batch, head, tile.number) if lists else None
+            for number in tn.loop(listed.length) if listed else tn.loop(blocks.start, blocks.stop):
+                block = listed.tile_at(number) if listed else number
                 key = tn.load(k_span.tile(saved.k, block, head // call.group, k_shape))
                 value = tn.load(k_span.tile(saved.v, block, head // call.group, v_shape))
                 needs_care = block >= quick_stop
                 if mask.has_two_edges:
                     needs_care = needs_care | (block < blocks.unmasked_start)
+                is_partial = None
+                if listed:
+                    is_partial = number < listed.partial
+                    needs_care = needs_care | is_partial
                 products, dweights = query @ key.T, dout @ value.T
                 place = ScoreBlock(
                     batch=tile.batch,
@@ -45,6 +55,7 @@ def walk_keys(call: Call, plan: tn.Schedule) -> None:
                     mask=mask,
                     first_column=block * block_n,
                     needs_care=needs_care,
+                    is_partial=is_partial,
                     draws=draws,
                     column_warps=plan.warps[1],
                 )

@@ -13,12 +13,15 @@ SCANNED = 1024  # how many log-sum-exps are searched for a large one at a time
 
 
 @overload
-def sums_capacity(seq_q: int, starts: int) -> int: ...
+def sums_capacity(seq_q: int, starts: int, sparse: bool = False) -> int: ...
 @overload
-def sums_capacity(seq_q: tn.Index, starts: tn.Index) -> tn.Index: ...
-def sums_capacity(seq_q: tn.Index, starts: tn.Index) -> tn.Index:
-    """The last dimension that `sums` needs. `starts` is the length of cu_q, or 0."""
-    return (tn.cdiv(seq_q, PAD) + tn.maximum(starts - 1, 0)) * PAD
+def sums_capacity(seq_q: tn.Index, starts: tn.Index, sparse: bool = False) -> tn.Index: ...
+def sums_capacity(seq_q: tn.Index, starts: tn.Index, sparse: bool = False) -> tn.Index:
+    """The last dimension that `sums` needs. `starts` is the length of cu_q, or 0.
+
+    A block mask's last block may reach past the last tile of queries, so it takes one more, whose weights are all 0.
+    """
+    return (tn.cdiv(seq_q, PAD) + tn.maximum(starts - 1, 0) + int(sparse)) * PAD
 
 
 class RowViews(NamedTuple):

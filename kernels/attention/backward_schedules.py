@@ -29,9 +29,20 @@ class Plan(tn.Schedule):
 
 
 def schedule(
-    arch: tn.Arch, head_dim: int, v_head_dim: int, mask: str, softcap: bool, deterministic: bool | str
+    arch: tn.Arch,
+    head_dim: int,
+    v_head_dim: int,
+    mask: str,
+    softcap: bool,
+    varlen: bool,
+    sparse: bool,
+    deterministic: bool | str,
+    dropout: bool | int,
 ) -> Plan:
     check_pair_of_sizes(head_dim, v_head_dim)
+    if sparse:
+        tn.require(not varlen, "sparse needs a plain batch, with no varlen")
+        tn.require(deterministic != "turns", "a block mask cannot take turns: leave dq_sum and turns out")
     widest = max(head_dim, v_head_dim)
     if widest > WIDEST_IN_ONE_WALK:
         tn.require(deterministic is True, f"a head size above {WIDEST_IN_ONE_WALK} needs deterministic=True")
@@ -47,6 +58,19 @@ def schedule(
         depth={"q": 1, "dout": 1, ...: 1 if is_wide and not has_wgmma else 2},
         last_first=True,
     )
+
+    # With 320 channels between them, dk and dv take 160 of a thread's 240 registers, and the rest just suffice. Tiles
+    # of 64 keys would move 1.6 times the bytes through shared memory, and add twice as much to dq.
+    if has_wgmma and v_head_dim and not (softcap or dropout):
+        return Plan(
+            tile=(128, 64),
+            warps=(8, 1),
+            depth={"q": 2, "dout": 2, "sums": 2},
+            for_dq=for_dq,
+            evens_first=True,
+            frugal=True,
+            lean=True,
+        )
 
     # These are FlashAttention-3's tiles where they fit. sm120 leaves room for a producer, and for TMA's additions.
     has_room = not is_short_of_memory or (head_dim in (64, 96, 192) and not arch.has("tma"))

@@ -20,7 +20,8 @@ class ScoreBlock:
     head: tn.Index
     mask: Mask
     first_column: tn.Index
-    needs_care: Condition  # It splits the caller's loop in two. The careful copy applies the mask.
+    needs_care: Condition  # whether to apply the mask, and to round each score as the forward pass did
+    is_partial: tn.Tile | None  # under a block mask: whether the user's `visible` applies
     draws: Draws | None  # the sequence's, with dropout
     column_warps: int  # how many warps share the columns
 
@@ -85,21 +86,24 @@ class SoftmaxGradient:
     def weights(self, products: tn.Tile, block: ScoreBlock, lse: tn.Tile, learned: Learned = ()) -> Weights:
         """`products` is q @ k.T, or its transpose. Only one launch may ask for the gradients of what is `learned`."""
         scores = products if self.inner_scale is None else tn.tanh(products * self.inner_scale)
-        pullback = None
+        place, pullback = block.place(scores), None
         if hook := self.hooks.score:
-            place = block.place(scores)
             changed, pullback = tn.vjp(lambda x: hook(x, *place), scores * self.outer_scale, gradients=learned)
             power = tn.var(changed * log2(e) - lse * log2(e))
-            with tn.when(block.needs_care, split=True):
-                power.set(block.mask.apply((changed - lse) * log2(e), block.first_column))
         else:
             power = tn.var(scores * self.rate - lse)
-            with tn.when(block.needs_care, split=True):
-                # A row's top score went through these two roundings on its way into `lse`, so they cancel exactly.
+
+        # Listed blocks come in any order, so they branch. Otherwise the caller's loop is split, with no test in it.
+        with tn.when(block.needs_care, split=block.is_partial is None):
+            if hook:
+                power.set(block.mask.apply((changed - lse) * log2(e), block.first_column))
+            else:  # A row's top score went through these two roundings on its way into `lse`, so they cancel exactly.
                 in_base_2 = tn.rounded_mul(scores * self.outer_scale, log2(e))
                 power.set(block.mask.apply(in_base_2 - lse, block.first_column))
-        if self.hooks.visible:
-            power.set(tn.where(self.hooks.visible(*block.place(scores)), power, -inf))
+            if self.hooks.visible and block.is_partial is not None:
+                power.set(tn.where(self.hooks.visible(*place) | ~block.is_partial, power, -inf))
+        if self.hooks.visible and block.is_partial is None:
+            power.set(tn.where(self.hooks.visible(*place), power, -inf))
 
         exact = tn.exp2(power)
         kept = block.kept(scores.shape)

@@ -128,6 +128,8 @@ class Expressions:
         self.names = names
         self.packed: dict[Expr, int] = {}
         """The narrow tiles that go to or from memory in whole words, and the axis of a word's neighbours."""
+        self.rounded_in_words: set[Expr] = set()
+        """The narrow tiles that matrix instructions take in whole words."""
 
     def name(self, value: Expr) -> str:
         assert isinstance(value, Value)
@@ -215,6 +217,8 @@ class Expressions:
             return f'truncate("{dtype.ptx}", {self.typed(value, index)}, {dtype.cute})', _ATOM
         if (value.dtype, dtype) == (bf16, f32) and value in self.packed:
             return f"widened({self.words(value)}, {self._offset(value, index)})", _ATOM
+        if (value.dtype, dtype) == (bf16, f32) and len(index) == 2 and value in self.rounded_in_words:
+            return f"widened_in({self.name(value)}, {', '.join(index)})", _ATOM
         match value:
             case Apply(op="unsigned_min", args=(wide, Const() as most)) if dtype is i32 and 0 <= most.value < 2**31:
                 return f"narrowed_min({self.typed(wide, index)}, {most.value})", _ATOM

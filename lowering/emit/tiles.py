@@ -27,6 +27,7 @@ class TileEmitter:
         self.out, self.code = out, Expressions(out.names)
         self.storage = Storage(role)
         self.code.packed = self.storage.packed
+        self.code.rounded_in_words = self.storage.rounded_in_words
 
     def emit(self, stmt: Stmt) -> bool:
         """Returns whether the statement is of one of these kinds."""

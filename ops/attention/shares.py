@@ -33,7 +33,7 @@ class Work(NamedTuple):
     @property
     def keys(self) -> int:
         """Those of a tile."""
-        return 128 if max(self.head_size, self.value_size) <= 128 else 64
+        return 128 if self.head_size + self.value_size <= 320 else 64
 
     @property
     def seen(self) -> int:

@@ -42,6 +42,9 @@ def working_memory(
     batch = rows if cu_q is None else starts - 1
     longest_q = seq_q if cu_q is None else longest_of(seq_q, batch)
     longest_k = seq_k if cu_k is None else longest_of(seq_k, batch)
+    reach = _reach(left, right, chunk, longest_k)
+    if reach is None and (has_span or is_sparse):  # The host cannot read these masks, so it expects uneven work.
+        reach = longest_k
     work = Work(
         groups=k_rows * kv_heads,
         group=heads // kv_heads,
@@ -50,8 +53,8 @@ def working_memory(
         tokens=seq_k,
         seq_q=longest_q,
         seq_k=longest_k,
-        reach=_reach(left, right, chunk, longest_k),
-        is_causal=left < 0 and right == 0 and not chunk,
+        reach=reach,
+        is_causal=left < 0 and right == 0 and not chunk and not is_sparse,
         takes_turns=takes_turns,
     )
     sharing = best_sharing(work, capacity(q.device)[0], L2_BYTES)
@@ -59,7 +62,7 @@ def working_memory(
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return q.new_empty(shape, dtype=dtype)
 
-    room = sums_capacity(seq_q, starts)
+    room = sums_capacity(seq_q, starts, is_sparse)
     return {
         "sums": empty(2, rows, heads, room),
         "dq_sum": empty(*q.shape) if adds_to_dq else None,

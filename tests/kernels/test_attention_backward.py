@@ -135,13 +135,17 @@ def test_a_span(reference, seq_q, causal, memory):
     problem.check(problem.run(with_span, memory, **tables))
 
 
-def test_a_span_skips_the_blocks_that_it_hides(reference):
-    """The first document's queries would spoil any tile of keys that met them, even under a mask."""
-    problem, tables = spanned(*documents(128, 128), lengths=(256, 256), heads=(1, 1))
-    clean = problem.run(with_span, {"has_span": True}, **tables)
+def assert_the_first_queries_meet_no_later_key(problem, kernel, memory, tables):
+    """A NaN in their dout would spoil any tile of keys that met them, even under a mask."""
+    clean = problem.run(kernel, memory, **tables)
     problem.dout[:, :128] = math.nan
-    for got, want in zip(problem.run(with_span, {"has_span": True}, **tables), clean):
+    for got, want in zip(problem.run(kernel, memory, **tables), clean):
         assert torch.equal(got[:, 128:], want[:, 128:])
+
+
+def test_a_span_skips_the_blocks_that_it_hides(reference):
+    problem, tables = spanned(*documents(128, 128), lengths=(256, 256), heads=(1, 1))
+    assert_the_first_queries_meet_no_later_key(problem, with_span, {"has_span": True}, tables)
 
 
 def test_a_span_with_a_query_that_sees_nothing_among_those_that_see_all(reference):
@@ -158,3 +162,50 @@ def test_a_mask_that_is_no_interval(reference, dq):
 
     problem = Backward(batch=2, causal=True, change=change)
     problem.check(problem.run(with_visible, **dq))
+
+
+HIDDEN, PARTIAL, WHOLE = range(3)
+
+
+def block_masked(kinds, size=128, **options):
+    """`kinds` is (1, heads, blocks of queries, blocks of keys). `dilated` masks the partial blocks, and only those."""
+    tables = {"mask_block_q": size, "mask_block_k": size}
+    for name, by_row in (("kv", kinds), ("q", kinds.mT)):
+        for prefix, kind in (("", PARTIAL), ("full_", WHOLE)):
+            tables[f"{prefix}{name}_num_blocks"] = (by_row == kind).sum(-1).int()
+            tables[f"{prefix}{name}_indices"] = (by_row != kind).int().argsort(stable=True).int()
+
+    def change(scores, batch, head, query, key):
+        seq_q, seq_k = scores.shape[-2:]
+        kind = kinds[0, head, (query - seq_k + seq_q) // size, key // size]
+        is_visible = (kind == WHOLE) | (kind == PARTIAL) & dilated(batch, head, query, key)
+        return scores.masked_fill(~is_visible, -math.inf)
+
+    return Backward(change=change, **options), tables
+
+
+KINDS = torch.tensor([[[[WHOLE, HIDDEN, PARTIAL], [PARTIAL, WHOLE, WHOLE]], [[HIDDEN] * 3, [WHOLE, HIDDEN, PARTIAL]]]])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("lengths", "size", "causal"), [((140, 300), 128, True), ((384, 520), 256, False)], ids=str)
+def test_a_block_mask(reference, lengths, size, causal, deterministic):
+    problem, tables = block_masked(KINDS, size, lengths=lengths, causal=causal)
+    problem.check(problem.run(with_visible, {"is_sparse": True, "deterministic": deterministic}, **tables))
+
+
+def test_a_block_mask_s_hidden_blocks_are_never_read(reference):
+    problem, tables = block_masked(
+        torch.tensor([[[[WHOLE, HIDDEN], [HIDDEN, PARTIAL]]]]), lengths=(256, 256), heads=(1, 1)
+    )
+    assert_the_first_queries_meet_no_later_key(problem, with_visible, {"is_sparse": True}, tables)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "message"),
+    [("q_indices", "sparse needs q_num_blocks and q_indices"), ("full_q_indices", "must be given together")],
+)
+def test_a_block_mask_that_lacks_a_table_is_refused(reference, left_out, message):
+    problem, tables = block_masked(KINDS, lengths=(140, 300))
+    with pytest.raises(tn.ArgumentError, match=message):
+        problem.run(with_visible, {"is_sparse": True}, **tables | {left_out: None})

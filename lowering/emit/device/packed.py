@@ -40,6 +40,11 @@ def widened(words: cute.Tensor, offset: int) -> Float32:
     return (word & -0x10000 if offset % 2 else word << 16).bitcast(Float32)
 
 
+def widened_in(fragment: cute.Tensor, row: int, column: int) -> Float32:
+    """An element of a bf16 operand. The backend would part its words early, and keep the halves beside them."""
+    return widened(words_of(fragment), fragment.layout((row, column)))
+
+
 def to_fp8_in_fours(tile: cute.Tensor, kind: str, element: Callable[..., Any]) -> None:
     """Two instructions round four floats, and leave them packed."""
     code = (
