@@ -7,6 +7,7 @@ except ModuleNotFoundError as _missing:
         "turnout.ops needs torch; install Turnout with its [torch] extra", name="torch"
     ) from _missing
 
+from turnout.ops import fa2
 from turnout.ops.attention.combine import flash_attn_combine
 from turnout.ops.attention.functions import (
     flash_attn_func,
@@ -26,6 +27,7 @@ from turnout.ops.transformers.registration import register_with_transformers
 __all__ = [
     "context_parallel_attention",
     "custom_op",
+    "fa2",
     "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",

@@ -5,7 +5,10 @@ import re
 
 SHIPPED = (
     "attention",
+    "attention_alibi",
     "attention_backward",
+    "attention_backward_alibi",
+    "attention_backward_biased_learned",
     "attention_biased",
     "attention_combine",
     "gemm",

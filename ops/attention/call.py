@@ -1,17 +1,20 @@
 """From checked arguments to the attention kernel: copies that it can read, its outputs, and its working memory."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from turnout.kernels.attention import attention
+from turnout.kernels.attention.alibi import attention_alibi
+from turnout.kernels.attention.biased import attention_biased
 from turnout.kernels.attention.split_table import TABLE_ROWS
 from turnout.ops.attention.options import Options
 from turnout.ops.attention.splits import SplitChoice, choose_splits
 from turnout.ops.attention.tensors import FP8, Tensors
-from turnout.ops.library.tensors import cropped, in_rows, is_readable, readable
+from turnout.ops.library.tensors import cropped, in_rows, is_readable, padded, readable
 
 
 class Parts(NamedTuple):
@@ -21,10 +24,10 @@ class Parts(NamedTuple):
     lse: Tensor
 
 
-def results_for(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def results_for(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     """Allocates the output and the log-sum-exp. It takes an operator's other arguments too, and ignores them."""
     *rows, seq_q, heads, _width = q.shape
-    out = q.new_empty(q.shape, dtype=torch.bfloat16 if q.dtype is FP8 else q.dtype)
+    out = q.new_empty((*rows, seq_q, heads, v.shape[-1]), dtype=torch.bfloat16 if q.dtype is FP8 else q.dtype)
     return out, q.new_empty((*rows, heads, seq_q), dtype=torch.float32)
 
 
@@ -32,38 +35,59 @@ def run_forward(
     tensors: Tensors, options: Options, *, interleaved: bool = True, shows_parts: bool = False
 ) -> tuple[Tensor, Tensor, Parts | None]:
     """The output, the log-sum-exp, and the parts if the keys were split."""
-    head_size = tensors.q.shape[-1]
-    scale = head_size**-0.5 if options.scale is None else options.scale
-    # The kernel takes each row's maximum before it scales, so a negative scale's sign goes into q.
-    q = readable(tensors.q if scale >= 0 else _negated(tensors.q))
-    out, lse = results_for(q)
     appends = tensors.new_k is not None and tensors.new_k.numel()
-    if not (tensors.has_keys and (q.numel() or appends)):
+    if not (tensors.has_keys and (tensors.q.numel() or appends)):
+        out, lse = results_for(tensors.q, tensors.k, tensors.v)
         _fill_with_no_keys(tensors, out, lse)
-        return cropped(out, head_size), lse, None
+        return out, lse, None
 
+    value_size = tensors.v.shape[-1]
+    channels = tensors.q.shape[-1] + (0 if tensors.qv is None else value_size)  # those that a score sums
+    scale = channels**-0.5 if options.scale is None else options.scale
+    q = _queries(tensors.q, scale)
+    k, v = _keys_and_values(tensors)
+    out, lse = results_for(q, k, v)
     splits = choose_splits(tensors, options)
-    parts = _new_parts(splits.most, q, lse, shows_parts) if splits.most > 1 else None
-    k, v = _keys_and_values(tensors, q)
-    is_packed = tensors.cu_seqlens_q is not None  # The kernel takes packed sequences as a batch of one row.
-    attention(
-        q[None] if is_packed else q,
+    parts = _new_parts(splits.most, out, lse, shows_parts) if splits.most > 1 else None
+    kernel, for_its_hook = _kernel_for(tensors)
+    kernel(
+        in_rows(q),
         k,
         v,
-        out[None] if is_packed else out,
-        lse[None] if is_packed else lse,
+        in_rows(out),
+        in_rows(lse, 3),
         scale=abs(scale),
         left=options.left,
         right=options.right,
         chunk=options.chunk,
         cap=options.cap,
         sm_margin=options.margin,
+        qv=None if tensors.qv is None else in_rows(_queries(tensors.qv, scale)),
+        **({"dropout_p": options.dropout_p} if options.dropout_p else {}),
+        **for_its_hook,
         **_tables(tensors),
         **_appended(tensors, q, interleaved),
         **_split_memory(parts, splits, tensors.batch, shows_parts),
         **_axes_asked_for(options, parts),
     )
-    return cropped(out, head_size), lse, parts
+    return cropped(out, value_size), lse, parts
+
+
+def _kernel_for(tensors: Tensors) -> tuple[Callable[..., None], dict[str, object]]:
+    """The one whose score hook adds what the call asks for, and that hook's keywords."""
+    if tensors.alibi_slopes is not None:
+        return attention_alibi, {"slopes": tensors.alibi_slopes.resolve_neg()}
+    if tensors.bias is not None:
+        batch, seq_q, heads, _ = tensors.q.shape
+        seq_k = tensors.k.shape[1]
+        bias = tensors.bias.resolve_neg().expand(batch, heads, seq_q, seq_k)
+        return attention_biased, {"bias": bias, "first_query": seq_k - seq_q}
+    return attention, {}
+
+
+def _queries(q: Tensor, scale: float) -> Tensor:
+    """The kernel takes each row's maximum before it scales, so a negative scale's sign goes into the queries."""
+    return readable(q if scale >= 0 else _negated(q))
 
 
 def _fill_with_no_keys(tensors: Tensors, out: Tensor, lse: Tensor) -> None:
@@ -79,20 +103,21 @@ def _fill_with_no_keys(tensors: Tensors, out: Tensor, lse: Tensor) -> None:
     lse.masked_fill_(is_wrong, math.nan)
 
 
-def _new_parts(splits: int, q: Tensor, lse: Tensor, is_shown: bool) -> Parts:
+def _new_parts(splits: int, out: Tensor, lse: Tensor, is_shown: bool) -> Parts:
     if is_shown:  # What nothing writes must read as empty parts.
-        return Parts(lse.new_zeros((splits, *lse.shape, q.shape[-1])), lse.new_full((splits, *lse.shape), -math.inf))
-    # In memory they lie as q does, since the launch that merges them reads a query's heads together.
-    out, part_lse = lse.new_empty((splits, *q.shape)), lse.new_empty((splits, *q.shape[:-1]))
-    return Parts(out.transpose(-3, -2), part_lse.transpose(-2, -1))
+        return Parts(lse.new_zeros((splits, *lse.shape, out.shape[-1])), lse.new_full((splits, *lse.shape), -math.inf))
+    # In memory they lie as the output does, since the launch that merges them reads a query's heads together.
+    part_out, part_lse = lse.new_empty((splits, *out.shape)), lse.new_empty((splits, *out.shape[:-1]))
+    return Parts(part_out.transpose(-3, -2), part_lse.transpose(-2, -1))
 
 
-def _keys_and_values(tensors: Tensors, q: Tensor) -> tuple[Tensor, Tensor]:
+def _keys_and_values(tensors: Tensors) -> tuple[Tensor, Tensor]:
     """As the kernel reads them. A cache is never copied, and nor are FP8 values that suit the axis `v_colmajor`."""
     k, v = tensors.k, tensors.v
     if tensors.is_cache:
         return k, v
-    may_be_by_columns = q.dtype is FP8 and v.stride(-1) != 1 and q.shape[-1] == v.shape[-1] and not tensors.has_lengths
+    needs_no_padding = v.shape[-1] == padded(v.shape[-1], v.dtype)
+    may_be_by_columns = v.dtype is FP8 and v.stride(-1) != 1 and needs_no_padding and not tensors.has_lengths
     if not (may_be_by_columns and is_readable(v, 1)):
         v = in_rows(readable(v))
     return in_rows(readable(k)), v
@@ -118,6 +143,7 @@ def _tables(tensors: Tensors) -> dict[str, object]:
         "q_descale": tensors.q_descale,
         "k_descale": tensors.k_descale,
         "v_descale": tensors.v_descale,
+        "rng": tensors.rng,
     }
     return {name: table for name, table in tables.items() if table is not None}
 

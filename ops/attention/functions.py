@@ -9,7 +9,7 @@ from torch import Tensor
 from turnout.dsl.errors import ArgumentError
 from turnout.ops.attention.operators import attend, attend_over_cache
 from turnout.ops.attention.options import read_options, whole_number
-from turnout.ops.attention.tensors import DTYPES, Tensors
+from turnout.ops.attention.tensors import DTYPES, IN_A_CACHE, Tensors
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.tensors import check_tensor
 
@@ -34,18 +34,19 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention of q (batch, seq_q, heads, d) over k and v (batch, seq_k, kv_heads, d).
+    """Attention of q (batch, seq_q, heads, d) over k (batch, seq_k, kv_heads, d) and v (batch, seq_k, kv_heads, dv).
 
     Returns the output, or with `return_attn_probs` the output and the log-sum-exp (batch, heads, seq_q). Masks set the
     last query level with the last key. A row that sees no key gives zeros, and a log-sum-exp of -inf. `deterministic`
     gives the gradient of q the same bits in every run, as all else has anyway.
+
+    With `qv` (batch, seq_q, heads, dv), the scores are q . k + qv . v, and there is no backward pass.
     """
     name = "flash_attn_func"
     options = read_options(
         name,
         softmax_scale=softmax_scale,
         causal=causal,
-        qv=qv,
         window_size=window_size,
         attention_chunk=attention_chunk,
         softcap=softcap,
@@ -53,7 +54,7 @@ def flash_attn_func(
         pack_gqa=pack_gqa,
         sm_margin=sm_margin,
     )
-    tensors = Tensors(q=q, k=k, v=v, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    tensors = Tensors(q=q, k=k, v=v, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, qv=qv)
     out, lse = attend(name, tensors, options, deterministic=deterministic)
     return (out, lse) if return_attn_probs else out
 
@@ -93,7 +94,6 @@ def flash_attn_varlen_func(
         name,
         softmax_scale=softmax_scale,
         causal=causal,
-        qv=qv,
         window_size=window_size,
         attention_chunk=attention_chunk,
         softcap=softcap,
@@ -105,6 +105,7 @@ def flash_attn_varlen_func(
         q=q,
         k=k,
         v=v,
+        qv=qv,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -159,7 +160,6 @@ def flash_attn_with_kvcache(
         name,
         softmax_scale=softmax_scale,
         causal=causal,
-        qv=qv,
         window_size=window_size,
         attention_chunk=attention_chunk,
         softcap=softcap,
@@ -173,6 +173,7 @@ def flash_attn_with_kvcache(
         q=q,
         k=k_cache,
         v=v_cache,
+        qv=qv,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -188,6 +189,7 @@ def flash_attn_with_kvcache(
         rotary_sin=rotary_sin,
         rotary_seqlens=rotary_seqlens,
         is_cache=True,
+        names=IN_A_CACHE,
     )
     out, lse, out_parts, lse_parts = attend_over_cache(
         name, tensors, options, interleaved=bool(rotary_interleaved), shows_parts=return_softmax_lse

@@ -1,12 +1,14 @@
 """The backward pass of `flash_attn_func` and its kin, over the attention_backward kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from turnout.kernels.attention.alibi import attention_backward_alibi
 from turnout.kernels.attention.backward import attention_backward
+from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
 from turnout.ops.attention.working_memory import working_memory
 from turnout.ops.library.operators import Operator, by_name, no_backward
 from turnout.ops.library.tensors import HALVES, cropped, in_rows, readable
@@ -30,14 +32,18 @@ class Saved(NamedTuple):
     chunk: int
     cap: float
     deterministic: bool
+    slopes: Tensor | None = None
+    bias: Tensor | None = None
+    rng: Tensor | None = None
+    dropout_p: float = 0.0
 
 
-def gradients_of(saved: Saved, dout: Tensor, dlse: Tensor) -> Sequence[Tensor]:
-    """Those of q, k and v, from those of the output and the log-sum-exp."""
+def gradients_of(saved: Saved, dout: Tensor, dlse: Tensor, learns_bias: bool = False) -> Sequence[Tensor]:
+    """From those of the output and the log-sum-exp: those of q, k and v, and with `learns_bias`, of the bias."""
     if saved.q.dtype not in HALVES:
         return [no_backward(dout, x, "attention in FP8") for x in (saved.q, saved.k, saved.v)]
-    gradients: Sequence[Tensor] = _backward(dout=dout, dlse=dlse, **saved._asdict())
-    return gradients
+    dq, dk, dv, dbias = _backward(dout=dout, dlse=dlse, learns_bias=learns_bias, **saved._asdict())
+    return (dq, dk, dv, dbias) if learns_bias else (dq, dk, dv)
 
 
 def _run_backward(
@@ -58,17 +64,25 @@ def _run_backward(
     chunk: int,
     cap: float,
     deterministic: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+    slopes: Tensor | None,
+    bias: Tensor | None,
+    rng: Tensor | None,
+    dropout_p: float,
+    learns_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     head_size, value_size = q.shape[-1], v.shape[-1]
     has_no_sequence = any(starts is not None and len(starts) < 2 for starts in (cu_q, cu_k))
     if has_no_sequence or not (q.numel() and k.numel()):
-        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        dq, dk, dv, dbias = _results_for(q, k, v, bias, learns_bias)
+        return dq.zero_(), dk.zero_(), dv.zero_(), dbias.zero_()
 
     q, k, v = readable(q), readable(k), readable(v)
     dq, dk, dv = gradients_for(q, k, v)
     lse = in_rows(lse, 3)
     is_deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    attention_backward(
+    sums_for_bias = _sums_for_bias(bias, q, k, is_deterministic) if bias is not None and learns_bias else None
+    kernel, for_its_hook = _kernel_for(q, k, slopes, bias, sums_for_bias)
+    kernel(
         q=in_rows(q),
         k=in_rows(k),
         v=in_rows(v),
@@ -88,9 +102,40 @@ def _run_backward(
         cu_k=cu_k,
         used_q=used_q,
         used_k=used_k,
+        dropout_p=dropout_p,
+        rng=rng,
+        **for_its_hook,
         **working_memory(in_rows(q), in_rows(k), cu_q, cu_k, left, right, chunk, is_deterministic, v.shape[-1]),
     )
-    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, value_size)
+    dbias = q.new_empty(0)
+    if bias is not None and sums_for_bias is not None:
+        dbias = sums_for_bias.sum_to_size(bias.shape).to(bias.dtype)
+    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, value_size), dbias
+
+
+def _sums_for_bias(bias: Tensor, q: Tensor, k: Tensor, is_deterministic: bool) -> Tensor:
+    """Zeros, to which the kernel adds the gradient of each score.
+
+    Where the bias broadcasts, several scores meet in one element, in no fixed order. So a deterministic pass gives each
+    score an element of its own.
+    """
+    batch, seq_q, heads, _ = q.shape
+    leading = (batch, heads, seq_q) if is_deterministic else bias.shape[:3]
+    return bias.new_zeros((*leading, k.shape[1]), dtype=torch.float32)
+
+
+def _kernel_for(
+    q: Tensor, k: Tensor, slopes: Tensor | None, bias: Tensor | None, dbias: Tensor | None
+) -> tuple[Callable[..., None], dict[str, object]]:
+    """The one whose score hook adds what the forward pass added, and that hook's keywords."""
+    if slopes is not None:
+        return attention_backward_alibi, {"slopes": slopes.resolve_neg()}
+    if bias is None:
+        return attention_backward, {}
+    seq_q, seq_k = q.shape[1], k.shape[1]
+    shape = (*bias.shape[:3], seq_k) if dbias is None else dbias.shape
+    keywords = {"bias": bias.resolve_neg().expand(shape), "dbias": dbias, "first_query": seq_k - seq_q}
+    return attention_backward_biased_learned, keywords
 
 
 def gradients_for(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,4 +143,12 @@ def gradients_for(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tens
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-_backward = Operator("flash_attn_backward", _run_backward, by_name(gradients_for, _run_backward))
+def _results_for(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, learns_bias: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Allocates what the operator returns. The last is empty unless it is the gradient of a bias."""
+    dbias = bias.new_empty(bias.shape) if bias is not None and learns_bias else q.new_empty(0)
+    return *gradients_for(q, k, v), dbias
+
+
+_backward = Operator("flash_attn_backward", _run_backward, by_name(_results_for, _run_backward))

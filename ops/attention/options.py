@@ -5,11 +5,12 @@ import numbers
 import operator
 from typing import Any, NamedTuple
 
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from turnout.dsl.errors import ArgumentError, ArgumentTypeError
 
 MAX_SPLITS = 256
 I32_MAX = 2**31 - 1
 F32_LIMIT = 1.7e38
+F32_LEAST = 2.0**-126
 LEAST_CAP = 1e-20  # The scale over it must stay finite.
 
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     splits: int  # 0 to choose
     pack_gqa: bool | None  # None to choose
     margin: int  # the multiprocessors to leave free
+    dropout_p: float = 0.0
 
 
 def read_options(
@@ -31,22 +33,20 @@ def read_options(
     *,
     softmax_scale: object = None,
     causal: object = False,
-    qv: object = None,
     window_size: object = None,
     attention_chunk: object = 0,
     softcap: object = None,
     num_splits: object = 1,
     pack_gqa: object = None,
     sm_margin: object = 0,
+    dropout_p: object = 0.0,
 ) -> Options:
     """Checks the arguments of these names. Callers pass NumPy's numbers and torch's scalars too."""
     if isinstance(causal, float):
         raise ArgumentTypeError(
             f"{function}: causal must be True or False, not {causal}. FlashAttention-3 has no dropout_p, so "
-            "positional arguments for FlashAttention-2 do not carry over"
+            "positional arguments for FlashAttention-2 do not carry over. Its functions are in turnout.ops.fa2"
         )
-    if qv is not None:
-        raise UnsupportedError(f"{function}: qv is not supported; leave it as None")
     scale = None if softmax_scale is None else _number(function, "softmax_scale", softmax_scale)
     if scale is not None and not abs(scale) < F32_LIMIT:
         raise ArgumentError(f"{function}: softmax_scale must be finite, and under {F32_LIMIT}, not {softmax_scale}")
@@ -56,6 +56,9 @@ def read_options(
     splits = whole_number(function, "num_splits", num_splits)
     if splits > MAX_SPLITS:
         raise ArgumentError(f"{function}: num_splits must be at most {MAX_SPLITS}, or 0 to choose, not {splits}")
+    dropped = _number(function, "dropout_p", dropout_p)
+    if not 0 <= dropped <= 1:
+        raise ArgumentError(f"{function}: dropout_p must be from 0 to 1, not {dropout_p}")
     left, right = _window(function, window_size)
     return Options(
         scale=scale,
@@ -66,6 +69,7 @@ def read_options(
         splits=splits,
         pack_gqa=None if pack_gqa is None else bool(pack_gqa),
         margin=whole_number(function, "sm_margin", sm_margin),
+        dropout_p=dropped if dropped >= F32_LEAST else 0.0,  # The kernel takes it as a float32.
     )
 
 

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from turnout.kernels.attention.biased import attention_biased
-from turnout.ops.attention.call import results_for
 from turnout.ops.attention.operators import attend
 from turnout.ops.attention.options import read_options
-from turnout.ops.attention.tensors import Tensors, checked
-from turnout.ops.library.operators import Operator, autocast
+from turnout.ops.attention.tensors import Tensors
+from turnout.ops.library.operators import autocast
 from turnout.ops.library.replay import replayed
-from turnout.ops.library.tensors import FLOATS, HALVES, check_alike, check_devices, check_tensor, cropped, readable
+from turnout.ops.library.tensors import FLOATS, HALVES, check_alike, check_devices, check_tensor
 
 NAME = "scaled_dot_product_attention"
 
@@ -33,14 +31,12 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention over (..., heads, sequence, head size). Under `is_causal`, query i sees keys 0 to i.
 
-    `attn_mask` is true where a query sees a key, or is added to the scores. With one there is no backward pass,
-    unless it is torch's `causal_upper_left` or `causal_lower_right`.
+    `attn_mask` is true where a query sees a key, or is added to the scores. One that is added has a gradient.
+    As in torch, `dropout_p` drops weights in training and in evaluation alike.
     """
     query, key, value = autocast(query, key, value)
     if getattr(query, "dtype", None) is torch.float32:
         raise UnsupportedError(f"{NAME}: query is float32, and tensor cores need float16 or bfloat16; convert it")
-    if dropout_p:
-        raise UnsupportedError(f"{NAME}: dropout is not supported, and dropout_p is {dropout_p}")
     if is_causal not in (True, False):
         raise ArgumentTypeError(f"{NAME}: is_causal must be True or False, not {is_causal!r}")
     if getattr(scale, "requires_grad", False):
@@ -62,14 +58,9 @@ def scaled_dot_product_attention(
         window = (-1, max(queries - keys, 0))
         if keys > queries:  # The kernel's diagonal ends at the last key, so drop those that no query sees.
             k, v = k[:, :queries], v[:, :queries]
-    options = read_options(NAME, softmax_scale=scale, window_size=window)
-    tensors = Tensors(q=q, k=k, v=v)
-    if attn_mask is None:
-        out, _ = attend(NAME, tensors, options)
-    else:
-        checked(NAME, tensors)
-        bias = _bias(attn_mask, q, (*batch, heads, queries, keys))
-        out, _ = biased(q, k, v, bias=bias, scale=options.scale, cap=0.0)
+    options = read_options(NAME, softmax_scale=scale, window_size=window, dropout_p=dropout_p)
+    bias = None if attn_mask is None else _bias(attn_mask, q, (*batch, heads, queries, keys))
+    out, _ = attend(NAME, Tensors(q=q, k=k, v=v, bias=bias), options)
     shape = (*batch, heads, queries, out.shape[-1])
     rank = max(query.dim(), key.dim(), value.dim())  # Matrices have no dimension of heads, and nor does their result.
     return out.transpose(1, 2).reshape(shape[-rank:])
@@ -114,12 +105,19 @@ def _by_tokens(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 
 
 def _bias(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The mask as a term to add to the scores, of (batch, heads, queries, keys). `shape` is that of torch's scores."""
+    """The mask as a term to add to the scores, of (batch, heads, queries, keys). `shape` is that of torch's scores.
+
+    Where the mask broadcasts, so does the term. Its gradient is then no larger than the mask.
+    """
     check_tensor(NAME, "attn_mask", mask, (torch.bool, *FLOATS))
     check_devices(NAME, query=q, attn_mask=mask)
     if mask.dim() > len(shape) or any(n != 1 and n != want for n, want in zip(mask.shape[::-1], shape[::-1])):
         raise ArgumentError(f"{NAME}: attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {shape}")
-    return as_bias(mask, q.dtype).expand(shape).reshape(q.shape[0], *shape[-3:])
+    bias = as_bias(mask, q.dtype)[(None,) * (len(shape) - mask.dim())]
+    last_three = bias.shape[-3:]
+    if all(size == 1 for size in bias.shape[:-3]):
+        return bias.reshape(1, *last_three)
+    return bias.expand(*shape[:-3], *last_three).reshape(q.shape[0], *last_three)
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -127,20 +125,6 @@ def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf) if mask.dtype is torch.bool else mask
 
 
-def _run_biased(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None, cap: float
-) -> tuple[Tensor, Tensor]:
-    head_size = q.shape[-1]
-    scale = head_size**-0.5 if scale is None else scale
-    q = readable(q if scale >= 0 else -q)  # The kernel takes no negative scale.
-    out, lse = results_for(q)
-    if q.numel() and k.numel():
-        k, v, first_query = readable(k), readable(v), k.shape[1] - q.shape[1]
-        attention_biased(q, k, v, out, lse, scale=abs(scale), cap=cap, bias=bias, first_query=first_query)
-    else:
-        out.zero_()
-        lse.fill_(-math.inf)
-    return cropped(out, head_size), lse
-
-
-biased = Operator("attention_with_attn_mask", _run_biased, results_for)
+def biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None, cap: float) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of attention with `bias` added to its scores."""
+    return attend(NAME, Tensors(q=q, k=k, v=v, bias=bias), read_options(NAME, softmax_scale=scale, softcap=cap))

@@ -11,8 +11,8 @@ from torch.distributed.tensor.experimental import register_sharding
 
 # The dimension that holds the heads, in a batch that is not packed. The tables of lengths have none.
 HEADS_AT = {
-    **dict.fromkeys(("q", "k", "v", "out", "dout", "dq", "dk", "dv"), 2),
-    **dict.fromkeys(("lse", "dlse", "q_descale", "k_descale", "v_descale"), 1),
+    **dict.fromkeys(("q", "k", "v", "qv", "out", "dout", "dq", "dk", "dv"), 2),
+    **dict.fromkeys(("lse", "dlse", "slopes", "q_descale", "k_descale", "v_descale"), 1),
 }
 
 
@@ -33,7 +33,7 @@ def _rules(arguments: dict[str, Any], results: Sequence[str]) -> list[Rule]:
 
     def rule(place: Callable[[str], Placement]) -> Rule:
         taken = [place(name) if isinstance(given, DTensorSpec) else None for name, given in arguments.items()]
-        return Rule(results=[place(name) for name in results], arguments=taken)
+        return Rule(results=[Replicate() if name == "dbias" else place(name) for name in results], arguments=taken)
 
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     rules = [rule(lambda name: Replicate())]
@@ -54,4 +54,4 @@ def _ranks_get_whole_groups(q: DTensorSpec, k: DTensorSpec, v: DTensorSpec) -> b
 
 
 _register(torch.ops.turnout.flash_attn.default, results=("out", "lse"))
-_register(torch.ops.turnout.flash_attn_backward.default, results=("dq", "dk", "dv"))
+_register(torch.ops.turnout.flash_attn_backward.default, results=("dq", "dk", "dv", "dbias"))  # DTensors have no bias.

@@ -1,5 +1,6 @@
 """The tensors of one attention call, and checks that speak of them as the caller does."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from turnout.ops.library.tensors import HALVES, check_alike, check_devices, chec
 FP8 = torch.float8_e4m3fn
 DTYPES = (*HALVES, FP8)
 MOST_CHANNELS = max(SIZES)
+MOST_CHANNELS_BESIDE_QV = min(SIZES)
 _DESCALES = ("q_descale", "k_descale", "v_descale")
-_IN_A_CACHE = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "seqused_k": "cache_seqlens"}
+IN_A_CACHE = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "seqused_k": "cache_seqlens"}
 # Of each pair, the first may be given only with the second.
 _NEEDS = (
     ("new_k", "new_v"),
@@ -28,11 +30,15 @@ _NEEDS = (
 
 
 class Tensors(NamedTuple):
-    """A call's tensors, under the names that the functions have for them. For a cache, `called` gives five others."""
+    """A call's tensors, under the names that the functions have for them. `called` gives any other."""
 
     q: Tensor
     k: Tensor
     v: Tensor
+    qv: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    bias: Tensor | None = None  # (batch, heads, seq_q, seq_k), of which any may be 1
+    rng: Tensor | None = None  # dropout's seed and offset, which `attend` draws if they are not given
     q_descale: Tensor | None = None
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
@@ -50,6 +56,7 @@ class Tensors(NamedTuple):
     rotary_sin: Tensor | None = None
     rotary_seqlens: Tensor | None = None
     is_cache: bool = False
+    names: Mapping[str, str] | None = None  # the caller's, for the fields that it calls otherwise
 
     @property
     def batch(self) -> int:
@@ -72,7 +79,7 @@ class Tensors(NamedTuple):
 
     def called(self, field: str) -> str:
         """The caller's name for a field."""
-        return _IN_A_CACHE.get(field, field) if self.is_cache else field
+        return self.names.get(field, field) if self.names else field
 
 
 def checked(function: str, tensors: Tensors) -> Tensors:
@@ -103,7 +110,31 @@ def checked(function: str, tensors: Tensors) -> Tensors:
                 "multiply the tensor by it yourself"
             )
         _check(function, tensors, field, torch.float32, ("batch", batch), ("kv_heads", tensors.k.shape[-2]))
+    if tensors.qv is not None:
+        _check_qv(function, tensors)
+    if tensors.alibi_slopes is not None:
+        tensors = _checked_slopes(function, tensors)
     return tensors
+
+
+def _check_qv(function: str, tensors: Tensors) -> None:
+    q = tensors.q
+    if q.dtype is FP8 or q.shape[-1] > MOST_CHANNELS_BESIDE_QV:
+        raise UnsupportedError(
+            f"{function}: qv needs float16 or bfloat16, and a head size of at most {MOST_CHANNELS_BESIDE_QV} for q, "
+            f"but q is {q.dtype} and has {q.shape[-1]}"
+        )
+    labels = ("batch", "seq_q", "heads") if q.dim() == 4 else ("tokens", "heads")
+    _check(function, tensors, "qv", q.dtype, *zip(labels, q.shape), ("dv", tensors.v.shape[-1]))
+
+
+def _checked_slopes(function: str, tensors: Tensors) -> Tensors:
+    """Gives each sequence a row of them."""
+    slopes: Any = tensors.alibi_slopes
+    batch, heads = tensors.batch, tensors.q.shape[-2]
+    rows = [] if getattr(slopes, "ndim", None) == 1 else [("batch", batch)]
+    _check(function, tensors, "alibi_slopes", torch.float32, *rows, ("heads", heads))
+    return tensors._replace(alibi_slopes=slopes.expand(batch, heads))
 
 
 def check_cache_rows(function: str, tensors: Tensors) -> None:
@@ -112,7 +143,8 @@ def check_cache_rows(function: str, tensors: Tensors) -> None:
     if k.numel() and not (is_readable(k, -1) and is_readable(v, -1)):
         raise ArgumentError(
             f"{function}: a cache is never copied, so its last dimension must be contiguous, and start and end on 16 "
-            f"bytes (the strides are {k.stride()} and {v.stride()}), but k_cache is {tuple(k.shape)}"
+            f"bytes (the strides are {k.stride()} and {v.stride()}), but k_cache is {tuple(k.shape)} and v_cache "
+            f"{tuple(v.shape)}"
         )
 
 
@@ -159,7 +191,6 @@ def _check_heads(function: str, tensors: Tensors) -> None:
     keys, values = tensors.called("k"), tensors.called("v")
     check_alike(function, DTYPES, **{"q": q, keys: k, values: v})
     q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-    kind: type[Exception] = ArgumentError
     q_rank = 4 if tensors.cu_seqlens_q is None else 3
     k_rank = 4 if tensors.cu_seqlens_k is None else 3
     if len(q_shape) != q_rank or len(k_shape) != k_rank or len(v_shape) != k_rank:
@@ -171,16 +202,16 @@ def _check_heads(function: str, tensors: Tensors) -> None:
         fault = f"{keys} and {values} must agree in batch, sequence and heads"
     elif q_shape[-1] != k_shape[-1]:
         fault = f"q and {keys} must agree in head size"
-    elif v_shape[-1] != q_shape[-1]:
-        kind, fault = UnsupportedError, f"a head size for {values} that differs from q's is not supported"
     elif not _is_multiple(q_shape[-2], of=k_shape[-2]):
         fault = f"q's heads must be a multiple of {keys}'s and {values}'s"
     elif not 0 < q_shape[-1] <= MOST_CHANNELS:
         fault = f"the head size (axis head_dim) must be from 1 to {MOST_CHANNELS}"
+    elif not 0 < v_shape[-1] <= MOST_CHANNELS:
+        fault = f"the head size of {values} must be from 1 to {MOST_CHANNELS}"
     else:
         return
     shapes = f"q is {q_shape}, {keys} {k_shape} and {values} {v_shape}"
-    raise kind(f"{function}: {fault}, but {shapes}")
+    raise ArgumentError(f"{function}: {fault}, but {shapes}")
 
 
 def _is_multiple(number: int, of: int) -> bool:
@@ -198,9 +229,9 @@ def _check_new(function: str, tensors: Tensors) -> None:
     _check(function, tensors, "cu_seqlens_k_new", torch.int32, ("batch + 1", tensors.batch + 1))
     dtype = tensors.q.dtype
     rows = [("batch", tensors.batch)] if tensors.cu_seqlens_k_new is None else []
-    token = [("kv_heads", heads), ("d", d)]
-    _check(function, tensors, "new_k", dtype, *rows, ("new tokens", None), *token)
-    _check(function, tensors, "new_v", dtype, *rows, ("new tokens", tensors.new_k.shape[-3]), *token)
+    key, value = [("kv_heads", heads), ("d", d)], [("kv_heads", heads), ("dv", tensors.v.shape[-1])]
+    _check(function, tensors, "new_k", dtype, *rows, ("new tokens", None), *key)
+    _check(function, tensors, "new_v", dtype, *rows, ("new tokens", tensors.new_k.shape[-3]), *value)
     if tensors.rotary_cos is not None:
         _check(function, tensors, "rotary_cos", dtype, ("positions", None), ("rotary_dim / 2", None))
         positions, half = tensors.rotary_cos.shape

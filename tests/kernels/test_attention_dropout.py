@@ -4,10 +4,10 @@ from typing import Annotated
 
 import numpy as np
 import pytest
+from dropout_mask import attention_dropout_mask
 
 import turnout as tn
 from turnout.kernels.attention.dropout import Dropout
-from turnout.kernels.attention.dropout_mask import attention_dropout_mask
 from turnout.kernels.attention.grid import QueryTile
 
 Kept = Annotated[tn.Out, tn.boolean, "batch", "heads", "rows", "columns"]

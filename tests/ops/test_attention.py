@@ -121,9 +121,10 @@ def test_options_that_mean_what_is_built(in_numpy):
     assert torch.equal(ops.flash_attn_func(q, k, v, torch.tensor(8**-0.5), True, **others), causal)
 
 
-def test_qv_raises():
-    with pytest.raises(NotImplementedError, match="qv is not supported") as caught:
-        ops.flash_attn_func(*problem(4, 4), qv=torch.ones(1))
+def test_qv_beside_wide_queries_raises():
+    q = torch.ones(1, 4, 2, 128, dtype=torch.bfloat16)
+    with pytest.raises(NotImplementedError, match=r"qv needs .* a head size of at most 64 for q") as caught:
+        ops.flash_attn_func(q, q, q, qv=q)
     assert isinstance(caught.value, tn.Error)
 
 
@@ -134,8 +135,8 @@ def test_qv_raises():
         ([(1, 4, 3, 64), (1, 4, 2, 64), (1, 4, 2, 64)], "q's heads must be a multiple"),
         ([(1, 4, 2, 64), (1, 4, 2, 64), (1, 5, 2, 64)], "k and v must agree"),
         ([(1, 4, 2, 32), (1, 4, 2, 64), (1, 4, 2, 64)], "q and k must agree"),
-        ([(1, 4, 2, 64), (1, 4, 2, 64), (1, 4, 2, 32)], "a head size for v that differs"),
-        ([(1, 4, 2, 264)] * 3, r"head_dim\) must be from 1 to 256, but q is \(1, 4, 2, 264\)"),
+        ([(1, 4, 2, 64), (1, 4, 2, 64), (1, 4, 2, 520)], "the head size of v must be from 1 to 512"),
+        ([(1, 4, 2, 520)] * 3, r"head_dim\) must be from 1 to 512, but q is \(1, 4, 2, 520\)"),
     ],
 )
 def test_bad_shapes(shapes, message):

@@ -276,7 +276,7 @@ TABLES = {"rotary_cos": randn(9, 16), "rotary_sin": randn(9, 16)}
         ({"softcap": math.nan}, "softcap must be a number"),
         ({"softcap": 1e-42}, "softcap must be a number from 1e-20 up"),
         ({"causal": 0.125}, "causal must be True or False, not 0.125. FlashAttention-3 has no dropout_p"),
-        ({"qv": randn(2, 1, 2, 64)}, "qv is not supported"),
+        ({"qv": randn(2, 1, 2, 32)}, r"qv has shape \(2, 1, 2, 32\), but must be .* dv = 64\)"),
     ],
     ids=lambda item: item if isinstance(item, str) else "",
 )

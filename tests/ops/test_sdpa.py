@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from oracles import TOLERANCE, relative_error
+from problems.fa2 import check_both_passes, plain_sdpa, seeded
 from problems.gradients import check_against, randn
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -73,16 +74,14 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
     ("arguments", "message"),
     [
         ((Q.float(),) * 3, "query is float32"),
-        ((Q, Q, Q, None, 0.1), "dropout is not supported"),
+        ((Q, Q, Q, None, 1.1), "dropout_p must be from 0 to 1, not 1.1"),
         ((Q, Q[:, :2], Q[:, :2]), "unless enable_gqa=True"),
         ((Q, Q, Q, Q[0, 0, :, :3], 0.0, True), "not both"),
         ((Q, Q, Q, Q[0, 0]), r"attn_mask has shape \(3, 8\), which does not broadcast to \(1, 4, 3, 3\)"),
         ((Q, Q, Q, causal_upper_left(3, 4)), "a causal bias for 3 queries and 4 keys, but there are 3 and 3"),
         ((Q, Q, Q, None, 0.0, "no"), "is_causal must be True or False"),
         ((Q[:, :, :1], Q[:, :, :2], Q, None, 0.0, True), "key and value must agree in sequence"),
-        ((Q, Q, Q[..., :4]), "head size for v that differs"),
         ((Q.expand(2, -1, -1, -1), Q.expand(3, -1, -1, -1), Q), "must broadcast"),
-        ((Q.clone().requires_grad_(), Q, Q, Q[0, 0, :, :3]), "attn_mask has no backward pass"),
     ],
 )
 def test_refusals(reference, arguments, message):
@@ -93,3 +92,33 @@ def test_refusals(reference, arguments, message):
 def test_a_scale_that_wants_a_gradient_is_refused(reference):
     with pytest.raises(tn.Error, match="scale has no gradient; multiply query by it"):
         ops.scaled_dot_product_attention(Q, Q, Q, scale=torch.ones((), requires_grad=True))
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 9, 70), (2, 9, 70), (2, 1, 1, 70), (9, 70)], ids=str)
+def test_an_added_mask_has_a_gradient(reference, shape):
+    inputs = randn((2, 2, 9, 16), (2, 2, 70, 16), (2, 2, 70, 24), shape, dtype=torch.bfloat16)
+    inputs[3][..., 3:9] = -torch.inf
+    check_both_passes(ops.scaled_dot_product_attention, plain_sdpa, inputs, (2, 2, 9, 24))
+
+
+def test_a_masks_gradient_can_be_deterministic(reference):
+    inputs = randn((2, 2, 9, 16), (2, 2, 20, 16), (2, 2, 20, 16), (1, 20), dtype=torch.float16)
+    torch.use_deterministic_algorithms(True)
+    try:
+        check_both_passes(ops.scaled_dot_product_attention, plain_sdpa, inputs, (2, 2, 9, 16))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_training_with_dropout_under_a_boolean_mask(reference):
+    inputs = randn((2, 2, 9, 16), (2, 2, 16, 16), (2, 2, 16, 16), dtype=torch.bfloat16)
+    mask = torch.arange(16) % 3 < torch.arange(9)[:, None]  # The first query sees no key.
+    ours = seeded(partial(ops.scaled_dot_product_attention, attn_mask=mask, dropout_p=0.25))
+    kept = ours(*inputs[:2], torch.eye(16, dtype=torch.bfloat16)) > 0
+    assert abs(kept.sum() / (4 * mask.sum()) - 0.75) < 0.07
+
+    def plain(query, key, value):
+        weights = (query @ key.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1).nan_to_num()
+        return (weights * kept / 0.75) @ value
+
+    check_both_passes(ours, plain, inputs, (2, 2, 9, 16))

@@ -9,8 +9,10 @@ from problems.rows import ON_CARDS
 
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.kernels.attention import attention
+from turnout.kernels.attention.alibi import attention_alibi, attention_backward_alibi
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased import attention_biased
+from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
 from turnout.kernels.attention.combine import attention_combine
 from turnout.kernels.gemm import gemm
 from turnout.kernels.gemm.sizes import STEPS_OF_32
@@ -26,6 +28,7 @@ from turnout.tools.cli.measured import WITH_FP8
 CAUSAL = {"dtype": "bf16", "head_dim": 128, "mask": "causal"}
 RAGGED = {"dtype": "bf16", "head_dim": 128, "varlen": True}
 MODEL = CAUSAL | {"head_dim": 64}
+DROPPING = {"dtype": "bf16", "head_dim": 128, "dropout": 8}
 ROW = {"dtype": "bf16", "align": 16, "width": 4096}
 VOCABULARY = ROW | {"width": 131072}
 NORM = ROW | {"weight_dtype": "bf16", "residual_dtype": "none"}
@@ -48,6 +51,11 @@ def quick():
         ],
         attention_backward: [CAUSAL],
         attention_biased: [{"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16"}],
+        attention_backward_biased_learned: [
+            {"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16", "learns_bias": True}
+        ],
+        attention_alibi: [DROPPING, DROPPING | {"dropout": False}],
+        attention_backward_alibi: [DROPPING],
         attention_combine: [{"dtype": "f32"}],
         softmax: [ROW | {"warps": 4}],
         rms_norm: [NORM | {"warps": 4}],

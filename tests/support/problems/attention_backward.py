@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from dropout_mask import attention_dropout_mask
 from oracles import relative_error, visible
 from problems.gradients import gradients, randn
 
 from turnout.kernels.attention.backward import attention_backward
-from turnout.kernels.attention.dropout_mask import attention_dropout_mask
 from turnout.ops.attention.working_memory import working_memory
 
 

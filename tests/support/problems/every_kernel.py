@@ -5,6 +5,7 @@ The inputs have a mean of 1. Around 0, errors that always fall on one side cance
 
 import torch
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
+from problems.fa2 import check_fa2, plain_sdpa
 from problems.gradients import check_against, check_attention, randn
 from problems.mamba import Maker, check_chunk_scan, check_selective_scan, check_update
 from problems.rows import assert_rounded, check_softmax
@@ -37,6 +38,21 @@ def attention_biased(device):
     tensors = inputs(device, (1, 1, 70, 128), (1, 1, 140, 128), (1, 1, 140, 128), (70, 140))
     want = functional.scaled_dot_product_attention(*(x.double() for x in tensors))
     assert relative_error(ops.scaled_dot_product_attention(*tensors), want) < TOLERANCE[BF16]
+
+
+def attention_backward_biased_learned(device):
+    *tensors, pull = inputs(device, (1, 1, 70, 128), (1, 1, 140, 128), (1, 1, 140, 128), (70, 140), (1, 1, 70, 128))
+    check_against(ops.scaled_dot_product_attention, plain_sdpa, tensors, [pull])
+
+
+def attention_alibi(device):
+    """With dropout, and in both passes."""
+    slopes = torch.tensor([0.05], device=device)
+    check_fa2(70, 128, 128, heads=(1, 1), batch=1, device=device, mean=1, alibi_slopes=slopes, dropout_p=0.1)
+
+
+def attention_backward_alibi(device):
+    attention_alibi(device)
 
 
 def attention_combine(device):
@@ -88,6 +104,9 @@ CASES = [
     attention,
     attention_backward,
     attention_biased,
+    attention_backward_biased_learned,
+    attention_alibi,
+    attention_backward_alibi,
     attention_combine,
     softmax,
     rms_norm,

@@ -3,12 +3,12 @@
 from typing import Annotated
 
 import turnout as tn
-from turnout.kernels.attention.dropout import Dropout, check_inputs_for
+from turnout.kernels.attention.dropout import Dropout
 
 BLOCK = 64, 128  # queries and keys
 
 
-@tn.kernel(schedule=tn.Schedule(warps=(4, 1)), check_inputs=check_inputs_for)
+@tn.kernel(schedule=tn.Schedule(warps=(4, 1)))
 def attention_dropout_mask(
     kept: Annotated[tn.Out, tn.boolean, "batch", "heads", "seq_q", "seq_k", tn.Strides(align=1)], drops: Dropout
 ) -> None:
