@@ -64,8 +64,10 @@ def _pick_paged_kv(
     return {False: ~tn.given(pages), "boxes": has_whole_blocks & ~tn.given(leftpad), "rows": True}
 
 
-def _pick_pack_gqa(q: tn.In, k: tn.In, cu_q: tn.In) -> Condition:
+def _pick_pack_gqa(q: tn.In, k: tn.In, cu_q: tn.In, sparse: bool) -> Condition:
     """On if packing saves a tenth of the tiles of 128 rows, for a sequence of the mean length."""
+    if sparse:  # Each head may have a block mask of its own.
+        return False
     group = q.shape[2] // tn.maximum(k.shape[2], 1)
     length = tn.cdiv(q.shape[1], tn.maximum(cu_q.shape[0] - 1, 1))
     packed_rows = tn.full((), length, tn.i32).to(tn.f32) * group  # As an integer, it could overflow.
@@ -110,6 +112,7 @@ SOFTCAP = tn.Flag("softcap", pick=lambda cap: cap > 0)
 VARLEN = tn.Flag("varlen", pick=_pick_varlen, fallback={False: True})
 PAGED_KV = tn.Switch("paged_kv", False, "boxes", "rows", pick=_pick_paged_kv, fallback={"boxes": "rows"})
 APPEND_KV = tn.Flag("append_kv", pick=lambda new_k, rotated_q: tn.given(new_k) | tn.given(rotated_q))
+SPARSE = tn.Flag("sparse", pick=lambda kv_indices: tn.given(kv_indices))
 PACK_GQA = tn.Flag("pack_gqa", pick=_pick_pack_gqa, fallback={False: True, True: False})
 SPLIT = tn.Switch("split", False, True, "tall", pick=_pick_split, fallback={"tall": True, True: False})
 CLUSTER = tn.Flag("cluster")
@@ -127,6 +130,7 @@ class Variant(tn.ArgumentGroup):
     varlen: Annotated[bool, VARLEN]  # whether tables may give the sequences' lengths and places
     paged_kv: Annotated[bool | str, PAGED_KV]
     append_kv: Annotated[bool, APPEND_KV]
+    sparse: Annotated[bool, SPARSE]  # whether a block mask lists the blocks to walk
     pack_gqa: Annotated[bool, PACK_GQA]  # whether the query heads that share keys also share tiles
     split: Annotated[bool | str, SPLIT]  # Only the schedule tells "tall" from True.
     cluster: Annotated[bool, CLUSTER]  # Only the schedule reads it.

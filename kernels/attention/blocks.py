@@ -54,6 +54,7 @@ class Block:
 
     blocks: Blocks
     number: tn.Tile
+    is_partial: tn.Tile | None = None  # Under a block mask, whether the user's mask function must look at it.
 
     @property
     def first_key(self) -> tn.Tile:

@@ -8,6 +8,7 @@ import numpy as np
 
 import turnout as tn
 from turnout.kernels.attention.dropout import check_inputs_for
+from turnout.kernels.attention.sparsity import BLOCK
 from turnout.kernels.attention.split_table import TABLE_ROWS
 from turnout.kernels.common.check_inputs import Inputs, Random, random_starts
 
@@ -31,6 +32,7 @@ def for_forward(
     varlen: bool,
     paged_kv: bool | str,
     append_kv: bool,
+    sparse: bool,
     pack_gqa: bool,
     split: bool | str,
     dropout: bool | int,
@@ -48,6 +50,7 @@ def for_forward(
     inputs |= dict.fromkeys(("parts", "part_lse"), ... if split else None)
     inputs |= _choice_of_splits(random, rows if inputs["cu_q"] is None else PACKED_SEQUENCES, bool(split) and varlen)
     inputs |= dict.fromkeys(("new_k", "new_v", "rotated_q", "cos", "sin"), ... if append_kv else None)
+    inputs |= random_block_lists(random, "kv", (rows, heads), (seq_q, seq_k), sparse)
 
     takes_descales = dtype.is_fp8 and inputs["cu_q"] is None
     for name in ("q_descale", "k_descale", "v_descale"):
@@ -104,6 +107,20 @@ def _scalars(random: Random, mask: str, softcap: bool) -> Inputs:
     if mask != "local":
         left, right, chunk = -1, 0 if mask == "causal" else -1, 0
     return {"scale": 0.25, "cap": 3.0 if softcap else 0.0, "left": left, "right": right, "chunk": chunk}
+
+
+def random_block_lists(
+    random: Random, name: str, leading: tuple[int, int], lengths: tuple[int, int], sparse: bool
+) -> Inputs:
+    """One direction of a block mask, in which each block is hidden, partial or whole by chance."""
+    names = [f"{name}_num_blocks", f"{name}_indices", f"full_{name}_num_blocks", f"full_{name}_indices"]
+    if not sparse:
+        return dict.fromkeys(names)
+    kinds = random.integers(3, size=(*leading, *(tn.cdiv(length, BLOCK) for length in lengths)))
+    tables = []
+    for is_listed in (kinds == 1, kinds == 2):
+        tables += [is_listed.sum(axis=-1), np.argsort(~is_listed, axis=-1)]
+    return {**dict(zip(names, tables)), "mask_block_q": BLOCK, "mask_block_k": BLOCK}
 
 
 def _choice_of_splits(random: Random, batch: int, may_weigh: bool) -> Inputs:

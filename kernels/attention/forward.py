@@ -9,6 +9,7 @@
     keys.py      where the keys and values lie          append.py   new tokens for a cache, with rotary.py
     softmax.py   the online softmax                     split.py    keys in parts, with split_table.py and combine.py
                                                         dropout.py  which weights are dropped
+                                                        sparsity.py a block mask's lists of blocks
 
 `axes.py` says which variant a call takes, and `schedules.py` how each card runs it.
 """
@@ -32,6 +33,7 @@ from turnout.kernels.attention.paging import PagedKeyValues
 from turnout.kernels.attention.schedules import Plan, schedule
 from turnout.kernels.attention.scores import Descales, Scoring
 from turnout.kernels.attention.softmax import OnlineSoftmax, Totals, check_softmax
+from turnout.kernels.attention.sparsity import BlockMask, ListedBlocks, Lists
 from turnout.kernels.attention.split import SplitGrid, Splits, share_of
 from turnout.kernels.common.sequence_gaps import fill_gaps
 from turnout.kernels.common.sequences import Span
@@ -58,6 +60,7 @@ def attention(
     rotated_q: Annotated[tn.InOut, DTYPE, "rows", "seq_q", "heads", "d"] = tn.absent,
     splits: Splits,
     qv: Annotated[tn.In, DTYPE, "rows", "seq_q", "heads", "dv"] = tn.absent,
+    block_mask: BlockMask,
     variant: Variant,
     hooks: Hooks,
     drops: Dropout,
@@ -81,6 +84,10 @@ def attention(
     descales.check(q.dtype, queries.number)
     new.check(queries.number, variant.append_kv)
     drops.check()
+    block_mask.refuse_unless_sparse(variant.sparse)
+    lists = block_mask.of_keys(seq_q, k.shape[1], block_m, block_n) if variant.sparse else None
+    if lists:
+        lists.check("kv", rows, heads)
 
     if variant.append_kv:
         append(new, kv, queries, q, rotated_q, is_masked=window.has_a_bound(variant.mask))
@@ -103,7 +110,7 @@ def attention(
             k_span = kv.span(tile.batch)
             mask = hooks.narrow(_mask_of(tile, k_span, window, variant), tile.batch)
             scoring = common_scoring.for_tile(tile, descales)
-            blocks = _blocks_to_walk(plan, tile, mask, variant)
+            blocks = _blocks_to_walk(plan, tile, mask, lists, variant)
 
             # The host cannot read tables or call hooks. So those are checked here, and a mistake makes its rows NaN.
             is_valid = kv.is_valid(tile.batch) & kv.has_keys(k_span, mask.reach(blocks))
@@ -128,7 +135,9 @@ def attention(
                     with tn.stage("peak"):
                         if scoring.changes_products:
                             scores.set(scoring.apply(scores, tile, mask, block))
-                        with tn.when(block.needs_mask, split=True):  # The other blocks run in a loop with no mask.
+                        hooks.hide(scores, tile, mask, block)
+                        # The other blocks run in a loop with no mask. Listed ones come in any order, so they branch.
+                        with tn.when(block.needs_mask, split=not variant.sparse):
                             scores.set(mask.apply(scores, block.first_key))
                         new_max, correction = softmax.raise_max(scores)
                     with tn.stage("weights"):
@@ -207,9 +216,11 @@ def _blocks_of_last_tile(
     return tn.maximum(blocks.stop - blocks.start, 0)
 
 
-def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, variant: Variant) -> Blocks:
+def _blocks_to_walk(plan: Plan, tile: QueryTile, mask: Mask, lists: Lists | None, variant: Variant) -> Blocks:
     """The tile's share of the blocks that it sees. If that is none, it skips the loop or walks one block of zeros."""
     blocks = mask.blocks(plan.tile[1])
+    if lists:
+        blocks = ListedBlocks.of(lists.of_tile(tile.batch, tile.head, tile.number), blocks)
     if variant.split:
         blocks = share_of(blocks, tile)
     # With no mask and no split, only a sequence with no keys has no block, and its block 0 is past its end already.

@@ -72,6 +72,7 @@ def schedule(
     varlen: bool,
     paged_kv: str | bool,
     append_kv: bool,
+    sparse: bool,
     pack_gqa: bool,
     split: str | bool,
     short: bool,
@@ -99,6 +100,9 @@ def schedule(
         all_see_the_same_keys = mask == "none" and not varlen and paged_kv != "rows"
         message = "cluster needs sm90, and no mask, varlen or gathered pages"
         tn.require(arch.has("clusters") and all_see_the_same_keys, message)
+    if sparse:
+        is_plain = not (varlen or paged_kv or pack_gqa or cluster)
+        tn.require(is_plain, "sparse needs a plain batch, with no varlen, pages, pack_gqa or cluster")
 
     variant = Variant(
         is_fp8=is_fp8,
@@ -113,7 +117,16 @@ def schedule(
         is_decoding=split is True and pack_gqa,
         has_dropout=bool(dropout),
     )
-    if value_dim == 512:
+    if not sparse:
+        return _for_card(arch, variant, short, cluster)
+    # A tile must lie within one of the mask's blocks of 128, so it cannot have 192 queries or 96 keys.
+    plan = _for_card(arch, variant, short=True, cluster=False)
+    queries, keys = plan.tile
+    return replace(plan, tile=(queries, 64 if keys == 96 else keys))
+
+
+def _for_card(arch: tn.Arch, variant: Variant, short: bool, cluster: bool) -> Plan:
+    if variant.value_dim == 512:
         return _with_shared_columns(arch, variant, cluster)
     if arch.has("wgmma"):
         return _with_wgmma(variant, short, cluster)
