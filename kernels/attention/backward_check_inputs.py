@@ -1,7 +1,7 @@
 """The arguments of attention's backward pass that `turnout check` cannot make up, as in check_inputs.py."""
 
 from turnout.kernels.attention import dropout as drops
-from turnout.kernels.attention.check_inputs import PACKED_SEQUENCES, _lengths, _scalars
+from turnout.kernels.attention.check_inputs import PACKED_SEQUENCES, random_lengths, random_scalars
 from turnout.kernels.common.check_inputs import Inputs, Random
 
 
@@ -21,8 +21,8 @@ def for_backward(
     deterministic: bool | str,
     dropout: bool | int,
 ) -> Inputs:
-    inputs = _scalars(random, mask, softcap) | drops.check_inputs_for(random, dropout)
-    inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=True)
+    inputs = random_scalars(random, mask, softcap) | drops.check_inputs_for(random, dropout)
+    inputs |= random_lengths(random, rows, seq_q, seq_k, varlen, may_pack=True)
     is_packed = inputs["cu_q"] is not None
     group, query_shares, interleave = map(int, random.integers(1, 3, size=3))
     heads, shares = kv_heads * group, int(random.integers(1, group + 1)) * query_shares

@@ -40,8 +40,8 @@ def for_forward(
     rows, kv_heads = min(rows, 2), min(kv_heads, 2)
     if append_kv or split:
         seq_q = min(seq_q, 5)  # Their other launches take a token at a time.
-    inputs = _scalars(random, mask, softcap)
-    inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=not (paged_kv or append_kv))
+    inputs = random_scalars(random, mask, softcap)
+    inputs |= random_lengths(random, rows, seq_q, seq_k, varlen, may_pack=not (paged_kv or append_kv))
     heads = 3 * kv_heads if pack_gqa else kv_heads
     inputs |= {"kv_heads": kv_heads, "seq_q": seq_q, "heads": heads, "splits": 3}
     inputs |= {"d": min(d, head_dim), "dv": min(dv, v_head_dim or head_dim), "qv": ... if has_qv else None}
@@ -69,40 +69,7 @@ def for_forward(
     return inputs
 
 
-def for_backward(
-    random: Random,
-    rows: int,
-    seq_q: int,
-    seq_k: int,
-    kv_heads: int,
-    d: int,
-    head_dim: int,
-    mask: str,
-    softcap: bool,
-    varlen: bool,
-    deterministic: bool | str,
-) -> Inputs:
-    inputs = _scalars(random, mask, softcap)
-    inputs |= _lengths(random, rows, seq_q, seq_k, varlen, may_pack=True)
-    is_packed = inputs["cu_q"] is not None
-    group, query_shares, interleave = map(int, random.integers(1, 3, size=3))
-    heads, shares = kv_heads * group, int(random.integers(1, group + 1)) * query_shares
-    capacity = (seq_q // 128 + 1 + PACKED_SEQUENCES) * 128
-    inputs |= dict.fromkeys(("dk_parts", "dv_parts"), ... if shares > 1 else None)
-    return inputs | {
-        "batch": PACKED_SEQUENCES if is_packed else rows,
-        "d": min(d, head_dim),
-        "lse": random.uniform(4, 6, (1 if is_packed else rows, heads, seq_q)),  # Any lower could overflow a weight.
-        "capacity": capacity,
-        "turns": ... if deterministic == "turns" else None,
-        "counters": capacity // 16,
-        "shares": shares,
-        "query_shares": query_shares,
-        "interleave": interleave,
-    }
-
-
-def _scalars(random: Random, mask: str, softcap: bool) -> Inputs:
+def random_scalars(random: Random, mask: str, softcap: bool) -> Inputs:
     left, right, chunk = random.choice([(70, 9, 0), (-1, 33, 0), (200, 0, 0), (-1, -1, 50)])
     if mask != "local":
         left, right, chunk = -1, 0 if mask == "causal" else -1, 0
@@ -129,7 +96,7 @@ def _choice_of_splits(random: Random, batch: int, may_weigh: bool) -> Inputs:
     return {"split_table": np.zeros((TABLE_ROWS, batch + 1)), "at_once": 16}
 
 
-def _lengths(random: Random, rows: int, seq_q: int, seq_k: int, varlen: bool, may_pack: bool) -> Inputs:
+def random_lengths(random: Random, rows: int, seq_q: int, seq_k: int, varlen: bool, may_pack: bool) -> Inputs:
     """For a varlen variant, either packed sequences or a used length for each row."""
     inputs: Inputs = {"rows": rows, "k_rows": rows, "cu_q": None, "cu_k": None, "used_q": None, "used_k": None}
     if varlen and may_pack and random.random() < 0.5:

@@ -19,6 +19,7 @@ class Goal(NamedTuple):
 GOALS = (
     *(Goal(table, "sm90", "cuDNN", 1.15, 1.0) for table in ("attention", "model-attention")),
     *(Goal(table, "sm90", "cuDNN", 1.10, 1.0) for table in ("backward", "model-backward")),
+    *(Goal(table, "sm90", "cuDNN", 1.05, titles=("deepseek",)) for table in ("model-wide", "model-wide-backward")),
     *(Goal(table, "sm90", "cuBLAS", 1.02, 0.95) for table in ("gemm", "skinny", "model-gemm", "model-skinny")),
     *(Goal(table, "sm90", "Triton", 1.5, share_of_copy=0.5) for table in ("scan", "model-scan")),
     Goal("custom", "sm90", "Flex", 1.4, 1.4),

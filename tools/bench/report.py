@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from turnout.tools.bench.goals import Goal
 
-_MEMORY_BOUNDS = ("skinny", "decoding", "rows", "scan", "step", "others")  # these tables, and the models' of each name
+_MEMORY_BOUNDS = (
+    "skinny",
+    "decoding",
+    "latent",
+    "rows",
+    "scan",
+    "step",
+    "others",
+)  # these tables, and the models' of each name
 PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba", "torch")
 
 

@@ -19,6 +19,9 @@ ONE_OF_EACH_KIND = [
     "model-backward gemma3-12b 8 mixed window",
     "model-decoding gemma3-12b 16 mixed window",
     "model-decoding qwen3-30b 1x8192 unpaged",
+    "model-wide gemma4 1x8192",
+    "model-wide-backward deepseek-v3 1x8192",
+    "model-latent deepseek-v3/8 16 mixed",
     "model-scan mamba2-130m 8 mixed",
     "model-step mamba2-130m batch 16",
     "model-rows llama3-8b rms_norm backward *",
@@ -77,6 +80,9 @@ def test_only_what_a_query_sees_counts_as_work():
     assert made("model-attention gemma3-12b 1x8192 window", HOLLOW).work == 4 * seen * 16 * 256
     keys, query = 2 * 1024 * 8 * 256, 2 * 16 * 256  # k and v, and q and the output
     assert made("model-decoding gemma3-12b 1x8192 window unpaged", HOLLOW).work == 1000 * 2 * (keys + query)
+    seen = 8192 * 8193 // 2
+    assert made("model-wide-backward deepseek-v3/8 1x8192", HOLLOW).work == pytest.approx(2 * seen * 16 * 832)
+    assert made("model-latent deepseek-v3/8 1x8192", HOLLOW).work == 1000 * 2 * (8192 * 576 + 16 * (576 + 512))
 
 
 def test_each_problem_has_a_name_of_its_own_and_each_goal_a_table():

@@ -56,6 +56,15 @@ def _packed_peer(
     return Contender("FA2", run, absent=NO_CPU_PATH if scale.device == "cpu" else "")
 
 
+def shuffled_pages(lengths: Lengths, room: int, page_size: int) -> tuple[torch.Tensor, int]:
+    """A table that deals pages out at random to sequences of these lengths, and how many pages that takes."""
+    counts = [math.ceil(length / page_size) for length in lengths]
+    table = torch.zeros(len(lengths), room // page_size)
+    for row, pages in zip(table, torch.split(torch.randperm(sum(counts)), counts)):
+        row[: len(pages)] = pages
+    return table, sum(counts)
+
+
 def _rehearsed(model: Transformer) -> Transformer:
     return model._replace(heads=2, kv_heads=1)
 
@@ -69,12 +78,14 @@ class Forward:
         self.scale, self.lengths, self.window = scale, lengths, window
         self.is_batch = len(set(lengths)) == 1
         tokens = (len(lengths), lengths[0]) if self.is_batch else (sum(lengths),)
-        head_counts = (model.heads, model.kv_heads, model.kv_heads)
-        self.inputs = tuple(scale.randn(*tokens, heads, model.head_size) for heads in head_counts)
+        d, dv = model.head_size, model.value_size or model.head_size
+        head_shapes = (model.heads, d), (model.kv_heads, d), (model.kv_heads, dv)
+        self.inputs = tuple(scale.randn(*tokens, *head_shape) for head_shape in head_shapes)
+        self.out_shape = (*tokens, model.heads, dv)
         self.starts = scale.ints(_starts(lengths))
         seen = sum(min(query + 1, window or length) for length in lengths for query in range(length))
-        self.work = 4.0 * seen * model.heads * model.head_size
-        self.bytes_in_use = sum(x.nbytes for x in self.inputs) + self.inputs[0].nbytes
+        self.work = 2.0 * seen * model.heads * (d + dv)
+        self.bytes_in_use = sum(x.nbytes for x in self.inputs) + self.inputs[0].nbytes * dv // d
         self.outputs: list[torch.Tensor] = []
 
     def heads(self) -> Iterator[tuple[tuple[slice, int], tuple[slice, int]]]:
@@ -85,10 +96,10 @@ class Forward:
 
     def exact(self) -> list[torch.Tensor]:
         q, k, v = (x.flatten(0, -3) for x in self.inputs)
-        out = q.double()
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=torch.float64)
         for own, shared in self.heads():
             out[own] = _exact(q[own], k[shared], v[shared], self.window)
-        return [out.view(self.inputs[0].shape)]
+        return [out.view(self.out_shape)]
 
     def call(self, **options: Any) -> Any:
         options |= {"causal": True, "window_size": _window_size(self.window)}
@@ -115,9 +126,10 @@ class Backward(Forward):
 
     def __init__(self, model: Transformer, lengths: Lengths, window: int, scale: Scale) -> None:
         super().__init__(model, lengths, window, scale)
-        self.dout = scale.randn(*self.inputs[0].shape)
+        self.dout = scale.randn(*self.out_shape)
         self.inputs = tuple(x.requires_grad_() for x in self.inputs)
-        self.work *= 2.5
+        d, dv = self.inputs[0].shape[-1], self.out_shape[-1]
+        self.work *= (3 * d + 2 * dv) / (d + dv)
         self.bytes_in_use *= 2  # Each of the four tensors has its gradient.
 
     def exact(self) -> list[torch.Tensor]:
@@ -163,11 +175,8 @@ class Decoding:
         self.options = {"cache_seqlens": scale.ints(list(lengths))}
         rows = (len(lengths), room)
         if is_paged:
-            counts = [math.ceil(length / PAGE) for length in lengths]
-            table = torch.zeros(len(lengths), room // PAGE)
-            for row, pages in zip(table, torch.split(torch.randperm(sum(counts)), counts)):
-                row[: len(pages)] = pages
-            self.options["page_table"], rows = scale.ints(table), (sum(counts), PAGE)
+            table, pages = shuffled_pages(lengths, room, PAGE)
+            self.options["page_table"], rows = scale.ints(table), (pages, PAGE)
         self.k, self.v = scale.randn(2, *rows, model.kv_heads, model.head_size)
         self.work = 2000.0 * (sum(self.seen) * self.k[0, 0].nbytes + self.q.nbytes)
         self.outputs: list[torch.Tensor] = []

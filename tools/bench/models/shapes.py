@@ -14,6 +14,7 @@ class Transformer(NamedTuple):
     window: int = 0  # the keys that a query sees in its local layers, if it has any
     experts: int = 0
     top: int = 0  # the experts that each token goes to
+    value_size: int = 0  # a head's channels in v, if they are not as many as in q and k
 
     def projections(self) -> dict[str, tuple[int, int]]:
         """The n and k of each. q, k and v are one product, and so are the MLP's gate and its way up."""
@@ -59,6 +60,14 @@ TRANSFORMERS = (
     Transformer("qwen3-30b", 2048, heads=32, kv_heads=4, head_size=128, mlp=768, vocabulary=151936, experts=128, top=8),
     Transformer("gemma3-12b", 3840, heads=16, kv_heads=8, head_size=256, mlp=15360, vocabulary=262208, window=1024),
 )
+
+# These two are measured only for their attention, which has head sizes that the others lack.
+_DEEPSEEK = Transformer(
+    "deepseek-v3", 7168, heads=128, kv_heads=128, head_size=192, value_size=128, mlp=18432, vocabulary=129280
+)
+DEEPSEEKS = (_DEEPSEEK, _DEEPSEEK.shard(8))
+GEMMA_4 = Transformer("gemma4", 2304, heads=8, kv_heads=4, head_size=512, mlp=9216, vocabulary=262144)  # global layers
+
 MAMBAS = (Mamba("mamba2-130m", 768, heads=24), Mamba("mamba2-2.7b", 2560, heads=80))
 MODELS: tuple[Transformer | Mamba, ...] = (*TRANSFORMERS, *MAMBAS)
 

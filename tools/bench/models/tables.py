@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from turnout.tools.bench.models import attention, mamba, products, rows
+from turnout.tools.bench.models import attention, mamba, products, rows, wide_heads
 from turnout.tools.bench.problems import Entry
 from turnout.tools.bench.scale import Scale
 
@@ -22,6 +22,9 @@ MODEL_TABLES = {
     "model-attention": ModelTable(attention.forwards, "attention", "llama3-8b 1x8192"),
     "model-backward": ModelTable(attention.backwards, "attention_backward", "llama3-70b/8 1x8192"),
     "model-decoding": ModelTable(attention.decodings, "attention", "llama3-8b 16 mixed"),
+    "model-wide": ModelTable(wide_heads.forwards, "attention"),
+    "model-wide-backward": ModelTable(wide_heads.backwards, "attention_backward"),
+    "model-latent": ModelTable(wide_heads.decodings, "attention", "deepseek-v3/8 128x4096"),
     "model-scan": ModelTable(mamba.scans, "mamba_chunk_scan", "mamba2-130m 1x8192"),
     "model-step": ModelTable(mamba.steps, "selective_state_update"),
     "model-rows": ModelTable(rows.rows, "rms_norm"),
