@@ -157,7 +157,7 @@ class Switch:
             return self.parse(answer)
         holding = [value for value in self.values if type(value) is int and answer <= value]
         if not holding:
-            raise VariantError(f"axis {self.name} has no value that holds {answer}: it has {spell_all(self.values)}")
+            raise VariantError(f"axis {self.name} has no value that holds {answer!s}: it has {spell_all(self.values)}")
         return min(holding)
 
 

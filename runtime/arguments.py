@@ -80,7 +80,10 @@ def check_call(
         elif users := [tensor for tensor in interface.tensors_by_axis[name] if tensor.name in values]:
             found[name] = _select_by_type(switch, users, tensors, found)
         else:
-            found[name] = _default(interface, switch)
+            default = default_value(interface, switch)
+            if default is None:
+                raise ArgumentTypeError(f"the keyword {name} is missing; it takes {spell_all(switch.values)}")
+            found[name] = default
     choice = {name: found[name] for name in interface.axes}
 
     for tensor in declared:
@@ -92,14 +95,12 @@ def check_call(
     return Call(tensors, [tensor.name for tensor in declared], scalars, choice, inputs)
 
 
-def _default(interface: Interface, switch: Switch) -> AxisValue:
-    """The value of an axis that nothing in the call decides."""
+def default_value(interface: Interface, switch: Switch) -> AxisValue | None:
+    """The value of an axis that nothing in the call decides, or None if the caller must give one."""
     default = interface.defaults.get(switch.name, switch.off)
-    if default is not None:
-        return default
-    if interface.tensors_by_axis[switch.name]:  # They are all absent, so any value will do.
+    if default is None and interface.tensors_by_axis[switch.name]:  # They are all absent, so any value will do.
         return switch.values[0]
-    raise ArgumentTypeError(f"the keyword {switch.name} is missing; it takes {spell_all(switch.values)}")
+    return default
 
 
 def _scalar(declared: ScalarType, value: bool | int | float) -> Any:
@@ -162,11 +163,16 @@ def _inputs(tensors: Tensors, scalars: Mapping[str, Any]) -> Inputs:
     return inputs
 
 
-def _pick(switch: Switch, cases: list[Pick], branch: Branch, known: Choice, inputs: Inputs) -> AxisValue:
+def pick_for(switch: Switch, cases: list[Pick], branch: Branch, known: Mapping[str, object]) -> Pick:
     """A pick has cases of its own for a branch only where they differ from those for the default branch."""
     pick = _case_for(cases, {"arch": branch, **known}) or _case_for(cases, {"arch": branch.default, **known})
     if pick is None:
         raise BundleError(f"the manifest was edited: it has no pick of axis {switch.name} for this call")
+    return pick
+
+
+def _pick(switch: Switch, cases: list[Pick], branch: Branch, known: Choice, inputs: Inputs) -> AxisValue:
+    pick = pick_for(switch, cases, branch, known)
     if pick.conditions is None:
         return switch.select(*evaluate(pick.steps, [pick.answer], inputs))
     conditions = dict(pick.conditions)

@@ -13,14 +13,10 @@ from turnout.dsl.arch import own_branch
 from turnout.dsl.dtypes import DTYPES
 from turnout.dsl.errors import DeviceError
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Encoder, Span, TensorMap
+from turnout.runtime.tensor_maps import LARGE_TENSOR_BIT, SMALL_TENSOR_BYTES, SWIZZLES
 
 PORTABLE_CLUSTER = 8
 KEPT_WORKSPACES = 1024  # They are never freed, and a program may make streams without end.
-
-SMALL_TENSOR_BYTES = 128 * 1024
-LARGE_TENSOR_BIT = 85  # of an encoded tensor map
-
-_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -166,7 +162,7 @@ class Card:
             [driver.cuuint32_t(size) for size in tensor_map.box],
             [driver.cuuint32_t(1)] * rank,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[tensor_map.swizzle]}"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{SWIZZLES[tensor_map.swizzle]}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

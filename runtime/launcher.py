@@ -19,7 +19,7 @@ from turnout.runtime.call_cache import remember
 from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Device, Encoder, Function, Span, TensorMap
 from turnout.runtime.formulas import evaluate
 from turnout.runtime.launch_context import Host, LaunchContext
-from turnout.runtime.manifest import Json, Launch, carrier_of, parameter_sizes
+from turnout.runtime.manifest import Json, Launch, Variant, carrier_of, parameter_sizes
 from turnout.runtime.overlap import OverlapCheck
 from turnout.runtime.strides import check_writable
 from turnout.runtime.tensor_maps import EMPTY_ROW, tensor_map
@@ -34,6 +34,11 @@ _MAP_ALIGNMENT = 64
 #
 #     | the sink, for stores | a row of zeros, for loads | the variant's counters ...
 _SINK, _ZEROS, _COUNTERS = 0, EMPTY_ROW, 2 * EMPTY_ROW
+
+
+def workspace_bytes(variant: Variant, maps_an_empty_tensor: bool = False) -> int:
+    """How much of the workspace a call uses."""
+    return _COUNTERS + variant.workspace if variant.workspace or maps_an_empty_tensor else 0
 
 
 class Loaded:
@@ -102,11 +107,12 @@ class Prepared:
 
     def __init__(self, loaded: Loaded, context: LaunchContext, call: Call, written: set[str]) -> None:
         self.loaded, self.context, self.call, self.written = loaded, context, call, written
-        for name in written:
-            check_writable(name, call.tensors[name])
+        for name in call.given:  # in order, so that of two faults it is always the same one that is named
+            if name in written:
+                check_writable(name, call.tensors[name])
         self.check_overlap = OverlapCheck(call, written)
         self.on_host = isinstance(context, Host)
-        self.workspace_bytes = _COUNTERS + loaded.variant.workspace if loaded.variant.workspace else 0
+        self.workspace_bytes = workspace_bytes(loaded.variant)
         self.packers = self._packers()
         self._packed: dict[tuple[int, ...], list[tuple[_Packer, bytes]]] = {}  # by addresses
 
@@ -167,7 +173,7 @@ class Prepared:
         geometry = self.call.tensors[name]
         if geometry.empty:
             slot = _Slot(offset, workspace, _SINK if name in self.written else _ZEROS)
-            self.workspace_bytes = max(self.workspace_bytes, _COUNTERS)
+            self.workspace_bytes = workspace_bytes(self.loaded.variant, maps_an_empty_tensor=True)
         else:
             slot = _Slot(offset, given.index(name), 0)
         encode = self.context.encoder_for(geometry.span, self.loaded.encode)

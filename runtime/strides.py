@@ -80,9 +80,13 @@ def _judge(tensor: TensorType, geometry: Geometry, choice: Choice) -> _Verdict:
     return _FITS
 
 
+def unit_dimensions(tensor: TensorType) -> dict[object, int]:
+    """For each value that a tensor's `unit` can take, the dimension that it means."""
+    return {option: tensor.dimension(option) or 0 for option in options(tensor.strides.unit)}
+
+
 def _unit_fault(tensor: TensorType, geometry: Geometry, choice: Choice) -> str:
-    unit = tensor.strides.unit
-    allowed = {option: tensor.dimension(option) or 0 for option in options(unit)}
+    unit, allowed = tensor.strides.unit, unit_dimensions(tensor)
     axis = axis_of(unit)
     if axis and any(geometry.strides[n] == 1 for n in allowed.values()):
         value = spell(choice[axis.name])

@@ -18,6 +18,7 @@ from turnout.tools.cli.check import check
 from turnout.tools.cli.compile import compile_bundle
 from turnout.tools.cli.emit import emit
 from turnout.tools.cli.explain import explain
+from turnout.tools.cli.export import export_bundle
 from turnout.tools.cli.inspect import abridged, inspect_bundle
 from turnout.tools.cli.layout import layout
 from turnout.tools.cli.profile import profile
@@ -33,6 +34,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("compile")(compile_bundle)
+app.command("export")(export_bundle)
 app.command()(check)
 app.command()(profile)
 app.command()(bench)
@@ -56,7 +58,7 @@ def _turnout(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile Turnout kernels to cubins, check, time and tune them, and look into kernels, bundles and layouts."""
+    """Compile Turnout kernels, check, time and tune them, export them as C, and look into bundles and layouts."""
 
 
 def _show_warning(message: Warning | str, *_where: object) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 NAME = "libcuda.so.1"
 NO_DEVICE = 100
+SOURCE = Path(__file__).with_name("libcuda.c")
 BUILT = Path(__file__).with_name(NAME)  # A card kit has it ready, since its machine may have no C compiler.
 
 
@@ -34,15 +35,22 @@ class LaunchConfig(ctypes.Structure):
 SIGNATURES = {
     "cuInit": [c_uint],
     "cuDriverGetVersion": [POINTER(c_int)],
+    "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuCtxGetCurrent": [POINTER(c_void_p)],
+    "cuCtxSetCurrent": [c_void_p],
     "cuCtxPushCurrent": [c_void_p],
     "cuCtxPopCurrent": [POINTER(c_void_p)],
     "cuMemAlloc": [POINTER(c_uint64), ctypes.c_size_t],
+    "cuMemFree": [c_uint64],
+    "cuMemcpyHtoD": [c_uint64, c_void_p, ctypes.c_size_t],
+    "cuMemcpyDtoH": [c_void_p, c_uint64, ctypes.c_size_t],
     "cuMemsetD8Async": [c_uint64, ctypes.c_ubyte, ctypes.c_size_t, c_void_p],
+    "cuStreamCreate": [POINTER(c_void_p), c_uint],
+    "cuStreamSynchronize": [c_void_p],
     "cuStreamGetId": [c_void_p, POINTER(c_uint64)],
     "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
     "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
@@ -76,9 +84,10 @@ class Library:
         return self.handler(name, *arguments) if self.handler else NO_DEVICE
 
 
-def build(folder):
-    source = Path(__file__).with_name("libcuda.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{NAME}", "-o", folder / NAME, source], check=True)
+def build(folder, source=SOURCE):
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{NAME}", "-o", folder / NAME, source], check=True
+    )
     return folder / NAME
 
 

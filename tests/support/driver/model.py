@@ -22,13 +22,14 @@ MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
 MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 8, 14
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
 RELAXED_CAPTURE = 2
-DATA_TYPES = {0: "e4m3", 3: "i32", 6: "f16", 7: "f32", 9: "bf16"}
+DATA_TYPES = {0: "e4m3", 1: "i16", 2: "u32", 3: "i32", 5: "i64", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
 
 SHARED_LIMITS = {75: 65_536, 80: 166_912, 86: 101_376, 87: 166_912, 89: 101_376}
 SHARED_LIMITS |= {90: 232_448, 100: 232_448, 120: 101_376, 121: 101_376}
-BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorString")
+BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString")
 DESCRIPTION = b"the stand-in refused"
+ERROR_NAMES = {int(status): status.name.encode() for status in CUresult}
 
 
 class Refusal(Exception):
@@ -63,6 +64,12 @@ class Stream:
     capture: list | None = None  # while it is capturing, the calls that a replay makes
     number: int = field(default_factory=itertools.count(1).__next__)
 
+    def enqueue(self, work):
+        if self.capture is None:
+            work()
+        else:
+            self.capture.append(work)
+
 
 @dataclass(eq=False)
 class Module:
@@ -82,6 +89,10 @@ class Function:
     shared_limit: int = 48 * 1024
     cluster_limit: int = 8
 
+    @property
+    def parameter_sizes(self):
+        return _parameters(self.module.ptx, self.symbol)[1]
+
 
 @dataclass
 class Launch:
@@ -91,6 +102,8 @@ class Launch:
     cluster: int
     parameters: list[bytes]
     dependent: bool
+    threads: int
+    shared_bytes: int
 
 
 class Contexts(threading.local):
@@ -144,11 +157,14 @@ class Driver:
     def cuDriverGetVersion(self, version):
         version[0] = 13000
 
+    def cuGetErrorName(self, status, text):
+        text[0] = ERROR_NAMES[status]
+
     def cuGetErrorString(self, status, text):
         text[0] = DESCRIPTION
 
     def cuDeviceGet(self, device, index):
-        require(index < len(self.cards), "INVALID_DEVICE")
+        require(0 <= index < len(self.cards), "INVALID_DEVICE")
         device[0] = index
 
     def cuDeviceGetAttribute(self, value, attribute, device):
@@ -166,12 +182,21 @@ class Driver:
     def cuCtxGetCurrent(self, context):
         context[0] = self.handle(self.current()) if self.contexts.stack else None
 
+    def cuCtxSetCurrent(self, context):
+        self.contexts.stack[-1:] = [self.objects[context]] if context else []
+
     def cuCtxPushCurrent(self, context):
         self.contexts.stack.append(self.objects[context])
 
     def cuCtxPopCurrent(self, context):
         context[0] = self.handle(self.current())
         self.contexts.stack.pop()
+
+    def cuStreamCreate(self, handle, flags):
+        handle[0] = self.handle(Stream(self.current()))
+
+    def cuStreamSynchronize(self, handle):
+        require(self.stream(handle).capture is None, "STREAM_CAPTURE_UNSUPPORTED")
 
     def cuStreamGetId(self, handle, number):
         number[0] = self.stream(handle).number
@@ -190,9 +215,24 @@ class Driver:
         self.current().memory.add(memory)
         address[0] = memory.data_ptr()
 
+    def cuMemFree(self, address):
+        kept = [memory for memory in self.allocations if memory.data_ptr() != address]
+        require(len(kept) < len(self.allocations), "INVALID_VALUE")
+        self.allocations[:] = kept
+
+    def on_card(self, address, size):
+        spans = self.current().spans([address.to_bytes(8, "little")])
+        require(any(span.address <= address <= span.address + span.size - size for span in spans), "INVALID_VALUE")
+        return address
+
+    def cuMemcpyHtoD(self, address, source, size):
+        ctypes.memmove(self.on_card(address, size), source, size)
+
+    def cuMemcpyDtoH(self, target, address, size):
+        ctypes.memmove(target, self.on_card(address, size), size)
+
     def cuMemsetD8Async(self, address, value, size, stream):
-        assert self.stream(stream).capture is None, "a graph would zero it, and the stream would not"
-        ctypes.memset(address, value, size)
+        self.stream(stream).enqueue(functools.partial(ctypes.memset, self.on_card(address, size), value, size))
 
     def cuModuleLoadData(self, handle, image):
         card = self.current()
@@ -245,25 +285,25 @@ class Driver:
         dependent = bool(attributes.pop(PROGRAMMATIC_SERIALIZATION, [0])[0])
         assert not attributes and flat == config.block[1:] == [1, 1], "the simulator has no such launch"
 
-        offsets, sizes = _parameters(module.ptx, function.symbol)
-        values = [ctypes.string_at(table[n], size) for n, size in enumerate(sizes)]
-        sent = values
+        values = [ctypes.string_at(table[n], size) for n, size in enumerate(function.parameter_sizes)]
+        launch = Launch(
+            module, config.stream or 0, grid[0], cluster, values, dependent, config.block[0], config.shared_bytes
+        )
+        self.start(launch, function.symbol, grid, stream)
+
+    def start(self, launch, symbol, grid, stream):
+        card, values = launch.module.card, launch.parameters
+        offsets, _ = _parameters(launch.module.ptx, symbol)
         if card.is_blackwell:
-            values = [blackwell_maps.for_simulator(value, card) for value in sent]
+            values = [blackwell_maps.for_simulator(value, card) for value in values]
         packed = b""
         for offset, value in zip(offsets, values):
             packed = packed.ljust(offset, b"\0") + value
-        shape = (config.block[0], config.shared_bytes, cluster)
-        kernel = _load(card.simulator, Code(function.symbol, module.ptx, None, *shape, offsets, len(packed), dependent))
-        self.launches.append(Launch(module, config.stream or 0, grid[0], cluster, sent, dependent))
-
-        def run():
-            kernel.launch(grid, packed, 0, card.spans(values))
-
-        if stream.capture is None:
-            run()
-        else:
-            stream.capture.append(run)
+        shape = (launch.threads, launch.shared_bytes, launch.cluster)
+        code = Code(symbol, launch.module.ptx, None, *shape, offsets, len(packed), launch.dependent)
+        kernel = _load(card.simulator, code)
+        self.launches.append(launch)
+        stream.enqueue(lambda: kernel.launch(grid, packed, 0, card.spans(values)))
 
 
 def _read_elf(image):
