@@ -5,9 +5,9 @@ import re
 
 SHIPPED = (
     "attention",
-    "attention_alibi",
+    "attention_sloped",
     "attention_backward",
-    "attention_backward_alibi",
+    "attention_backward_sloped",
     "attention_backward_biased_learned",
     "attention_biased",
     "attention_combine",

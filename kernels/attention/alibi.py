@@ -9,7 +9,7 @@ from turnout.kernels.attention.arguments import ANY_STRIDES
 from turnout.kernels.attention.backward import attention_backward
 
 
-def alibi(
+def sloped(
     score: tn.Tile,
     batch: tn.Index,
     head: tn.Tile,
@@ -25,5 +25,5 @@ def alibi(
     return score - slope * distance
 
 
-attention_alibi = attention.bind(score=alibi)
-attention_backward_alibi = attention_backward.bind(score=alibi)
+attention_sloped = attention.bind(score=sloped)
+attention_backward_sloped = attention_backward.bind(score=sloped)

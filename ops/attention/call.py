@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout.kernels.attention import attention
-from turnout.kernels.attention.alibi import attention_alibi
+from turnout.kernels.attention.alibi import attention_sloped
 from turnout.kernels.attention.biased import attention_biased
 from turnout.kernels.attention.split_table import TABLE_ROWS
 from turnout.ops.attention.options import Options
@@ -76,7 +76,7 @@ def run_forward(
 def _kernel_for(tensors: Tensors) -> tuple[Callable[..., None], dict[str, object]]:
     """The one whose score hook adds what the call asks for, and that hook's keywords."""
     if tensors.alibi_slopes is not None:
-        return attention_alibi, {"slopes": tensors.alibi_slopes.resolve_neg()}
+        return attention_sloped, {"slopes": tensors.alibi_slopes.resolve_neg()}
     if tensors.bias is not None:
         batch, seq_q, heads, _ = tensors.q.shape
         seq_k = tensors.k.shape[1]

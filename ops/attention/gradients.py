@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from turnout.kernels.attention.alibi import attention_backward_alibi
+from turnout.kernels.attention.alibi import attention_backward_sloped
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
 from turnout.ops.attention.working_memory import working_memory
@@ -129,7 +129,7 @@ def _kernel_for(
 ) -> tuple[Callable[..., None], dict[str, object]]:
     """The one whose score hook adds what the forward pass added, and that hook's keywords."""
     if slopes is not None:
-        return attention_backward_alibi, {"slopes": slopes.resolve_neg()}
+        return attention_backward_sloped, {"slopes": slopes.resolve_neg()}
     if bias is None:
         return attention_backward, {}
     seq_q, seq_k = q.shape[1], k.shape[1]

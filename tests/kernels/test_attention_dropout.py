@@ -4,11 +4,11 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from dropout_mask import attention_dropout_mask
 
 import turnout as tn
 from turnout.kernels.attention.dropout import Dropout
 from turnout.kernels.attention.grid import QueryTile
+from turnout.tools.bench.dropout_mask import attention_dropout_mask
 
 Kept = Annotated[tn.Out, tn.boolean, "batch", "heads", "rows", "columns"]
 

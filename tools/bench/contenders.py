@@ -48,9 +48,11 @@ def on_branch(name: str, run: Callable[[], Any]) -> Contender:
     return Contender(name, run, lambda: mock.patch.dict(os.environ, TURNOUT_ARCH=name))
 
 
-def torch_backends(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> list[Contender]:
+def torch_backends(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False, dropout_p: float = 0.0
+) -> list[Contender]:
     views = [tensor.transpose(1, 2) for tensor in (q, k, v)]
-    options = {"is_causal": causal, "enable_gqa": q.shape[2] != k.shape[2]}
+    options = {"is_causal": causal, "dropout_p": dropout_p, "enable_gqa": q.shape[2] != k.shape[2]}
 
     def run() -> torch.Tensor:
         return torch.nn.functional.scaled_dot_product_attention(*views, **options).transpose(1, 2)  # type: ignore[arg-type]

@@ -82,6 +82,13 @@ class Attention:
         self.q, self.k, self.v, self.out = (scale.randn(batch, length, heads, d) for _ in range(4))
         self.lse = torch.empty((batch, heads, length), dtype=torch.float32, device=scale.device)
         self.outputs = [self.out, self.lse]
+        self.keywords: dict[str, object] = {}  # any others that both passes take
+
+    def weights(self, scores: torch.Tensor, head: int) -> torch.Tensor:
+        return scores.softmax(-1)
+
+    def backends(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[Contender]:
+        return torch_backends(q, k, v, self.causal)
 
     def exact(self) -> list[torch.Tensor]:
         """A head at a time, since its scores alone take up to 2 GB."""
@@ -91,15 +98,17 @@ class Attention:
         for head in range(heads):
             q, k, v = (tensor[:, :, head].double() for tensor in (self.q, self.k, self.v))
             scores = (q * self.softmax_scale @ k.mT).masked_fill_(hidden, -math.inf)
-            out[:, :, head], lse[:, head] = scores.softmax(-1) @ v, scores.logsumexp(-1)
+            out[:, :, head], lse[:, head] = self.weights(scores, head) @ v, scores.logsumexp(-1)
         return [out, lse]
 
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         arguments = (self.q, self.k, self.v, self.out, self.lse, self.softmax_scale)
-        return on_branch(branch, partial(kernels["attention"], *arguments, right=0 if self.causal else -1))
+        return on_branch(
+            branch, partial(kernels["attention"], *arguments, right=0 if self.causal else -1, **self.keywords)
+        )
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
-        return torch_backends(self.q, self.k, self.v, self.causal)
+        return self.backends(self.q, self.k, self.v)
 
 
 def gemms(scale: Scale, quick: bool) -> Iterator[Entry]:

@@ -21,6 +21,7 @@ from turnout.runtime.bundle import Bundle
 from turnout.runtime.settings import bundle_folders
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
+from turnout.tools.bench.dropout import dropouts
 from turnout.tools.bench.features import decodings, features, fp8_attentions
 from turnout.tools.bench.gallery.table import gallery
 from turnout.tools.bench.goals import GOALS
@@ -50,6 +51,7 @@ _HOPPER = ("sm90",)
 TABLES = {
     "attention": Table(attentions, "attention"),
     "backward": Table(backwards, "attention_backward"),
+    "dropout": Table(dropouts, "attention_dropout_mask", _HOPPER),
     "gemm": Table(gemms, "gemm"),
     "skinny": Table(skinnies, "gemm"),
     "fp8": Table(fp8_attentions, "attention", _WITH_FP8),

@@ -9,7 +9,7 @@ import torch
 
 import turnout as tn
 from turnout.ops.attention.working_memory import working_memory
-from turnout.tools.bench.contenders import Contender, on_branch, torch_backends
+from turnout.tools.bench.contenders import Contender, on_branch
 from turnout.tools.bench.problems import Attention, at_attention_sizes
 from turnout.tools.bench.scale import Scale
 
@@ -18,9 +18,10 @@ class Backward:
     """Its work is five matrix products, however many a contender takes."""
 
     tolerance = 6e-3
+    forward_kind = Attention
 
     def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
-        self.forward = forward = Attention(d, causal, length, scale)
+        self.forward = forward = self.forward_kind(d, causal, length, scale)
         self.work, self.dout = 2.5 * forward.work, scale.randn(*forward.q.shape)
         self.inputs = forward.q, forward.k, forward.v
         self.outputs = [scale.randn(*x.shape) for x in self.inputs]
@@ -36,7 +37,8 @@ class Backward:
         hidden = torch.ones((length, length), dtype=torch.bool, device=self.dout.device).triu(1) & self.forward.causal
         for head in range(heads):
             q, k, v = (x[:, :, head].double().requires_grad_() for x in self.inputs)
-            out = (q * self.forward.softmax_scale @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v
+            scores = (q * self.forward.softmax_scale @ k.mT).masked_fill(hidden, -math.inf)
+            out = self.forward.weights(scores, head) @ v
             for result, gradient in zip(results, torch.autograd.grad(out, (q, k, v), self.dout[:, :, head].double())):
                 result[:, :, head] = gradient
         return results
@@ -45,7 +47,7 @@ class Backward:
         forward = self.forward
         arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs)
         keywords = working_memory(forward.q, forward.k, right=0 if forward.causal else -1)
-        keywords |= {"scale": forward.softmax_scale, "mask": forward.mask}
+        keywords |= {"scale": forward.softmax_scale, "mask": forward.mask, **forward.keywords}
         return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
@@ -55,7 +57,7 @@ class Backward:
             out = cache(peer.run)  # The forward pass runs once, in the check.
             return replace(peer, run=lambda: torch.autograd.grad(out(), (q, k, v), self.dout, retain_graph=True)[0])  # type: ignore[arg-type]
 
-        return [backward(peer) for peer in torch_backends(q, k, v, self.forward.causal)]
+        return [backward(peer) for peer in self.forward.backends(q, k, v)]
 
 
 backwards = partial(at_attention_sizes, Backward, (64, 128))

@@ -22,6 +22,7 @@ from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
 from turnout.providers.interface import describe_interface
 from turnout.tools.bench import hooked
+from turnout.tools.bench.dropout_mask import attention_dropout_mask
 from turnout.tools.cli.destination import Destination
 from turnout.tools.cli.jobs import compile_all, job_count
 from turnout.tools.cli.targets import where_defined
@@ -44,6 +45,7 @@ _FEATURES: Sets = [
     *({axis: True} for axis in ("softcap", "split", "pack_gqa", "cluster")),
     {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
 ]
+_DROPPING = _HOPPER | {"head_dim": (64, 128), "mask": ("none", "causal"), "dropout": 8}
 _ROW_LENGTHS = (64, 256, 1024, 4096, 5120, 16384, 32768, 65536, 262144)  # those of the table `rows`
 _ROWS: Sets = [picked(tn.sm90, 1024, n) | {"arch": "sm90", "dtype": "bf16", "align": 16} for n in _ROW_LENGTHS]
 _NORMS: Sets = [shape | {"weight_dtype": "bf16", "residual_dtype": "none"} for shape in _ROWS]
@@ -55,8 +57,10 @@ MEASURED: dict[tn.Kernel, Sets] = {
     attention: [{"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")}]
     + [_HOPPER | {"head_dim": 64, "mask": "causal", "short": True}]
     + [{"arch": WITH_FP8, "dtype": "e4m3", "head_dim": (128, 256), "v_colmajor": (False, True)}]
-    + [_HOPPER | feature for feature in _FEATURES],
-    attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}],
+    + [_HOPPER | feature for feature in _FEATURES]
+    + [_DROPPING],
+    attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}, _DROPPING],
+    attention_dropout_mask: [{"arch": "sm90", "dropout": 8}],
     hooked.with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
     hooked.with_prefix: [_HOPPER | {"head_dim": (64, 128)}],
     attention_combine: [{"arch": "sm90", "dtype": "f32"}],

@@ -9,7 +9,7 @@ from problems.rows import ON_CARDS
 
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.kernels.attention import attention
-from turnout.kernels.attention.alibi import attention_alibi, attention_backward_alibi
+from turnout.kernels.attention.alibi import attention_backward_sloped, attention_sloped
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased import attention_biased
 from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
@@ -29,6 +29,7 @@ CAUSAL = {"dtype": "bf16", "head_dim": 128, "mask": "causal"}
 RAGGED = {"dtype": "bf16", "head_dim": 128, "varlen": True}
 MODEL = CAUSAL | {"head_dim": 64}
 DROPPING = {"dtype": "bf16", "head_dim": 128, "dropout": 8}
+WITH_DROPOUT = [MODEL | {"dropout": 8}, CAUSAL | {"dropout": 16}]
 ROW = {"dtype": "bf16", "align": 16, "width": 4096}
 VOCABULARY = ROW | {"width": 131072}
 NORM = ROW | {"weight_dtype": "bf16", "residual_dtype": "none"}
@@ -54,8 +55,8 @@ def quick():
         attention_backward_biased_learned: [
             {"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16", "learns_bias": True}
         ],
-        attention_alibi: [DROPPING, DROPPING | {"dropout": False}],
-        attention_backward_alibi: [DROPPING],
+        attention_sloped: [DROPPING],
+        attention_backward_sloped: [DROPPING],
         attention_combine: [{"dtype": "f32"}],
         softmax: [ROW | {"warps": 4}],
         rms_norm: [NORM | {"warps": 4}],
@@ -91,11 +92,13 @@ def others():
             RAGGED | {"paged_kv": "boxes", "append_kv": True, "pack_gqa": True, "split": (False, True)},
             MODEL | {"arch": "sm90", "short": True, "split": (False, True)},
             *({"arch": arch, **choice} for arch in Branch for choice in covering(arch)),
+            *WITH_DROPOUT,
         ],
         attention_backward: [
             {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},
             RAGGED | {"mask": "causal"},
             CAUSAL | {"deterministic": "turns"},
+            *WITH_DROPOUT,
         ],
         softmax: [
             *rows,

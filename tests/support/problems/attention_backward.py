@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from dropout_mask import attention_dropout_mask
 from oracles import relative_error, visible
 from problems.gradients import gradients, randn
 
 from turnout.kernels.attention.backward import attention_backward
 from turnout.ops.attention.working_memory import working_memory
+from turnout.tools.bench.dropout_mask import attention_dropout_mask
 
 
 @dataclass

@@ -45,14 +45,14 @@ def attention_backward_biased_learned(device):
     check_against(ops.scaled_dot_product_attention, plain_sdpa, tensors, [pull])
 
 
-def attention_alibi(device):
+def attention_sloped(device):
     """With dropout, and in both passes."""
     slopes = torch.tensor([0.05], device=device)
     check_fa2(70, 128, 128, heads=(1, 1), batch=1, device=device, mean=1, alibi_slopes=slopes, dropout_p=0.1)
 
 
-def attention_backward_alibi(device):
-    attention_alibi(device)
+def attention_backward_sloped(device):
+    attention_sloped(device)
 
 
 def attention_combine(device):
@@ -105,8 +105,8 @@ CASES = [
     attention_backward,
     attention_biased,
     attention_backward_biased_learned,
-    attention_alibi,
-    attention_backward_alibi,
+    attention_sloped,
+    attention_backward_sloped,
     attention_combine,
     softmax,
     rms_norm,

@@ -54,6 +54,14 @@ def check_both_passes(ours, plain, inputs, out_shape):
     check_against(ours, plain, inputs, [pull])
 
 
+def kept_by(ours, q, k, v):
+    """Where the values are the rows of an identity matrix, the output is the weights."""
+    seq_k, width = v.shape[1], v.shape[3]
+    identity = torch.eye(seq_k, seq_k + -seq_k % width, dtype=v.dtype, device=v.device)
+    pieces = [ours(q, k, piece[:, None].expand(v.shape).contiguous()) for piece in identity.split(width, dim=1)]
+    return torch.cat(pieces, dim=-1)[..., :seq_k].transpose(1, 2) > 0
+
+
 def check_fa2(
     seq_q, seq_k, d=64, dv=None, heads=(2, 1), batch=2, device="cpu", mean=0, dtype=torch.bfloat16, **options
 ):
@@ -62,5 +70,5 @@ def check_fa2(
         (batch, seq_q, heads[0], d), (*k_shape, d), (*k_shape, dv or d), dtype=dtype, device=device, mean=mean
     )
     ours = seeded(partial(fa2.flash_attn_func, **options))
-    kept = ours(*inputs, return_attn_probs=True)[2] >= 0 if options.get("dropout_p") else None
+    kept = kept_by(ours, *inputs) if options.get("dropout_p") else None
     check_both_passes(ours, partial(plain_attention, kept=kept, **options), inputs, (batch, seq_q, heads[0], dv or d))

@@ -184,7 +184,9 @@ def test_with_no_card_it_says_so():
     assert status == 2 and "needs an NVIDIA GPU" in err
 
 
-@pytest.mark.parametrize("table", ["attention", "gemm", "skinny", "fp8", "custom", "axes", "decoding", "rows"])
+@pytest.mark.parametrize(
+    "table", ["attention", "dropout", "gemm", "skinny", "fp8", "custom", "axes", "decoding", "rows"]
+)
 @pytest.mark.long
 def test_the_bundle_has_the_very_variants_that_an_h100_picks_at_full_size(table, reference):
     """In these tables sizes pick variants, so a rehearsal's small ones show nothing. A fallback would be slower."""

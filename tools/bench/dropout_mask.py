@@ -1,4 +1,4 @@
-"""Writes out the mask that attention's dropout draws, so that a test can compare attention with a plain formula."""
+"""Writes out the mask that attention's dropout draws, so that its results can be checked against a plain formula."""
 
 from typing import Annotated
 
