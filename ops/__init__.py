@@ -17,14 +17,20 @@ from turnout.ops.attention.functions import (
     get_scheduler_metadata,
 )
 from turnout.ops.attention.sdpa import scaled_dot_product_attention
+from turnout.ops.conv.functions import causal_conv1d_fn, causal_conv1d_update
 from turnout.ops.distributed.functions import context_parallel_attention, shard_sequence, unshard_sequence
 from turnout.ops.gemm import matmul
 from turnout.ops.library.custom import custom_op
 from turnout.ops.mamba.functions import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
+from turnout.ops.mamba.layer import mamba_split_conv1d_scan_combined
 from turnout.ops.rows.functions import layer_norm, rms_norm, softmax
+from turnout.ops.rows.gated import rmsnorm_fn
+from turnout.ops.transformers.mamba import patch_mamba_layers
 from turnout.ops.transformers.registration import register_with_transformers
 
 __all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
     "context_parallel_attention",
     "custom_op",
     "fa2",
@@ -36,9 +42,12 @@ __all__ = [
     "get_scheduler_metadata",
     "layer_norm",
     "mamba_chunk_scan_combined",
+    "mamba_split_conv1d_scan_combined",
     "matmul",
+    "patch_mamba_layers",
     "register_with_transformers",
     "rms_norm",
+    "rmsnorm_fn",
     "scaled_dot_product_attention",
     "selective_scan_fn",
     "selective_state_update",

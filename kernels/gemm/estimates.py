@@ -58,13 +58,14 @@ def _tile(arch: tn.Arch, size: str) -> _Tile:
 
 @dataclass(frozen=True)
 class Estimates:
-    """For a result of m x n, with sums of k terms."""
+    """For a result of m x n, with sums of k terms. Only `whole` knows of a `batch` of such results."""
 
     arch: tn.Arch
     multiprocessors: tn.Index
     m: tn.Index
     n: tn.Index
     k: tn.Index
+    batch: tn.Index = 1
 
     def tiles(self, size: str) -> tuple[tn.Index, tn.Index]:
         """How many there are, down and across."""
@@ -74,7 +75,7 @@ class Estimates:
     def whole(self, size: str) -> Cycles:
         """Where each tile is one work item."""
         down, across = self.tiles(size)
-        return self._in_waves(down * across, self._item(size, self.k))
+        return self._in_waves(down * across * self.batch, self._item(size, self.k))
 
     def most_splits(self, size: str) -> tn.Index:
         """That still make one wave."""
@@ -116,7 +117,8 @@ class Estimates:
     def dram(self) -> Cycles:
         """To read the operands and write the result, once each."""
         m, n = 1.0 * self.m, 1.0 * self.n  # As integers, their products could overflow.
-        return ((m + n) * self.k + m * n) * (2 / RATES[self.arch].dram_bytes) / self.multiprocessors
+        elements = ((m + n) * self.k + m * n) * self.batch
+        return elements * (2 / RATES[self.arch].dram_bytes) / self.multiprocessors
 
     def _adding_up(self, elements: tn.Index) -> Cycles:
         """Parts of sums are written in f32, and read again by a second launch."""

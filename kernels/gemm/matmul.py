@@ -47,7 +47,7 @@ def gemm(
 
     A second launch then adds up the parts in a fixed order, so the result is the same on every run.
     """
-    product = _Product(plan, a, b)
+    product = Product(plan, a, b)
     if size in ("split", "small_split"):
         _split_k(product, c, parts)
     elif size == "stream":
@@ -59,7 +59,7 @@ def gemm(
             tn.store(c_tiles[i, j], acc.to(c.dtype))
 
 
-class _Product:
+class Product:
     """a @ b.T, in tiles."""
 
     def __init__(self, plan: tn.Schedule, a: tn.View, b: tn.View) -> None:
@@ -77,7 +77,7 @@ class _Product:
         return acc
 
 
-def _split_k(product: _Product, c: tn.View, parts: tn.View) -> None:
+def _split_k(product: Product, c: tn.View, parts: tn.View) -> None:
     splits = parts.shape[0]
     tn.require(splits > 0, "size=split needs parts")
     steps_per_split = tn.cdiv(product.steps, splits)
@@ -95,7 +95,7 @@ def _split_k(product: _Product, c: tn.View, parts: tn.View) -> None:
         tn.store(c.tiled(*strip)[i, j], total.to(c.dtype))
 
 
-def _stream_k(product: _Product, c: tn.View, scratch: tn.View) -> None:
+def _stream_k(product: Product, c: tn.View, scratch: tn.View) -> None:
     plan, (bm, bn) = product.plan, product.tile
     tn.require(bm <= SLOT[0] and bn <= SLOT[1], "a tile must fit a slot of scratch")
     workers = scratch.shape[0] // SLOTS_PER_WORKER

@@ -35,17 +35,34 @@ def _size(
 ) -> dict[str, tn.Tile | bool]:
     """Working memory says how to share out k. Without any, the size with the least estimate is taken."""
     (m, k), (n, _) = a.shape, b.shape
-    count = tn.where(multiprocessors > 0, multiprocessors, RATES[arch].multiprocessors)
-    m, n = (tn.clamp(side, 1, LONGEST_SIDE) for side in (m, n))
-    estimates = Estimates(arch, tn.minimum(count, MOST_MULTIPROCESSORS), m, n, k)
-
+    estimates = _estimates(arch, multiprocessors, m, n, k)
     conditions: dict[str, tn.Tile | bool] = {}
     if "small_split" in split_sizes(arch):
         conditions["small_split"] = tn.given(parts) & (parts.shape[0] <= estimates.most_splits("small_split"))
     conditions |= {"split": tn.given(parts), "stream": tn.given(scratch)}
-    cycles = {size: estimates.whole(size) for size in whole_sizes(arch, b_major)}
+    return conditions | _is_fastest(estimates, b_major)
+
+
+def _batched_size(arch: tn.Arch, b_major: str, a: tn.In, c: tn.In, multiprocessors: tn.Tile) -> dict[str, tn.Tile]:
+    outer, middle, inner, m, n = c.shape
+    batch = tn.maximum(outer * middle * inner, 1)
+    return _is_fastest(_estimates(arch, multiprocessors, m, n, a.shape[-1], batch), b_major)
+
+
+def _estimates(
+    arch: tn.Arch, multiprocessors: tn.Tile, m: tn.Index, n: tn.Index, k: tn.Index, batch: tn.Index = 1
+) -> Estimates:
+    """For a pick, whose arguments may be 0, or so large that they would overflow."""
+    count = tn.where(multiprocessors > 0, multiprocessors, RATES[arch].multiprocessors)
+    m, n = (tn.clamp(side, 1, LONGEST_SIDE) for side in (m, n))
+    return Estimates(arch, tn.minimum(count, MOST_MULTIPROCESSORS), m, n, k, batch)
+
+
+def _is_fastest(estimates: Estimates, b_major: str) -> dict[str, tn.Tile]:
+    """For each size that needs no working memory, whether its estimate is the least."""
+    cycles = {size: estimates.whole(size) for size in whole_sizes(estimates.arch, b_major)}
     least = functools.reduce(tn.minimum, cycles.values())
-    return conditions | {size: cycles[size] <= least for size in cycles}
+    return {size: cycles[size] <= least for size in cycles}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,19 +89,18 @@ def _chain(*sizes: str) -> dict[str, str]:
     return dict(itertools.pairwise(sizes))
 
 
-SIZE = tn.Switch(
-    "size",
-    *EVERYWHERE,
-    "small_split",
-    *STEPPED,
-    pick=_size,
-    fallback={"split": "medium", "small": "medium", "medium": "large", "stream": "large"}
+_WHOLE_FALLBACKS = (
+    _chain("small", "medium", "large")
     | _chain("128x144", "128x160", "128x176", "128x192", "128x208", "128x224", "128x240", "large")
     | _chain("128x80", "128x96", "128x112", "medium")
     | _chain("64x64", "64x96", "64x112", "64x128", "medium")
     | _chain("64x160", "128x160")
-    | _chain("small_split", "split"),
 )
+_CUT_FALLBACKS = _chain("small_split", "split", "medium") | _chain("stream", "large")
+
+SIZE = tn.Switch("size", *EVERYWHERE, "small_split", *STEPPED, pick=_size, fallback=_WHOLE_FALLBACKS | _CUT_FALLBACKS)
+# A batch is one launch, so it has no size that cuts the sums.
+BATCHED_SIZE = tn.Switch("size", "large", "medium", "small", *STEPPED, pick=_batched_size, fallback=_WHOLE_FALLBACKS)
 
 _WIDE = ("128x224", "128x192", "128x160")
 DEFAULT_VARIANTS: list[dict[str, object]] = [

@@ -154,7 +154,7 @@ def norm_backward(
             tn.store(moments[MEAN].tiled(tile_rows)[i], mean[:, 0])
             tn.store(moments[RSTD].tiled(tile_rows)[i], rstd[:, 0])
         _sum_columns_in_parts(x, added, dout, moments, parts)
-    _sum_parts(parts, dvectors)
+    sum_parts(parts, dvectors)
 
 
 def _statistics(rows: Rows, dout_rows: Rows, weights: Columns, eps: tn.Tile, centred: bool) -> RowStatistics:
@@ -209,7 +209,7 @@ def _sum_columns_in_parts(
         _store_part(parts, part, j, dweight, dbias)
 
 
-def _sum_parts(parts: tn.View, dvectors: tn.View) -> None:
+def sum_parts(parts: tn.View, dvectors: tn.View) -> None:
     """The last launch. A block adds up the parts of one strip of columns, for the weight or for the bias."""
     count, columns = PARTS_SCHEDULE.tile
     vectors, n = dvectors.shape

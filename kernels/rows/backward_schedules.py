@@ -37,7 +37,7 @@ DEFAULT_NORMS = [
 ]
 
 
-def _in_a_block(width: int) -> tn.Schedule:
+def in_a_block(width: int) -> tn.Schedule:
     """A tile is one piece of a long row, or as many short rows as give each of four warps its share."""
     piece_size = min(width, LONGEST_PIECE)
     per_warp = WARP * PER_THREAD
@@ -51,7 +51,7 @@ def _in_a_block(width: int) -> tn.Schedule:
 
 def softmax_schedule(arch: tn.Arch, width: int) -> tn.Schedule:
     if width <= LONGEST_PIECE or not arch.has("clusters"):
-        return _in_a_block(width)
+        return in_a_block(width)
     most_per_thread = 2 * PER_THREAD + VECTOR
     for warps in (axes.CLUSTER_WARPS, 2 * axes.CLUSTER_WARPS):
         threads = WARP * warps
@@ -71,14 +71,19 @@ def norm_schedule(
     longest_piece = warps * WARP * PER_THREAD
     if width > longest_piece:
         if width > LONGEST_HELD_NORM or not arch.has("clusters"):
-            return _in_a_block(longest_piece)
+            return in_a_block(longest_piece)
         blocks = tn.cdiv(width, longest_piece)
-        return replace(_in_a_block(width // blocks), tile=(1, width), blocks=blocks, depth=2 if align == 16 else 1)
+        return replace(in_a_block(width // blocks), tile=(1, width), blocks=blocks, depth=2 if align == 16 else 1)
 
-    plan = _in_a_block(width)
-    resident = warps * WARP // plan.threads
+    plan = in_a_block(width)
+    plan = replace(plan, resident=warps * WARP // plan.threads)
     element_bytes = 2 * dtype.bytes + (0 if isinstance(residual_dtype, str) else 2 * residual_dtype.bytes)
-    slot_bytes = resident * plan.tile[0] * plan.tile[1] * element_bytes
+    return loading_ahead(arch, plan, element_bytes) if align == 16 else plan
+
+
+def loading_ahead(arch: tn.Arch, plan: tn.Schedule, element_bytes: int) -> tn.Schedule:
+    """With slots enough to keep DRAM busy, if they fit. `element_bytes` counts all the tensors that a trip loads."""
+    slot_bytes = plan.resident * plan.tile[0] * plan.tile[1] * element_bytes
     wanted_slots = min(1 + tn.cdiv(BYTES_AHEAD, slot_bytes), MOST_SLOTS)
-    depth = max(min(wanted_slots, ROOM_FOR_SLOTS[arch] // slot_bytes), 1) if align == 16 else 1
-    return replace(plan, resident=resident, depth=depth)
+    depth = max(min(wanted_slots, ROOM_FOR_SLOTS[arch] // slot_bytes), 1)
+    return replace(plan, depth=depth)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError
+from turnout.dsl.errors import ArgumentError
 from turnout.kernels.rows import axes, backward, norms
 from turnout.kernels.rows.softmax import MOST_PARTS, SPLIT_PIECE
 from turnout.kernels.rows.softmax import softmax as softmax_kernel
 from turnout.ops.library.operators import Operator, by_name, differentiate
 from turnout.ops.library.replay import replayed
-from turnout.ops.library.tensors import FLOATS, arch_of, as_rows, capacity, check_floats, check_tensor, of_one_dtype
+from turnout.ops.library.tensors import FLOATS, arch_of, as_rows, capacity, check_tensor, of_one_dtype
+from turnout.ops.rows.checks import check_norm
 from turnout.ops.rows.gradients import norm_backward, softmax_backward
 
 SPLIT_GAIN = 8  # A second launch pays if it brings so many times the multiprocessors.
@@ -68,18 +69,7 @@ def _normalised(
     name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, residual: Tensor | None, prenorm: bool
 ) -> Any:
     """Checks the arguments of the norm that is called `name`, and runs it."""
-    given = check_floats(name, {"x": x}, {"residual": residual, "weight": weight, "bias": bias})
-    if not x.dim():
-        raise ArgumentError(f"{name}: x needs a dimension to normalise along")
-    for what, tensor in given.items():
-        wanted = x.shape[-1:] if what in ("weight", "bias") else x.shape
-        if tensor.shape != wanted:
-            raise ArgumentError(
-                f"{name}: {what} has shape {tuple(tensor.shape)}, "
-                f"but with x of shape {tuple(x.shape)} must have {tuple(wanted)}"
-            )
-    if not isinstance(eps, (float, numbers.Real)):
-        raise ArgumentTypeError(f"{name}: eps must be a number, not {type(eps).__name__}")
+    check_norm(name, {"x": x}, {"residual": residual, "weight": weight, "bias": bias}, eps)
     sums = bool(prenorm) and residual is not None
     centred = name == "layer_norm"
     out, summed = _norm(x, weight, bias, residual, float(eps), centred, sums)

@@ -71,15 +71,18 @@ def _count_parts(matrix: Tensor, vectors: int) -> int:
     m, n = matrix.shape
     width = max(width_for(n), min(WIDTHS))
     plan = norm_schedule(arch_of(matrix.device), width, align=16, dtype=tn.bf16, residual_dtype="none")
-    tile_rows, piece_size = plan.tile
-    if piece_size < n:
+    if plan.tile[1] < n:
         return max(min(m // backward.STRIP_ROWS, PARTS_OF_LONG_ROWS), 1)
-    multiprocessors, _ = capacity(matrix.device)
+    return count_workers(plan, m, vectors, matrix.device)
+
+
+def count_workers(plan: tn.Schedule, rows: int, vectors: int, device: torch.device, groups: int = 1) -> int:
+    """For each group of the columns. Every multiprocessor gets a worker, and more only if the rows repay them."""
+    multiprocessors, _ = capacity(device)
     side_by_side = multiprocessors // plan.blocks
-    # Every multiprocessor gets a worker, and more only if the rows repay them.
-    on_each = tn.clamp(m // (side_by_side * ROWS_FOR_A_PART * vectors), 1, plan.resident)
-    tiles = tn.cdiv(m, tile_rows)
-    trips = tn.cdiv(tiles, side_by_side * on_each)
+    on_each = tn.clamp(rows * groups // (side_by_side * ROWS_FOR_A_PART * vectors), 1, plan.resident)
+    tiles = tn.cdiv(rows, plan.tile[0])
+    trips = tn.cdiv(tiles, max(side_by_side * on_each // groups, 1))
     return tn.cdiv(tiles, trips)
 
 

@@ -9,7 +9,7 @@ import pkgutil
 
 import pytest
 import torch
-from problems.operators import POWER, TALLY, padded_attention, problem, serving, small, trainable
+from problems.operators import POWER, TALLY, mamba_layer, padded_attention, problem, serving, small, trainable
 from torch import func
 from torch._library.custom_ops import OPDEFS
 from torch.autograd import forward_ad
@@ -24,6 +24,7 @@ for module in pkgutil.walk_packages(ops.__path__, "turnout.ops."):  # Some are i
 SHIPPED = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("turnout::"))
 SHIPPED.remove("turnout::no_backward")  # It only raises, as the tests of missing gradients see.
 DIFFERENTIABLE = {f"turnout::{name}" for name in ("attention_over_spans", "flash_attn", "matmul", "norm", "softmax")}
+DIFFERENTIABLE |= {f"turnout::{name}" for name in ("causal_conv1d", "gated_norm", "mamba_layer")}
 DIFFERENTIABLE.add(POWER._qualname)
 pytestmark = [
     pytest.mark.usefixtures("reference"),
@@ -50,6 +51,7 @@ def calls():
     with Watch():
         trainable(*(x.requires_grad_() for x in problem(1, 3))).sum().backward()
         padded_attention(problem(1, 3)[0].requires_grad_()).sum().backward()
+        mamba_layer(*(x.requires_grad_() for x in problem(1, 3))).sum().backward()
         serving(*problem(1, 3))
         TALLY(small(8, 16, dtype=torch.float32), torch.ones(16), torch.zeros(4), "f32")
     return seen

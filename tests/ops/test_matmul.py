@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from oracles import TOLERANCE, exact_matmul, relative_error
+from problems.gradients import check_against
 from watching_races import races_are_faults  # noqa: F401
 
 import turnout as tn
@@ -19,6 +20,7 @@ from turnout.kernels.gemm.sizes import SIZE, STEPS_OF_32, memory_shapes
 from turnout.ops.gemm import working_memory
 from turnout.runtime.arguments import check_call
 from turnout.runtime.tensors import Geometry
+from turnout.tools.bench.catalogue import listening
 from turnout.tools.profile import profiling
 
 QUICK_STEPS = [("128x144", False), ("64x96", True)]
@@ -110,6 +112,36 @@ def test_the_sizes_in_steps(size, transposed):
     c = torch.full((len(a), len(b)), torch.nan, dtype=torch.bfloat16)
     gemm(a, b, c, size=size)
     assert relative_error(c, exact_matmul(a, b.T)) < TOLERANCE[c.dtype]
+
+
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"),
+    [((3,), (3,)), ((), (2,)), ((2, 1), (3,)), ((2,), (1, 1)), ((2, 1, 2, 1), (2, 1, 1)), ((0,), (1,)), ((1,), (0,))],
+)
+@pytest.mark.parametrize(("m", "k", "n", "column_major"), [(8, 16, 24, False), (8, 13, 16, True), (5, 13, 3, False)])
+def test_batches_broadcast_and_have_gradients(reference, a_batch, b_batch, m, k, n, column_major):
+    a, b = torch.randn(*a_batch, m, k).bfloat16(), torch.randn(*b_batch, k, n).bfloat16()
+    if column_major:
+        a, b = (each.mT.contiguous().mT for each in (a, b))
+    assert_product(a, b)
+    check_against(ops.matmul, torch.matmul, [a, b], [torch.randn((a @ b).shape).bfloat16()])
+
+
+def test_grouped_heads_take_one_launch_and_no_copy(reference):
+    """Their three dimensions of batch cannot be merged, and the keys are broadcast along the last."""
+    q, k = torch.randn(2, 8, 2, 3, 16).bfloat16().permute(0, 2, 3, 1, 4), torch.randn(2, 24, 2, 1, 16).bfloat16()
+    heard = []
+    with listening(lambda planned, tensors, addresses: heard.append((tensors["a"], tensors["b"]))):
+        ops.matmul(q, k.permute(0, 2, 3, 4, 1))
+    assert [(a.data_ptr(), b.data_ptr()) for a, b in heard] == [(q.data_ptr(), k.data_ptr())]
+    assert_product(q, k.permute(0, 2, 3, 4, 1))
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("races_are_faults")
+def test_a_compiled_batch_with_ragged_tiles(arch):
+    a, b = torch.randn(2, 1, 136, 72).bfloat16(), torch.randn(3, 72, 40).bfloat16()
+    check_against(ops.matmul, torch.matmul, [a, b], [torch.randn(2, 3, 136, 40).bfloat16()])
 
 
 def picked(m, n, k, branch=Branch.sm90, multiprocessors=132, b_major="k"):
@@ -225,7 +257,8 @@ def test_views_that_the_hardware_cannot_read_are_copied():
         (torch.ones(8, 8), torch.ones(8, 8), TypeError, "a has dtype torch.float32, but must be float16 or bfloat16"),
         (torch.ones(8, 8).half(), torch.ones(8, 8).bfloat16(), TypeError, "a is torch.float16, b is torch.bfloat16"),
         (torch.ones(8, 4).half(), torch.ones(8, 8).half(), ValueError, r"not \(8, 4\) and \(8, 8\)"),
-        (torch.ones(8).half(), torch.ones(8, 8).half(), ValueError, r"\(\.\.\., m, k\) and \(k, n\)"),
+        (torch.ones(8).half(), torch.ones(8, 8).half(), ValueError, r"\(\.\.\., m, k\) and \(\.\.\., k, n\)"),
+        (torch.ones(2, 8, 8).half(), torch.ones(3, 8, 8).half(), ValueError, r"\(3, 8, 8\) do not broadcast"),
         (torch.ones(8, 8).half(), torch.ones(8, 8, device="meta").half(), ValueError, "a is on cpu, b is on meta"),
         ([[1.0]], torch.ones(1, 1).half(), TypeError, "a must be a dense torch tensor, not list"),
     ],

@@ -8,15 +8,8 @@ from typing import NamedTuple
 
 from turnout.tools.bench.goals import Goal
 
-_MEMORY_BOUNDS = (
-    "skinny",
-    "decoding",
-    "latent",
-    "rows",
-    "scan",
-    "step",
-    "others",
-)  # these tables, and the models' of each name
+# Memory bounds these tables, and the models' table of each name.
+_MEMORY_BOUNDS = ("skinny", "decoding", "latent", "rows", "scan", "step", "layer", "others")
 PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba", "torch")
 
 

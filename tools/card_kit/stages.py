@@ -31,7 +31,7 @@ class Stage:
 
 _PRODUCTS = ["attention", "backward", "gemm", "skinny"]
 _MODELS = ["model-attention", "model-backward", "model-decoding", "model-scan", "model-gemm"]
-_SERVING = ["model-step", "model-skinny", "model-rows", "model-experts"]
+_SERVING = ["model-step", "model-skinny", "model-rows", "model-experts", "model-layer", "model-batched"]
 
 STAGES = {
     "first": Stage(

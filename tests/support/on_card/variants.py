@@ -14,13 +14,19 @@ from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased import attention_biased
 from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
 from turnout.kernels.attention.combine import attention_combine
+from turnout.kernels.conv.backward import causal_conv1d_backward
+from turnout.kernels.conv.forward import causal_conv1d
+from turnout.kernels.conv.update import causal_conv1d_update
 from turnout.kernels.gemm import gemm
+from turnout.kernels.gemm.batched import batched_gemm
 from turnout.kernels.gemm.sizes import STEPS_OF_32
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
 from turnout.kernels.rows.axes import picked
 from turnout.kernels.rows.backward import norm_backward, softmax_backward
+from turnout.kernels.rows.gated import gated_norm
+from turnout.kernels.rows.gated_backward import gated_norm_backward
 from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
 from turnout.tools.cli.measured import WITH_FP8
@@ -36,6 +42,10 @@ NORM = ROW | {"weight_dtype": "bf16", "residual_dtype": "none"}
 MAMBA = dict.fromkeys(("dtype", "dt_dtype", "skip_dtype", "bias_dtype"), "bf16")
 SCAN = {"dtype": "bf16", "mixer_dtype": "bf16", "skip_dtype": "f32", "bias_dtype": "f32"}
 UPDATE = MAMBA | {"mixer_dtype": "bf16"}
+CONV = {"dtype": "bf16", "weight_dtype": "bf16", "width": 4}
+MAMBA2_CONV = CONV | {"major": "channels", "align": 16}
+CONVS = [MAMBA2_CONV, MAMBA2_CONV | {"packed": True}, CONV | {"major": "time", "align": 2, "stateful": True}]
+GATED = {"dtype": "bf16", "weight_dtype": "bf16", "align": 16, "width": 1024, "gate": "before"}
 
 
 def quick():
@@ -62,6 +72,8 @@ def quick():
         rms_norm: [NORM | {"warps": 4}],
         layer_norm: [NORM | {"warps": 4}],
         softmax_backward: [ROW],
+        causal_conv1d: [MAMBA2_CONV],
+        gated_norm: [GATED],
         norm_backward: [NORM],
         mamba_chunk_scan: [MAMBA | {"state_dim": 128}],
         selective_scan: [SCAN],
@@ -105,6 +117,11 @@ def others():
             VOCABULARY | {"arch": "sm90", "warps": 4},
             VOCABULARY | {"arch": "sm80", "warps": 16, "split": True},
         ],
+        batched_gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k", "size": ("large", "small")}],
+        causal_conv1d: CONVS,
+        causal_conv1d_backward: CONVS,
+        causal_conv1d_update: [CONV | {"state_dtype": "bf16", "state_major": "time"}],
+        gated_norm_backward: [GATED],
         rms_norm: norms,
         layer_norm: [*norms, with_residual | {"warps": 4}],
         norm_backward: [with_residual | {"centred": True}],

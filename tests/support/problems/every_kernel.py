@@ -8,6 +8,7 @@ from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
 from problems.fa2 import check_fa2, plain_sdpa
 from problems.gradients import check_against, check_attention, randn
 from problems.mamba import Maker, check_chunk_scan, check_selective_scan, check_update
+from problems.mamba_layer import check_conv, check_conv_update, check_gated_norm
 from problems.rows import assert_rounded, check_softmax
 from torch.nn import functional
 
@@ -23,6 +24,11 @@ def inputs(device, *shapes, dtype=BF16):
 def gemm(device):
     a, b = inputs(device, (136, 200), (72, 200))
     assert relative_error(ops.matmul(a, b.T), exact_matmul(a, b.T)) < TOLERANCE[BF16]
+
+
+def batched_gemm(device):
+    a, b = inputs(device, (2, 1, 40, 72), (2, 24, 72))
+    assert relative_error(ops.matmul(a, b.mT), exact_matmul(a, b.mT)) < TOLERANCE[BF16]
 
 
 def attention(device):
@@ -99,7 +105,33 @@ def selective_state_update(device):
     check_update(Maker(device=device, mean=1).update(2, 2, 64, 1, 128, torch.float32))
 
 
+def causal_conv1d(device):
+    check_conv((1, 264, 70), device=device, backward=False)
+
+
+def causal_conv1d_backward(device):
+    check_conv((1, 136, 70), device=device)
+
+
+def causal_conv1d_update(device):
+    check_conv_update((2, 136, 1), device=device)
+
+
+def gated_norm(device):
+    check_gated_norm((5, 1024), device=device, backward=False)
+
+
+def gated_norm_backward(device):
+    check_gated_norm((5, 1024), device=device)
+
+
 CASES = [
+    batched_gemm,
+    causal_conv1d,
+    causal_conv1d_backward,
+    causal_conv1d_update,
+    gated_norm,
+    gated_norm_backward,
     gemm,
     attention,
     attention_backward,

@@ -1,5 +1,6 @@
 """Two operators of a user's, and small models that between them call every operator that Turnout registers."""
 
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -72,7 +73,17 @@ def serving(x, w):
     u, rows = x.mT[:, :2], w[:2]  # The interpreter takes long over each channel.
     walked = ops.selective_scan_fn(u, u.abs(), -rows[:, :8].abs(), rows[:, :8], rows[:, 8:16], return_last_state=True)
     stepped = ops.selective_state_update(state, x[:, 0], x[:, 1], -w[:, :8].abs(), x[:, 0, :8], x[:, 1, :8])
-    return out, lse, cache, *merged, *into, masked, *scanned, *walked, stepped, state
+    window = x.new_ones((len(x), 32, 3))
+    convolved = ops.causal_conv1d_update(x[:, 0], window, w[:, :4])
+    return convolved, window, out, lse, cache, *merged, *into, masked, *scanned, *walked, stepped, state
+
+
+def mamba_layer(x, w):
+    """Of the same inputs: the parts of a Mamba-2 layer around its scan, and then a whole layer of two heads."""
+    mixed = ops.causal_conv1d_fn(ops.rmsnorm_fn(x, w[0], None, x, group_size=16).mT, w[:, :4], w[1]).mT
+    zxbcdt, A = torch.cat([x, mixed[..., :18]], 2), -w[3, :2].abs()
+    layer = partial(ops.mamba_split_conv1d_scan_combined, chunk_size=64, headdim=8, rmsnorm_weight=w[2, :16])
+    return layer(zxbcdt, w[:, 4:8], None, w[4, :2], A, w[5, :2])
 
 
 def padded_attention(x):

@@ -24,6 +24,9 @@ ONE_OF_EACH_KIND = [
     "model-latent deepseek-v3/8 16 mixed",
     "model-scan mamba2-130m 8 mixed",
     "model-step mamba2-130m batch 16",
+    "model-layer mamba2-130m conv 8 mixed backward",
+    "model-layer mamba2-130m conv update 256",
+    "model-batched qwen3-30b up 64 *",
     "model-rows llama3-8b rms_norm backward *",
     "model-experts qwen3-30b up 16x*",
 ]
@@ -51,7 +54,7 @@ def assert_all_are_right(problem, peers):
 def test_one_of_each_kind_is_right(name, reference):
     torch.manual_seed(0)
     problem = made(name, SMALL)
-    takes_long = name.startswith("model-rows")  # Its peer is compiled.
+    takes_long = name.startswith(("model-rows", "model-layer"))  # Their peers are compiled.
     assert_all_are_right(problem, [] if takes_long else problem.peers({}, "sm90"))
 
 

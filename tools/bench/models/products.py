@@ -41,6 +41,20 @@ class Projection:
         return [Contender("cuBLAS", partial(torch.mm, self.a, self.b))]
 
 
+class Batch(Projection):
+    """As many products as `count`, each with a weight of its own."""
+
+    def __init__(self, count: int, m: int, n: int, k: int, scale: Scale) -> None:
+        count, m, n, k = scale.choose((count, m, n, k), small=(2, min(m, 72), 40, 136))
+        self.a, self.b = scale.randn(count, m, k), scale.randn(count, n, k).mT
+        self.bytes_in_use = 2 * count * (m * k + k * n + m * n)
+        self.work = 2.0 * count * m * n * k
+        self.outputs = []
+
+    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
+        return [Contender("cuBLAS", partial(torch.bmm, self.a, self.b))]
+
+
 class ModelExperts(Experts):
     """The gallery's kernel, which also routes the tokens and sums their results."""
 
@@ -94,6 +108,20 @@ def skinnies(scale: Scale) -> Iterator[Entry]:
         projections = model.projections() | {"logits": (model.vocabulary, model.hidden)}
         for (name, (n, k)), batch in itertools.product(projections.items(), shapes.DECODING_BATCHES):
             yield _entry(f"{model.name} {name}", batch, n, k, "decoding", scale)
+
+
+def batches(scale: Scale) -> Iterator[Entry]:
+    """Experts that each get an equal share of the tokens, and each head's product of queries and keys."""
+    sizes = {}
+    for model in (each for each in shapes.TRANSFORMERS if each.experts):
+        for name, (n, k) in model.mlp_projections().items():
+            for tokens in (shapes.DECODING_BATCHES[-1], shapes.TRAINING_TOKENS):
+                share = tokens * model.top // model.experts
+                sizes[f"{model.name} {name} {tokens}"] = (model.experts, share, n, k)
+    model, length = shapes.TRANSFORMERS[0], shapes.PREFILL_TOKENS[-1]
+    sizes[f"{model.name} scores {length}"] = (model.heads, length, length, model.head_size)
+    for title, size in sizes.items():
+        yield Entry(f"{title} {'x'.join(map(str, size))}", partial(Batch, *size, scale))
 
 
 def mixtures(scale: Scale) -> Iterator[Entry]:

@@ -45,6 +45,11 @@ class Mamba(NamedTuple):
     def inner(self) -> int:
         return self.heads * self.head_size
 
+    @property
+    def convolved(self) -> int:
+        """The channels of x, B and C."""
+        return self.inner + 2 * self.state_size
+
     def projections(self) -> dict[str, tuple[int, int]]:
         """The first gives z, x, B, C and dt."""
         widths = 2 * self.inner + 2 * self.state_size + self.heads
