@@ -165,7 +165,14 @@ class Draws:
         else:
             flags = flags >> _unsigned(_bit(query_parity=row_parity))
             place = _bit(query_half=row_half, key_half=column_half, key_parity=column_parity)
-        return _is_set(flags, place).reshape(rows, columns)
+        return _is_set(flags, place, shape)
+
+    def dropped_in(self, tile: QueryTile, weights: tn.Tile, first_key: tn.Index, column_warps: int) -> tn.Tile:
+        """A block of the forward pass's weights, with zeros for those that are dropped.
+
+        The mask gets no name, so each bit is tested just where it is used. ptxas then tests four in one instruction.
+        """
+        return tn.where(self.kept_in(tile, weights.shape, first_key, column_warps), weights, 0.0)
 
     def kept_in(self, tile: QueryTile, shape: tuple[int, ...], first_key: tn.Index, column_warps: int = 1) -> tn.Tile:
         """A block of the forward pass. Packed rows share no call of the generator, so they take four times as many."""
@@ -179,7 +186,7 @@ class Draws:
         query_quads = 4 * (query >> 4) + (query >> 1 & 3)
         flags = self._flags(tile.head + member, query_quads, first_key // 4 + 4 * square + quad)
         flags = flags >> _unsigned(_bit(query_parity=query & 1, query_half=query >> 3 & 1))
-        return _is_set(flags, _bit(key_half=key_half, key_parity=key_parity)).reshape(rows, columns)
+        return _is_set(flags, _bit(key_half=key_half, key_parity=key_parity), shape)
 
     def _flags(self, head: tn.Index, query_quads: tn.Tile, key_quads: tn.Tile) -> tn.Tile:
         """For each pair of quads, a word whose low half says which of their 16 scores are kept.
@@ -220,8 +227,8 @@ def _bit(
     return 8 * query_parity + 4 * query_half + 2 * key_half + key_parity
 
 
-def _is_set(flags: tn.Tile, place: tn.Index) -> tn.Tile:
-    return flags & _unsigned(1 << place) != 0
+def _is_set(flags: tn.Tile, place: tn.Index, shape: tuple[int, ...]) -> tn.Tile:
+    return (flags & _unsigned(1 << place)).reshape(*shape) != 0
 
 
 def _axes(shape: tuple[int, ...]) -> list[tn.Tile]:
