@@ -8,8 +8,6 @@ import tempfile
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
-import pytest
-
 NAME = "libcuda.so.1"
 NO_DEVICE = 100
 SOURCE = Path(__file__).with_name("libcuda.c")
@@ -100,6 +98,8 @@ loaded = functools.cache(Library)  # From here on the process sees no real drive
 
 def library():
     """For tests that share their process with those of a real card."""
+    import pytest  # remote.py uses this module where there may be none.
+
     if not loaded.cache_info().currsize:
         with contextlib.suppress(OSError):
             ctypes.CDLL(NAME)

@@ -9,7 +9,7 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 
-import torch
+import numpy as np
 from cuda.bindings.driver import CUresult
 from driver import blackwell_maps
 
@@ -22,6 +22,7 @@ MULTIPROCESSORS, MAJOR, MINOR, SHARED_OPT_IN = 16, 75, 76, 97
 MAX_DYNAMIC_SHARED, LARGE_CLUSTERS = 8, 14
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
 RELAXED_CAPTURE = 2
+ALIGNMENT = 256
 DATA_TYPES = {0: "e4m3", 1: "i16", 2: "u32", 3: "i32", 5: "i64", 6: "f16", 7: "f32", 9: "bf16"}
 SWIZZLES = (0, 32, 64, 128)
 
@@ -39,6 +40,20 @@ class Refusal(Exception):
 def require(condition, status):
     if not condition:
         raise Refusal(status)
+
+
+class Allocation:
+    """Memory from cuMemAlloc, which is aligned and not zero. It answers as a torch storage does."""
+
+    def __init__(self, size):
+        padded = np.full(size + ALIGNMENT, 0xFF, np.uint8)
+        self.bytes = padded[-padded.ctypes.data % ALIGNMENT :][:size]
+
+    def data_ptr(self):
+        return self.bytes.ctypes.data
+
+    def nbytes(self):
+        return self.bytes.size
 
 
 @dataclass(eq=False)
@@ -210,7 +225,7 @@ class Driver:
     def cuMemAlloc(self, address, size):
         capturing = any(isinstance(each, Stream) and each.capture is not None for each in self.objects.values())
         require(not capturing or self.contexts.capture_mode == RELAXED_CAPTURE, "STREAM_CAPTURE_UNSUPPORTED")
-        memory = torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage()
+        memory = Allocation(size)
         self.allocations.append(memory)
         self.current().memory.add(memory)
         address[0] = memory.data_ptr()

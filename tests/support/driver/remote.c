@@ -99,7 +99,9 @@ int cuMemsetD8Async(uint64_t address, unsigned char value, size_t size, void *st
     return SEND(cuMemsetD8Async, VALUE(address), VALUE(value), VALUE(size), VALUE(stream));
 }
 
-int cuMemsetD8_v2(uint64_t address, unsigned char value, size_t size) { return cuMemsetD8Async(address, value, size, 0); }
+int cuMemsetD8_v2(uint64_t address, unsigned char value, size_t size) {
+    return cuMemsetD8Async(address, value, size, 0);
+}
 
 int cuGetErrorName(int status, const char **text) {
     static __thread char name[TEXT_BYTES];

@@ -77,7 +77,7 @@ static bool tn_find_card(tn_call *call) {
         differ |= tn_is_on_card(given) != tn_is_on_card(first);
         differ |= tn_is_on_card(given) && given->device.device_id != first->device.device_id;
     }
-    if (!first) return tn_fail(call, TURNOUT_ARGUMENT_TYPE_ERROR, "give at least one tensor, to say where the call runs");
+    if (!first) return tn_fail(call, TURNOUT_ARGUMENT_TYPE_ERROR, "give at least one tensor, to say on which card");
     if (!differ && tn_is_on_card(first)) return tn_open_card(call, first->device.device_id);
     if (!differ) {
         return tn_fail(call, TURNOUT_ARGUMENT_ERROR, "the tensors are on device cpu, and this code runs on cuda");
