@@ -74,6 +74,11 @@ STAGES = {
         (Step("serving", "benchmarks", {"tables": _SERVING}, case_seconds=180),),
         is_in_quick_kit=False,
     ),
+    "dropout": Stage(
+        "attention with dropout beside torch's, for sm90, in the full kit",
+        (Step("dropout", "benchmarks", {"tables": ["dropout"]}),),
+        is_in_quick_kit=False,
+    ),
     "gallery": Stage(
         "the gallery's kernels beside Triton and torch, in the full kit",
         # A case may have to compile and tune several Triton kernels.

@@ -108,6 +108,8 @@ class Graph:
         self.pool.append(result)
         if operation is torch.ops.aten.zeros.default:  # As on a card, they are zeros only from the first replay on.
             self.nodes.append(result.fill_(1).zero_)
+        if operation is torch.ops.aten.randint.default:  # A card's generator moves on with every replay.
+            self.nodes.append(lambda: result.random_(args[0]))
         return result
 
     def replay(self):
