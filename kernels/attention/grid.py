@@ -54,6 +54,7 @@ class Grid:
     def __init__(self, queries: Sequences, heads: tn.Index, kv_heads: tn.Index, rows: int, variant: Variant) -> None:
         self.queries = queries
         self.rows = rows
+        self.value_dim = variant.value_dim
         self.group = heads // kv_heads
         self.pack = self.group if variant.pack_gqa else 1
         members = 1 if variant.pack_gqa else self.group  # the heads of a group that need items of their own

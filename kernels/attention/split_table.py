@@ -34,6 +34,11 @@ ITEM_COST = 1.0  # starting and ending an item
 ROW_COST = 3 / 128  # writing one row of a part, and reading it back
 
 
+def row_cost(value_dim: int) -> float:
+    """Wider heads have longer rows, but blocks of fewer keys, which take about as long."""
+    return ROW_COST * max(value_dim / 128, 1)
+
+
 class Work(NamedTuple):
     """What some sequences ask of the card, for each head. Each field is a tile, with an element for each.
 
@@ -153,7 +158,7 @@ def _best_share(workload: Workload, more_pieces: tn.Index) -> tn.Tile:
         parts = work.parts(shares)
         pieces = work.tiles * parts
         blocks = work.blocks / parts
-        time = blocks + ITEM_COST + tn.where(parts > 1, work.rows * ROW_COST, 0.0)
+        time = blocks + ITEM_COST + tn.where(parts > 1, work.rows * row_cost(workload.grid.value_dim), 0.0)
         is_long = 2 * blocks > shares
         long.add(tn.where(is_long, pieces, 0.0) * workload.heads, time)
         short.add(tn.where(is_long, 0.0, pieces) * workload.heads, time)

@@ -1,12 +1,13 @@
 """Which of attention's variants exist, which a build makes, and which serves a call when the best is missing."""
 
 import itertools
+import math
 import re
 from unittest import mock
 
 import pytest
 import torch
-from attention_variants import AXES, FEATURES, covering, existing, name_of, pairs_of
+from attention_variants import AXES, CROSSED, FEATURES, covering, existing, exists, name_of, pairs_of
 from bundles.building import command
 from checkout import ROOT
 from hollow import hollow
@@ -23,8 +24,9 @@ from turnout.ops.attention import call as attention_call
 
 
 def built(**options):
-    """The selected variants, as sets of axis=value."""
-    variants = Selection(**options).variants(AXES, definition_of(attention).default_sets)
+    """The selected variants that exist, as sets of axis=value."""
+    selected = Selection(**options).variants(AXES, definition_of(attention).default_sets)
+    variants = [(arch, choice) for arch, choice in selected if exists(arch, choice)]
     return [
         {f"arch={arch}", *(f"{axis}={spell(value)}" for axis, value in choice.items())} for arch, choice in variants
     ]
@@ -35,7 +37,7 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
     table = page[page.index("| This value | Cannot go with |") :].split("\n\n")[0].splitlines()[2:]
     rows = [[re.findall("`(.*?)`", cell) for cell in row.split("|")[1:3]] for row in table]
     listed = {frozenset((value, other)) for (value,), others in rows for other in others}
-    values = {"arch": list(Branch)} | {name: axis.values for name, axis in AXES.items()}
+    values = {"arch": list(Branch)} | {name: axis.values for name, axis in CROSSED.items()}
     every = {
         frozenset((f"{a}={spell(x)}", f"{b}={spell(y)}"))
         for a, b in itertools.combinations(values, 2)
@@ -58,18 +60,27 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
         ("APPENDKV", "append_kv=true"),
         ("LOCAL", "mask=local"),
         ("SOFTCAP", "softcap=true"),
-        ("PACKGQA", "pack_gqa=true"),
-        ("VARLEN", "varlen=true"),
+        ("PACKGQA", "pack_gqa=true split=tall"),
+        ("VARLEN", "varlen=true append_kv=true split=tall"),
         ("FP16", "dtype=f16"),
         ("FP8", "dtype=e4m3"),
         ("SM8x", "arch=sm80 arch=sm86"),
-        *((f"HDIM{size}", f"head_dim={size}") for size in (64, 96, 128, 192, 256)),
+        ("HDIM64", "head_dim=64 v_head_dim=512 has_qv=true short=true"),
+        ("HDIM192", "head_dim=192 v_head_dim=128"),
+        *((f"HDIM{size}", f"head_dim={size}") for size in (96, 128, 256, 512)),
+        ("HDIMDIFF64", "v_head_dim=512 has_qv=true"),
+        ("HDIMDIFF192", "v_head_dim=128"),
     ],
 )
 def test_each_disable_flag_of_flash_attention(flag, gone):
     before, after = set().union(*built()), set().union(*built(disable=[flag]))
     assert (before - after, after - before) == (set(gone.split()), set())
-    assert len(built(disable=[flag])) <= len(built())
+    # Where a local mask served every call, the other two take its place.
+    assert len(built(disable=[flag])) <= len(built()) * (1.1 if flag == "LOCAL" else 1)
+
+
+def test_the_default_build_stays_under_500_variants():
+    assert len(built()) < 500
 
 
 def test_cluster_and_v_colmajor_are_built_when_asked_for():
@@ -80,7 +91,7 @@ def test_cluster_and_v_colmajor_are_built_when_asked_for():
 
 
 def test_with_every_feature_disabled_the_plain_variants_remain():
-    assert len(built(disable=[*FEATURES, "fp8"])) == 3 * 2 * 5 * 3
+    assert len(built(disable=[*FEATURES, "fp8"])) == 3 * 2 * (5 * 3 + 1)  # Heads of 512 have one mask.
 
 
 @pytest.mark.long
@@ -92,7 +103,8 @@ def test_a_build_says_what_it_leaves_out():
     count, ruled_out, others = (
         sum(map(int, re.findall(rf"(\d+) {what}", out.replace(",", "")))) for what in ("variants", "ruled", "other")
     )
-    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * 3 * 3 * 3 * 2**5
+    free = [len(axis.values) for name, axis in AXES.items() if name not in ("dtype", "head_dim", "v_colmajor")]
+    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * math.prod(free)
 
 
 def served(folder, **options):
@@ -127,6 +139,11 @@ def test_the_default_build_serves_the_usual_calls(tmp_path):
     assert call(cached, *tensors(1, 256, 192), **lengths, **table) == "bf16-256-local-varlen-rows-pack_gqa-split"
     assert call(cached, *tensors(1, 16), *tensors(0, 1)[1:], **lengths) == "bf16-128-varlen-append_kv-pack_gqa"
     assert call(cached, *tensors(1, 16), **table, softcap=9.0) == "bf16-128-local-softcap-varlen-rows"
+    q, k, v = tensors(512, 512, 192, group=1)
+    assert call(dense, q, k, v[..., :128], causal=True) == "bf16-192-128-causal"
+    assert call(dense, *tensors(512, 512, 512), causal=True) == "bf16-512-local-varlen-pack_gqa"
+    (q, k, _), (qv, _, v) = tensors(1, 256, 64), tensors(1, 256, 512)
+    assert call(cached, q, k, v, qv=qv, **lengths, **table) == "bf16-64-512-has_qv-local-varlen-boxes-pack_gqa-split"
     with pytest.raises(tn.Error, match=r"needs append_kv=true .* has only append_kv=false"):
         call(cached, *tensors(1, 16), *tensors(0, 1)[1:], **lengths, softcap=9.0)
 
