@@ -44,11 +44,11 @@ def _pick_mask(left: tn.Tile, right: tn.Tile, chunk: tn.Tile) -> dict[str, Condi
     return {"local": (left >= 0) | (right > 0) | (chunk > 0), "causal": right == 0, "none": True}
 
 
-def _pick_short(q: tn.In, arch: tn.Arch, head_dim: int, v_head_dim: int, mask: str) -> Condition:
+def _pick_short(q: tn.In, arch: tn.Arch, head_dim: int, v_head_dim: int, mask: str, dropout_p: tn.Tile) -> Condition:
     """At head size 64, sm90's tiles have 192 queries. A short sequence wastes less in tiles of 128."""
     if not arch.has("wgmma") or head_dim != 64 or v_head_dim:
         return False
-    return q.shape[1] <= (128 if mask == "none" else 1536)
+    return (q.shape[1] <= (128 if mask == "none" else 1536)) & (dropout_p == 0)  # Dropout has such tiles anyway.
 
 
 def _pick_varlen(cu_q: tn.In, cu_k: tn.In, used_q: tn.In, used_k: tn.In, leftpad: tn.In, cache_rows: tn.In) -> tn.Index:

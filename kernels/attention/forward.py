@@ -143,8 +143,7 @@ def attention(
                     with tn.stage("weights"):
                         weights = softmax.weights(scores, new_max)
                         if draws:  # after the row's sum, which counts the dropped weights too
-                            kept = draws.kept_in(tile, weights.shape, block.first_key, plan.warps[1])
-                            weights = tn.where(kept, weights, 0.0)
+                            weights = draws.dropped_in(tile, weights, block.first_key, plan.warps[1])
                     with tn.stage("narrow"):
                         narrow_weights = weights.to(v.dtype)
                     with tn.stage("rescale"):

@@ -1,7 +1,6 @@
 """Which of attention's variants exist, which a build makes, and which serves a call when the best is missing."""
 
 import itertools
-import math
 import re
 from unittest import mock
 
@@ -103,8 +102,7 @@ def test_a_build_says_what_it_leaves_out():
     count, ruled_out, others = (
         sum(map(int, re.findall(rf"(\d+) {what}", out.replace(",", "")))) for what in ("variants", "ruled", "other")
     )
-    free = [len(axis.values) for name, axis in AXES.items() if name not in ("dtype", "head_dim", "v_colmajor")]
-    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * math.prod(free)
+    assert count == out.count("\nsm80 ") and count + ruled_out + others == 2 * 3**4 * 2**7
 
 
 def served(folder, **options):

@@ -16,7 +16,18 @@ AXES = definition_of(attention).signature.axes
 PLAIN = {name: axis.off for name, axis in AXES.items()} | {"dtype": tn.bf16, "head_dim": 128}
 DECODING = {"varlen": True, "paged_kv": "boxes", "pack_gqa": True, "split": True}
 LATENT = DECODING | {"head_dim": 64, "v_head_dim": 512, "has_qv": True}  # MLA's decoding
-FEATURES = ["softcap", "varlen", "paged_kv", "append_kv", "pack_gqa", "split", "short", "v_head_dim", "has_qv", "dropout"]
+FEATURES = [
+    "softcap",
+    "varlen",
+    "paged_kv",
+    "append_kv",
+    "pack_gqa",
+    "split",
+    "short",
+    "v_head_dim",
+    "has_qv",
+    "dropout",
+]
 """The axes that are on somewhere in the default build."""
 # FlashAttention-3's functions cannot pick these two, so they stay off here, and have tests of their own.
 CROSSED = {name: axis for name, axis in AXES.items() if name not in ("dropout", "sparse")}

@@ -92,6 +92,10 @@ def test_declarations_that_cannot_work():
             tn.kernel(function)
     with pytest.raises(tn.Error, match="axis width has no value 3"):
         tn.Switch("width", 1, 2, fallback={1: 3})
+    with pytest.raises(tn.Error, match="axis width has no value 3"):
+        tn.Switch("width", 1, 2, aliases={"wide": (2, 3)})
+    with pytest.raises(tn.Error, match="the aliases of axis width must be a dict from word to tuple of values"):
+        tn.Switch("width", 1, 2, aliases={"wide": 2})
     for sets, message in [([{"dtyp": tn.f16}], "there is no axis 'dtyp'"), ({"clear": True}, "give a list of dicts")]:
         with pytest.raises(tn.Error, match=f"test_signatures.py:.*default_variants of affine: {message}"):
             tn.kernel(default_variants=sets)(definition_of(affine).function)
