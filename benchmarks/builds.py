@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-PLAIN = ["attention", "--disable", "fp8,short,softcap,varlen,paged_kv,append_kv,pack_gqa,split"]
+FEATURES = "short,softcap,varlen,paged_kv,append_kv,pack_gqa,split,v_head_dim,has_qv,dropout"
+PLAIN = ["attention", "--disable", f"fp8,hdim512,{FEATURES}"]
 COLD_TARGET, CACHED_TARGET = 1.0, 1 / 3  # of the revision's time
 CACHED_ROUNDS = 3
 

@@ -24,7 +24,7 @@ def build_bundle(folder: str, arch: str, head_size: int) -> None:
         f"--arch={arch}",
         f"--only=dtype=bf16,head_dim={head_size},mask=causal",
         "--enable=pack_gqa,split",  # for heads that share their keys, and for decoding from a long cache
-        "--disable=softcap,varlen,paged_kv,append_kv",
+        "--disable=softcap,varlen,paged_kv,append_kv,v_head_dim,has_qv,dropout",
     ]
     subprocess.run([sys.executable, "-m", "turnout", "compile", "attention", "-o", folder, *selection], check=True)
 

@@ -16,7 +16,7 @@ BUILDS = {
     "gemm": ["--only=dtype=bf16,a_major=k,b_major=n,size=large"],
     "attention": [
         "--only=dtype=bf16,head_dim=128,mask=causal",
-        "--disable=softcap,varlen,paged_kv,append_kv,pack_gqa,split,short",
+        "--disable=softcap,varlen,paged_kv,append_kv,pack_gqa,split,short,v_head_dim,has_qv,dropout",
     ],
 }
 
