@@ -16,6 +16,9 @@ from turnout.ops.attention.splits import SplitChoice, choose_splits
 from turnout.ops.attention.tensors import FP8, Tensors
 from turnout.ops.library.tensors import cropped, in_rows, is_readable, padded, readable
 
+Bound = tuple[Callable[..., None], dict[str, object]]
+"""A kernel that is bound to hooks, and the keywords that those take."""
+
 
 class Parts(NamedTuple):
     """Each split's own results, in float32. They have the shape of the log-sum-exp, with the splits in front."""
@@ -32,9 +35,14 @@ def results_for(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Te
 
 
 def run_forward(
-    tensors: Tensors, options: Options, *, interleaved: bool = True, shows_parts: bool = False
+    tensors: Tensors,
+    options: Options,
+    *,
+    interleaved: bool = True,
+    shows_parts: bool = False,
+    bound: Bound | None = None,
 ) -> tuple[Tensor, Tensor, Parts | None]:
-    """The output, the log-sum-exp, and the parts if the keys were split."""
+    """The output, the log-sum-exp, and the parts if the keys were split. `bound` has a user's own hooks."""
     appends = tensors.new_k is not None and tensors.new_k.numel()
     if not (tensors.has_keys and (tensors.q.numel() or appends)):
         out, lse = results_for(tensors.q, tensors.k, tensors.v)
@@ -49,7 +57,7 @@ def run_forward(
     out, lse = results_for(q, k, v)
     splits = choose_splits(tensors, options)
     parts = _new_parts(splits.most, out, lse, shows_parts) if splits.most > 1 else None
-    kernel, for_its_hook = _kernel_for(tensors)
+    kernel, for_its_hook = bound or _kernel_for(tensors)
     kernel(
         in_rows(q),
         k,
@@ -73,7 +81,7 @@ def run_forward(
     return cropped(out, value_size), lse, parts
 
 
-def _kernel_for(tensors: Tensors) -> tuple[Callable[..., None], dict[str, object]]:
+def _kernel_for(tensors: Tensors) -> Bound:
     """The one whose score hook adds what the call asks for, and that hook's keywords."""
     if tensors.alibi_slopes is not None:
         return attention_sloped, {"slopes": tensors.alibi_slopes.resolve_neg()}

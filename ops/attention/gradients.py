@@ -1,7 +1,7 @@
 """The backward pass of `flash_attn_func` and its kin, over the attention_backward kernel."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from turnout.kernels.attention.alibi import attention_backward_sloped
 from turnout.kernels.attention.backward import attention_backward
 from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
+from turnout.ops.attention.call import Bound
 from turnout.ops.attention.working_memory import working_memory
 from turnout.ops.library.operators import Operator, by_name, no_backward
 from turnout.ops.library.tensors import HALVES, cropped, in_rows, readable
@@ -70,47 +71,79 @@ def _run_backward(
     dropout_p: float,
     learns_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    head_size, value_size = q.shape[-1], v.shape[-1]
-    has_no_sequence = any(starts is not None and len(starts) < 2 for starts in (cu_q, cu_k))
-    if has_no_sequence or not (q.numel() and k.numel()):
-        dq, dk, dv, dbias = _results_for(q, k, v, bias, learns_bias)
-        return dq.zero_(), dk.zero_(), dv.zero_(), dbias.zero_()
-
-    q, k, v = readable(q), readable(k), readable(v)
-    dq, dk, dv = gradients_for(q, k, v)
-    lse = in_rows(lse, 3)
+    saved = Saved(
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        lse=lse,
+        cu_q=cu_q,
+        cu_k=cu_k,
+        used_q=used_q,
+        used_k=used_k,
+        scale=scale,
+        left=left,
+        right=right,
+        chunk=chunk,
+        cap=cap,
+        deterministic=deterministic,
+        rng=rng,
+        dropout_p=dropout_p,
+    )
     is_deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     sums_for_bias = _sums_for_bias(bias, q, k, is_deterministic) if bias is not None and learns_bias else None
-    kernel, for_its_hook = _kernel_for(q, k, slopes, bias, sums_for_bias)
+    dq, dk, dv = run_backward(saved, dout, dlse, _kernel_for(q, k, slopes, bias, sums_for_bias))
+    dbias = q.new_empty(0)
+    if bias is not None and sums_for_bias is not None:
+        dbias = sums_for_bias.sum_to_size(bias.shape).to(bias.dtype)
+    return dq, dk, dv, dbias
+
+
+def run_backward(
+    saved: Saved, dout: Tensor, dlse: Tensor, bound: Bound, has_span: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v, by one of the backward kernels. `has_span` says that it is bound to a `span`."""
+    head_size, value_size = saved.q.shape[-1], saved.v.shape[-1]
+    has_no_sequence = any(starts is not None and len(starts) < 2 for starts in (saved.cu_q, saved.cu_k))
+    if has_no_sequence or not (saved.q.numel() and saved.k.numel()):
+        dq, dk, dv = gradients_for(saved.q, saved.k, saved.v)
+        return dq.zero_(), dk.zero_(), dv.zero_()
+
+    q, k, v = readable(saved.q), readable(saved.k), readable(saved.v)
+    dq, dk, dv = gradients_for(q, k, v)
+    kernel, for_its_hooks = bound
+    geometry: dict[str, Any] = {name: getattr(saved, name) for name in ("cu_q", "cu_k", "left", "right", "chunk")}
+    memory = working_memory(
+        in_rows(q),
+        in_rows(k),
+        deterministic=saved.deterministic or torch.are_deterministic_algorithms_enabled(),
+        value_size=v.shape[-1],
+        has_span=has_span,
+        is_sparse="q_indices" in for_its_hooks,
+        **geometry,
+    )
     kernel(
         q=in_rows(q),
         k=in_rows(k),
         v=in_rows(v),
-        out=in_rows(readable(out)),
-        lse=lse,
+        out=in_rows(readable(saved.out)),
+        lse=in_rows(saved.lse, 3),
         dout=in_rows(readable(dout)),
         dlse=in_rows(dlse, 3),
         dq=in_rows(dq),
         dk=in_rows(dk),
         dv=in_rows(dv),
-        scale=head_size**-0.5 if scale is None else scale,
-        left=left,
-        right=right,
-        chunk=chunk,
-        cap=cap,
-        cu_q=cu_q,
-        cu_k=cu_k,
-        used_q=used_q,
-        used_k=used_k,
-        dropout_p=dropout_p,
-        rng=rng,
-        **for_its_hook,
-        **working_memory(in_rows(q), in_rows(k), cu_q, cu_k, left, right, chunk, is_deterministic, v.shape[-1]),
+        scale=head_size**-0.5 if saved.scale is None else saved.scale,
+        cap=saved.cap,
+        used_q=saved.used_q,
+        used_k=saved.used_k,
+        dropout_p=saved.dropout_p,
+        rng=saved.rng,
+        **geometry,
+        **for_its_hooks,
+        **memory,
     )
-    dbias = q.new_empty(0)
-    if bias is not None and sums_for_bias is not None:
-        dbias = sums_for_bias.sum_to_size(bias.shape).to(bias.dtype)
-    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, value_size), dbias
+    return cropped(dq, head_size), cropped(dk, head_size), cropped(dv, value_size)
 
 
 def _sums_for_bias(bias: Tensor, q: Tensor, k: Tensor, is_deterministic: bool) -> Tensor:
@@ -124,9 +157,7 @@ def _sums_for_bias(bias: Tensor, q: Tensor, k: Tensor, is_deterministic: bool) -
     return bias.new_zeros((*leading, k.shape[1]), dtype=torch.float32)
 
 
-def _kernel_for(
-    q: Tensor, k: Tensor, slopes: Tensor | None, bias: Tensor | None, dbias: Tensor | None
-) -> tuple[Callable[..., None], dict[str, object]]:
+def _kernel_for(q: Tensor, k: Tensor, slopes: Tensor | None, bias: Tensor | None, dbias: Tensor | None) -> Bound:
     """The one whose score hook adds what the forward pass added, and that hook's keywords."""
     if slopes is not None:
         return attention_backward_sloped, {"slopes": slopes.resolve_neg()}

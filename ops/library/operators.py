@@ -113,7 +113,7 @@ class Registered(CustomOpDef):
                 raise UnsupportedError(f"{self.title} may write {name}, so torch.vmap must map over {name} too")
         results = []
         for item in range(batch.batch_size):
-            taken = [each if at is None else each.select(at, item) for each, at in zip(arguments, dimensions)]
+            taken = [each.select(at, item) if isinstance(at, int) else each for each, at in zip(arguments, dimensions)]
             results.append(self._opoverload(*taken))
         if results[0] is None:
             return None, None
