@@ -123,8 +123,3 @@ def _bias(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A boolean mask becomes 0 where it is true and -inf elsewhere. Any other is a bias already."""
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf) if mask.dtype is torch.bool else mask
-
-
-def biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None, cap: float) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp of attention with `bias` added to its scores."""
-    return attend(NAME, Tensors(q=q, k=k, v=v, bias=bias), read_options(NAME, softmax_scale=scale, softcap=cap))

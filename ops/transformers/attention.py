@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from turnout.kernels.attention.axes import SIZES
-from turnout.ops.attention.functions import flash_attn_func
+from turnout.ops.attention.operators import draw_rng
 from turnout.ops.attention.options import read_options
-from turnout.ops.attention.tensors import Tensors, checked
+from turnout.ops.attention.tensors import MOST_CHANNELS, Tensors, checked
 from turnout.ops.library.operators import autocast
 from turnout.ops.library.tensors import HALVES
 from turnout.ops.transformers.calls import current_call
@@ -17,6 +16,7 @@ from turnout.ops.transformers.documents import KEYWORD, Documents, find_starts, 
 from turnout.ops.transformers.keywords import check_keywords
 from turnout.ops.transformers.models import eager_keywords, is_eager_only
 from turnout.ops.transformers.names import NAME, USE_EAGER
+from turnout.ops.transformers.paged import attend_in_step
 from turnout.ops.transformers.runs import spans_of
 from turnout.ops.transformers.spans import (
     Options,
@@ -26,6 +26,7 @@ from turnout.ops.transformers.spans import (
     reading_of,
     trains,
     under_a_bias,
+    with_no_mask,
     within_spans,
 )
 
@@ -37,11 +38,48 @@ def attend(
 
     A mask says all that a query sees, as in eager attention. With none, `is_causal` and `sliding_window` do.
     """
-    check_keywords(module, given)
+    check_keywords(module, given, has_mask=attention_mask is not None)
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     _check_tensors(q, k, v)
-    read = read_options(NAME, softmax_scale=given.get("scaling"), softcap=given.get("softcap"))
-    options = Options(scale=read.scale, cap=read.cap, deterministic=bool(given.get("deterministic")))
+    options = _options_of(module, given, q.device)
+    call = current_call()
+    if call is not None and call.step is not None:
+        if attention_mask is not None or given.get("position_bias") is not None:
+            raise UnsupportedError(f"{NAME} takes no mask or bias in continuous batching; use generate instead")
+        out, lse = attend_in_step(call.step, module, q, k, v, given, options)
+    else:
+        out, lse = _attend_in_rows(module, q, k, v, attention_mask, given, options)
+    name = "sinks" if given.get("s_aux") is None else "s_aux"  # Models call them by either.
+    if given.get(name) is not None:
+        out = _with_sinks(out, lse, name, given[name])
+    return out.contiguous(), None  # Some models take a view of it.
+
+
+def _options_of(module: torch.nn.Module, given: dict[str, Any], device: torch.device) -> Options:
+    # Some models pass their dropout in either mode, and leave the mode for attention to read.
+    dropout = given.get("dropout") if getattr(module, "training", True) else None
+    read = read_options(
+        NAME, softmax_scale=given.get("scaling"), softcap=given.get("softcap"), dropout_p=dropout or 0.0
+    )
+    return Options(
+        scale=read.scale,
+        cap=read.cap,
+        deterministic=bool(given.get("deterministic")),
+        dropout_p=read.dropout_p,
+        rng=draw_rng(device) if read.dropout_p else None,
+    )
+
+
+def _attend_in_rows(
+    module: torch.nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    given: dict[str, Any],
+    options: Options,
+) -> Results:
+    """Attention within each row of a batch, in the cheapest way that its mask, bias and documents allow."""
     causal = _is_causal(module, given)
     bias = given.get("position_bias")
     window = _window(module, given, causal, k.shape[1])
@@ -49,46 +87,33 @@ def attend(
     bias = None if bias is None else _fitted("position_bias", bias, q, k)
     documents = _documents_of(given, q, k, mask, causal)
 
-    if mask is None and (window is not None or (causal and bias is not None)):
+    if mask is None and (window is not None or (causal and bias is not None and documents is not None)):
         mask = _band(q, k, causal, window)
     if documents is not None and (mask is not None or bias is not None):
         mask = _kept_apart(mask, documents.same_document(k.shape[1]).to(q.device))
 
     if bias is not None:
-        out, lse = under_a_bias(q, k, v, mask=mask, bias=bias, options=options)
+        out, lse = under_a_bias(q, k, v, mask=mask, bias=bias, options=options, causal=causal and mask is None)
     elif mask is not None:
         out, lse = _under_a_mask(q, k, v, mask, options)
     elif documents is not None:
         out, lse = _within_documents(q, k, v, documents, causal, options)
     else:
-        out, lse = flash_attn_func(
-            q,
-            k,
-            v,
-            softmax_scale=options.scale,
-            softcap=options.cap,
-            causal=causal,
-            num_splits=0,
-            deterministic=options.deterministic,
-            return_attn_probs=True,
-        )
+        out, lse = with_no_mask(q, k, v, causal, options)
 
     is_additive = bias is not None or (mask is not None and mask.is_floating_point())
     if is_additive and q.shape[1] > 1 and k.shape[1] > 0:
         out = _with_blind_queries(out, lse, v)
-    name = "sinks" if given.get("s_aux") is None else "s_aux"  # Models call them by either.
-    if given.get(name) is not None:
-        out = _with_sinks(out, lse, name, given[name])
-    return out.contiguous(), None  # Some models take a view of it.
+    return out, lse
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     if q.dtype not in HALVES:
         dtype = str(q.dtype).removeprefix("torch.")
         raise UnsupportedError(f"{NAME} needs float16 or bfloat16, and the model is in {dtype}; convert or autocast it")
-    if v.shape[-1] != q.shape[-1] or q.shape[-1] > max(SIZES):
+    if max(q.shape[-1], v.shape[-1]) > MOST_CHANNELS:
         raise UnsupportedError(
-            f"{NAME} needs one head size, of at most {max(SIZES)}, and the model has {q.shape[-1]} for its queries and "
+            f"{NAME} takes head sizes of at most {MOST_CHANNELS}, and the model has {q.shape[-1]} for its queries and "
             f"{v.shape[-1]} for its values; {USE_EAGER}"
         )
     checked(NAME, Tensors(q=q, k=k, v=v))

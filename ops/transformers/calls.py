@@ -25,7 +25,9 @@ from turnout.ops.transformers.documents import (
     real_tokens,
     refuse_if,
 )
+from turnout.ops.transformers.indexers import ask_indexers_for_masks
 from turnout.ops.transformers.names import IMPLEMENTATION, NAME
+from turnout.ops.transformers.paged import Step, step_of
 from turnout.ops.transformers.spans import reading_of
 
 CACHE_KEYWORDS = ("past_key_values", "cache")
@@ -38,6 +40,7 @@ class Call(NamedTuple):
     documents: Documents | None
     passes_keywords: bool  # so that the documents reach attention even with no mask
     wants_weights: bool  # by `output_attentions`
+    step: Step | None  # of continuous batching
 
 
 class _Innermost:
@@ -69,6 +72,7 @@ def watch_models() -> None:
     def choose_attention(model: Any, requested_attention: str | None, *args: Any, **keywords: Any) -> Any:
         if requested_attention == IMPLEMENTATION:
             models.keep_own_attention_classes(type(model))
+            ask_indexers_for_masks(type(model))
             for module in model.modules():
                 if isinstance(module, PreTrainedModel):
                     _watch_forward(module.__class__)
@@ -120,7 +124,8 @@ def _watched(run: Callable[..., Any], model: Any, args: tuple[Any, ...], keyword
     parameters = models.parameters_of(type(model))
     given = dict(zip(parameters, args)) | keywords
     outer = current_call()
-    documents = _documents_of(model, given, outer)
+    step = _step_of_batching(given, outer)
+    documents = _documents_of(model, given, outer) if step is None else None  # A step keeps its requests apart itself.
     _check_cache_is_not_packed(given)
     numbers = given.get("attention_mask")
     if documents is not None and holds_numbers(numbers):
@@ -135,7 +140,7 @@ def _watched(run: Callable[..., Any], model: Any, args: tuple[Any, ...], keyword
             documents.are_kept_apart = True  # A compiled layer cannot report it from inside a checkpoint.
     wants_weights = bool(given.get("output_attentions"))
     _this_thread.innermost.call = Call(
-        model=model, documents=documents, passes_keywords=passes_keywords, wants_weights=wants_weights
+        model=model, documents=documents, passes_keywords=passes_keywords, wants_weights=wants_weights, step=step
     )
     try:
         result = run(*args, **keywords)
@@ -144,6 +149,14 @@ def _watched(run: Callable[..., Any], model: Any, args: tuple[Any, ...], keyword
     if documents is not None:
         _finish_packed_call(model, documents, result)
     return result
+
+
+def _step_of_batching(given: dict[str, Any], outer: Call | None) -> Step | None:
+    """A model with a head passes its step on to the model inside it."""
+    cache = given.get("cache", given.get("past_key_values"))
+    if outer is not None and outer.step is not None and outer.step.cache is cache:
+        return outer.step
+    return step_of(cache, given)
 
 
 def _documents_of(model: Any, given: dict[str, Any], outer: Call | None) -> Documents | None:

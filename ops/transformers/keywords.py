@@ -10,10 +10,11 @@ from turnout.ops.transformers.calls import current_call
 from turnout.ops.transformers.documents import KEYWORD
 from turnout.ops.transformers.models import eager_keywords
 from turnout.ops.transformers.names import NAME, USE_EAGER
+from turnout.ops.transformers.paged import STEP_KEYWORDS
 
 HONOURED = (
     *("scaling", "softcap", "is_causal", "sliding_window", "position_bias", "s_aux", "sinks", "deterministic"),
-    *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", KEYWORD),
+    *("dropout", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", KEYWORD),
 )
 # Models hand down all the keywords of their call. These say nothing about what attention computes.
 UNRELATED = (
@@ -24,11 +25,12 @@ UNRELATED = (
 UNSUPPORTED = {
     "head_mask": "a mask over the heads",
     "layer_head_mask": "a mask over the heads",
-    "block_indices": "attention over chosen blocks of keys",
 }
+# A sparse model passes the keys that it chose. Beside a mask they only repeat it, and with none they are all there is.
+CHOICES = ("indices", "block_indices")
 
 
-def check_keywords(layer: torch.nn.Module, given: Mapping[str, Any]) -> None:
+def check_keywords(layer: torch.nn.Module, given: Mapping[str, Any], has_mask: bool) -> None:
     """Raises for a keyword that would change the result, and that the attention function does not honour.
 
     One that is in none of the lists above is passed over only if the model's own eager attention does not read it.
@@ -38,15 +40,14 @@ def check_keywords(layer: torch.nn.Module, given: Mapping[str, Any]) -> None:
         raise UnsupportedError(
             f"{NAME} never holds the attention weights, so output_attentions=True cannot return them; {USE_EAGER}"
         )
-    if given.get("dropout") and getattr(layer, "training", True):  # Some models leave the mode for attention to read.
-        raise UnsupportedError(
-            f"{NAME} has no dropout, and the model asks for {given['dropout']}; set its attention dropout to 0, "
-            "or call model.eval()"
-        )
     read_by_eager = eager_keywords(type(layer))
     for name, value in given.items():
-        if value is None or name in HONOURED or name in UNRELATED or name in ("output_attentions", "dropout"):
+        if value is None or name in HONOURED or name in UNRELATED or name == "output_attentions":
             continue
+        if name in STEP_KEYWORDS and call is not None and call.step is not None:
+            continue
+        if name in CHOICES and not has_mask:
+            raise UnsupportedError(f"{NAME} does not support {name} without a mask of the chosen keys; {USE_EAGER}")
         if name in UNSUPPORTED:
             raise UnsupportedError(f"{NAME} does not support {name}, {UNSUPPORTED[name]}; {USE_EAGER}")
         if read_by_eager is None or name in read_by_eager:

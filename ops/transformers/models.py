@@ -35,7 +35,7 @@ def _constant(question: Callable[[type], Answer]) -> Callable[[type], Answer]:
     return torch.compiler.assume_constant_result(answer)  # type: ignore[no-untyped-call,no-any-return]
 
 
-def _files_of(kind: type) -> list[dict[str, Any]]:
+def files_of(kind: type) -> list[dict[str, Any]]:
     """The global names of the files that define a class and its bases, without those of the frameworks' own bases."""
     own = [base for base in kind.__mro__ if base not in PreTrainedModel.__mro__]
     return [vars(sys.modules[base.__module__]) for base in own if base.__module__ in sys.modules]
@@ -48,7 +48,7 @@ def _supports_fused_attention(kind: Any) -> bool:
 @_constant
 def uses_the_interface(kind: type) -> bool:
     """Whether the file of this model class looks attention functions up, as opposed to having only its own."""
-    return any("ALL_ATTENTION_FUNCTIONS" in names for names in _files_of(kind))
+    return any("ALL_ATTENTION_FUNCTIONS" in names for names in files_of(kind))
 
 
 @_constant
@@ -80,7 +80,7 @@ def eager_keywords(layer: type) -> tuple[str, ...] | None:
 
     They are its parameters, and the strings in its code, any of which it may look up in its `**kwargs`.
     """
-    for names in _files_of(layer):
+    for names in files_of(layer):
         function = inspect.unwrap(names.get("eager_attention_forward"))  # type: ignore[arg-type]
         if inspect.isfunction(function):
             strings = [each for each in function.__code__.co_consts if isinstance(each, str)]
@@ -137,7 +137,7 @@ def _own_modules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def keep_own_attention_classes(kind: type) -> None:
     """Some models pick an attention class from a table, by the implementation's name. Gives ours the eager class."""
-    for names in _files_of(kind):
+    for names in files_of(kind):
         for name, table in names.items():
             if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
                 table.setdefault(IMPLEMENTATION, table["eager"])

@@ -13,14 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from turnout.dsl.errors import UnsupportedError
 from turnout.ops.attention.call import results_for
-from turnout.ops.attention.functions import flash_attn_varlen_func, flash_attn_with_kvcache
+from turnout.ops.attention.functions import flash_attn_func, flash_attn_with_kvcache
 from turnout.ops.attention.gradients import Saved, gradients_for, gradients_of
-from turnout.ops.attention.sdpa import as_bias, biased
+from turnout.ops.attention.operators import attend
+from turnout.ops.attention.options import read_options
+from turnout.ops.attention.sdpa import as_bias
+from turnout.ops.attention.tensors import Tensors
 from turnout.ops.library.operators import Operator, by_name, differentiate
 from turnout.ops.library.tensors import readable
-from turnout.ops.transformers.names import NAME, USE_EAGER
+from turnout.ops.transformers.names import NAME
 from turnout.ops.transformers.runs import Pass, find_passes, is_hidden
 
 Results = tuple[Tensor, Tensor]
@@ -32,6 +34,8 @@ class Options(NamedTuple):
     scale: float | None
     cap: float
     deterministic: bool
+    dropout_p: float
+    rng: Tensor | None  # dropout's seed, drawn once for the layer
 
 
 class Reading:
@@ -74,16 +78,42 @@ def _passes_of_bytes(spans: bytes, shape: tuple[int, ...], keys: int, device: to
         return find_passes(np.frombuffer(spans, dtype=np.int64).reshape(shape), keys, device)
 
 
+def with_no_mask(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: Options) -> Results:
+    """Plain or causal attention. The public function has no dropout, but repeats a call with less work on the host."""
+    if options.dropout_p:
+        return _launch(Tensors(q=q, k=k, v=v), options, causal=causal)
+    results: Results = flash_attn_func(
+        q,
+        k,
+        v,
+        softmax_scale=options.scale,
+        softcap=options.cap,
+        causal=causal,
+        num_splits=0,
+        deterministic=options.deterministic,
+        return_attn_probs=True,
+    )
+    return results
+
+
 def under_a_bias(
-    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None, bias: Tensor | None, options: Options
+    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None, bias: Tensor | None, options: Options, causal: bool = False
 ) -> Results:
-    """Reads the mask and the bias an element at a time. There is no backward pass."""
+    """Reads the mask and the bias an element at a time. Either gets a gradient, if it requires one."""
     terms = [_as_term(term, q.dtype) for term in (mask, bias) if term is not None]
-    total = sum(terms[1:], start=terms[0])
-    if trains(q, k, v, total):  # This operator's backward pass says what a user of transformers can do about it.
-        no_spans = torch.full((1, 1, 2), -1, device="cpu")
-        return within_spans(q, k, v, spans=no_spans, mask=total, options=options)
-    return _with_added(q, k, v, total, options)
+    return _launch(Tensors(q=q, k=k, v=v, bias=sum(terms[1:], start=terms[0])), options, causal=causal)
+
+
+def _launch(tensors: Tensors, options: Options, *, causal: bool, left: int = -1) -> Results:
+    read = read_options(
+        NAME,
+        softmax_scale=options.scale,
+        softcap=options.cap,
+        dropout_p=options.dropout_p,
+        causal=causal,
+        window_size=(left, -1),
+    )
+    return attend(NAME, tensors._replace(rng=options.rng), read, options.deterministic)
 
 
 def _as_term(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,59 +121,51 @@ def _as_term(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return as_bias(mask, dtype) if mask.dtype is torch.bool else mask.masked_fill(is_hidden(mask), -math.inf)
 
 
-def _with_added(q: Tensor, k: Tensor, v: Tensor, term: Tensor, options: Options) -> Results:
-    """Attention with `term` added to its scores."""
-    batch, queries, heads, _ = q.shape
-    bias = term.expand(batch, heads, queries, k.shape[1])
-    results: Results = biased(q, k, v, bias=bias, scale=options.scale, cap=options.cap)
-    return results
-
-
 def in_passes(q: Tensor, k: Tensor, v: Tensor, passes: list[Pass], options: Options) -> Results:
     """Runs each pass, and takes each query's results from the one that covers it."""
-    out = q.new_zeros(()).expand(q.shape)
-    lse = q.new_full((), -math.inf, dtype=torch.float32).expand(q.shape[0], q.shape[2], q.shape[1])
-    for each in passes:
-        part, part_lse = _one_pass(q, k, v, each, options)
+    batch, queries, heads, _ = q.shape
+    out = q.new_zeros(()).expand(batch, queries, heads, v.shape[-1])
+    lse = q.new_full((), -math.inf, dtype=torch.float32).expand(batch, heads, queries)
+    for number, each in enumerate(passes):
+        part, part_lse = _one_pass(q, k, v, each, options._replace(rng=_rng_of_pass(options.rng, number)))
         out = torch.where(each.covered[..., None, None], part, out)
         lse = torch.where(each.covered[:, None], part_lse, lse)
     return out.contiguous(), lse.contiguous()
 
 
+def _rng_of_pass(rng: Tensor | None, number: int) -> Tensor | None:
+    """Each pass counts its sequences from 0, so with one seed the passes would drop the same weights."""
+    return rng if rng is None or not number else rng + number
+
+
 def _one_pass(q: Tensor, k: Tensor, v: Tensor, runs: Pass, options: Options) -> Results:
     """One launch, with a sequence for each of the pass's runs."""
-    common: dict[str, Any] = {
-        "softmax_scale": options.scale,
-        "softcap": options.cap,
-        "causal": runs.causal,
-        "window_size": (runs.left, -1),
-    }
-    if runs.by_rows and not trains(q, k, v) and q.shape[-1] % 8 == 0:  # The cache is read where it lies.
+    is_aligned = q.shape[-1] % 8 == 0 and v.shape[-1] % 8 == 0  # A cache is read in pieces of 16 bytes.
+    if runs.by_rows and is_aligned and not trains(q, k, v) and not options.dropout_p:
         first = runs.cu_k[:-1] % k.shape[1]
-        out, lse, _, _ = flash_attn_with_kvcache(
+        out, lse, _, _ = flash_attn_with_kvcache(  # The cache is read where it lies.
             q,
             k_cache=readable(k),
             v_cache=readable(v),
             cache_leftpad=first,
             cache_seqlens=first + runs.used_k,
+            softmax_scale=options.scale,
+            softcap=options.cap,
+            causal=runs.causal,
+            window_size=(runs.left, -1),
             return_softmax_lse=True,
-            **common,
         )
         return out, lse
-    out, lse = flash_attn_varlen_func(
-        _flat(q),
-        _flat(k),
-        _flat(v),
+    packed = Tensors(
+        q=_flat(q),
+        k=_flat(k),
+        v=_flat(v),
         cu_seqlens_q=runs.cu_q,
         cu_seqlens_k=runs.cu_k,
-        max_seqlen_q=None,
-        max_seqlen_k=None,
         seqused_q=runs.used_q,
         seqused_k=runs.used_k,
-        deterministic=options.deterministic,
-        return_attn_probs=True,
-        **common,
     )
+    out, lse = _launch(packed, options, causal=runs.causal, left=runs.left)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
 
@@ -176,12 +198,14 @@ def _run_over_spans(
     scale: float | None,
     cap: float,
     deterministic: bool,
+    dropout_p: float,
+    rng: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    options = Options(scale=scale, cap=cap, deterministic=deterministic)
+    options = Options(scale=scale, cap=cap, deterministic=deterministic, dropout_p=dropout_p, rng=rng)
     passes = passes_of(spans, k)
     if passes is None:
         assert mask is not None, "documents share no key, so they take one pass"
-        return _with_added(q, k, v, _as_term(mask, q.dtype), options)
+        return under_a_bias(q, k, v, mask=mask, bias=None, options=options)
     return in_passes(q, k, v, passes, options)
 
 
@@ -194,33 +218,50 @@ def _run_backward(
     out: Tensor,
     lse: Tensor,
     spans: Tensor,
+    mask: Tensor | None,
     scale: float | None,
     cap: float,
     deterministic: bool,
+    dropout_p: float,
+    rng: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sum of each pass's gradients. A pass gives zeros for the tokens that it does not cover."""
+    whole = Saved(
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        lse=lse,
+        cu_q=None,
+        cu_k=None,
+        used_q=None,
+        used_k=None,
+        scale=scale,
+        left=-1,
+        right=-1,
+        chunk=0,
+        cap=cap,
+        deterministic=deterministic,
+        dropout_p=dropout_p,
+        rng=rng,
+    )
     passes = passes_of(spans, k)
     if passes is None:
-        raise UnsupportedError(
-            f"{NAME} has no backward pass under a position bias, or a mask with weights, gaps or many overlapping "
-            f"blocks; pad only at the ends of a row, or {USE_EAGER}"
-        )
-    packed = {"q": _flat(q), "k": _flat(k), "v": _flat(v), "out": _flat(out), "lse": _flat_lse(lse)}
+        assert mask is not None, "documents share no key, so they take one pass"
+        dq, dk, dv = gradients_of(whole._replace(bias=_as_term(mask, q.dtype)), dout, dlse)
+        return dq, dk, dv
+    packed = whole._replace(q=_flat(q), k=_flat(k), v=_flat(v), out=_flat(out), lse=_flat_lse(lse))
     packed_dout, packed_dlse = _flat(dout), _flat_lse(dlse)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for runs in passes:
-        saved = Saved(
-            **packed,
+    for number, runs in enumerate(passes):
+        saved = packed._replace(
             cu_q=runs.cu_q,
             cu_k=runs.cu_k,
             used_q=runs.used_q,
             used_k=runs.used_k,
-            scale=scale,
             left=runs.left,
             right=0 if runs.causal else -1,
-            chunk=0,
-            cap=cap,
-            deterministic=deterministic,
+            rng=_rng_of_pass(rng, number),
         )
         for total, part in zip((dq, dk, dv), gradients_of(saved, packed_dout, packed_dlse)):
             total += part.view(total.shape)

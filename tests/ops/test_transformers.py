@@ -20,7 +20,7 @@ def reference(monkeypatch):
 
 
 def compare(kind, real=..., trains=True, **inputs):
-    """The outputs at the tokens `real`, and the gradient of the embeddings. A mask in memory has no backward pass."""
+    """The outputs at the tokens `real`, and the gradient of the embeddings."""
     found = []
     for model in pair(kind):
         out = model(**{"input_ids": TOKENS} | inputs)[0][real]
@@ -32,7 +32,8 @@ def compare(kind, real=..., trains=True, **inputs):
 @pytest.mark.parametrize("kind", list(MODELS)[:-1])
 def test_padded_batches_windows_chunks_caps_and_sinks(kind, padding):
     mask = PADDINGS[padding]
-    compare(kind, mask.bool(), trains=padding != "holes", attention_mask=mask.long())
+    trains = padding != "holes" or kind == "gpt_oss"  # Under holes, every model runs the same kernel with a bias.
+    compare(kind, mask.bool(), trains=trains, attention_mask=mask.long())
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
@@ -44,11 +45,6 @@ def test_padding_that_sees_no_key_gets_what_eager_attention_gives(kind):
 def test_padding_on_the_right_sees_the_tokens_before_it(kind):
     """A loss may cover it, and `generate` reads its logits."""
     compare(kind, attention_mask=(torch.arange(20) < torch.tensor([[17], [18]])).long())
-
-
-def test_a_mask_with_holes_is_refused_in_the_backward_pass():
-    with pytest.raises(tn.Error, match=r"no backward pass.*pad only at the ends of a row"):
-        compare("llama", attention_mask=PADDINGS["holes"].long())
 
 
 @pytest.mark.parametrize("least", [-torch.inf, torch.finfo(torch.float32).min])
@@ -72,9 +68,7 @@ def test_a_mask_that_is_written_between_layers_is_read_again(mode):
 
 
 def test_a_position_bias_and_cross_attention():
-    compare("t5", trains=False, attention_mask=PADDINGS["right"].long(), decoder_input_ids=TOKENS[:, :6])
-    with pytest.raises(tn.Error, match=r'no backward pass under a position bias.*"eager"'):
-        compare("t5", decoder_input_ids=TOKENS[:, :6])
+    compare("t5", attention_mask=PADDINGS["right"].long(), decoder_input_ids=TOKENS[:, :6])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -88,9 +82,7 @@ def test_cached_generation(kind, padding, cache):
     assert relative_error(torch.stack(made.logits, 1), want[:, 19:23].double()) < 1e-2
 
 
-def test_dropout_and_float32_are_refused_by_name():
-    with pytest.raises(tn.Error, match=r"has no dropout, and the model asks for 0\.1"):
-        pair("gpt2")[0].train()(TOKENS)
+def test_float32_is_refused_by_name():
     with pytest.raises(tn.Error, match="the model is in float32"):
         pair("llama")[0].float()(TOKENS)
 

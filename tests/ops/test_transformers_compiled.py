@@ -8,7 +8,6 @@ from problems.gradients import randn
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-import turnout as tn
 from turnout import ops
 
 pytestmark = [
@@ -34,15 +33,10 @@ def test_one_graph_trains_under_every_mask():
     step = compiled(ours)
     step(TOKENS, attention_mask=torch.ones_like(TOKENS), use_cache=False)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for mask in (*(PADDINGS[name].long() for name in ("none", "left", "right")), NUMBERS):
+        for mask in (*(each.long() for each in PADDINGS.values()), NUMBERS):
             got = step(TOKENS, attention_mask=mask, use_cache=False).logits[mask > 0]
             want = eager(TOKENS, attention_mask=SEPARATE if mask is NUMBERS else mask).logits[mask > 0]
             assert_close(with_gradient(ours, got), with_gradient(eager, want))
-        holes = PADDINGS["holes"].long()
-        got = step(TOKENS, attention_mask=holes, use_cache=False).logits
-    assert_close([got], [eager(TOKENS, attention_mask=holes).logits])
-    with pytest.raises(tn.Error, match=r"gaps.*pad only at the ends of a row"):
-        got.sum().backward()
 
 
 def test_packed_rows_train_with_a_cache():
@@ -81,7 +75,7 @@ def test_the_operator_of_compiled_masks_keeps_torch_s_contracts():
 
     q, k, v = (x.requires_grad_() for x in randn(*[(1, 4, 1, 16)] * 3, dtype=torch.float16))
     spans = torch.tensor([[[0, 1], [0, 2], [0, 2], [3, 4]]])
-    torch.library.opcheck(over_spans.op, (q, k, v, spans, None, None, 0.0, True))
+    torch.library.opcheck(over_spans.op, (q, k, v, spans, None, None, 0.0, True, 0.0, None))
 
 
 def test_a_graph_refuses_packing_only_when_it_is_there():

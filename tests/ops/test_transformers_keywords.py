@@ -60,9 +60,9 @@ def test_honoured(keywords, meaning):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"dropout": 0.5}, "has no dropout"),
+        ({"dropout": 1.5}, "dropout_p"),
         ({"head_mask": torch.ones(2)}, "does not support head_mask"),
-        ({"block_indices": torch.zeros(1, 9, 1)}, "does not support block_indices"),
+        ({"block_indices": torch.zeros(1, 9, 1)}, "does not support block_indices without a mask"),
         ({"output_attentions": True}, "output_attentions=True cannot return them"),
         ({"alibi_slopes": torch.ones(2)}, "does not know the keyword alibi_slopes"),
         ({"s_aux": torch.ones(9)}, r"s_aux has shape \(9,\)"),
