@@ -82,7 +82,8 @@ def mamba_split_conv1d_scan_combined(
     if outproj_bias is not None and outproj_weight is None:
         raise ArgumentError(f"{NAME}: outproj_bias needs outproj_weight")
     check_scan_options(NAME, chunk_size, dt_limit, state_dtype)
-    check_eps(NAME, "rmsnorm_eps", rmsnorm_eps)
+    if rmsnorm_weight is not None:  # With no norm, some models pass None for its eps.
+        check_eps(NAME, "rmsnorm_eps", rmsnorm_eps)
     sizes = check_shapes(NAME, given, SHAPES)
     p, mlp_channels = _checked_channels(sizes, headdim, ngroups)
 
@@ -104,7 +105,7 @@ def mamba_split_conv1d_scan_combined(
         activates=is_activated(NAME, activation),
         least=float(dt_limit[0]),
         most=float(dt_limit[1]),
-        eps=float(rmsnorm_eps),
+        eps=0.0 if rmsnorm_weight is None else float(rmsnorm_eps),
         norm_before_gate=bool(norm_before_gate),
         gives_final=bool(return_final_states),
     )

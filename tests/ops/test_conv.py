@@ -84,6 +84,13 @@ def test_pieces_and_then_single_tokens_give_the_whole(reference):
     assert torch.equal(torch.cat(pieces + tokens, 2), ops.causal_conv1d_fn(x, weight, bias))
 
 
+def test_repeated_calls_are_replayed_with_new_values(reference):
+    for seed in range(4):
+        x, weight = randn((2, 5, 3), (3, 4), dtype=torch.float32, seed=seed)
+        got = ops.causal_conv1d_fn(x.mT, weight, return_final_states=True)
+        torch.testing.assert_close(got, plain_conv(x.mT, weight, return_final_states=True))
+
+
 @pytest.mark.parametrize("ring", [False, True])
 @pytest.mark.parametrize(("time", "length"), [(1, 3), (2, 4), (3, 10), (11, 5)])
 def test_the_update(reference, ring, time, length):
