@@ -2,7 +2,7 @@
 
 | File | Job |
 |---|---|
-| `functions.py`, `sdpa.py` | the public functions, with FlashAttention-3's and torch's signatures |
+| `functions.py`, `sdpa.py` | the public functions, with FlashAttention-3's and torch's signatures; `ops.fa2` has more |
 | `options.py`, `tensors.py` | check the arguments, and gather them into two records |
 | `operators.py` | the `torch.library` operators, through which autograd and `torch.compile` see a call |
 | `call.py`, `splits.py` | make copies, outputs and working memory, and call the kernel |
