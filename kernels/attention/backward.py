@@ -7,6 +7,7 @@
 Each launch is a function:
 
     1. `_prepare` works out each row's delta. With a user's `span`, `find_seers` finds the queries of each tile of keys.
+       With a user's `score`, `recount` checks the rows whose scores are huge.
     2. `walk_queries` holds a tile of keys and walks the queries. It sums dk and dv in registers, and adds each step's
        part of dq to memory: five products in all. The additions have no fixed order, unless they take turns.
        For heads of 512, dk and dv do not fit the registers together, so it runs once for each.
@@ -37,10 +38,10 @@ from turnout.kernels.attention.backward_arguments import DEFAULT_VARIANTS, Q_SHA
 from turnout.kernels.attention.backward_call import Call
 from turnout.kernels.attention.backward_check_inputs import for_backward
 from turnout.kernels.attention.backward_dkv import walk_queries
-from turnout.kernels.attention.backward_dq import walk_keys
+from turnout.kernels.attention.backward_dq import recount, walk_keys
 from turnout.kernels.attention.backward_grid import Grid
 from turnout.kernels.attention.backward_hooks import BackwardHooks
-from turnout.kernels.attention.backward_rows import PAD, RowStatistics, sums_capacity
+from turnout.kernels.attention.backward_rows import PAD, PLANES, RowStatistics, sums_capacity
 from turnout.kernels.attention.backward_schedules import Plan, schedule
 from turnout.kernels.attention.backward_scores import SoftmaxGradient
 from turnout.kernels.attention.backward_sums import SMALL_TILE, QuerySum, add_up_parts
@@ -56,7 +57,7 @@ def attention_backward(
     plan: Plan,
     saved: Saved,
     gradients: Gradients,
-    sums: Annotated[tn.InOut, tn.f32, 2, "rows", "heads", "capacity"],
+    sums: Annotated[tn.InOut, tn.f32, "planes", "rows", "heads", "capacity"],
     scale: tn.f32,
     window: Window,
     cap: tn.f32 = 0.0,
@@ -81,6 +82,8 @@ def attention_backward(
     """
     rows, seq_q, heads, _ = saved.q.shape
     k_rows, seq_k, kv_heads, _ = saved.k.shape
+    learned = hooks.learned_tensors()
+    plan = plan.suited(has_hooks=bool(hooks.score or hooks.span or hooks.visible), learns=bool(learned))
     queries = lengths.of_queries(rows, seq_q, variant.varlen)
     keys = lengths.of_keys(k_rows, seq_k, variant.varlen)
 
@@ -89,6 +92,8 @@ def attention_backward(
     tn.require(variant.varlen or rows == k_rows, "q, k and v must agree in batch")
     tn.require(not variant.adds_to_dq or tn.given(dq_sum), "dq_sum is needed unless deterministic=True")
     tn.require(PAD % plan.tile[1] == PAD % plan.for_dq.tile[0] == 0, f"a tile of queries must divide {PAD}")
+    planes = PLANES if hooks.score else PLANES - 1
+    tn.require(sums.shape[0] >= planes, f"sums needs {planes} planes, in its first dimension")
     tn.require(
         sums.shape[3] >= sums_capacity(seq_q, lengths.cu_q.shape[0], variant.sparse),
         f"sums needs seq_q rounded up to {PAD}, and {PAD} for each packed sequence or for a block mask",
@@ -128,7 +133,7 @@ def attention_backward(
         dq_sum=QuerySum(values=dq_sum, head_dim=variant.head_dim, evens_first=plan.evens_first),
         hooks=hooks,
         block_mask=block_mask,
-        learned=hooks.learned_tensors(),
+        learned=learned,
         odds=odds,
         seers=seers,
         turns=turns,
@@ -136,6 +141,8 @@ def attention_backward(
         variant=variant,
     )
     _prepare(call, dlse)
+    if hooks.score:
+        recount(call)
     if plan.for_dv:
         walk_queries(call, plan, gives_dv=False)
         walk_queries(call, plan.for_dv, gives_dk=False)
@@ -168,6 +175,8 @@ def _prepare(call: Call, dlse: tn.View) -> None:
             targets = call.statistics.of_tile(found.batch, span, number, head, SMALL_TILE)
             tn.store(targets.lse, tn.where(lse == -inf, inf, call.softmax.prepared(lse)))
             tn.store(targets.delta, tn.where(lse == -inf, 0.0, delta))
+            if call.hooks.score:
+                tn.store(targets.excess, 0.0)
             with tn.when(number == 0):
                 call.statistics.mark_if_large(found.batch, head, span.of(lse_by_token)[:, head])
         if call.variant.adds_to_dq:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import turnout as tn
 from turnout.kernels.attention.backward_call import Call
 from turnout.kernels.attention.backward_grid import Item
-from turnout.kernels.attention.backward_masks import TransposedMask
+from turnout.kernels.attention.backward_masks import BoundedMask, TransposedMask
 from turnout.kernels.attention.backward_routes import along_list, along_range
 from turnout.kernels.attention.backward_schedules import Plan
 from turnout.kernels.attention.backward_scores import ScoreBlock
@@ -42,7 +42,7 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
             q_span, k_span = call.queries.span(batch), call.keys.span(batch)
             dk = tn.var(tn.zeros(k_shape))
             dv = tn.var(tn.zeros(v_shape))
-            mask = call.mask(TransposedMask, q_span, k_span, tile.number, block_n)
+            mask = call.mask(BoundedMask if call.hooks.score else TransposedMask, q_span, k_span, tile.number, block_n)
             if span:
                 mask = SpannedMask(**vars(mask), span=span, batch=batch, seers=call.seers[item.row, item.slot])
             blocks = mask.blocks(block_m)
@@ -63,6 +63,7 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
                     query = tn.load(q_span.tile(saved.q, block, head, q_shape))
                     statistics = call.statistics.of_tile(batch, q_span, block, head, block_m)
                     lse, delta = tn.load(statistics.lse), tn.load(statistics.delta)
+                    excess = tn.load(statistics.excess) if call.hooks.score else 0.0
                     products = key @ query.T
                     dout = tn.load(q_span.tile(gradients.dout, block, head, out_shape))
                     if gives_dk and not frugal:
@@ -77,7 +78,7 @@ def walk_queries(call: Call, plan: Plan, *, gives_dk: bool = True, gives_dv: boo
                         draws=draws,
                         column_warps=plan.warps[1],
                     )
-                    weights = call.softmax.weights(products, place, lse, call.learned)
+                    weights = call.softmax.weights(products, place, lse, excess, call.learned)
                     if frugal:
                         dv += weights.narrow @ dout
                         dweights = value @ dout.T

@@ -13,8 +13,8 @@ class TransposedMask(Mask):
     """
 
     def position_of(self, query: tn.Index) -> tn.Index:
-        """The key with which a query stands level. Columns past the last query count as that one."""
-        return tn.minimum(query - self.seq_q, -1) + self.seq_k
+        """The key with which a query stands level."""
+        return query - self.seq_q + self.seq_k
 
     def visible(self, row: tn.Index) -> Interval:
         """The queries that see the key in one of the tile's rows. Rows past the last key count as that one."""
@@ -46,3 +46,11 @@ class TransposedMask(Mask):
         if self.has_two_edges:
             is_visible = is_visible & (column < end)
         return tn.where(is_visible, scores, -inf)
+
+
+class BoundedMask(TransposedMask):
+    """It also hides the columns past the last query, for which a user's function may give anything, even NaN."""
+
+    @property
+    def has_two_edges(self) -> bool:
+        return True

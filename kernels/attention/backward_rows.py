@@ -8,6 +8,7 @@ import turnout as tn
 from turnout.kernels.common.sequences import Span
 
 PAD = 128  # In `sums`, each sequence starts at a multiple of this, so that its tiles are aligned and whole.
+PLANES = 3
 LARGE_LSE = 1024.0  # Below this, the last bit of a log-sum-exp is worth less than that of a weight in f16.
 SCANNED = 1024  # how many log-sum-exps are searched for a large one at a time
 
@@ -25,17 +26,18 @@ def sums_capacity(seq_q: tn.Index, starts: tn.Index, sparse: bool = False) -> tn
 
 
 class RowViews(NamedTuple):
-    """Two numbers for each query of a tile, each as a view of shape (1, queries)."""
+    """Some numbers for each query of a tile, each as a view of shape (1, queries)."""
 
     lse: tn.View  # the log-sum-exp, as `SoftmaxGradient.prepared` gives it
     delta: tn.View  # the sum of out * dout over the channels, less the gradient of the log-sum-exp
+    excess: tn.View  # with a score function: what rounding took from a huge `lse`, in base 2, and otherwise 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RowStatistics:
     """The working memory that the first launch fills."""
 
-    sums: tn.View  # (2, rows, heads, capacity): every row's `lse`, and then every row's `delta`
+    sums: tn.View  # (planes, rows, heads, capacity): a plane for each field of `RowViews`.
     is_large: tn.View  # (batch, heads): 1 where some log-sum-exp is large, and otherwise 0
     varlen: bool
 
@@ -46,10 +48,7 @@ class RowStatistics:
     def of_tile(self, batch: tn.Index, span: Span, number: tn.Index, head: tn.Index, size: int) -> RowViews:
         """Those of tile `number`, of `size` queries, in one sequence."""
         first = self.first_tile(batch, span, size)
-        return RowViews(
-            lse=self.sums[0, span.row].tiled(1, size)[head, first + number],
-            delta=self.sums[1, span.row].tiled(1, size)[head, first + number],
-        )
+        return RowViews(*(self.sums[plane, span.row].tiled(1, size)[head, first + number] for plane in range(PLANES)))
 
     def mark_if_large(self, batch: tn.Index, head: tn.Index, lse: tn.View) -> None:
         """`lse` has all those of one sequence and head. A row with no key has -inf, which does not count."""

@@ -83,7 +83,9 @@ class SoftmaxGradient:
         """
         return lse if self.hooks.score else lse * log2(e)
 
-    def weights(self, products: tn.Tile, block: ScoreBlock, lse: tn.Tile, learned: Learned = ()) -> Weights:
+    def weights(
+        self, products: tn.Tile, block: ScoreBlock, lse: tn.Tile, excess: tn.Tile | float = 0.0, learned: Learned = ()
+    ) -> Weights:
         """`products` is q @ k.T, or its transpose. Only one launch may ask for the gradients of what is `learned`."""
         scores = products if self.inner_scale is None else tn.tanh(products * self.inner_scale)
         place, pullback = block.place(scores), None
@@ -95,8 +97,9 @@ class SoftmaxGradient:
 
         # Listed blocks come in any order, so they branch. Otherwise the caller's loop is split, with no test in it.
         with tn.when(block.needs_care, split=block.is_partial is None):
-            if hook:
-                power.set(block.mask.apply((changed - lse) * log2(e), block.first_column))
+            if hook:  # It may round a huge score otherwise than it did forward, which must not overflow the weight.
+                in_base_2 = tn.minimum(changed - lse, 0.0) * log2(e) - excess
+                power.set(block.mask.apply(in_base_2, block.first_column))
             else:  # A row's top score went through these two roundings on its way into `lse`, so they cancel exactly.
                 in_base_2 = tn.rounded_mul(scores * self.outer_scale, log2(e))
                 power.set(block.mask.apply(in_base_2 - lse, block.first_column))

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from math import inf
 
 import turnout as tn
-from turnout.kernels.attention.backward_masks import TransposedMask
+from turnout.kernels.attention.backward_masks import BoundedMask
 from turnout.kernels.attention.blocks import Blocks
 from turnout.kernels.attention.masks import rows_and_columns
 from turnout.kernels.common.sequences import Sequences
@@ -66,16 +66,12 @@ class _Bounds:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SpannedMask(TransposedMask):
+class SpannedMask(BoundedMask):
     """A transposed mask that also hides what the user's `span` does."""
 
     span: SpanHook
     batch: tn.Index
     seers: tn.View  # the tile's four numbers. If the table lacks them, every block is walked and masked.
-
-    @property
-    def has_two_edges(self) -> bool:
-        return True
 
     def blocks(self, size: int) -> Blocks:
         first, end, whole_first, whole_end = (

@@ -1,5 +1,6 @@
 """Each thread's loads, stores and copies, a vector at a time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -24,6 +25,7 @@ from turnout.lowering.ir.values import counts_of
 
 SPACES = {"global": "GMEM", "shared": "SMEM"}
 WIDEST_ATOMIC = 4  # f32 values
+MANY_LOADS = 16  # of single elements, by one thread
 
 
 class AccessEmitter:
@@ -68,6 +70,9 @@ class AccessEmitter:
 
     def load(self, stmt: LoadVectors) -> None:
         tile, space = stmt.target, SPACES[stmt.space]
+        if self.is_loaded_singly(stmt):
+            self.load_singly(stmt)
+            return
         self.tiles.start(tile)
         if stmt.addresses.mask != TRUE and (tile.shape or tile.mutable or stmt.fill):
             name, fill = self.code.name(tile), self.code.typed(stmt.fill or const(0, tile.dtype))
@@ -77,6 +82,25 @@ class AccessEmitter:
                 self.out.line(f"load_{self.form(tile, stmt.addresses)}({vector}, {address}, {space})")
             else:
                 self.out.line(f"{vector} = load_scalar({address}, {held_as(tile.dtype)}, {space})")
+
+    def is_loaded_singly(self, stmt: LoadVectors) -> bool:
+        """Whether it is many elements, each with a mask of its own, which are best loaded with no branch.
+
+        Under a branch the backend works each address out from the start. It also packs 16-bit elements in pairs as they
+        arrive, so that each load waits for the one before.
+        """
+        tile, addresses = stmt.target, stmt.addresses
+        is_singly_masked = stmt.space == "global" and addresses.width == 1 and bool(addresses.mask.shape)
+        return is_singly_masked and tile.dtype.bits in (16, 32) and math.prod(counts_of(tile)) >= MANY_LOADS
+
+    def load_singly(self, stmt: LoadVectors) -> None:
+        fill = self.code.typed(stmt.fill or const(0, stmt.target.dtype))
+
+        def element(index: list[str]) -> str:
+            mask, address = (self.code(expr, index) for expr in (stmt.addresses.mask, stmt.addresses.address))
+            return f"load_or({fill}, {mask}, {address})"
+
+        self.tiles.elementwise(stmt.target, element)
 
     def store(self, stmt: StoreVectors) -> None:
         tile, blocks = stmt.value, self.launch.schedule.blocks

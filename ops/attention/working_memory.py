@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from turnout.kernels.attention.backward_arguments import WIDEST_IN_ONE_WALK
-from turnout.kernels.attention.backward_rows import sums_capacity
+from turnout.kernels.attention.backward_rows import PLANES, sums_capacity
 from turnout.kernels.attention.backward_spans import LEAST_KEYS
 from turnout.kernels.attention.backward_turns import QUERIES
 from turnout.ops.attention.shares import L2_BYTES, Work, best_sharing, longest_of
@@ -64,7 +64,7 @@ def working_memory(
 
     room = sums_capacity(seq_q, starts, is_sparse)
     return {
-        "sums": empty(2, rows, heads, room),
+        "sums": empty(PLANES, rows, heads, room),
         "dq_sum": empty(*q.shape) if adds_to_dq else None,
         "is_large": empty(batch, heads, dtype=torch.int32),
         "turns": empty(rows, heads, room // QUERIES, dtype=torch.int32) if takes_turns else None,

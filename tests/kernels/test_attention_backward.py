@@ -113,6 +113,13 @@ def test_a_bias_gets_a_gradient_of_its_own_shape(reference, shape, dq):
     check_bias(bias, dq, batch=2, lengths=(70, 140))
 
 
+@pytest.mark.parametrize(("least", "dq"), [(-1e20, {}), (torch.finfo(torch.bfloat16).min, {"dq_sum": None})], ids=str)
+def test_a_row_that_a_finite_bias_hides_altogether_has_even_weights(reference, least, dq):
+    bias = torch.zeros(1, 2, 70, 140, dtype=torch.bfloat16)
+    bias[:, 1, 66] = bias[..., :9] = least
+    check_bias(bias, dq, lengths=(70, 140), causal=True)
+
+
 def test_a_bias_with_a_cap_and_dropout_at_heads_of_512(reference):
     (bias,) = randn((1, 2, 40, 70), dtype=torch.bfloat16, seed=1)
     check_bias(bias, lengths=(40, 70), sizes=(512, 512), cap=2.0, dropout_p=0.2)
@@ -209,3 +216,55 @@ def test_a_block_mask_that_lacks_a_table_is_refused(reference, left_out, message
     problem, tables = block_masked(KINDS, lengths=(140, 300))
     with pytest.raises(tn.ArgumentError, match=message):
         problem.run(with_visible, {"is_sparse": True}, **tables | {left_out: None})
+
+
+def check_plain(memory=None, **options):
+    problem = Backward(**options)
+    problem.check(problem.run(memory=memory))
+
+
+def check_span():
+    problem, tables = spanned(*documents(70, 230), lengths=(300, 300), sizes=(64, 64), heads=(1, 1))
+    problem.check(problem.run(with_span, {"has_span": True}, **tables))
+
+
+def check_block_mask(deterministic=False):
+    problem, tables = block_masked(KINDS, lengths=(140, 300), sizes=(128, 128))
+    problem.check(problem.run(with_visible, {"is_sparse": True, "deterministic": deterministic}, **tables))
+
+
+def check_bias_with_a_hidden_row():
+    (bias,) = randn((1, 1, 70, 140), dtype=torch.bfloat16, seed=1)
+    bias[..., 66, :] = -1e20
+    check_bias(bias, lengths=(70, 140), sizes=(64, 64))
+
+
+COMPILED = {
+    "192 with 128": lambda: check_plain(sizes=(192, 128), causal=True),
+    "64 with 256": lambda: check_plain({"deterministic": True}, sizes=(64, 256), dtype=torch.float16),
+    "512": lambda: check_plain(sizes=(512, 512), lengths=(70, 100), causal=True),
+    "dropout": lambda: check_plain(sizes=(128, 128), dropout_p=0.1, causal=True),
+    "dropout at 256, in two walks": lambda: check_plain(
+        {"deterministic": True, "has_span": True}, sizes=(256, 256), lengths=(70, 100), dropout_p=0.01
+    ),
+    "bias": check_bias_with_a_hidden_row,
+    "table": lambda: check_table(sizes=(96, 96), lengths=(70, 140)),
+    "span": check_span,
+    "block mask": check_block_mask,
+    "block mask, in two walks": lambda: check_block_mask(deterministic=True),
+}
+BY_DEFAULT = [("90", "192 with 128")]
+LONG = [
+    *(("90", name) for name in COMPILED if ("90", name) not in BY_DEFAULT),
+    *(("80", name) for name in ("dropout", "bias", "block mask")),
+    *(("86", name) for name in ("512", "64 with 256", "table")),
+    *(("120", name) for name in ("192 with 128", "512")),
+]
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"), BY_DEFAULT + [pytest.param(*row, marks=pytest.mark.long) for row in LONG]
+)
+def test_compiled(monkeypatch, capability, name):
+    monkeypatch.setenv("TURNOUT_ARCH", capability)
+    COMPILED[name]()

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int16, Int32, Int64, Uint16
 
-from turnout.lowering.emit.device.scalars import pure
+from turnout.lowering.emit.device.scalars import bitcast, pure
 from turnout.lowering.emit.device.tiles import key_of
 
 GMEM = cutlass.AddressSpace.gmem
@@ -46,6 +46,17 @@ def store_vector(tile: Any, index: Sequence[int], axis: int, width: int, address
 def load_scalar(address: Any, dtype: type, space: Any) -> Any:
     """CuTe would give every integer as a signed one."""
     return dtype(vector(address, dtype, 1, space)[0])
+
+
+def load_or(fill: Any, wanted: Any, address: Int64) -> Any:
+    """An element of 16 or 32 bits from global memory, or `fill` unless it is `wanted`. It takes no branch."""
+    bits = {16: Int16, 32: Int32}[fill.width]
+    code = (
+        f"{{ .reg .b{fill.width} found; mov.b{fill.width} found, {{$r0}}; .reg .pred skips; not.pred skips, {{$r1}}; "
+        f"@!skips ld.global.b{fill.width} found, [{{$r2}}]; mov.b{fill.width} {{$w0}}, found; }}"
+    )
+    arguments = [bitcast(fill, bits), Boolean(wanted), address]
+    return bitcast(cute.arch.inline_ptx(code, write_only_types=[bits], read_only_args=arguments), type(fill))
 
 
 def store_scalar(value: Any, dtype: type, address: Int64) -> None:

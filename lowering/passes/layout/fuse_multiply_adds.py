@@ -53,9 +53,20 @@ def _fused_block(block: Block, uses: Counter[Value]) -> Block:
                 products = {operand.target: operand.value for operand in near if isinstance(operand, Assign)}
                 fused = _as_fma(stmt.value, products)
                 stmt = stmt if fused is stmt.value else stmt.but(value=fused)
-        definitions.update(dict.fromkeys(stmt.defines, stmt))
+        definitions.update(dict.fromkeys(stmt.defines, _seen_through(stmt, definitions, uses)))
         result.append(stmt)
     return result
+
+
+def _seen_through(stmt: Stmt, definitions: Mapping[Value, Stmt], uses: Counter[Value]) -> Stmt:
+    """A copy that is a product's only use stands for the product. `tn.vjp` makes one of its argument."""
+    if not (isinstance(stmt, Assign) and isinstance(stmt.value, Value) and uses[stmt.value] == 1):
+        return stmt
+    source = definitions.get(stmt.value)
+    if not (isinstance(source, Assign) and is_op(source.value, "mul") and source.stage == stmt.stage):
+        return stmt
+    is_the_same = stmt.target.shape == source.target.shape and not (stmt.target.mutable or source.target.mutable)
+    return stmt.but(value=source.value) if is_the_same else stmt
 
 
 def _as_fma(expr: Expr, definitions: Mapping[Value, Expr]) -> Expr:
