@@ -15,7 +15,7 @@ from turnout import gallery, kernels
 from turnout.dsl.declarations import Choice
 from turnout.dsl.errors import ArgumentError
 from turnout.runtime import dispatch
-from turnout.tools.bench import hooked
+from turnout.tools.bench import hooked, hooked_backward
 from turnout.tools.bench.contenders import Contender
 from turnout.tools.bench.problems import Entry
 from turnout.tools.bench.scale import FULL, Scale
@@ -42,7 +42,7 @@ def matching(patterns: Sequence[str], scale: Scale) -> dict[str, Entry]:
 @functools.cache
 def from_source() -> dict[str, tn.Kernel]:
     """Every kernel that a problem may call, by name."""
-    modules = [hooked]
+    modules = [hooked, hooked_backward]
     for package in (kernels, gallery):
         listed = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         modules += [importlib.import_module(each.name) for each in listed]

@@ -84,6 +84,10 @@ class Attention:
         self.outputs = [self.out, self.lse]
         self.keywords: dict[str, object] = {}  # any others that both passes take
 
+    def changed(self, scores: torch.Tensor, head: int) -> torch.Tensor:
+        """What a user's functions make of one head's scores."""
+        return scores
+
     def weights(self, scores: torch.Tensor, head: int) -> torch.Tensor:
         return scores.softmax(-1)
 
@@ -97,7 +101,7 @@ class Attention:
         hidden = torch.ones((length, length), dtype=torch.bool, device=out.device).triu(1) & self.causal
         for head in range(heads):
             q, k, v = (tensor[:, :, head].double() for tensor in (self.q, self.k, self.v))
-            scores = (q * self.softmax_scale @ k.mT).masked_fill_(hidden, -math.inf)
+            scores = self.changed(q * self.softmax_scale @ k.mT, head).masked_fill_(hidden, -math.inf)
             out[:, :, head], lse[:, head] = self.weights(scores, head) @ v, scores.logsumexp(-1)
         return [out, lse]
 

@@ -21,6 +21,7 @@ from turnout.runtime.bundle import Bundle
 from turnout.runtime.settings import bundle_folders
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
+from turnout.tools.bench.custom_backward import custom_backwards
 from turnout.tools.bench.dropout import dropouts
 from turnout.tools.bench.features import decodings, features, fp8_attentions
 from turnout.tools.bench.gallery.table import gallery
@@ -56,6 +57,7 @@ TABLES = {
     "skinny": Table(skinnies, "gemm"),
     "fp8": Table(fp8_attentions, "attention", _WITH_FP8),
     "custom": Table(customs, "attention_alibi", _HOPPER),
+    "custom-backward": Table(custom_backwards, "attention_backward_alibi", _HOPPER),
     "axes": Table(features, "attention", _HOPPER),
     "decoding": Table(decodings, "attention", _HOPPER),
     "rows": Table(rows, "softmax", _HOPPER),

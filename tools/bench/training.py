@@ -21,7 +21,10 @@ class Backward:
     forward_kind = Attention
 
     def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
-        self.forward = forward = self.forward_kind(d, causal, length, scale)
+        self.start_from(self.forward_kind(d, causal, length, scale), scale)
+
+    def start_from(self, forward: Attention, scale: Scale) -> None:
+        self.forward = forward
         self.work, self.dout = 2.5 * forward.work, scale.randn(*forward.q.shape)
         self.inputs = forward.q, forward.k, forward.v
         self.outputs = [scale.randn(*x.shape) for x in self.inputs]
@@ -37,7 +40,7 @@ class Backward:
         hidden = torch.ones((length, length), dtype=torch.bool, device=self.dout.device).triu(1) & self.forward.causal
         for head in range(heads):
             q, k, v = (x[:, :, head].double().requires_grad_() for x in self.inputs)
-            scores = (q * self.forward.softmax_scale @ k.mT).masked_fill(hidden, -math.inf)
+            scores = self.forward.changed(q * self.forward.softmax_scale @ k.mT, head).masked_fill(hidden, -math.inf)
             out = self.forward.weights(scores, head) @ v
             for result, gradient in zip(results, torch.autograd.grad(out, (q, k, v), self.dout[:, :, head].double())):
                 result[:, :, head] = gradient

@@ -79,6 +79,11 @@ STAGES = {
         (Step("dropout", "benchmarks", {"tables": ["dropout"]}),),
         is_in_quick_kit=False,
     ),
+    "custom-backward": Stage(
+        "the backward pass of a user's functions beside FlexAttention's, for sm90, in the full kit",
+        (Step("custom-backward", "benchmarks", {"tables": ["custom-backward"]}, case_seconds=180),),
+        is_in_quick_kit=False,
+    ),
     "gallery": Stage(
         "the gallery's kernels beside Triton and torch, in the full kit",
         # A case may have to compile and tune several Triton kernels.

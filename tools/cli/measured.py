@@ -21,7 +21,7 @@ from turnout.kernels.rows.backward import norm_backward, softmax_backward
 from turnout.kernels.rows.norms import layer_norm, rms_norm
 from turnout.kernels.rows.softmax import softmax
 from turnout.providers.interface import describe_interface
-from turnout.tools.bench import hooked
+from turnout.tools.bench import hooked, hooked_backward
 from turnout.tools.bench.dropout_mask import attention_dropout_mask
 from turnout.tools.cli.destination import Destination
 from turnout.tools.cli.jobs import compile_all, job_count
@@ -63,6 +63,9 @@ MEASURED: dict[tn.Kernel, Sets] = {
     attention_dropout_mask: [{"arch": "sm90", "dropout": 8}],
     hooked.with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
     hooked.with_prefix: [_HOPPER | {"head_dim": (64, 128)}],
+    hooked_backward.backward_with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
+    hooked_backward.backward_with_prefix: [_HOPPER | {"head_dim": (64, 128)}],
+    hooked_backward.backward_in_prefix: [_HOPPER | {"head_dim": (64, 128), "sparse": True}],
     attention_combine: [{"arch": "sm90", "dtype": "f32"}],
     softmax_backward: [_WIDE],
     norm_backward: [_WIDE | {"weight_dtype": "none", "residual_dtype": "none"}],
