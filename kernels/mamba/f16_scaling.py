@@ -26,6 +26,9 @@ class Scaling(NamedTuple):
     def apply(self, tile: tn.Tile) -> tn.Tile:
         return tile if self.factor is None else tile * self.factor
 
+    def undone(self, tile: tn.Tile) -> tn.Tile:
+        return tile if self.inverse is None else tile * self.inverse
+
     def undo(self, acc: tn.Var) -> None:
         if self.inverse is not None:
             acc *= self.inverse

@@ -43,6 +43,14 @@ SCHEDULE = tn.Schedule(tile=(4, 512), register_layouts={"u": tn.Layout(((32, 4),
 Signal = Annotated[tn.In, DTYPE, "batch", "channels", "time", STRIDES]
 
 
+def check_mixers(channels: tn.Index, time: tn.Index, B: tn.View, C: tn.View) -> None:
+    """What both passes require of B and C."""
+    for mixer in (B, C):
+        groups = mixer.shape[1]
+        tn.require((groups > 0) & (channels % groups == 0), "the groups must divide the channels")
+        tn.require(mixer.shape[3] >= time, "B and C must have a column for every step")
+
+
 @tn.kernel(schedule=SCHEDULE, default_variants=DEFAULT_VARIANTS, check_inputs=for_selective_scan)
 def selective_scan(
     plan: tn.Schedule,
@@ -71,10 +79,7 @@ def selective_scan(
     batch, channels, time = u.shape
     state_size = A.shape[1]
     tn.require(state_size <= MAX_STATES, f"the state size must be at most {MAX_STATES}")
-    for mixer in (B, C):
-        groups = mixer.shape[1]
-        tn.require((groups > 0) & (channels % groups == 0), "the groups must divide the channels")
-        tn.require(mixer.shape[3] >= time, "B and C must have a column for every step")
+    check_mixers(channels, time, B, C)
 
     for i, b in tn.tiles(tn.cdiv(channels, rows), batch):
         channel = i * rows + tn.indices(rows)[0]

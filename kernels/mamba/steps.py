@@ -27,6 +27,24 @@ class StepMap(NamedTuple):
         return StepMap(self.decay * later.decay, self.gain * later.decay + later.gain)
 
 
+def values_before(maps: StepMap, incoming: tn.Tile | float, reverse: bool = False) -> tn.Tile:
+    """Runs `incoming` through the maps along each row, and gives the value that each of them receives.
+
+    Shifting a scan's result by one place would send the tile through shared memory. So the scan carries, beside each
+    run's map, the map of that run without its last token. Of that, the compiler keeps about one operation a token.
+    """
+
+    def join(earlier: tuple[tn.Tile, ...], later: tuple[tn.Tile, ...]) -> tuple[tn.Tile, ...]:
+        whole = StepMap(*earlier[:2])
+        return *whole.then(StepMap(*later[:2])), *whole.then(StepMap(*later[2:]))
+
+    shape = maps.gain.shape
+    is_first = tn.indices(shape)[1] == (shape[1] - 1 if reverse else 0)
+    with_incoming = StepMap(maps.decay, tn.where(is_first, maps.decay * incoming + maps.gain, maps.gain))
+    no_token = StepMap(tn.full(shape, 1.0), tn.where(is_first, incoming, -0.0))  # Unlike 0, adding -0 is no operation.
+    return tn.scan(join, (*with_incoming, *no_token), axis=1, reverse=reverse)[3]
+
+
 def strides_axis(name: str) -> tn.Strides:
     """Strides that follow a flag. It is off for contiguous rows aligned to 16 bytes, and on for any others."""
     return tn.Strides(unit=tn.Flag(name).map(lambda strided: None if strided else -1))

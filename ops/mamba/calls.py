@@ -149,8 +149,27 @@ def _run_scan(
     gives_final: bool,
 ) -> list[Tensor]:
     """The output, then the last state if `gives_final`."""
+    if not u.shape[1]:
+        return _scan_results(u, A, gives_final)
+    inputs = scan_inputs(u, delta, A, B, C, D, z, delta_bias)
+    results = _scan_results(inputs["u"], A, gives_final)
+    selective_scan(**inputs, out=results[0], final=results[1] if gives_final else None, softplus=softplus)
+    results[0] = results[0].to(u.dtype)
+    return results
+
+
+def scan_inputs(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    delta_bias: Tensor | None,
+) -> dict[str, Any]:
+    """As the kernels of both passes take them."""
     batch, channels, time = u.shape
-    out_dtype = u.dtype
 
     def with_groups(mixer: Tensor) -> Tensor:
         """B or C, in any of its three forms, as (batch, groups, n, time)."""
@@ -159,24 +178,17 @@ def _run_scan(
         return readable(mixer if mixer.dim() == 4 else mixer[:, None])
 
     u, delta, z = of_one_dtype(u, delta, z)
-    results = _scan_results(u, A, gives_final)
-    if channels:
-        B, C = of_one_dtype(B, C)
-        selective_scan(
-            u=_with_time_contiguous(u),
-            delta=_with_time_contiguous(delta),
-            A=A.float(),
-            B=with_groups(B),
-            C=with_groups(C),
-            out=results[0],
-            D=D,
-            z=None if z is None else _with_time_contiguous(z),
-            delta_bias=delta_bias,
-            final=results[1] if gives_final else None,
-            softplus=softplus,
-        )
-    results[0] = results[0].to(out_dtype)
-    return results
+    B, C = of_one_dtype(B, C)
+    return {
+        "u": with_time_contiguous(u),
+        "delta": with_time_contiguous(delta),
+        "A": A.float(),
+        "B": with_groups(B),
+        "C": with_groups(C),
+        "D": D,
+        "z": None if z is None else with_time_contiguous(z),
+        "delta_bias": delta_bias,
+    }
 
 
 def _scan_results(u: Tensor, A: Tensor, gives_final: bool) -> list[Tensor]:
@@ -186,7 +198,7 @@ def _scan_results(u: Tensor, A: Tensor, gives_final: bool) -> list[Tensor]:
     return results
 
 
-def _with_time_contiguous(signal: Tensor) -> Tensor:
+def with_time_contiguous(signal: Tensor) -> Tensor:
     return signal if signal.stride(2) == 1 else signal.contiguous()
 
 

@@ -14,7 +14,7 @@ from turnout.ops.library.operators import autocast
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.shapes import check_shapes
 from turnout.ops.library.tensors import FLOATS, check_devices, check_floats, check_tensor
-from turnout.ops.mamba import calls, gradients  # noqa: F401  (It gives the calls their backward passes.)
+from turnout.ops.mamba import calls, gradients, selective_gradients  # noqa: F401  (Two give the calls backward passes.)
 
 # Each argument's dimensions, as `check_shapes` reads them.
 CHUNK_SCAN_SHAPES = {

@@ -1,4 +1,4 @@
-"""The backward passes of Mamba's two scans, as torch operators."""
+"""The backward pass of Mamba-2's scan, as a torch operator."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 import turnout as tn
-from turnout.kernels.mamba.chunk_backward.arguments import CHUNK, FEWEST_CHANNELS, Flow, Total, Weight
+from turnout.kernels.mamba.chunk_backward.arguments import ACROSS, CHUNK, DOWN, FEWEST_CHANNELS, Flow, Total, Weight
 from turnout.kernels.mamba.chunk_backward.kernel import mamba_chunk_scan_backward
+from turnout.kernels.mamba.chunk_backward.schedules import largest_state
 from turnout.ops.library.operators import Operator, differentiate
-from turnout.ops.library.tensors import capacity, is_readable, readable
+from turnout.ops.library.tensors import arch_of, capacity, is_readable, readable
 from turnout.ops.mamba import calls
+from turnout.ops.mamba.autograd import backward_operator
 from turnout.ops.mamba.cuts import count_shares
 
 
@@ -30,14 +32,15 @@ def _run_chunk_scan_backward(
     softplus: bool,
     least: float,
     most: float,
-    dout: Tensor,
-    dfinal: Tensor | None,
-    dends: Tensor | None,
+    gives_final: bool,
+    ends_dtype: torch.dtype | None,
+    given: list[Tensor],
 ) -> list[Tensor]:
-    """The gradient of each float input that is given, in order."""
+    dfinal = given[1] if gives_final else None
+    dends = None if ends_dtype is None else given[-1]
     floats = (x, dt, A, B, C, D, z, dt_bias, initial_states)
     settings = {"seq_idx": seq_idx, "cu_seqlens": cu_seqlens, "softplus": softplus, "least": least, "most": most}
-    return list(chunk_scan_gradients(floats, settings, dout, dfinal, dends, into={}).values())
+    return list(chunk_scan_gradients(floats, settings, given[0], dfinal, dends, into={}).values())
 
 
 def chunk_scan_gradients(
@@ -54,16 +57,24 @@ def chunk_scan_gradients(
     `most`, by name. The results are named dx, ddt, dA, dB, dC, dD, dz, ddt_bias and dinitial. `into` may hold the
     tensor for any of them, such as a slice of a larger gradient.
     """
+    most = largest_state(arch_of(dout.device))
+    if floats[3].shape[3] > most:
+        return _in_two_parts(floats, settings, dout, dfinal, dends, into, cut=most)
+
     inputs = calls.chunk_scan_inputs(*floats)
     originals = dict(zip(inputs, floats, strict=True))
     x, B, D = inputs["x"], inputs["B"], originals["D"]
     state_shape = (*x.shape[2:], B.shape[3])
 
-    # The kernel gives each gradient in the form in which it takes the input. But it sums that of a head's one D itself.
     is_by_channel = D is not None and D.dim() == 2
-    forms = inputs if is_by_channel else inputs | {"D": D}
-    found = {name: _room_for(form, into.get(f"d{name}")) for name, form in forms.items() if form is not None}
-    outputs = {"dD_by_channel" if name == "D" and is_by_channel else f"d{name}": found[name] for name in found}
+    if not is_by_channel:
+        inputs["D"] = D
+
+    # The kernel gives each gradient in the form in which it takes the input.
+    found = {name: _room_for(form, into.get(f"d{name}")) for name, form in inputs.items() if form is not None}
+    outputs = {f"d{name}": found[name] for name in found}
+    if is_by_channel:
+        inputs["D_by_channel"], outputs["dD_by_channel"] = inputs.pop("D"), outputs.pop("dD")
 
     gate = {}
     if "z" in found:  # The output cannot give y back where the gate is 0, so the forward pass runs again without it.
@@ -81,6 +92,31 @@ def chunk_scan_gradients(
         dends=calls.padded_states(dends, state_shape),
     )
     return {f"d{name}": _delivered(found[name], originals[name], into.get(f"d{name}")) for name in found}
+
+
+def _in_two_parts(
+    floats: Sequence[Any],
+    settings: Mapping[str, Any],
+    dout: Tensor,
+    dfinal: Tensor | None,
+    dends: Tensor | None,
+    into: Mapping[str, Tensor],
+    cut: int,
+) -> dict[str, Tensor]:
+    """The numbers of a state never meet. So the output is the sum of two scans, of which each has some of them."""
+    x, dt, A, B, C, D, z, dt_bias, initial_states = floats
+
+    def gradients_of(part: slice, skip: Tensor | None) -> dict[str, Tensor]:
+        with_n = (B, C, initial_states, dfinal, dends)
+        own_B, own_C, own_initial, own_dfinal, own_dends = (None if each is None else each[..., part] for each in with_n)
+        own_floats = (x, dt, A, own_B, own_C, skip, z, dt_bias, own_initial)
+        return chunk_scan_gradients(own_floats, settings, dout, own_dfinal, own_dends, into={})
+
+    found = gradients_of(slice(cut), D)
+    for name, second in gradients_of(slice(cut, None), None).items():
+        has_n = name in ("dB", "dC", "dinitial")
+        found[name] = torch.cat([found[name], second], dim=-1) if has_n else found[name] + second
+    return {name: _delivered(gradient, gradient, into.get(name)) for name, gradient in found.items()}
 
 
 def _room_for(form: Tensor, wanted: Tensor | None) -> Tensor:
@@ -104,10 +140,13 @@ def _working_memory(x: Tensor, B: Tensor, sequences: int) -> dict[str, Tensor]:
     groups, n = B.shape[2:]
     slots = tn.cdiv(time, CHUNK) + sequences
     chunks = (batch, slots, heads)
+    parts = tn.cdiv(p, FEWEST_CHANNELS)
 
     shapes: dict[str, tuple[int, ...]] = {
         "weights": (*chunks, len(Weight), CHUNK),
-        "flows": (*chunks, tn.cdiv(p, FEWEST_CHANNELS), len(Flow), CHUNK),
+        "flows": (*chunks, parts, len(Flow), ACROSS, CHUNK),
+        "received": (*chunks, parts, DOWN, CHUNK),
+        "passing": (*chunks, p),
         "chunk_totals": (len(Total), batch * slots, heads),
     }
     if x.dtype is torch.float16:
@@ -119,29 +158,4 @@ def _working_memory(x: Tensor, B: Tensor, sequences: int) -> dict[str, Tensor]:
     return memory | {name: x.new_empty((*chunks, p, n)) for name in ("states", "dstates")}
 
 
-def _allocating_gradients(count: int) -> Any:
-    """What stands for a backward pass in `torch.compile`, if its first `count` arguments have gradients."""
-    return lambda *arguments: [each.new_empty(each.shape) for each in arguments[:count] if each is not None]
-
-
-def _in_their_places(inputs: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> list[Tensor | None]:
-    """With a None for each input that is not given."""
-    remaining = iter(gradients)
-    return [None if each is None else next(remaining) for each in inputs]
-
-
-CHUNK_SCAN_FLOATS = 9  # The forward pass's first arguments, which have gradients.
-chunk_scan_backward = Operator(
-    "mamba_chunk_scan_backward", _run_chunk_scan_backward, _allocating_gradients(CHUNK_SCAN_FLOATS)
-)
-
-
-def _differentiate_chunk_scan(needed: Sequence[bool], given: Sequence[Any], *kept: Any) -> list[Tensor | None]:
-    *arguments, gives_final, ends_dtype = kept
-    dout, *dstates = given[0]
-    dfinal = dstates[0] if gives_final else None
-    dends = dstates[-1] if ends_dtype is not None else None
-    return _in_their_places(arguments[:CHUNK_SCAN_FLOATS], chunk_scan_backward(*arguments, dout, dfinal, dends))
-
-
-differentiate(calls.chunk_scan.op, _differentiate_chunk_scan, keep=lambda inputs, output: inputs)
+chunk_scan_backward = backward_operator(calls.chunk_scan, "mamba_chunk_scan_backward", _run_chunk_scan_backward, floats=9)

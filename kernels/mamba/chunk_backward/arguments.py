@@ -11,7 +11,8 @@ from turnout.kernels.mamba.segments import Segment, Segments
 from turnout.kernels.mamba.steps import ANY_STRIDES, BIAS_DTYPE, SKIP_DTYPE
 
 CHUNK = 64  # tokens
-FEWEST_CHANNELS = 16  # that any schedule takes at a time
+FEWEST_CHANNELS = 32  # that any schedule takes at a time
+DOWN, ACROSS = 4, 2  # the warps of the main launch. Each stores its own part of the sums along rows and columns.
 
 TOKENS = ("batch", "time", "heads", "p")
 MIXER = ("batch", "time", "groups", "n")
@@ -33,10 +34,8 @@ class Flow(IntEnum):
 
     SENT = 0
     KEPT = 1
-    RECEIVED = 2
-    INHERITED = 3
-    PASSING = 4
-    SKIPPED = 5
+    INHERITED = 2
+    SKIPPED = 3
 
 
 class Total(IntEnum):
@@ -55,7 +54,9 @@ class Inputs(tn.ArgumentGroup):
     A: Annotated[tn.In, tn.f32, "heads", ANY_STRIDES]
     B: Mixer
     C: Mixer
-    D: Annotated[tn.In, SKIP_DTYPE, "heads", "p", ANY_STRIDES] = tn.absent
+    D: Annotated[tn.In, SKIP_DTYPE, "heads", ANY_STRIDES] = tn.absent
+    D_by_channel: Annotated[tn.In, SKIP_DTYPE, "heads", "p", ANY_STRIDES] = tn.absent
+    """In place of a D that is one number for each head. It is slower."""
     dt_bias: Annotated[tn.In, BIAS_DTYPE, "heads", ANY_STRIDES] = tn.absent
     initial: Annotated[tn.In, tn.f32, "starts", *STATE] = tn.absent
 
@@ -77,7 +78,6 @@ class Gradients(tn.ArgumentGroup):
     dB: Annotated[tn.Out, DTYPE, *MIXER]
     dC: Annotated[tn.Out, DTYPE, *MIXER]
     dD: Annotated[tn.Out, SKIP_DTYPE, "heads", ANY_STRIDES] = tn.absent
-    """For a D that is one number for each head."""
     dD_by_channel: Annotated[tn.Out, SKIP_DTYPE, "heads", "p", ANY_STRIDES] = tn.absent
     ddt_bias: Annotated[tn.Out, BIAS_DTYPE, "heads", ANY_STRIDES] = tn.absent
     dinitial: Annotated[tn.Out, tn.f32, "starts", *STATE] = tn.absent
@@ -102,7 +102,9 @@ class Memory(tn.ArgumentGroup):
     """The state at each chunk's start."""
     dstates: Annotated[tn.InOut, DTYPE, *CHUNKS, "p", "n"]
     """The gradient of the state at each chunk's end."""
-    flows: Annotated[tn.InOut, tn.f32, *CHUNKS, "parts", len(Flow), CHUNK]
+    flows: Annotated[tn.InOut, tn.f32, *CHUNKS, "parts", len(Flow), ACROSS, CHUNK]
+    received: Annotated[tn.InOut, tn.f32, *CHUNKS, "parts", DOWN, CHUNK]
+    passing: Annotated[tn.InOut, tn.f32, *CHUNKS, "p"]
     chunk_totals: Annotated[tn.InOut, tn.f32, len(Total), "chunks", "heads", ANY_STRIDES]
     scales: Annotated[tn.InOut, tn.f32, *CHUNKS, 2, "p"] = tn.absent
     """With f16, what each row of `states` and of `dstates` must be multiplied by."""
@@ -147,7 +149,8 @@ class Call:
     segments: Segments
     dy: tn.View
     """The gradient of the output before the gate."""
-    state_dim: int
+    width: int
+    """Of the tiles that have a column for each number of a state."""
 
     @property
     def table(self) -> Sequences:

@@ -63,9 +63,10 @@ def mamba_chunk_scan_backward(
     """The gradients of `mamba_chunk_scan`, whose arguments these are. Every run gives the same bits.
 
     The working memory has `slots` for each row: one for every 64 tokens, and one for each sequence of `cu_seqlens`.
-    `chunks` is `batch * slots`, and a head has one of the `parts` for every 16 channels. f16 also needs `scales`.
+    `chunks` is `batch * slots`, and a head has one of the `parts` for every 32 channels. f16 also needs `scales`.
     If the chunks are too few to fill the card, give `dB_shares` and `dC_shares` too.
     """
+    tn.require(plan.fits, "this card has too little shared memory for a state size over 128; pass it in two parts")
     batch, time, _, p = inputs.x.shape
     segments = Segments(batch, time, packing, inputs.initial.shape[0], packed)
     call = Call(
@@ -76,7 +77,7 @@ def mamba_chunk_scan_backward(
         options=options,
         segments=segments,
         dy=gate.dy if gated else given.dout,
-        state_dim=state_dim,
+        width=plan.width,
     )
     check_scan(inputs.x, inputs.B, options, state_dim)
     tn.require(

@@ -17,11 +17,14 @@ The heads of a group have the same `scores = B @ C.T`. So it is worked out once,
 The sums over heads stay in registers. So nothing is added to memory, and every run gives the same bits.
 """
 
+from typing import NamedTuple
+
 import turnout as tn
-from turnout.kernels.mamba.chunk_backward.arguments import CHUNK, Call, Chunk, Flow, Weight
+from turnout.kernels.mamba.chunk_backward.arguments import ACROSS, CHUNK, DOWN, Call, Chunk, Flow, Weight
 from turnout.kernels.mamba.f16_scaling import Scaling, scaling_for_rows, scaling_for_tile
 
 SCORES_EXPONENT = 8  # With f16, a row's largest score is brought to 2 ** 8, which leaves it room to decay or to grow.
+MOST_GROWTH = 127.0  # Where a score is masked, time runs backward. The decay must stay finite there, to multiply a 0.
 
 
 def multiply_chunks(call: Call, plan: tn.Schedule) -> None:
@@ -39,7 +42,7 @@ def multiply_chunks(call: Call, plan: tn.Schedule) -> None:
     for share, group, slot, row in tn.tiles(shares, groups, call.slots, batch):
         chunk = call.chunk(row, slot)
         with tn.when(chunk.exists):
-            work = _ChunkWork(call, plan, chunk, slot, group)
+            work = _ChunkWork(call, plan.tile[1], chunk, slot, group)
             first = share * trips_of_share
             for trip in tn.loop(first, tn.minimum(first + trips_of_share, trips_of_group)):
                 work.add_head(group * (heads // groups) + trip // parts, trip % parts)
@@ -47,93 +50,152 @@ def multiply_chunks(call: Call, plan: tn.Schedule) -> None:
 
             with tn.when(~is_shared):
                 for gradient, total in ((call.gradients.dB, work.dB), (call.gradients.dC, work.dC)):
-                    tn.store(chunk.tile(gradient, group, call.state_dim), total.to(gradient.dtype))
+                    tn.store(chunk.tile(gradient, group, call.width), total.to(gradient.dtype))
             with tn.when(is_shared):
                 for gradient, total in ((memory.dB_shares, work.dB), (memory.dC_shares, work.dC)):
-                    tn.store(chunk.tile(gradient[share], group, call.state_dim), total)
+                    tn.store(chunk.tile(gradient[share], group, call.width), total)
+
+
+class _Head(NamedTuple):
+    """What a trip reads: some of one head's channels, in one chunk. A token's weights are columns."""
+
+    x: tn.Tile
+    dy: tn.Tile
+    state: tn.Tile
+    dstate: tn.Tile
+    state_scale: Scaling  # With f16, these two give each channel of those two its true size.
+    dstate_scale: Scaling
+    step: tn.Tile
+    log_decay: tn.Tile
+    from_start: tn.Tile
+    to_end: tn.Tile
+    later_log_decay: tn.Tile  # as a row
 
 
 class _ChunkWork:
     """What a work item keeps from one head to the next."""
 
-    def __init__(self, call: Call, plan: tn.Schedule, chunk: Chunk, slot: tn.Index, group: tn.Index) -> None:
+    def __init__(self, call: Call, channels: int, chunk: Chunk, slot: tn.Index, group: tn.Index) -> None:
         self.call = call
-        self.plan = plan
+        self.channels = channels
         self.chunk = chunk
         self.slot = slot
         self.dtype = call.inputs.x.dtype
-        self.B = tn.load(chunk.tile(call.inputs.B, group, call.state_dim))
-        self.C = tn.load(chunk.tile(call.inputs.C, group, call.state_dim))
-        self.scores = self.B @ self.C.T
-        self.score_scaling = scaling_for_rows(self.scores, self.dtype, SCORES_EXPONENT)
-        self.sequence_ends = chunk.sequence_ends()[:, None] if call.segments.packed else None
-        self.dscores = tn.var(tn.zeros((CHUNK, CHUNK)))
-        self.dB = tn.var(tn.zeros((CHUNK, call.state_dim)))
-        self.dC = tn.var(tn.zeros((CHUNK, call.state_dim)))
+        self.B = tn.load(chunk.tile(call.inputs.B, group, call.width))
+        self.C = tn.load(chunk.tile(call.inputs.C, group, call.width))
 
-    def add_head(self, head: tn.Index, part: tn.Index) -> None:
-        """Does the work of tile `part` of a head's channels."""
-        call, chunk, memory = self.call, self.chunk, self.call.memory
-        channels = self.plan.tile[1]
-        place = (chunk.segment.row, self.slot, head)
-        flows = memory.flows[*place, part]
-
-        x = tn.load(chunk.tile(call.inputs.x, head, channels, part), name="x")
-        dy = tn.load(chunk.tile(call.dy, head, channels, part), name="dy")
-        state = tn.load(memory.states[place].tiled(channels, call.state_dim)[part, 0])
-        dstate = tn.load(memory.dstates[place].tiled(channels, call.state_dim)[part, 0])
-        step, log_decay, from_start, to_end = (tn.load(memory.weights[*place, kind])[:, None] for kind in Weight)
-        later_log_decay = tn.load(memory.weights[*place, Weight.LOG_DECAY])
-        across_chunk = tn.load(memory.weights[*place, Weight.FROM_START, CHUNK - 1])
-        skip = tn.load(call.inputs.D[head].tiled(channels)[part]).to(tn.f32)
-        state_scale = dstate_scale = Scaling()
-        if self.dtype is tn.f16:
-            state_scale, dstate_scale = (
-                Scaling(tn.load(memory.scales[*place, n].tiled(channels)[part])) for n in (0, 1)
-            )
-
-        # Between the chunk's own tokens
+        # A token's score with itself never decays, so it is kept apart. The others are masked once, for all the heads.
         earlier, later = tn.indices((CHUNK, CHUNK))
-        is_visible = earlier <= later
-        if self.sequence_ends is not None:
-            is_visible = is_visible & (later < self.sequence_ends)
-        dmixing = x @ dy.T
-        decay = tn.where(is_visible, tn.exp2(later_log_decay - log_decay), 0.0)
+        scores = self.B @ self.C.T
+        self.own_score = tn.where(earlier == later, scores, 0.0).sum(axis=1)
+        scores = tn.where(self._is_visible() & (earlier < later), scores, 0.0)
+        self.score_scaling = scaling_for_rows(scores, self.dtype, SCORES_EXPONENT)
+        self.scores = self.score_scaling.apply(scores)
+
+        self.dscores = tn.var(tn.zeros((CHUNK, CHUNK)))
+        self.dB = tn.var(tn.zeros((CHUNK, call.width)))
+        self.dC = tn.var(tn.zeros((CHUNK, call.width)))
+
+    def add_head(self, h: tn.Index, part: tn.Index) -> None:
+        """Does the work of tile `part` of a head's channels.
+
+        The products go in two batches of three. Each batch is followed by work that does not need it, to hide its time.
+        """
+        memory, dtype = self.call.memory, self.dtype
+        place = (self.chunk.segment.row, self.slot, h)
+        head = self._load_head(h, part)
+
+        dmixing = head.x @ head.dy.T
+        read = self.C @ head.state.T
+        read_back = self.B @ head.dstate.T
+
+        passing = head.state.to(tn.f32) * head.dstate
+        tn.store(memory.passing[place].tiled(self.channels)[part], passing.sum(axis=1)[:, 0])
+        decay = tn.exp2(tn.minimum(head.later_log_decay - head.log_decay, MOST_GROWTH))
         mixing = self.scores * decay
-        self.dscores += dmixing * decay * step
-        narrow_mixing = self._left_operand(self.score_scaling.apply(mixing), "mixing")
-        between_tokens = tn.where(earlier < later, mixing * dmixing, 0.0)
-        sent_within = between_tokens.sum(axis=1)
-        tn.store(flows[Flow.RECEIVED], (between_tokens * step).sum(axis=0)[0])
-        tn.store(flows[Flow.KEPT], tn.where(earlier == later, mixing * dmixing, 0.0).sum(axis=1)[:, 0])
-        tn.store(flows[Flow.SKIPPED], tn.where(earlier == later, dmixing, 0.0).sum(axis=1)[:, 0])
+        weighed_dy = head.state_scale.apply(head.dy * head.from_start)
+        weighed_x = head.dstate_scale.apply(head.x * head.to_end)
+        # Two warps each hold half of every row, so the left operands are put together in shared memory.
+        narrow_mixing = tn.shared(mixing.to(dtype), name="mixing")
+        narrow_dy = tn.shared(weighed_dy.to(dtype), name="weighed_dy")
+        narrow_x = tn.shared((weighed_x * head.step).to(dtype), name="weighed_x")
 
-        # From the state at the chunk's start
-        weighed_dy = state_scale.apply(dy * from_start)
-        tn.store(flows[Flow.INHERITED], (weighed_dy * (self.C @ state.T)).sum(axis=1)[:, 0])
-        self.dC += self._left_operand(weighed_dy, "weighed_dy") @ state
-        passing = (state.to(tn.f32) * dstate).sum(axis=1)[:, 0] * across_chunk
-        tn.store(flows[Flow.PASSING, :channels], dstate_scale.apply(state_scale.apply(passing)))
+        inherited = _half_sums(weighed_dy * read)
+        sent_past_chunk = _half_sums(weighed_x * read_back)
+        dx = tn.var(head.dstate_scale.apply(read_back) * self.score_scaling.apply(head.to_end))
+        dx += narrow_mixing @ head.dy
+        self.dC += narrow_dy @ head.state
+        self.dB += narrow_x @ head.dstate
 
-        # To the state at its end
-        self.dB += self._left_operand(dstate_scale.apply(x * (step * to_end)), "weighed_x") @ dstate
-        dx = tn.var(dstate_scale.apply(self.B @ dstate.T) * to_end)
-        tn.store(flows[Flow.SENT], (sent_within + (dx * x).sum(axis=1))[:, 0])
-        dx.set(self.score_scaling.apply(dx))
-        dx += narrow_mixing @ dy
+        self.dscores += dmixing * decay * head.step
+        earlier, later = tn.indices((CHUNK, CHUNK))
+        x_dot_dy = _half_sums(tn.where(earlier == later, dmixing, 0.0))
+        within_chunk = self.score_scaling.undone(mixing * dmixing)
+        flows = {
+            Flow.SENT: sent_past_chunk + _half_sums(within_chunk),
+            Flow.KEPT: x_dot_dy * self.own_score,
+            Flow.INHERITED: inherited,
+            Flow.SKIPPED: x_dot_dy,
+        }
+        tn.store(memory.flows[*place, part].permute(0, 2, 1), tn.stack([flows[kind] for kind in Flow]))
+        received = (within_chunk * head.step).reshape(DOWN, CHUNK // DOWN, CHUNK).sum(axis=1)
+        tn.store(memory.received[*place, part], received[:, 0])
+
         self.score_scaling.undo(dx)
-        narrow_dx = tn.shared((dx * step + dy * skip).to(self.dtype), name="dx")
-        tn.store(chunk.tile(call.gradients.dx, head, channels, part), narrow_dx)
+        self._store_dx(dx, head, h, part)
 
     def apply_dscores(self) -> None:
-        scaling = scaling_for_tile(self.dscores, self.dtype)
-        dscores = tn.shared(scaling.apply(self.dscores).to(self.dtype), name="dscores")
-        for total, left, right in ((self.dB, dscores, self.C), (self.dC, dscores.T, self.B)):
+        dscores = tn.where(self._is_visible(), self.dscores, 0.0)
+        scaling = scaling_for_tile(dscores, self.dtype)
+        narrow_dscores = tn.shared(scaling.apply(dscores).to(self.dtype), name="dscores")
+        for total, left, right in ((self.dB, narrow_dscores, self.C), (self.dC, narrow_dscores.T, self.B)):
             total.set(scaling.apply(total))
             total += left @ right
             scaling.undo(total)
 
-    def _left_operand(self, tile: tn.Tile, name: str) -> tn.Tile:
-        """Warps that stand side by side each hold a part of every row, so they meet in shared memory."""
-        narrow = tile.to(self.dtype)
-        return tn.shared(narrow, name=name) if self.plan.warps[1] > 1 else narrow
+    def _load_head(self, h: tn.Index, part: tn.Index) -> _Head:
+        call, chunk, memory = self.call, self.chunk, self.call.memory
+        place = (chunk.segment.row, self.slot, h)
+
+        def scale(which: int) -> Scaling:
+            if self.dtype is not tn.f16:
+                return Scaling()
+            return Scaling(tn.load(memory.scales[*place, which].tiled(self.channels)[part]))
+
+        def weight(kind: Weight) -> tn.Tile:
+            return tn.load(memory.weights[*place, kind])
+
+        return _Head(
+            x=tn.load(chunk.tile(call.inputs.x, h, self.channels, part)),
+            dy=tn.load(chunk.tile(call.dy, h, self.channels, part), name="dy"),
+            state=tn.load(memory.states[place].tiled(self.channels, call.width)[part, 0]),
+            dstate=tn.load(memory.dstates[place].tiled(self.channels, call.width)[part, 0]),
+            state_scale=scale(0),
+            dstate_scale=scale(1),
+            step=weight(Weight.STEP)[:, None],
+            log_decay=weight(Weight.LOG_DECAY)[:, None],
+            from_start=weight(Weight.FROM_START)[:, None],
+            to_end=weight(Weight.TO_END)[:, None],
+            later_log_decay=weight(Weight.LOG_DECAY),
+        )
+
+    def _store_dx(self, dx: tn.Var, head: _Head, h: tn.Index, part: tn.Index) -> None:
+        """So far `dx` has what comes through later tokens, without the step."""
+        inputs = self.call.inputs
+        dx.set(dx * head.step + head.dy * (self.own_score * head.step + tn.load(inputs.D[h])))
+        with tn.when(tn.given(inputs.D_by_channel)):
+            dx += head.dy.to(tn.f32) * tn.load(inputs.D_by_channel[h].tiled(self.channels)[part])
+        narrow_dx = tn.shared(dx.to(self.dtype), name="dx")  # From there it is stored in whole rows.
+        tn.store(self.chunk.tile(self.call.gradients.dx, h, self.channels, part), narrow_dx)
+
+    def _is_visible(self) -> tn.Tile:
+        """Whether the token of each column sees that of each row."""
+        earlier, later = tn.indices((CHUNK, CHUNK))
+        if not self.call.segments.packed:
+            return earlier <= later
+        return (earlier <= later) & (later < self.chunk.sequence_ends()[:, None])
+
+
+def _half_sums(tile: tn.Tile) -> tn.Tile:
+    """For each row, the sum of each warp's half. Adding the two here would take a barrier."""
+    return tile.reshape(CHUNK, ACROSS, tile.shape[1] // ACROSS).sum(axis=2)[:, :, 0]

@@ -17,15 +17,17 @@ Then the flows that cross token t are:
 The subtraction is only between f32 sums of the same numbers, and never reaches past a chunk, so no error builds up.
 
 A step also scales its own token's x. That gradient is SENT plus KEPT, the flow from a token to its own y. So these two
-are stored without the step as a factor. SKIPPED is each token's part of the gradient of D.
+are stored without the step as a factor. PASSING is stored for each channel, not each token, and without the chunk's
+decay. SKIPPED is each token's part of the gradient of D.
 """
 
+import itertools
 from math import e, log2
 
 import turnout as tn
-from turnout.kernels.mamba.chunk_backward.arguments import CHUNK, Call, Chunk, Flow, Total, Weight
+from turnout.kernels.mamba.chunk_backward.arguments import ACROSS, CHUNK, DOWN, Call, Chunk, Flow, Total, Weight
 from turnout.kernels.mamba.ssd import STEEPEST, HeadSteps, own_log_decay
-from turnout.kernels.mamba.steps import StepMap, step_length, step_slope
+from turnout.kernels.mamba.steps import StepMap, step_length, step_slope, values_before
 
 HEADS = 16  # in a work item. With 16 bits, a token's dt is then a whole sector.
 
@@ -66,7 +68,7 @@ def weigh_tokens(call: Call) -> None:
 
 def differentiate_steps(call: Call, channels: int) -> None:
     """Gives ddt, and fills `chunk_totals`. `flows` has an entry for every so many `channels` of a head."""
-    batch, _, head_count, p = call.inputs.x.shape
+    batch, _, head_count = call.inputs.dt.shape
     memory = call.memory
     for heads, slot, row in tn.tiles(tn.cdiv(head_count, HEADS), call.slots, batch, schedule=tn.Schedule()):
         chunk = call.chunk(row, slot)
@@ -77,24 +79,22 @@ def differentiate_steps(call: Call, channels: int) -> None:
                     tn.store(total, 0.0)
 
         with tn.when(chunk.exists):
-            flows = {kind: tn.var(tn.zeros((HEADS, CHUNK))) for kind in Flow}
-            for part in tn.loop(tn.cdiv(p, channels)):
-                for kind in Flow:
-                    length = channels if kind is Flow.PASSING else CHUNK  # That one has a number for each channel.
-                    stored = memory.flows[row, slot, :, part, kind, :length]
-                    flows[kind] += tn.load(stored.tiled(HEADS, CHUNK)[heads, 0])
-
+            flows, received, passing = _add_up_flows(call, row, slot, heads, channels)
             (place,) = tn.indices(CHUNK)
             is_a_token = chunk.is_a_token(place)
             steps = _steps_of(call, heads)
             dt = tn.load(_by_head(call.inputs.dt, chunk, heads))
             step = tn.where(is_a_token, steps.length(dt), 0.0)
 
-            restarts = chunk.restarts(place) if call.segments.packed else None
+            # The sum over earlier tokens starts afresh with each sequence, so not even a rounding error joins two.
+            goes_on = tn.full((HEADS, CHUNK), 1.0)
+            if call.segments.packed:
+                goes_on = tn.where(chunk.restarts(place + 1), 0.0, goes_on)
+            under_way = StepMap(goes_on, goes_on * (step * flows[Flow.SENT] - received))
             crossing = (
-                flows[Flow.PASSING].sum(axis=1)
+                passing
                 + tn.cumsum(flows[Flow.INHERITED], axis=1, reverse=True)
-                + _sum_of_earlier(step * flows[Flow.SENT] - flows[Flow.RECEIVED], restarts)
+                + values_before(under_way, 0.0)
             )
             # Nothing crosses so steep a decay. What rounding left must not be multiplied by its large step or A.
             crossing = tn.where(step * steps.A_log2 < -STEEPEST, 0.0, crossing)
@@ -108,10 +108,30 @@ def differentiate_steps(call: Call, channels: int) -> None:
                 tn.store(total, terms.sum(axis=1)[:, 0])
 
 
-def _sum_of_earlier(terms: tn.Tile, restarts: tn.Tile | None) -> tn.Tile:
-    """For each token, the sum over the earlier tokens of its chunk that are in its sequence."""
-    shifted = tn.concatenate([tn.zeros((HEADS, 1)), terms[:, :-1]], axis=1)
-    if restarts is None:
-        return tn.cumsum(shifted, axis=1)
-    goes_on = tn.where(restarts, 0.0, tn.full(terms.shape, 1.0))
-    return tn.scan(StepMap.then, StepMap(goes_on, shifted * goes_on), axis=1).gain
+def _add_up_flows(
+    call: Call, row: tn.Index, slot: tn.Index, heads: tn.Index, channels: int
+) -> tuple[dict[Flow, tn.Var], tn.Var, tn.Tile]:
+    """A chunk's `flows`, `received` and `passing`, each summed over the channels, with a row for each head."""
+    memory = call.memory
+    p = call.inputs.x.shape[3]
+
+    def load(by_head: tn.View, number: tn.Index = 0) -> tn.Tile:
+        return tn.load(by_head.tiled(HEADS, CHUNK)[heads, number])
+
+    flows = {kind: tn.var(tn.zeros((HEADS, CHUNK))) for kind in Flow}
+    received = tn.var(tn.zeros((HEADS, CHUNK)))
+    for part in tn.loop(tn.cdiv(p, channels)):
+        for kind, warp in itertools.product(Flow, range(ACROSS)):
+            flows[kind] += load(memory.flows[row, slot, :, part, kind, warp])
+        for warp in range(DOWN):
+            received += load(memory.received[row, slot, :, part, warp])
+
+    passing = tn.var(tn.zeros((HEADS, CHUNK)))
+    for number in tn.loop(tn.cdiv(p, CHUNK)):
+        products = load(memory.passing[row, slot], number)
+        if call.inputs.x.dtype is tn.f16:
+            products = products * load(memory.scales[row, slot, :, 0], number)
+            products = products * load(memory.scales[row, slot, :, 1], number)
+        passing += products
+    across_chunk = tn.load(memory.weights[row, slot, :, Weight.FROM_START, CHUNK - 1].tiled(HEADS)[heads])
+    return flows, received, passing.sum(axis=1) * across_chunk[:, None]

@@ -28,7 +28,7 @@ def add_up_shares(call: Call) -> None:
     memory, gradients = call.memory, call.gradients
     batch, time, groups, n = gradients.dB.shape
     rows = tn.where(tn.given(memory.dB_shares), batch, 0)
-    shape = (TOKENS, min(COLUMNS, call.state_dim))
+    shape = (TOKENS, min(COLUMNS, call.width))
     for j, group, i, row in tn.tiles(tn.cdiv(n, shape[1]), groups, tn.cdiv(time, TOKENS), rows, schedule=tn.Schedule()):
         for gradient, shares in ((gradients.dB, memory.dB_shares), (gradients.dC, memory.dC_shares)):
             total = tn.var(tn.zeros(shape))
