@@ -76,7 +76,7 @@ def _misses(call: Call, launches: Sequence[LaunchProfile], is_streamed: bool) ->
     could_fill_the_card = call.busy * call.bound_us >= FILLS_THE_CARD_US
     if could_fill_the_card and call.bound_by != "dram" and call.busy < LEAST_BUSY:
         yield f"busy under {LEAST_BUSY}"
-    most_bytes = MOST_BYTES_OF_A_SCAN if call.problem.startswith(("scan ", "model-scan ")) else MOST_BYTES
+    most_bytes = MOST_BYTES_OF_A_SCAN if call.problem.startswith(("scan ", "model-scan")) else MOST_BYTES
     if (is_streamed or call.bound_by == "dram") and call.bytes_ratio > most_bytes:
         yield f"bytes over {most_bytes}"
     if call.sector_use < LEAST_SECTOR_USE:

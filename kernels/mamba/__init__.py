@@ -14,5 +14,8 @@
 | `segments` | how it walks packed sequences |
 | `spans` | how it cuts a few long rows in time, to fill the card |
 | `f16_scaling` | how it keeps its operands within the range of f16 |
-| `steps` | what the three share |
+| `selective_backward` | the backward pass of `selective_scan` |
+| `chunk_backward/` | that of `chunk_scan` |
+| `check_inputs` | inputs of those two for `turnout check` |
+| `steps` | what they all share |
 """

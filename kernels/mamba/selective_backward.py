@@ -54,9 +54,12 @@ BY_CHANNEL = tn.Flag("by_channel", pick=_needs_each_channel, fallback={False: Tr
 STATE_DIM = tn.Switch("state_dim", 32, MAX_STATES, pick=lambda A: A.shape[1], fallback={32: MAX_STATES})
 DEFAULT_VARIANTS = [each | {"by_channel": (False, True)} for each in selective_scan.DEFAULT_VARIANTS]
 
-BY_WARP = tn.Layout(((32, ROWS), 8), ((8 * ROWS, 1), ROWS))  # Warp w holds channel w, and lane l its tokens from 8 * l.
-BY_TOKEN = tn.Layout((128, (ROWS, 2, 2)), (2 * ROWS, (1, ROWS, ROWS * CHUNK)))  # A thread holds 2 tokens of every channel.
-SPREAD_RUNS = tn.Swizzle(1, 2, 3) @ tn.Layout((ROWS, CHUNK, 2), (CHUNK, 1, ROWS * CHUNK))  # It keeps the lanes' runs of 8 in other banks.
+# Warp w holds channel w, and lane l its tokens from 8 * l on.
+BY_WARP = tn.Layout(((32, ROWS), 8), ((8 * ROWS, 1), ROWS))
+# The terms of dB and dC are (channels, tokens, 2). To sum them, a thread takes two tokens of every channel.
+BY_TOKEN = tn.Layout((CHUNK // 2, (ROWS, 2, 2)), (2 * ROWS, (1, ROWS, ROWS * CHUNK)))
+# They get there through shared memory, where this spreads the lanes' runs of 8 over the banks.
+SPREAD_RUNS = tn.Swizzle(1, 2, 3) @ tn.Layout((ROWS, CHUNK, 2), (CHUNK, 1, ROWS * CHUNK))
 FOR_STARTS = tn.Schedule(warps=(ROWS, 1), resident=8, register_layouts={"u": BY_WARP})
 
 

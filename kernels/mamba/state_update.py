@@ -4,6 +4,7 @@ from math import nan
 from typing import Annotated
 
 import turnout as tn
+from turnout.kernels.common.pools import is_repeated
 from turnout.kernels.mamba.steps import (
     ANY_STRIDES,
     BIAS_DTYPE,
@@ -33,7 +34,6 @@ DEFAULT_VARIANTS = [
 ]
 STATES_PER_BLOCK = 4096
 THREADS = 128
-SLOTS_AT_A_TIME = 128  # in the search for a slot that is named twice
 
 Channels = Annotated[tn.In, DTYPE, "batch", "heads", "p", ANY_STRIDES]
 Mixer = Annotated[tn.In, MIXER_DTYPE, "batch", "groups", "n", ANY_STRIDES]
@@ -116,7 +116,7 @@ def selective_state_update(
             decay.set(tn.exp(step_column * tn.shared(A_tile, name="A_shared")))
         new_state = old_state * decay + drive_column * B_row
 
-        is_bad_slot = (slot >= state.shape[0]) | _is_repeated(slots, slot)
+        is_bad_slot = (slot >= state.shape[0]) | is_repeated(slots, slot)
         target_slot = tn.where(is_bad_slot, -1, slot)  # A store to row -1 is dropped.
         tn.store(state[target_slot, h].tiled(rows, state_dim)[i, 0], new_state.to(state.dtype))
 
@@ -125,16 +125,3 @@ def selective_state_update(
         y.set(tn.where(is_bad_slot, nan, y))
         is_padding = slot < 0
         tn.store(out[b, h].tiled(rows)[i], tn.where(is_padding, 0.0, y).to(out.dtype))
-
-
-def _is_repeated(slots: tn.View, slot: tn.Tile) -> tn.Tile:
-    """Whether several items of the batch name this slot. Their updates would overwrite each other."""
-    uses = tn.var(0)
-    with tn.when(tn.given(slots)):
-        slot_tiles = slots.tiled(SLOTS_AT_A_TIME)
-        matches = tn.var(tn.zeros(SLOTS_AT_A_TIME, tn.i32))
-        for j in tn.loop(slot_tiles.shape[0]):
-            others = tn.load(slot_tiles[j], fill=-1)
-            matches += (others == slot).to(tn.i32)
-        uses.set(matches.sum(axis=0)[0])
-    return uses > 1

@@ -1,9 +1,10 @@
-"""What Mamba's three kernels share: the step's length, the output's gate, and some axes."""
+"""What Mamba's kernels share: the step's length, the output's gate, the recurrence as a scan, and some axes."""
 
 from typing import NamedTuple
 
 import turnout as tn
 from turnout.kernels.common.optional import optional_dtype
+from turnout.kernels.common.silu import silu, silu_slope
 
 ANY_STRIDES = tn.Strides(unit=None)
 DTYPES = (tn.f16, tn.bf16, tn.f32)
@@ -65,13 +66,10 @@ def step_slope(dt: tn.Tile, bias: tn.Tile, softplus: tn.Tile) -> tn.Tile:
 def gate_gradients(dout: tn.Tile, z: tn.Tile) -> tuple[tn.Tile, tn.Tile]:
     """For `out = y * silu(z)`, in f32: the gradient of y, and what y must be multiplied by to give that of z."""
     gate = z.to(tn.f32)
-    sigmoid = tn.sigmoid(gate)
-    passed = dout * sigmoid
-    return passed * gate, passed * (1 + gate * (1 - sigmoid))
+    return dout * silu(gate), dout * silu_slope(gate)
 
 
 def apply_gate(y: tn.Var, z: tn.View, name: str = "z") -> None:
     """Multiplies `y` by silu(z), if the caller gave a z. A schedule knows the load by `name`."""
     with tn.when(tn.given(z)):
-        gate = tn.load(z, name=name).to(tn.f32)
-        y *= gate * tn.sigmoid(gate)
+        y *= silu(tn.load(z, name=name).to(tn.f32))

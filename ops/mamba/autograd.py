@@ -11,8 +11,8 @@ from turnout.ops.library.operators import Operator, differentiate
 def backward_operator(forward: Operator, name: str, run: Callable[..., list[Tensor]], floats: int) -> Operator:
     """Makes `run` an operator, and the backward pass of `forward`, whose first so many arguments are `floats`.
 
-    `run` takes the forward call's arguments, and then the list of its results' gradients. It returns the gradient of
-    each of the floats that is not None.
+    `run` takes the forward call's arguments, and then its results' gradients, with None for any that it did not give.
+    It returns the gradient of each of the floats that is not None.
     """
 
     def allocate(*arguments: Any) -> list[Tensor]:
@@ -21,7 +21,8 @@ def backward_operator(forward: Operator, name: str, run: Callable[..., list[Tens
     backward = Operator(name, run, allocate)
 
     def gradients(needed: Sequence[bool], given: Sequence[list[Tensor]], *arguments: Any) -> list[Tensor | None]:
-        found = iter(backward(*arguments, given[0]))
+        missing = [None] * (len(backward.names) - len(arguments) - len(given[0]))
+        found = iter(backward(*arguments, *given[0], *missing))
         return [None if each is None else next(found) for each in arguments[:floats]]
 
     differentiate(forward.op, gradients, keep=lambda inputs, output: inputs)

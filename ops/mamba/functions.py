@@ -1,20 +1,21 @@
 """The three functions of `mamba_ssm`, with its argument names, order and defaults."""
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from turnout.dsl.errors import ArgumentError, UnsupportedError
 from turnout.kernels.mamba.steps import MAX_STATES
+from turnout.ops.library.indices import as_indices, as_labels, checked_integers
 from turnout.ops.library.operators import autocast
 from turnout.ops.library.replay import replayed
 from turnout.ops.library.shapes import check_shapes
-from turnout.ops.library.tensors import FLOATS, check_devices, check_floats, check_tensor
+from turnout.ops.library.tensors import check_floats
 from turnout.ops.mamba import calls, gradients, selective_gradients  # noqa: F401  (Two give the calls backward passes.)
+from turnout.ops.mamba.options import check_scan_options
 
 # Each argument's dimensions, as `check_shapes` reads them.
 CHUNK_SCAN_SHAPES = {
@@ -81,16 +82,11 @@ def mamba_chunk_scan_combined(
     given = check_floats(name, {"x": x, "dt": dt, "A": A, "B": B, "C": C}, optional)
     if x.dtype == torch.float32:
         raise UnsupportedError(f"{name}: x is float32, and tensor cores need float16 or bfloat16; convert it")
-    indices = _checked_indices(name, x, seq_idx=seq_idx, cu_seqlens=cu_seqlens)
+    indices = checked_integers(name, x, seq_idx=seq_idx, cu_seqlens=cu_seqlens)
     sizes = _checked_sizes(name, given | indices, CHUNK_SCAN_SHAPES)
     batch = sizes["batch"]
     sequences = sizes.get("edges", 1) - 1
-    if not isinstance(chunk_size, numbers.Integral) or chunk_size < 1:
-        raise ArgumentError(f"{name}: chunk_size must be a positive integer, not {chunk_size!r}")
-    if not hasattr(dt_limit, "__len__") or len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
-        raise ArgumentError(f"{name}: dt_limit must be a pair of numbers, the least first, not {dt_limit!r}")
-    if state_dtype not in (None, *FLOATS):
-        raise ArgumentTypeError(f"{name}: state_dtype must be float16, bfloat16 or float32, not {state_dtype!r}")
+    check_scan_options(name, chunk_size, dt_limit, state_dtype)
     if cu_seqlens is None and return_varlen_states:
         raise ArgumentError(f"{name}: return_varlen_states needs cu_seqlens")
     if cu_seqlens is not None and (batch != 1 or sequences < 0):
@@ -112,8 +108,8 @@ def mamba_chunk_scan_combined(
         z=z,
         dt_bias=dt_bias,
         initial_states=initial_states,
-        seq_idx=indices.get("seq_idx"),
-        cu_seqlens=indices.get("cu_seqlens"),
+        seq_idx=as_labels(seq_idx),
+        cu_seqlens=as_indices(cu_seqlens),
         softplus=bool(dt_softplus),
         least=float(dt_limit[0]),
         most=float(dt_limit[1]),
@@ -180,8 +176,8 @@ def selective_state_update(
     required = {"state": state, "x": x, "dt": dt, "A": A, "B": B, "C": C}
     optional = {"D": D, "z": z, "dt_bias": dt_bias}
     given = check_floats(name, required, optional)
-    indices = _checked_indices(name, x, state_batch_indices=state_batch_indices)
-    slots = indices.get("state_batch_indices")
+    indices = checked_integers(name, x, state_batch_indices=state_batch_indices)
+    slots = as_indices(state_batch_indices)
     _checked_sizes(name, given | indices, _update_shapes(has_heads=state.dim() > 3, is_pool=slots is not None))
     out: Tensor = calls.update(**required, **optional, slots=slots, softplus=bool(dt_softplus))
     return out
@@ -202,25 +198,6 @@ def _update_shapes(has_heads: bool, is_pool: bool) -> dict[str, str]:
         "dt_bias": channels,
         "state_batch_indices": "batch",
     }
-
-
-def _checked_indices(function: str, beside: Tensor, **tensors: Tensor | None) -> dict[str, Tensor]:
-    """Those of these tensors of integers that are given, as int32. They must be on the device of `beside`."""
-    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    for name, tensor in given.items():
-        check_tensor(function, name, tensor, (torch.int32, torch.int64))
-    check_devices(function, x=beside, **given)
-    return {name: _narrowed(tensor, is_labels=name == "seq_idx") for name, tensor in given.items()}
-
-
-def _narrowed(indices: Tensor, is_labels: bool) -> Tensor:
-    """As int32, with the same meaning. A plain conversion would wrap, and turn 2^32 into a valid 0."""
-    if indices.dtype is torch.int32:
-        return indices
-    if is_labels and indices.dim() == 2:  # All that counts is where they change, from a 0 before each row.
-        before = torch.nn.functional.pad(indices, (1, 0))[:, :-1]
-        return (indices != before).cumsum(1, dtype=torch.int32)
-    return indices.clamp(-1, torch.iinfo(torch.int32).max).int()
 
 
 def _checked_sizes(function: str, tensors: Mapping[str, Tensor], shapes: Mapping[str, str]) -> dict[str, int]:

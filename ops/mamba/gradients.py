@@ -10,7 +10,6 @@ import turnout as tn
 from turnout.kernels.mamba.chunk_backward.arguments import ACROSS, CHUNK, DOWN, FEWEST_CHANNELS, Flow, Total, Weight
 from turnout.kernels.mamba.chunk_backward.kernel import mamba_chunk_scan_backward
 from turnout.kernels.mamba.chunk_backward.schedules import largest_state
-from turnout.ops.library.operators import Operator, differentiate
 from turnout.ops.library.tensors import arch_of, capacity, is_readable, readable
 from turnout.ops.mamba import calls
 from turnout.ops.mamba.autograd import backward_operator
@@ -34,13 +33,14 @@ def _run_chunk_scan_backward(
     most: float,
     gives_final: bool,
     ends_dtype: torch.dtype | None,
-    given: list[Tensor],
+    dout: Tensor,
+    dsecond: Tensor | None,
+    dthird: Tensor | None,
 ) -> list[Tensor]:
-    dfinal = given[1] if gives_final else None
-    dends = None if ends_dtype is None else given[-1]
+    dfinal, dends = (dsecond, dthird) if gives_final else (None, dsecond)
     floats = (x, dt, A, B, C, D, z, dt_bias, initial_states)
     settings = {"seq_idx": seq_idx, "cu_seqlens": cu_seqlens, "softplus": softplus, "least": least, "most": most}
-    return list(chunk_scan_gradients(floats, settings, given[0], dfinal, dends, into={}).values())
+    return list(chunk_scan_gradients(floats, settings, dout, dfinal, dends, into={}).values())
 
 
 def chunk_scan_gradients(
@@ -108,7 +108,9 @@ def _in_two_parts(
 
     def gradients_of(part: slice, skip: Tensor | None) -> dict[str, Tensor]:
         with_n = (B, C, initial_states, dfinal, dends)
-        own_B, own_C, own_initial, own_dfinal, own_dends = (None if each is None else each[..., part] for each in with_n)
+        own_B, own_C, own_initial, own_dfinal, own_dends = (
+            None if each is None else each[..., part] for each in with_n
+        )
         own_floats = (x, dt, A, own_B, own_C, skip, z, dt_bias, own_initial)
         return chunk_scan_gradients(own_floats, settings, dout, own_dfinal, own_dends, into={})
 
@@ -158,4 +160,6 @@ def _working_memory(x: Tensor, B: Tensor, sequences: int) -> dict[str, Tensor]:
     return memory | {name: x.new_empty((*chunks, p, n)) for name in ("states", "dstates")}
 
 
-chunk_scan_backward = backward_operator(calls.chunk_scan, "mamba_chunk_scan_backward", _run_chunk_scan_backward, floats=9)
+chunk_scan_backward = backward_operator(
+    calls.chunk_scan, "mamba_chunk_scan_backward", _run_chunk_scan_backward, floats=9
+)

@@ -21,7 +21,8 @@ def _run_scan_backward(
     delta_bias: Tensor | None,
     softplus: bool,
     gives_final: bool,
-    given: list[Tensor],
+    dout: Tensor,
+    dfinal: Tensor | None,
 ) -> list[Tensor]:
     floats = {"u": u, "delta": delta, "A": A, "B": B, "C": C, "D": D, "z": z, "delta_bias": delta_bias}
     originals = {name: tensor for name, tensor in floats.items() if tensor is not None}
@@ -46,8 +47,8 @@ def _run_scan_backward(
         **inputs,
         **outputs,
         softplus=softplus,
-        dout=calls.with_time_contiguous(given[0].to(inputs["u"].dtype)),
-        dfinal=given[1] if gives_final else None,
+        dout=calls.with_time_contiguous(dout.to(inputs["u"].dtype)),
+        dfinal=dfinal,
         starts=u.new_empty((batch, cuts, *A.shape), dtype=torch.float32) if cuts else None,
     )
     return [_finished(found[name], tensor) for name, tensor in originals.items()]

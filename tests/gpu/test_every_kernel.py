@@ -4,7 +4,13 @@ from problems.every_kernel import CASES
 
 pytestmark = pytest.mark.gpu
 # The quick kit has no time to build these, so they run with the full kit's other tests.
-LATER = {"batched_gemm", "causal_conv1d_backward", "causal_conv1d_update", "gated_norm_backward"}
+LATER = {
+    "batched_gemm",
+    "causal_conv1d_backward",
+    "causal_conv1d_update",
+    "gated_norm_backward",
+    "selective_scan_backward",
+}
 
 
 @pytest.mark.parametrize(

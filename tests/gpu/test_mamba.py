@@ -1,7 +1,14 @@
 import pytest
 import torch
 from on_card.inputs import DEVICE
-from problems.mamba import Maker, check_chunk_scan, check_selective_scan, check_update
+from problems.mamba import (
+    Maker,
+    check_chunk_scan,
+    check_chunk_scan_gradients,
+    check_selective_scan,
+    check_selective_scan_gradients,
+    check_update,
+)
 
 from turnout import ops
 
@@ -33,3 +40,23 @@ def test_the_selective_scan(time, size):
 @pytest.mark.parametrize(("n", "state_dtype"), [(128, torch.float32), (16, None)], ids=str)
 def test_the_state_update(n, state_dtype, size):
     check_update(make.update(size(33, 1), 8, 64, 2, n, state_dtype))
+
+
+@pytest.mark.parametrize(("n", "lengths"), [(128, None), (64, [5, 70, 0, 300, 64]), (256, None)], ids=str)
+def test_the_chunk_scan_s_gradients_are_the_same_right_bits_every_time(n, lengths, size):
+    batch, time, heads = size((3, 300, 24), (1, 70, 2))
+    if lengths:
+        lengths = size(lengths, lengths[:2])
+        batch, time = 1, sum(lengths)
+    inputs = make.chunk_scan(batch, time, heads, 64, 2, n, gated=bool(lengths)) | (
+        make.packed(lengths) if lengths else {}
+    )
+    runs = []
+    for _ in range(size(3, 1)):
+        torch.manual_seed(0)
+        runs.append(check_chunk_scan_gradients(inputs))
+    assert all(torch.equal(run[name], runs[0][name]) for run in runs for name in run)
+
+
+def test_the_selective_scan_s_gradients(size):
+    check_selective_scan_gradients(make.selective_scan(*size((3, 770), (1, 5)), 520, size(16, 2)))

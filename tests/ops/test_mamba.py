@@ -173,5 +173,5 @@ def test_the_others_name_what_they_refuse(reference):
         ops.selective_scan_fn(**scan | {"B": make.randn(1, 3, 2, 8)})
     with pytest.raises(ValueError, match=r"'batch' is 3 in state.* but 2 in x"):
         ops.selective_state_update(**update | {"state": make.randn(3, 2, 8, 16)})
-    with pytest.raises(NotImplementedError, match="selective_scan_fn has no backward pass"):
-        ops.selective_scan_fn(**scan | {"D": scan["D"].requires_grad_()}).sum().backward()
+    with pytest.raises(NotImplementedError, match="selective_state_update has no backward pass"):
+        ops.selective_state_update(**update | {"x": update["x"].requires_grad_()}).sum().backward()

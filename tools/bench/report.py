@@ -9,7 +9,7 @@ from typing import NamedTuple
 from turnout.tools.bench.goals import Goal
 
 # Memory bounds these tables, and the models' table of each name.
-_MEMORY_BOUNDS = ("skinny", "decoding", "latent", "rows", "scan", "step", "layer", "others")
+_MEMORY_BOUNDS = ("skinny", "decoding", "latent", "rows", "scan", "scan-backward", "step", "layer", "others")
 PEERS = ("cuBLAS", "cuDNN", "FA2", "Flex", "compile", "Triton", "mamba", "torch")
 
 

@@ -31,7 +31,15 @@ class Stage:
 
 _PRODUCTS = ["attention", "backward", "gemm", "skinny"]
 _MODELS = ["model-attention", "model-backward", "model-decoding", "model-scan", "model-gemm"]
-_SERVING = ["model-step", "model-skinny", "model-rows", "model-experts", "model-layer", "model-batched"]
+_SERVING = [
+    "model-step",
+    "model-skinny",
+    "model-rows",
+    "model-experts",
+    "model-layer",
+    "model-scan-backward",
+    "model-batched",
+]
 
 STAGES = {
     "first": Stage(

@@ -91,11 +91,7 @@ def differentiate_steps(call: Call, channels: int) -> None:
             if call.segments.packed:
                 goes_on = tn.where(chunk.restarts(place + 1), 0.0, goes_on)
             under_way = StepMap(goes_on, goes_on * (step * flows[Flow.SENT] - received))
-            crossing = (
-                passing
-                + tn.cumsum(flows[Flow.INHERITED], axis=1, reverse=True)
-                + values_before(under_way, 0.0)
-            )
+            crossing = passing + tn.cumsum(flows[Flow.INHERITED], axis=1, reverse=True) + values_before(under_way, 0.0)
             # Nothing crosses so steep a decay. What rounding left must not be multiplied by its large step or A.
             crossing = tn.where(step * steps.A_log2 < -STEEPEST, 0.0, crossing)
 

@@ -20,7 +20,9 @@ from turnout.kernels.conv.update import causal_conv1d_update
 from turnout.kernels.gemm import gemm
 from turnout.kernels.gemm.batched import batched_gemm
 from turnout.kernels.gemm.sizes import STEPS_OF_32
+from turnout.kernels.mamba.chunk_backward.kernel import mamba_chunk_scan_backward
 from turnout.kernels.mamba.chunk_scan import mamba_chunk_scan
+from turnout.kernels.mamba.selective_backward import selective_scan_backward
 from turnout.kernels.mamba.selective_scan import selective_scan
 from turnout.kernels.mamba.state_update import selective_state_update
 from turnout.kernels.rows.axes import picked
@@ -76,6 +78,7 @@ def quick():
         gated_norm: [GATED],
         norm_backward: [NORM],
         mamba_chunk_scan: [MAMBA | {"state_dim": 128}],
+        mamba_chunk_scan_backward: [MAMBA | {"state_dim": 128}],
         selective_scan: [SCAN],
         selective_state_update: [UPDATE | {"state_dtype": "f32", "state_dim": 128}],
         fp8_product: [{"arch": WITH_FP8, "promoted": True}, {"arch": WITH_FP8, "columns": 128}],
@@ -126,6 +129,11 @@ def others():
         layer_norm: [*norms, with_residual | {"warps": 4}],
         norm_backward: [with_residual | {"centred": True}],
         mamba_chunk_scan: [MAMBA | {"state_dim": (64, 128, 256), "packed": (False, True)}],
+        mamba_chunk_scan_backward: [
+            MAMBA | {"state_dim": 64, "packed": True, "gated": True},
+            MAMBA | {"arch": ("sm80", "sm90"), "state_dim": 256},
+        ],
         selective_scan: [SCAN | {"strided": True}],
+        selective_scan_backward: [SCAN | {"state_dim": 32}],
         selective_state_update: [UPDATE | {"state_dtype": "bf16", "state_dim": 16}],
     }

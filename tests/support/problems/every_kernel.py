@@ -7,7 +7,14 @@ import torch
 from oracles import TOLERANCE, assert_attention, exact_matmul, relative_error
 from problems.fa2 import check_fa2, plain_sdpa
 from problems.gradients import check_against, check_attention, randn
-from problems.mamba import Maker, check_chunk_scan, check_selective_scan, check_update
+from problems.mamba import (
+    Maker,
+    check_chunk_scan,
+    check_chunk_scan_gradients,
+    check_selective_scan,
+    check_selective_scan_gradients,
+    check_update,
+)
 from problems.mamba_layer import check_conv, check_conv_update, check_gated_norm
 from problems.rows import assert_rounded, check_softmax
 from torch.nn import functional
@@ -97,6 +104,14 @@ def mamba_chunk_scan(device):
     check_chunk_scan(Maker(device=device, mean=1).chunk_scan(1, 140, 2, 64, 1, 128))
 
 
+def mamba_chunk_scan_backward(device):
+    check_chunk_scan_gradients(Maker(device=device, mean=1).chunk_scan(1, 70, 1, 64, 1, 128))
+
+
+def selective_scan_backward(device):
+    check_selective_scan_gradients(Maker(device=device, mean=1).selective_scan(1, 5, 264, 2))
+
+
 def selective_scan(device):
     check_selective_scan(Maker(device=device, mean=1).selective_scan(1, 5, 520, 4))
 
@@ -146,6 +161,8 @@ CASES = [
     softmax_backward,
     norm_backward,
     mamba_chunk_scan,
+    mamba_chunk_scan_backward,
     selective_scan,
+    selective_scan_backward,
     selective_state_update,
 ]

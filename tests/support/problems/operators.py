@@ -86,6 +86,13 @@ def mamba_layer(x, w):
     return layer(zxbcdt, w[:, 4:8], None, w[4, :2], A, w[5, :2])
 
 
+def scans(x, w):
+    """Of the same inputs: both of Mamba's scans. The interpreter takes long over each channel of the second."""
+    q, u, rows = x.unflatten(2, (2, 16)), x.mT[:, :2], w[:2]
+    scanned = ops.mamba_chunk_scan_combined(q, q[..., 0].abs(), -w[0, :2].abs(), q, q, 64)
+    return scanned.sum() + ops.selective_scan_fn(u, u.abs(), -rows[:, :2].abs(), rows[:, 2:4], rows[:, 4:6]).sum()
+
+
 def padded_attention(x):
     """What a compiled transformers model calls under a mask. Here it hides the first key."""
     q = x.unflatten(2, (2, 16))

@@ -23,6 +23,7 @@ ONE_OF_EACH_KIND = [
     "model-wide-backward deepseek-v3 1x8192",
     "model-latent deepseek-v3/8 16 mixed",
     "model-scan mamba2-130m 8 mixed",
+    "model-scan-backward mamba2-130m 8 mixed",
     "model-step mamba2-130m batch 16",
     "model-layer mamba2-130m conv 8 mixed backward",
     "model-layer mamba2-130m conv update 256",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from turnout.tools.bench.models import attention, layer, mamba, products, rows, wide_heads
+from turnout.tools.bench.models import attention, layer, mamba, products, rows, scan_gradients, wide_heads
 from turnout.tools.bench.problems import Entry
 from turnout.tools.bench.scale import Scale
 
@@ -26,6 +26,7 @@ MODEL_TABLES = {
     "model-wide-backward": ModelTable(wide_heads.backwards, "attention_backward"),
     "model-latent": ModelTable(wide_heads.decodings, "attention", "deepseek-v3/8 128x4096"),
     "model-scan": ModelTable(mamba.scans, "mamba_chunk_scan", "mamba2-130m 1x8192"),
+    "model-scan-backward": ModelTable(scan_gradients.backwards, "mamba_chunk_scan_backward"),
     "model-step": ModelTable(mamba.steps, "selective_state_update"),
     "model-layer": ModelTable(layer.layers, "causal_conv1d"),
     "model-batched": ModelTable(products.batches, "batched_gemm"),
