@@ -167,17 +167,18 @@ class _Arguments:
     def __init__(
         self, trace: Builder, parameters: list[Parameter], choice: Choice, asked: Collection[str] | None = None
     ) -> None:
-        """A pick gets only the tensors that it has `asked` for, and knows no size that an axis sets."""
+        """A pick gets only the arguments that it has `asked` for, and knows no size that an axis sets."""
         self.trace, self.choice, self.sizes_known = trace, choice, asked is None
         self.sizes: dict[str, Value] = {}
         self.tensors: list[Tensor] = []
         self.traced: dict[str, View | Tile] = {}
         declarations = []
         for parameter in parameters:
+            name, is_asked = parameter.name, asked is None or parameter.name in asked
             if isinstance(parameter, ScalarType):
-                name = parameter.name
-                self.traced[name] = Tile(self.given(name, "scalar", name, 0, parameter.dtype))
-            elif asked is None or parameter.name in asked:
+                if is_asked:
+                    self.traced[name] = Tile(self.given(name, "scalar", name, 0, parameter.dtype))
+            elif is_asked:
                 self.add_tensor(parameter)
                 declarations.append(parameter)
             elif not parameter.optional:  # Other tensors may share its sizes.

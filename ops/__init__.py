@@ -19,6 +19,8 @@ from turnout.ops.attention.functions import (
 from turnout.ops.attention.sdpa import scaled_dot_product_attention
 from turnout.ops.conv.functions import causal_conv1d_fn, causal_conv1d_update
 from turnout.ops.distributed.functions import context_parallel_attention, shard_sequence, unshard_sequence
+from turnout.ops.flex.custom import custom_attention
+from turnout.ops.flex.function import flex_attention
 from turnout.ops.gemm import matmul
 from turnout.ops.library.custom import custom_op
 from turnout.ops.mamba.functions import mamba_chunk_scan_combined, selective_scan_fn, selective_state_update
@@ -32,6 +34,7 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "context_parallel_attention",
+    "custom_attention",
     "custom_op",
     "fa2",
     "flash_attn_combine",
@@ -39,6 +42,7 @@ __all__ = [
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "get_scheduler_metadata",
     "layer_norm",
     "mamba_chunk_scan_combined",

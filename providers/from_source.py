@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from turnout.dsl.arch import Branch
 from turnout.dsl.declarations import Choice
@@ -30,13 +30,14 @@ PREFERS_BUNDLES = False
 class FromSource:
     """A kernel's definition, and the ways to get code for it."""
 
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, unbound: Callable[[], Interface] | None = None) -> None:
+        """If this kernel comes from `bind`, `unbound` gives the interface of the one that had no hooks yet."""
+        self.definition, self._unbound = definition, unbound
         kernel_names.register(definition.name)
 
     @functools.cached_property
     def interface(self) -> Interface:
-        return describe_interface(self.definition)
+        return describe_interface(self.definition, self._unbound() if self._unbound else None)
 
     def traced(self, branch: Branch, choice: Choice) -> Program:
         """One variant's program, with the tuning file's changes to its schedule."""

@@ -10,22 +10,36 @@ from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.definition import Definition
 from turnout.dsl.ir.expressions import mistake
 from turnout.dsl.ir.host import HostProgram
-from turnout.dsl.signature import source_of
+from turnout.dsl.signature import Signature, source_of
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime.manifest import Interface, Pick
 
 
-def describe_interface(definition: Definition) -> Interface:
-    """Traces the picks, so that a call can select its variant with no tracer at hand."""
+def describe_interface(definition: Definition, unbound: Interface | None = None) -> Interface:
+    """Traces the picks, so that a call can select its variant with no tracer at hand.
+
+    `unbound` is that of the kernel into which hooks were bound to make this one. Its picks need no second trace,
+    unless they ask for something that the hooks brought.
+    """
     signature = definition.signature
+    brought = _names(signature) - _names(unbound) if unbound else set()
     known: dict[str, Sequence[Any]] = {"arch": list(DEFAULT_BRANCHES)}
     known |= {name: switch.values for name, switch in signature.axes.items() if not switch.pick}
     picks = {}
-    for name, switch in signature.axes.items():
-        if switch.pick:
-            picks[name] = _cases(definition, switch, switch.pick, known)
+    with definition.surroundings.traced():  # once, for what may be hundreds of cases
+        for name, switch in signature.axes.items():
+            if not switch.pick:
+                continue
+            if unbound and brought.isdisjoint([name, *inspect.signature(switch.pick).parameters]):
+                picks[name] = unbound.picks[name]
+            else:
+                picks[name] = _cases(definition, switch, switch.pick, known)
             known[name] = switch.values
     return Interface(definition.name, signature.parameters, signature.axes, signature.defaults, picks)
+
+
+def _names(described: Signature | Interface) -> set[str]:
+    return {*described.axes, *(parameter.name for parameter in described.parameters)}
 
 
 def _cases(

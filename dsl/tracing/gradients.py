@@ -39,8 +39,8 @@ def vjp(
     `gradients` pairs tensor arguments with `tn.InOut` tensors of f32, of the same shapes. For each load that the
     function makes from the first, the pullback adds that load's gradient to the second, atomically.
 
-    Gradients are f32. One that is exactly zero stays zero, even through a slope that is infinite or NaN. So an element
-    that is masked out, or a branch of `tn.where` that is not taken, cannot spoil a sum.
+    Gradients are f32. One that is exactly zero stays zero, even where that element's own slope is infinite or NaN. So
+    an element that is masked out, or a branch of `tn.where` that is not taken, cannot spoil a sum.
     """
     argument = operand(x)
     if argument.dtype.kind != "float":

@@ -3,8 +3,11 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from turnout.dsl.tracing.snapshots import Snapshot
+
+_in_trace: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
 
 
 class Surroundings:
@@ -34,11 +37,20 @@ class Surroundings:
 
     @contextmanager
     def traced(self) -> Iterator[Snapshot]:
-        """Around a trace. What the trace itself changes, such as a log, is no reason to trace again."""
+        """Around a trace. What the trace itself changes, such as a log, is no reason to trace again.
+
+        Snapshots take longer than a small trace, so the traces within one such block share its own.
+        """
+        if (outer := _in_trace.get()) and outer.roots is self.roots:
+            yield outer
+            return
         self.have_changed()
+        before = Snapshot(self.roots)
+        token = _in_trace.set(before)
         try:
-            yield Snapshot(self.roots)
+            yield before
         finally:
+            _in_trace.reset(token)
             self._keep(Snapshot(self.roots))
 
     def _keep(self, snapshot: Snapshot) -> None:

@@ -24,8 +24,10 @@ BLOCK = 128
 
 KeyCounts = Annotated[tn.In, tn.i32, "mask_rows", "mask_heads", "query_blocks", ANY_STRIDES]
 KeyIndices = Annotated[tn.In, tn.i32, "mask_rows", "mask_heads", "query_blocks", "listed_keys", ANY_STRIDES]
+WholeKeyIndices = Annotated[tn.In, tn.i32, "mask_rows", "mask_heads", "query_blocks", "whole_keys", ANY_STRIDES]
 QueryCounts = Annotated[tn.In, tn.i32, "mask_rows", "mask_heads", "key_blocks", ANY_STRIDES]
 QueryIndices = Annotated[tn.In, tn.i32, "mask_rows", "mask_heads", "key_blocks", "listed_queries", ANY_STRIDES]
+WholeQueryIndices = Annotated[tn.In, tn.i32, "mask_rows", "mask_heads", "key_blocks", "whole_queries", ANY_STRIDES]
 
 
 class Side(NamedTuple):
@@ -118,7 +120,7 @@ class BlockMask(tn.ArgumentGroup):
     kv_num_blocks: KeyCounts = tn.absent
     kv_indices: KeyIndices = tn.absent
     full_kv_num_blocks: KeyCounts = tn.absent
-    full_kv_indices: KeyIndices = tn.absent
+    full_kv_indices: WholeKeyIndices = tn.absent
     mask_block_q: tn.i32 = BLOCK
     mask_block_k: tn.i32 = BLOCK
 
@@ -143,7 +145,7 @@ class TwoWayBlockMask(BlockMask):
     q_num_blocks: QueryCounts = tn.absent
     q_indices: QueryIndices = tn.absent
     full_q_num_blocks: QueryCounts = tn.absent
-    full_q_indices: QueryIndices = tn.absent
+    full_q_indices: WholeQueryIndices = tn.absent
 
     def of_queries(self, seq_q: tn.Index, seq_k: tn.Index, queries: int, keys: int) -> Lists:
         """For work items that hold a tile of `keys`, and walk tiles of `queries`."""

@@ -60,13 +60,19 @@ class Kernel:
         self._provider = FromSource(self._provider.definition)
         vars(self).pop("_dispatcher", None)
 
+    def _current_interface(self) -> Interface:
+        if self._surroundings.have_changed():
+            self._start_again()
+        return self._provider.interface
+
     def bind(self, **hooks: Callable[..., Any]) -> "Kernel":
         """A new kernel with these functions for its `tn.Hook` parameters. It is named after the kernel and them."""
         definition = definition_of(self)
         if definition is None:
             raise KernelError(f"{self.__name__} comes from a bundle, so it has no source to bind a function into")
         bound = definition.bind(hooks)
-        made = Kernel(bound.name, FromSource(bound))
+        # A hook that takes another's place may bring other axes of the same names, so that kernel starts afresh.
+        made = Kernel(bound.name, FromSource(bound, None if definition.bound else self._current_interface))
         made.__doc__, made._bound_from = self.__doc__, (self, hooks)
         return made
 

@@ -9,7 +9,18 @@ import pkgutil
 
 import pytest
 import torch
-from problems.operators import POWER, TALLY, mamba_layer, padded_attention, problem, scans, serving, small, trainable
+from problems.operators import (
+    POWER,
+    TALLY,
+    hooked_attention,
+    mamba_layer,
+    padded_attention,
+    problem,
+    scans,
+    serving,
+    small,
+    trainable,
+)
 from torch import func
 from torch._library.custom_ops import OPDEFS
 from torch.autograd import forward_ad
@@ -26,7 +37,7 @@ SHIPPED.remove("turnout::no_backward")  # It only raises, as the tests of missin
 DIFFERENTIABLE = {f"turnout::{name}" for name in ("attention_over_spans", "flash_attn", "matmul", "norm", "softmax")}
 DIFFERENTIABLE |= {f"turnout::{name}" for name in ("causal_conv1d", "gated_norm", "mamba_layer")}
 DIFFERENTIABLE |= {f"turnout::{name}" for name in ("mamba_chunk_scan_combined", "selective_scan_fn")}
-DIFFERENTIABLE.add(POWER._qualname)
+DIFFERENTIABLE |= {"turnout::attention_with_hooks", POWER._qualname}
 pytestmark = [
     pytest.mark.usefixtures("reference"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
@@ -54,6 +65,7 @@ def calls():
         padded_attention(problem(1, 3)[0].requires_grad_()).sum().backward()
         mamba_layer(*(x.requires_grad_() for x in problem(1, 3))).sum().backward()
         scans(*(x.requires_grad_() for x in problem(1, 3))).backward()
+        hooked_attention(*(x.requires_grad_() for x in problem(1, 3))).sum().backward()
         serving(*problem(1, 3))
         TALLY(small(8, 16, dtype=torch.float32), torch.ones(16), torch.zeros(4), "f32")
     return seen

@@ -150,6 +150,21 @@ def test_a_value_that_keeps_changing_is_named(reference):
             assert result(kernel) == settings["step"]
 
 
+def test_a_bound_kernel_shares_picks_only_while_they_are_current(reference):
+    limit = 2
+    switch = tn.Flag("long", pick=lambda out: out.shape[0] > limit)
+
+    @tn.kernel
+    def told(out: Out, value: tn.Hook = None, *, long: Annotated[bool, switch]):
+        for _ in tn.tiles(1):
+            tn.store(out, float(long))
+
+    early, late, later = (told.bind(value=lambda: 0) for _ in range(3))
+    assert result(early) == result(told) == 1
+    limit = 8
+    assert [result(kernel) for kernel in (late, told, later, early)] == [0] * 4
+
+
 def test_a_pick(reference):
     limit = 2
     switch = tn.Flag("long", pick=lambda out: out.shape[0] > limit)

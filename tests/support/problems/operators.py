@@ -100,5 +100,11 @@ def padded_attention(x):
     return over_spans.op(q, q, q, spans, None, None, 0.0, False)[0]
 
 
+def hooked_attention(x, w):
+    """With a score function that learns."""
+    q = x.unflatten(2, (2, 16)).transpose(1, 2)
+    return ops.flex_attention(q, q, q, lambda score, batch, head, query, key: score * 2 + w[head, key])
+
+
 def problem(batch, time):
     return [x / 4 for x in randn((batch, time, 32), (32, 32), dtype=torch.float16)]
