@@ -14,7 +14,6 @@ from turnout.kernels.attention.sparsity import BLOCK
 
 HIDDEN, PARTIAL, WHOLE = range(3)
 ENDLESS = 2**30  # Torch stands for no mask by one block of this size, which suits any lengths.
-SIDES = ("kv", "q")  # The forward pass needs the lists of keys, and the backward pass those of queries too.
 
 
 class Scores(NamedTuple):
@@ -50,15 +49,15 @@ def fits_tiles(mask: Any) -> bool:
     return all(size % BLOCK == 0 for size in mask.BLOCK_SIZE)
 
 
-def tables_of(mask: Any, scores: Scores, trains: bool) -> dict[str, Tensor | int]:
+def tables_of(mask: Any, scores: Scores) -> dict[str, Tensor | int]:
     """The kernels' keywords, for a mask that `fits_tiles`."""
     block_q, block_k = mask.BLOCK_SIZE
     lists_queries = mask.q_num_blocks is not None and mask.q_num_blocks.shape[-1] * block_k >= scores.seq_k
-    if trains and not lists_queries:
-        tables = _lists(kinds_of(mask, scores), trains)
+    if torch.is_grad_enabled() and not lists_queries:
+        tables = _lists(kinds_of(mask, scores))
     else:
         tables = {}
-        for side in SIDES if trains else SIDES[:1]:
+        for side in _sides():
             for name, rank in _table_names(side).items():
                 if (table := getattr(mask, name)) is not None:
                     tables[name] = _as_table(table, rank)
@@ -81,7 +80,7 @@ def kinds_of(mask: Any, scores: Scores) -> Tensor:
     return kinds[..., :columns]
 
 
-def redrawn(kinds: Tensor, mask: Any, scores: Scores, trains: bool) -> dict[str, Tensor | int]:
+def redrawn(kinds: Tensor, mask: Any, scores: Scores) -> dict[str, Tensor | int]:
     """The kernels' keywords, in blocks of 128. One is whole if all of the mask's blocks that it overlaps are."""
     down, across = (_overlaps(length, size, kinds.device) for length, size in zip(scores[2:], mask.BLOCK_SIZE))
 
@@ -89,7 +88,7 @@ def redrawn(kinds: Tensor, mask: Any, scores: Scores, trains: bool) -> dict[str,
         return down @ blocks.to(down.dtype) @ across.T > 0
 
     coarse = torch.where(overlaps_any(kinds != WHOLE), PARTIAL, WHOLE) * overlaps_any(kinds != HIDDEN)
-    return {**_lists(coarse, trains), "mask_block_q": BLOCK, "mask_block_k": BLOCK}
+    return {**_lists(coarse), "mask_block_q": BLOCK, "mask_block_k": BLOCK}
 
 
 def _overlaps(length: int, size: int, device: torch.device) -> Tensor:
@@ -99,15 +98,20 @@ def _overlaps(length: int, size: int, device: torch.device) -> Tensor:
     return ((theirs < ours + BLOCK) & (ours < theirs + size)).float()
 
 
-def _lists(kinds: Tensor, trains: bool) -> dict[str, Tensor]:
+def _lists(kinds: Tensor) -> dict[str, Tensor]:
     tables: dict[str, Tensor] = {}
-    for side, by_rows in zip(SIDES if trains else SIDES[:1], (kinds, kinds.mT)):
+    for side, by_rows in zip(_sides(), (kinds, kinds.mT)):
         made = []
         for kind in (PARTIAL, WHOLE):
             is_listed = by_rows == kind
             made += [is_listed.sum(-1).int(), (~is_listed).byte().argsort(dim=-1, stable=True).int()]
         tables |= zip(_table_names(side), made)
     return tables
+
+
+def _sides() -> tuple[str, ...]:
+    """The forward pass needs the lists of keys, and a backward pass those of queries too."""
+    return ("kv", "q") if torch.is_grad_enabled() else ("kv",)
 
 
 def _table_names(side: str) -> dict[str, int]:

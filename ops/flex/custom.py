@@ -15,7 +15,7 @@ from turnout.ops.attention.tensors import Tensors, checked
 from turnout.ops.flex.block_masks import Scores, check_block_mask, fits_tiles, tables_of
 from turnout.ops.flex.kernels import Kernels
 from turnout.ops.flex.operators import attend, written
-from turnout.ops.library.operators import autocast, needs_gradients
+from turnout.ops.library.operators import autocast
 from turnout.ops.library.tensors import HALVES, check_alike
 
 NAME = "custom_attention"
@@ -89,8 +89,7 @@ class CustomAttention:
         tensors = checked(NAME, Tensors(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
         arguments = self._arguments(for_hooks)
         if block_mask is not None:
-            trains = needs_gradients([q, k, v, *arguments.values()])
-            arguments.update(self._tables(block_mask, tensors, trains))
+            arguments.update(self._tables(block_mask, tensors))
         out, lse = attend(NAME, tensors, options, self._key, arguments, bool(deterministic))
         return (out, lse) if return_lse else out
 
@@ -112,7 +111,7 @@ class CustomAttention:
                 raise ArgumentTypeError(f"{NAME}: {name} must be {wanted}, not {type(value).__name__}")
         return arguments
 
-    def _tables(self, block_mask: Any, tensors: Tensors, trains: bool) -> Mapping[str, Tensor | int]:
+    def _tables(self, block_mask: Any, tensors: Tensors) -> Mapping[str, Tensor | int]:
         if tensors.has_lengths:
             raise UnsupportedError(f"{NAME}: block_mask cannot go with cu_seqlens; mask the documents by `visible`")
         batch, seq_q, heads, _ = tensors.q.shape
@@ -124,7 +123,7 @@ class CustomAttention:
             raise ArgumentError(
                 f"{NAME}: block_mask's mask_mod would be ignored; write it as `visible`, or call flex_attention"
             )
-        return tables_of(block_mask, scores, trains)
+        return tables_of(block_mask, scores)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is pickled as its hooks are, so a model that holds one can be saved or copied."""

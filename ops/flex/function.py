@@ -16,7 +16,7 @@ from turnout.ops.flex.hooks import COORDINATES, FIRST_QUERY
 from turnout.ops.flex.operators import attend
 from turnout.ops.flex.spellings import SPELLINGS
 from turnout.ops.flex.symbols import NAME, Captured, Recording, Row, Symbol
-from turnout.ops.library.operators import autocast, needs_gradients
+from turnout.ops.library.operators import autocast
 from turnout.ops.library.tensors import HALVES, check_alike
 
 
@@ -57,13 +57,12 @@ def flex_attention(
     tables: Mapping[str, Tensor | int] = {}
     if block_mask is not None:
         block_masks.check_block_mask(NAME, block_mask, scores, query.device)
-        kinds = None if block_masks.fits_tiles(block_mask) else block_masks.kinds_of(block_mask, scores)
-        mask_steps = _record_mask(block_mask, kinds, captured)
-        trains = needs_gradients([query, key, value, *captured.values.values()])
-        if kinds is None:
-            tables = block_masks.tables_of(block_mask, scores, trains)
+        if block_masks.fits_tiles(block_mask):
+            kinds, tables = None, block_masks.tables_of(block_mask, scores)
         else:
-            tables = block_masks.redrawn(kinds, block_mask, scores, trains)
+            kinds = block_masks.kinds_of(block_mask, scores)
+            tables = block_masks.redrawn(kinds, block_mask, scores)
+        mask_steps = _record_mask(block_mask, kinds, captured)
 
     formula = Formula(captured.arguments, score_steps, mask_steps)
     for_hooks = {**captured.values, FIRST_QUERY: scores.seq_k - seq_q} if score_steps or mask_steps else {}

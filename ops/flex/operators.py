@@ -24,7 +24,7 @@ from turnout.ops.flex.hooks import hooks_of
 from turnout.ops.flex.kernels import Kernels, gradient_name
 from turnout.ops.library.operators import Operator, differentiate
 
-SLOTS = 24  # A block mask takes 8 of them, or 4 where no gradient is needed.
+SLOTS = 24  # A block mask takes up to 8 of them.
 MOST_FORMULAS = 256  # whose kernels stay in memory. The others' are still in the cache on disk.
 
 written: dict[str, Kernels] = {}

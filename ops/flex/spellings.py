@@ -280,6 +280,7 @@ _BY_NAMES: dict[str, Spelling] = {
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
     "logical_not": _logical("invert"),
     "where": _where,
+    "Tensor.where": lambda r, input, condition, other: _where(r, condition, input, other),
     "masked_fill": lambda r, input, mask, value: _where(r, mask, _full_like(r, input, value), input),
     **{name: _binary(name) for name in ("minimum", "maximum", "fmin", "fmax")},
     "min": _extreme("minimum"),

@@ -28,6 +28,9 @@ DTYPE_NAMES = {
     for dtype in (torch.bool, *INTEGERS, torch.float16, torch.bfloat16, torch.float32)
 }
 
+METHODS = {"where": "Tensor.where"}
+"""The methods whose parameters are not those of the function of their name."""
+
 Spellings = Mapping[str, Callable[..., Any]]
 
 
@@ -182,6 +185,8 @@ class _Recorded:
         name = function.__name__
         if name == "__getitem__":
             return Row(recording, args[0], [])[args[1]]
+        if function is Tensor.where:
+            name = METHODS[name]
         return recording.call(name.removeprefix("special_"), args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
@@ -190,7 +195,7 @@ class _Recorded:
             raise AttributeError(name)
         if name not in self.recording.spellings:
             self.recording.refuse(f"`.{name}`; docs/flex.md lists the operations that it takes")
-        return lambda *args, **keywords: self.recording.call(name, (self, *args), keywords)
+        return lambda *args, **keywords: self.recording.call(METHODS.get(name, name), (self, *args), keywords)
 
     def __bool__(self) -> NoReturn:
         self.recording.refuse("`if`, `and`, `or`, `not`, `min` or `max` on its arguments; write torch.where, &, | or ~")

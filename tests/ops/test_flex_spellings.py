@@ -58,7 +58,7 @@ FUNCTIONS = {
     ),
     "choices": lambda s, q, k: (
         torch.where(q >= k, s, -math.inf),
-        s.where(q > k, 2 * s) + torch.where(q > 4, 1, 2.5) + s.masked_fill(q == k, 7),
+        s.where(q > k, 2 * s) + ONE.where(q > 9, s) + torch.where(q > 4, 1, 2.5) + s.masked_fill(q == k, 7),
         torch.maximum(s, -s) + torch.min(s, s * s) + s.max(q / 9) + torch.minimum(q, k) + s.fmin(-s) + s.fmax(s * 2),
         s.clamp(-0.5, 0.5) + s.clamp(min=0) + s.clamp_max(0) + (q - k).clip(-3, 4) + q.clamp_min(2.5),
     ),
