@@ -11,7 +11,8 @@ long launches;
 
 NOTHING(cuInit) NOTHING(cuCtxSetCurrent) NOTHING(cuCtxGetLimit) NOTHING(cuCtxSetLimit) NOTHING(cuGetErrorString)
 NOTHING(cuFuncSetAttribute) NOTHING(cuFuncSetCacheConfig) NOTHING(cuTensorMapEncodeTiled) NOTHING(cuMemsetD8Async)
-NOTHING(cuThreadExchangeStreamCaptureMode) NOTHING(cuStreamGetId)
+NOTHING(cuThreadExchangeStreamCaptureMode) NOTHING(cuStreamGetId) NOTHING(cuGetErrorName)
+NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxPopCurrent_v2)
 GIVES(cuDriverGetVersion, int, 13000) GIVES(cuDeviceGet, int, 0) GIVES(cuMemAlloc, long, 1 << 20)
 GIVES(cuCtxGetCurrent, long, 8) GIVES(cuDevicePrimaryCtxRetain, long, 8)
 GIVES(cuModuleLoadData, long, 8) GIVES(cuModuleGetFunction, long, 8)

@@ -21,14 +21,17 @@ Step = Mapping[str, Any]
 """`{"let": name, "be": formula}` or `{"require": formula, "message": text}`."""
 
 INPUTS = ("extent", "stride", "scalar", "multiprocessors")
+# In f32 the last bit of these depends on the processor and the library. Rounded from f64, it is the same in exported C.
+TRANSCENDENTAL = ("exp2", "log2", "tanh", "sin", "cos")
 Inputs = Mapping[tuple[str, str, int], Any]
 
 
 def evaluate(steps: Iterable[Step], formulas: Iterable[Formula], inputs: Inputs) -> list[Any]:
     """Runs the steps in order, and gives each formula's value.
 
-    Every value is the reference interpreter's. Where an i32 or an i64 would wrap around there, this raises: the
-    compiler takes it that sizes do not. A requirement sees the true value first, as its message says more.
+    Every value is the reference interpreter's, but for the last bits of a transcendental function. Where an i32 or an
+    i64 would wrap around there, this raises: the compiler takes it that sizes do not. A requirement sees the true value
+    first, as its message says more.
     """
     calculator = _Calculator(inputs)
     with np.errstate(all="ignore"):
@@ -63,6 +66,8 @@ class _Calculator:
         operands = [self.value(operand) for operand in rest]
         if op == "bitcast":
             return reinterpreted(operands[0], dtype)
+        if op in TRANSCENDENTAL:
+            operands = [np.float64(operand) for operand in operands]
         if dtype.kind != "int":
             return as_scalar(OPERATIONS[op].evaluate(*operands), dtype)
         result = exact_integer(op, dtype, operands)

@@ -26,6 +26,7 @@ CASES = {
     "tn.floor(a); tn.exp(a); tn.log(a); tn.sqrt(a); tn.rsqrt(a); tn.tanh(a); a.to(tn.i32); a.to(tn.boolean); "
     "a.to(tn.f16) * b.to(tn.f16); a.to(tn.bf16) + 1; tn.where(a > b, a, float('-inf'))",
 }
+TRANSCENDENTAL = ("tn.exp(a)", "tn.log(a)", "tn.tanh(a)")
 # Where i32 arithmetic can wrap around: the true result of the step that may.
 TRUE_VALUES = {
     "a + b": lambda a, b: a + b,
@@ -67,7 +68,11 @@ def test_the_host_agrees_with_the_interpreter_or_refuses_an_overflow(kind, text)
                 continue
             out = np.zeros(1, dtype.numpy)
             interpret(program, {"out": out, "a": a, "b": b})
-            assert str(dtype.numpy.type(*evaluate(steps, formulas, inputs))) == str(out[0]), (a, b)
+            on_the_host = dtype.numpy.type(*evaluate(steps, formulas, inputs))
+            if dtype is tn.f32 and text in TRANSCENDENTAL:  # NumPy's f32 may be a few bits from the rounded f64.
+                np.testing.assert_allclose(on_the_host, out[0], rtol=5e-7)
+            else:
+                assert str(on_the_host) == str(out[0]), (a, b)
 
 
 @tn.kernel

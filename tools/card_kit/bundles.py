@@ -1,9 +1,10 @@
-"""The compiled code in a kit: one bundle for the tests and the benchmarks, and several of schedules to try."""
+"""The compiled code in a kit: a bundle for the tests and benchmarks, some of it exported, and schedules to try."""
 
 import contextlib
 import itertools
 from pathlib import Path
 
+from on_card import exported
 from on_card import variants as tested
 
 import turnout as tn
@@ -77,7 +78,9 @@ def variants_to_tune(rival: Schedules) -> list[tuple[str, str]]:
 
 def build_bundles(folder: Path, quick: bool) -> None:
     # To build in time, the quick kit leaves out the branches that are built only on request.
-    measured.build(folder / "bundle", variants_of(quick), DEFAULT_BRANCHES if quick else list(Branch))
+    branches = DEFAULT_BRANCHES if quick else list(Branch)
+    measured.build(folder / "bundle", variants_of(quick), branches)
+    exported.build(folder / exported.LIBRARY, branches)  # The card's machine may have no C compiler.
     for number, rival in enumerate(rivals_of(quick)):
         if isinstance(rival, Schedules):
             build_rival(rival, folder / "tuning" / f"{number:02}")

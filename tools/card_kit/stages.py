@@ -30,7 +30,7 @@ class Stage:
 
 
 _PRODUCTS = ["attention", "backward", "gemm", "skinny"]
-_MODELS = ["model-attention", "model-backward", "model-decoding", "model-scan", "model-gemm"]
+_MODELS = ["model-attention", "model-backward", "model-decoding", "model-latent", "model-scan", "model-gemm"]
 _SERVING = [
     "model-step",
     "model-skinny",
@@ -39,6 +39,8 @@ _SERVING = [
     "model-layer",
     "model-scan-backward",
     "model-batched",
+    "model-wide",
+    "model-wide-backward",
 ]
 
 STAGES = {

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from turnout.dsl.dtypes import DTYPES, DType, boolean, f32, i64
 from turnout.dsl.errors import BundleError
 from turnout.dsl.operations import COMPARISONS, OPERATIONS, as_scalar
-from turnout.runtime.formulas import INPUTS, Formula, Step
+from turnout.runtime.formulas import INPUTS, TRANSCENDENTAL, Formula, Step
 from turnout.tools.export.text import Names, integer, literal
 
 LONGEST_INLINED = 70  # characters of a value with no name, beyond which it keeps its variable
@@ -30,7 +30,7 @@ _INTEGERS = {
     "mulhi": "tn_mulhi({dtype}, {0}, {1})",
     "pick_bytes": "tn_bytes_of({dtype}, {0}, {1}, {2})",
 }
-# These are worked out as doubles and then rounded, which for the first few is what floats themselves give.
+# Each is then rounded to f32.
 _FLOATS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -48,11 +48,11 @@ _FLOATS = {
     "max": "tn_fmax({0}, {1})",
     "min_nan": "tn_min_nan({0}, {1})",
     "max_nan": "tn_max_nan({0}, {1})",
-    **{name: name + "((double){0})" for name in ("sqrt", "exp2", "log2", "tanh", "sin", "cos")},
+    **{name: name + "((double){0})" for name in ("sqrt", *TRANSCENDENTAL)},
 }
 _LOGIC = {"and": "&&", "or": "||", "xor": "!="}
 
-FROM_THE_LIBRARY = ("fabsf", "floorf", "rintf", "sqrt", "exp2", "log2", "tanh", "sin", "cos")
+FROM_THE_LIBRARY = ("fabsf", "floorf", "rintf", "sqrt", *TRANSCENDENTAL)
 """The functions that a statement may call, and that no variable may therefore be named after."""
 
 

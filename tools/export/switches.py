@@ -77,17 +77,25 @@ def pick_function(api: Api, name: str, function: str) -> str:
     axis, cases = api.axes[name], api.interface.picks[name]
     variables = _Variables(api, "call->axes")
     seen = list(dict.fromkeys(each for case in cases for each in case.when))
-    bodies = {id(case): _pick_body(api, axis, case, variables.names.values()) for case in cases}
+    bodies: dict[str, Lines] = {}  # Most cases are alike, but for their `when`.
+    by_axes: dict[frozenset[tuple[str, str]], list[Pick]] = {}
+    for each in cases:
+        by_axes.setdefault(_spelled(each.when), []).append(each)
 
     def tree(known: Mapping[str, object], left: list[str]) -> Lines:
         if not left:
             branch = known.get("arch", Branch.sm90)
             assert isinstance(branch, Branch)
-            return bodies[id(pick_for(axis.switch, cases, branch, {k: v for k, v in known.items() if k != "arch"}))]
-        first, *others = left
+            others = {each: value for each, value in known.items() if each != "arch"}
+            case = pick_for(axis.switch, by_axes.get(_spelled(others), []), branch, others)
+            key = repr((case.steps, case.answer, case.conditions))
+            if key not in bodies:
+                bodies[key] = _pick_body(api, axis, case, variables.names.values())
+            return bodies[key]
+        first, *later = left
         alike: dict[tuple[str, ...], list[object]] = {}
         for value in variables.values(first):
-            alike.setdefault(tuple(tree({**known, first: value}, others)), []).append(value)
+            alike.setdefault(tuple(tree({**known, first: value}, later)), []).append(value)
         *special, (usual, _) = sorted(alike.items(), key=lambda group: (len(group[1]), len(group[0])))
         guarded = (_guarded([variables.test(first, v) for v in values], list(body)) for body, values in special)
         return [*itertools.chain(*guarded), *usual]
@@ -98,6 +106,11 @@ def pick_function(api: Api, name: str, function: str) -> str:
     if not any("(call" in line or "call->" in line for line in (*start, *body)):
         start.append("(void)call;")
     return "\n".join([f"static int64_t {function}(tn_call *call) {{", *indented([*start, *body]), "}"])
+
+
+def _spelled(values: Mapping[str, object]) -> frozenset[tuple[str, str]]:
+    """The axes' values, without the branch."""
+    return frozenset((axis, spell(value)) for axis, value in values.items() if axis != "arch")
 
 
 def _pick_body(api: Api, axis: Axis, case: Pick, reserved: Iterable[str]) -> Lines:

@@ -1,14 +1,24 @@
 """Compiles exported C as a user would, against NVIDIA's own cuda.h."""
 
+import atexit
+import functools
 import importlib.metadata
 import os
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
+
+from driver import library
+
+from turnout.runtime.bundle import Bundle
+from turnout.tools.export.folder import export
 
 WARNINGS = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 
+@functools.cache
 def cuda_headers():
     """The folder of cuda.h."""
     files = importlib.metadata.files("nvidia-cuda-runtime-cu12")
@@ -26,11 +36,21 @@ def run(*command, **options):
 def compile_c(*arguments, compiler="cc"):
     """As C99, or with a compiler of C++ as C++17. Any warning fails it."""
     standard = "-std=c++17" if compiler.endswith("++") else "-std=c99"
-    run(compiler, standard, *WARNINGS, f"-I{cuda_headers()}", *arguments, "-pthread", "-lm")
+    libraries = [] if {"-c", "-fsyntax-only"} & {*arguments} else ["-pthread", "-lm"]
+    run(compiler, standard, *WARNINGS, f"-I{cuda_headers()}", *arguments, *libraries)
 
 
-def shared_library(folder, driver, *options):
-    """All the kernels that were exported to a folder. `driver` is a libcuda.so.1 to link to."""
-    library = folder / "kernels.so"
-    compile_c("-shared", "-fPIC", *options, *sorted(folder.glob("*.c")), driver, "-o", library)
-    return library
+@functools.cache
+def _stand_in():
+    """A libcuda.so.1 to link to. Only its name is kept in what is linked."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return library.build(Path(folder))
+
+
+def exported_library(bundle, folder, *options):
+    """Exports a bundle into a folder, and builds all its kernels. The library takes whichever driver is loaded."""
+    export(Bundle(bundle), folder)
+    built = folder / "kernels.so"
+    compile_c("-shared", "-fPIC", *options, *sorted(folder.glob("*.c")), _stand_in(), "-o", built)
+    return built

@@ -140,9 +140,8 @@ def _passed(value):
     return ctypes.pointer(value.structure()) if isinstance(value, Tensor) else value
 
 
-def kernels_in(library, bundle):
+def kernels_in(library, interfaces):
     """By name. They are loaded from a copy, since C remembers its cards and each test has others."""
     with tempfile.TemporaryDirectory() as folder:
         loaded = ctypes.CDLL(shutil.copy(library, Path(folder)))
-    apis = apis_of([built.interface for built in bundle.kernels.values()])
-    return {api.interface.name: Kernel(loaded, api) for api in apis}
+    return {api.interface.name: Kernel(loaded, api) for api in apis_of(list(interfaces))}

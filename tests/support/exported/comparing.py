@@ -41,7 +41,8 @@ class Both:
 
     def __init__(self, folder, built, driver):
         self.bundle, self.driver = Bundle(folder), driver
-        self.in_python, self.in_c = tn.open_bundle(folder), kernels_in(built, self.bundle)
+        self.in_python = tn.open_bundle(folder)
+        self.in_c = kernels_in(built, (each.interface for each in self.bundle.kernels.values()))
 
     def python(self, name, arguments, capability=0, dependent_launch=False):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from driver import library
 from exported import samples
-from exported.building import SANITIZERS, shared_library
+from exported.building import SANITIZERS, exported_library
 from exported.calling import CPU, CUDA, Tensor
 from exported.comparing import CAPABILITIES, both
 from exported.uncompiled import uncompiled, write
@@ -32,11 +32,9 @@ from turnout.dsl.labels import label
 from turnout.dsl.operations import integer_range
 from turnout.dsl.selection import Selection
 from turnout.providers.interface import describe_interface
-from turnout.runtime.bundle import Bundle
 from turnout.tools.check.cases import KINDS, Cases
 from turnout.tools.cli.jobs import named_blueprint
 from turnout.tools.cli.targets import shipped_kernels
-from turnout.tools.export.folder import export
 
 SAMPLE_VARIANTS = 12  # They cost little to lower.
 GOOD_CALLS = 4  # for each variant, from which all others are made
@@ -216,8 +214,7 @@ def check(definition, seed, folder, variants=2, calls=200, flags=("-O0",), compi
     assert source.good, f"found no call that {definition.name} accepts"
     made = [blueprint.compile() if compiled else uncompiled(blueprint) for blueprint in source.blueprints]
     write(folder / "bundle", source.interface, made, source.ruled_out, ["--only", "some"] * (seed % 2))
-    export(Bundle(folder / "bundle"), folder / "c")
-    built = shared_library(folder / "c", library.build(folder), *flags)
+    built = exported_library(folder / "bundle", folder / "c", *flags)
     ends = Counter()
     with both(folder / "bundle", built) as sides:
         for _ in range(calls):

@@ -6,6 +6,7 @@ What a launch is given does not depend on its code, and the CuTe compiler takes 
 import hashlib
 import struct
 
+from turnout.dsl.arch import Branch
 from turnout.runtime.bundle import Compiled
 from turnout.runtime.manifest import Built, Launch, Variant, parameter_sizes
 from turnout.runtime.writing import write_bundle
@@ -34,6 +35,14 @@ def uncompiled(blueprint):
         blueprint.arch, blueprint.choice, "", blueprint.steps, blueprint.workspace, launches, blueprint.only_read
     )
     return Compiled(variant, [code_for(blueprint.arch, each.parameters, each.source) for each in blueprint.launches])
+
+
+def by_hand(choice, parameters, steps=(), changes=None, **launch):
+    """A variant for sm90 with one launch, which no kernel was traced for."""
+    sizes = {"threads": 32, "shared_bytes": 0, "cluster": 1, "blocks": 1} | launch
+    launches = [Launch(SYMBOL, **sizes, parameters=parameters, registers=0, spilled_bytes=0, notices=[])]
+    variant = Variant(Branch.sm90, choice, "", list(steps), 0, launches, changes=changes or {})
+    return Compiled(variant, [code_for(Branch.sm90, parameters)])
 
 
 def write(folder, interface, compiled, ruled_out=None, options=()):
