@@ -19,8 +19,11 @@ DEFAULT_VARIANTS = [
 Numbers = Annotated[tn.In, tn.i32, "batch", ANY_STRIDES]
 
 
-def _check_inputs(width: int, batch: int, random: Any) -> dict[str, Any]:
-    return {"length": width - 1 + random.choice([0, 1, 6]), "time": random.choice([1, 2, 11]), "pool": batch}
+def _check_inputs(width: int, random: Any) -> dict[str, Any]:
+    """Left alone, the batch would be drawn around the tile of slots, which makes hundreds of work items."""
+    batch = random.integers(1, 4)
+    lengths = {"length": width - 1 + random.choice([0, 1, 10]), "time": random.choice([1, 2, 11])}
+    return lengths | {"batch": batch, "pool": batch}
 
 
 @tn.kernel(schedule=update_schedule, default_variants=DEFAULT_VARIANTS, check_inputs=_check_inputs)
