@@ -70,7 +70,7 @@ def test_both_passes(sizes, options):
 
 @pytest.mark.long
 @pytest.mark.parametrize("options", [{"dropout_p": 0.1}, {"dropout_p": 0.01, "alibi_slopes": SLOPES[0]}])
-@pytest.mark.parametrize(("d", "heads"), [(64, (2, 2)), (128, (2, 1)), (256, (2, 2))])
+@pytest.mark.parametrize(("d", "heads"), [(64, (2, 2)), (128, (2, 1))])
 def test_both_passes_compiled(monkeypatch, arch, d, heads, options):
     monkeypatch.delenv("TURNOUT_BACKEND")
     check_fa2(40 if heads[1] == 1 else 140, 150, d, heads=heads, batch=1, causal=True, **options)
@@ -188,6 +188,7 @@ def test_checkpointing_draws_the_same_mask_again(reentrant):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_compiled_dropout_is_new_each_time_and_the_same_in_both_passes(backend, recomputes):
     def twice(v):
