@@ -14,7 +14,7 @@ from turnout.ops.library.tensors import HALVES
 from turnout.ops.transformers.calls import current_call
 from turnout.ops.transformers.documents import KEYWORD, Documents, find_starts, is_capturing, real_tokens, refuse_if
 from turnout.ops.transformers.keywords import check_keywords
-from turnout.ops.transformers.models import eager_keywords, is_eager_only
+from turnout.ops.transformers.models import attends_over_depth, eager_function, eager_keywords, is_eager_only
 from turnout.ops.transformers.names import NAME, USE_EAGER
 from turnout.ops.transformers.paged import attend_in_step
 from turnout.ops.transformers.runs import spans_of
@@ -38,6 +38,9 @@ def attend(
 
     A mask says all that a query sees, as in eager attention. With none, `is_causal` and `sliding_window` do.
     """
+    if attends_over_depth(type(module)):
+        eager: Any = eager_function(type(module))
+        return eager(module, query, key, value, attention_mask, **given)[0], None
     check_keywords(module, given, has_mask=attention_mask is not None)
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     _check_tensors(q, k, v)

@@ -15,6 +15,7 @@ from turnout.ops.transformers.names import IMPLEMENTATION
 
 Answer = TypeVar("Answer")
 
+EAGER = "eager_attention_forward"
 # In a layer of one of these types, only attention carries anything from one token to another.
 ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 # Modules that carry values along the sequence, and take no mask.
@@ -75,17 +76,31 @@ def is_eager_only(layer: type) -> bool:
 
 
 @_constant
+def attends_over_depth(layer: type) -> bool:
+    """Whether this layer attends over one token's states from earlier layers, as Inkling 2's residual connections do.
+
+    That is a weighted sum of a few float32 vectors as wide as the model, and no work for an attention kernel.
+    """
+    return layer.__name__.endswith("AttentionResidual") and eager_function(layer) is not None
+
+
+@_constant
+def eager_function(layer: type) -> Callable[..., Any] | None:
+    """The eager attention function in this layer's file, if there is one."""
+    return next((names[EAGER] for names in files_of(layer) if EAGER in names), None)
+
+
+@_constant
 def eager_keywords(layer: type) -> tuple[str, ...] | None:
     """The names that this layer's eager attention function may read, or None if it has no such function.
 
     They are its parameters, and the strings in its code, any of which it may look up in its `**kwargs`.
     """
-    for names in files_of(layer):
-        function = inspect.unwrap(names.get("eager_attention_forward"))  # type: ignore[arg-type]
-        if inspect.isfunction(function):
-            strings = [each for each in function.__code__.co_consts if isinstance(each, str)]
-            return (*inspect.signature(function).parameters, *strings)
-    return None
+    function = inspect.unwrap(eager_function(layer))  # type: ignore[arg-type]
+    if not inspect.isfunction(function):
+        return None
+    strings = [each for each in function.__code__.co_consts if isinstance(each, str)]
+    return (*inspect.signature(function).parameters, *strings)
 
 
 @_constant

@@ -12,6 +12,12 @@ pytestmark = [
 # The first is longer than a step, so its prefill is cut, and shares steps with the others. The last has its prefix.
 PROMPTS = [TOKENS[0].tolist(), TOKENS[1, :3].tolist(), [*TOKENS[0, :9].tolist(), 7]]
 NEW_TOKENS = 4
+OTHERS = {
+    "gemma2": {},  # It caps its scores.
+    "phimoe": {"num_local_experts": 2, "sliding_window": 5},  # It does not name its window to attention.
+    "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16}  # Its cache holds latents.
+    | {"head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
+}
 
 
 def generate_and_compare(kind, changes=None, **settings):
@@ -69,11 +75,9 @@ def test_compiled():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "phimoe"])
-def test_other_windows(kind):
-    """PhiMoE does not name its window to attention."""
-    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5} if kind == "phimoe" else {}
-    generate_and_compare(kind, experts)
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_caches(kind):
+    generate_and_compare(kind, OTHERS[kind])
 
 
 @pytest.mark.long

@@ -78,6 +78,22 @@ def test_the_operator_of_compiled_masks_keeps_torch_s_contracts():
     torch.library.opcheck(over_spans.op, (q, k, v, spans, None, None, 0.0, True, 0.0, None))
 
 
+def test_that_operator_drops_the_same_weights_in_both_directions():
+    """Its own backward pass is held to autograd's. The last two queries share keys with the others: two launches."""
+    from turnout.ops.transformers.spans import Options, in_passes, passes_of, within_spans
+
+    *inputs, pull = (x.requires_grad_() for x in randn(*[(1, 6, 1, 16)] * 4, dtype=torch.float16))
+    spans = torch.tensor([[[0, 1], [0, 2], [0, 3], [0, 4], [0, 4], [0, 4]]])
+    passes = passes_of(spans, inputs[1])
+    options = Options(scale=None, cap=0.0, deterministic=True, dropout_p=0.5, rng=torch.tensor([3, 4]))
+    got, want = (
+        within_spans(*inputs, spans=spans, mask=None, options=options)[0],
+        in_passes(*inputs, passes, options)[0],
+    )
+    assert len(passes) == 2 and not torch.equal(want, in_passes(*inputs, passes, options._replace(dropout_p=0.0))[0])
+    assert_close(*([out, *torch.autograd.grad(out, inputs, pull)] for out in (got, want)))
+
+
 def test_a_graph_refuses_packing_only_when_it_is_there():
     ours, eager = pair("bloom", num_hidden_layers=1)
     step = torch.compile(ours, backend="eager", fullgraph=True)

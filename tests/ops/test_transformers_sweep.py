@@ -23,6 +23,8 @@ OFFENDERS = {
     "diffusion_gemma": model_sweep.MATCHES,  # It names a window that it does not mean.
     "afmoe": model_sweep.MATCHES,  # It needs a contiguous output.
     "mobilebert": model_sweep.MATCHES,  # Its embedding mixes neighbouring documents.
+    "inkling2_text": model_sweep.MATCHES,  # Its residual connections call attention, in float32.
+    "minimax_m3_vl_text": model_sweep.MATCHES,  # It makes a mask only for the implementations that it knows.
 }
 LANGUAGE_MODELS = sorted(
     {kind for head in ("causal", "masked", "seq2seq") for kind in model_sweep.HEADS[head]}

@@ -64,6 +64,10 @@ def more_keys_than_queries():
     compare(queries=24, keys=56)
 
 
+def values_with_a_head_size_of_their_own():
+    compare(causal=True, sizes=(192, 128))
+
+
 def a_scale_and_a_cap():
     compare(dtype=torch.float16, causal=True, softmax_scale=0.7, softcap=2.0, deterministic=True)
 
@@ -178,6 +182,7 @@ SUITES = {
         2: [
             more_keys_than_queries,
             one_token_and_none,
+            values_with_a_head_size_of_their_own,
             a_scale_and_a_cap,
             under_checkpointing_and_compiled,
             the_example,

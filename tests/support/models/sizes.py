@@ -149,6 +149,8 @@ SPECIAL = {
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "hy_v4_vl_text": _rotary(1, 1, 2),
     "hunyuan_vl_text": _rotary(2, 2, 2, 2),
+    "inkling2_loop_text": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 2}
+    | {"loop_num_passes": 2},
     "inkling_vision": {"patch_size": 2, "n_layers": 2},
     "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"num_hidden_layers": 3, "index_layers": [1], "kv_source_layers": [0, 1, 1]}
@@ -159,6 +161,8 @@ SPECIAL = {
     "longcat_flash": {"head_dim": HEAD_SIZE // 2},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "minimax_m3_vl_text": {"num_hidden_layers": 2, "layer_types": ["full_attention", "indexed_attention"]}
+    | {"mlp_layer_types": ["dense", "sparse"], "index_n_heads": 1, "index_block_size": 4, "index_topk_blocks": 3},
     "molmo3_text": {"num_hidden_layers": 2, "rope_scaling_layers": [0]},
     "molmo2_text": {"num_hidden_layers": 2, "rope_scaling_layers": [0]},
     "musicgen_decoder": {"num_codebooks": 1},
