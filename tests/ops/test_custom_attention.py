@@ -5,7 +5,7 @@ from typing import Annotated
 
 import pytest
 import torch
-from problems.flex import check_both_passes, plain_flex
+from problems.flex import check_both_passes, plain_by_tokens
 from problems.gradients import randn
 from torch.nn.attention.flex_attention import create_block_mask
 
@@ -46,11 +46,6 @@ def in_torch(table, gain=1.0, squashes=False, first_query=0):
     )
 
 
-def plain(q, k, v, *functions):
-    out, lse = plain_flex(*(x.transpose(1, 2) for x in (q, k, v)), *functions)
-    return out.transpose(1, 2), lse
-
-
 def problem(seq_q, seq_k):
     return randn((1, seq_q, 2, 16), (1, seq_k, 1, 16), (1, seq_k, 1, 16), (2, 8), dtype=torch.bfloat16)
 
@@ -60,7 +55,7 @@ def test_a_score_and_a_span_with_tensors_scalars_and_axes():
     options = {"gain": 2.5, "squashes": True}
     check_both_passes(
         lambda q, k, v, table: attend(q, k, v, table=table, reach=20, return_lse=True, **options),
-        lambda q, k, v, table: plain(
+        lambda q, k, v, table: plain_by_tokens(
             q, k, v, in_torch(table, **options, first_query=30), lambda b, h, q, k: (k <= q + 30) & (k >= q + 10)
         ),
         problem(40, 70),
@@ -74,7 +69,9 @@ def test_a_block_mask_beside_the_causal_one(deterministic):
     options = {"block_mask": mask, "causal": True, "deterministic": deterministic, "return_lse": True}
     check_both_passes(
         lambda q, k, v, table: attend(q, k, v, table=table, **options),
-        lambda q, k, v, table: plain(q, k, v, in_torch(table), lambda b, h, q, k: strided(b, h, q, k) & (k <= q)),
+        lambda q, k, v, table: plain_by_tokens(
+            q, k, v, in_torch(table), lambda b, h, q, k: strided(b, h, q, k) & (k <= q)
+        ),
         problem(260, 260),
     )
 
@@ -88,7 +85,7 @@ def test_packed_sequences():
 
     check_both_passes(
         ours,
-        lambda q, k, v, table: plain(q, k, v, in_torch(table), lambda b, h, q, k: (q < 9) == (k < 9)),
+        lambda q, k, v, table: plain_by_tokens(q, k, v, in_torch(table), lambda b, h, q, k: (q < 9) == (k < 9)),
         problem(30, 30),
     )
 

@@ -1,16 +1,17 @@
-"""A user's own score function and mask, beside the same in FlexAttention."""
+"""A user's own score function, span and block mask, beside the same in FlexAttention."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import turnout as tn
+from turnout.kernels.attention.sparsity import BLOCK
 from turnout.tools.bench import hooked
 from turnout.tools.bench.contenders import Contender, compiled, on_branch
 from turnout.tools.bench.problems import Attention, Entry
@@ -35,6 +36,21 @@ def _prefix_mask(batch: Any, head: Any, query: Any, key: Any) -> Any:
 
 
 HOOKS = {"alibi": (_alibi_score, _causal_mask), "prefix": (_plain_score, _prefix_mask)}
+HOOKS |= {"blocks": HOOKS["prefix"], "alibi-blocks": HOOKS["alibi"]}  # the same, with a block mask on our side too
+KERNELS = {"alibi": "alibi", "prefix": "prefix", "blocks": "in_prefix", "alibi-blocks": "alibi_earlier"}
+TABLES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+
+
+def block_mask_of(seen: Callable[..., Any], length: int, device: torch.device) -> BlockMask:
+    """Later queries see more keys, so two corners of a block tell whether it is hidden, partial or whole."""
+    first = torch.arange(0, length, BLOCK, device=device)
+    last = first + BLOCK - 1
+    is_whole = seen(0, 0, first[:, None], last)
+    is_partial = seen(0, 0, last[:, None], first) & ~is_whole
+    lists = []
+    for is_listed in (is_partial[None, None], is_whole[None, None]):
+        lists += [is_listed.sum(-1).int(), (~is_listed).int().argsort(stable=True).int()]
+    return BlockMask.from_kv_blocks(*lists, mask_mod=seen, seq_lengths=(length, length))
 
 
 class Custom(Attention):
@@ -44,6 +60,10 @@ class Custom(Attention):
         super().__init__(d, True, length, scale)
         self.scale, self.hook, self.outputs = scale, hook, [self.out]
         self.scored, self.seen = HOOKS[hook]
+
+    @cached_property
+    def block_mask(self) -> BlockMask:
+        return block_mask_of(self.seen, self.q.shape[1], self.q.device)
 
     def exact(self) -> list[torch.Tensor]:
         out, key = self.out.double(), torch.arange(self.out.shape[1], device=self.out.device)
@@ -57,13 +77,14 @@ class Custom(Attention):
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         arguments = (self.q, self.k, self.v, self.out, self.lse, self.softmax_scale)
         right = 0 if self.hook == "alibi" else -1
-        return on_branch(branch, partial(kernels[f"attention_{self.hook}"], *arguments, right=right))
+        tables = {name: getattr(self.block_mask, name) for name in TABLES if self.hook.endswith("blocks")}
+        kernel = kernels[f"attention_{KERNELS[self.hook]}"]
+        return on_branch(branch, partial(kernel, *arguments, right=right, **tables))
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
-        length = self.q.shape[1]
-        blocks = cache(lambda: create_block_mask(self.seen, None, None, length, length, device=self.scale.device))
+        blocks = self.block_mask
         q, k, v = (tensor.transpose(1, 2) for tensor in (self.q, self.k, self.v))
-        flex = compiled("Flex", flex_attention, lambda f: f(q, k, v, self.scored, blocks()).transpose(1, 2), self.scale)
+        flex = compiled("Flex", flex_attention, lambda f: f(q, k, v, self.scored, blocks).transpose(1, 2), self.scale)
         if self.scale.device == "cpu" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             flex = dataclasses.replace(flex, absent="its CPU path needs AVX2")
         return [flex]

@@ -10,10 +10,9 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import turnout as tn
-from turnout.kernels.attention.sparsity import BLOCK
 from turnout.ops.attention.working_memory import working_memory
 from turnout.tools.bench.contenders import NO_CPU_PATH, Contender, compiled, on_branch
-from turnout.tools.bench.custom import HOOKS
+from turnout.tools.bench.custom import HOOKS, block_mask_of
 from turnout.tools.bench.problems import Attention, Entry
 from turnout.tools.bench.scale import Scale
 from turnout.tools.bench.training import Backward
@@ -38,15 +37,7 @@ class _Forward(Attention):
 
     @cached_property
     def block_mask(self) -> BlockMask:
-        """Later queries see more keys, so two corners of a block tell whether it is hidden, partial or whole."""
-        first = torch.arange(0, self.length, BLOCK, device=self.q.device)
-        last = first + BLOCK - 1
-        is_whole = self.seen(0, 0, first[:, None], last)
-        is_partial = self.seen(0, 0, last[:, None], first) & ~is_whole
-        lists = []
-        for is_listed in (is_partial[None, None], is_whole[None, None]):
-            lists += [is_listed.sum(-1).int(), (~is_listed).int().argsort(stable=True).int()]
-        return BlockMask.from_kv_blocks(*lists, mask_mod=self.seen, seq_lengths=(self.length, self.length))
+        return block_mask_of(self.seen, self.length, self.q.device)
 
     def backends(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[Contender]:
         by_head = [x.transpose(1, 2) for x in (q, k, v)]

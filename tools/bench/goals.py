@@ -22,7 +22,7 @@ GOALS = (
     *(Goal(table, "sm90", "cuDNN", 1.05, titles=("deepseek",)) for table in ("model-wide", "model-wide-backward")),
     *(Goal(table, "sm90", "cuBLAS", 1.02, 0.95) for table in ("gemm", "skinny", "model-gemm", "model-skinny")),
     *(Goal(table, "sm90", "Triton", 1.5, share_of_copy=0.5) for table in ("scan", "model-scan")),
-    Goal("custom", "sm90", "Flex", 1.4, 1.4),
+    Goal("custom", "sm90", "Flex", 1.5, 1.4),
     Goal("custom-backward", "sm90", "Flex", 1.5),
     Goal("dropout", "sm90", "FA2", 1.3),
     Goal("attention", "sm80", "FA2", 1.15, titles=("d=64 ", "d=128 ")),

@@ -63,6 +63,8 @@ MEASURED: dict[tn.Kernel, Sets] = {
     attention_dropout_mask: [{"arch": "sm90", "dropout": 8}],
     hooked.with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
     hooked.with_prefix: [_HOPPER | {"head_dim": (64, 128)}],
+    hooked.with_blocks: [_HOPPER | {"head_dim": (64, 128), "sparse": True}],
+    hooked.with_alibi_and_blocks: [_HOPPER | {"head_dim": (64, 128), "sparse": True}],
     hooked_backward.backward_with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
     hooked_backward.backward_with_prefix: [_HOPPER | {"head_dim": (64, 128)}],
     hooked_backward.backward_in_prefix: [_HOPPER | {"head_dim": (64, 128), "sparse": True}],

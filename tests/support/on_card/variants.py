@@ -4,6 +4,7 @@ An axis that a set leaves out is off, and a set that names no `arch` is for ever
 """
 
 from attention_variants import covering, sample
+from problems import flex
 from problems.fp8_product import fp8_product
 from problems.rows import ON_CARDS
 
@@ -38,6 +39,7 @@ RAGGED = {"dtype": "bf16", "head_dim": 128, "varlen": True}
 MODEL = CAUSAL | {"head_dim": 64}
 DROPPING = {"dtype": "bf16", "head_dim": 128, "dropout": 8}
 WITH_DROPOUT = [MODEL | {"dropout": 8}, CAUSAL | {"dropout": 16}]
+SPARSE = {"dtype": "bf16", "head_dim": 128, "sparse": True}
 ROW = {"dtype": "bf16", "align": 16, "width": 4096}
 VOCABULARY = ROW | {"width": 131072}
 NORM = ROW | {"weight_dtype": "bf16", "residual_dtype": "none"}
@@ -120,6 +122,8 @@ def others():
             VOCABULARY | {"arch": "sm90", "warps": 4},
             VOCABULARY | {"arch": "sm80", "warps": 16, "split": True},
         ],
+        flex.FORWARD: [SPARSE | {"split": (False, True)}],
+        flex.BACKWARD: [SPARSE],
         batched_gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k", "size": ("large", "small")}],
         causal_conv1d: CONVS,
         causal_conv1d_backward: CONVS,

@@ -1,13 +1,16 @@
 """Attention with a score function and a mask in plain torch, and checks of ours against it, on any device."""
 
 import math
+from typing import Annotated
 
 import torch
 from oracles import relative_error
 from problems.gradients import gradients, randn
 from torch.nn.attention.flex_attention import create_block_mask
 
+import turnout as tn
 from turnout import ops
+from turnout.ops.flex.kernels import Kernels
 
 
 def on_every_score(function, shape, device, *scores):
@@ -86,3 +89,37 @@ def check_flex(
         return plain_flex(q, k, v, make_score_mod and make_score_mod(*tensors), mask_mod)
 
     return check_both_passes(ours, plain, inputs)
+
+
+def plain_by_tokens(q, k, v, *functions):
+    """`plain_flex`, in the layout of `custom_attention`."""
+    out, lse = plain_flex(*(x.transpose(1, 2) for x in (q, k, v)), *functions)
+    return out.transpose(1, 2), lse
+
+
+def by_distance(score, batch, head, query, key, *, table: Annotated[tn.In, tn.f32, "heads", 32]):
+    return score + tn.load(table[head, (query - key) % 32])
+
+
+def in_a_band(batch, head, query, key):
+    return (key <= query) & (query - key < 300)
+
+
+# What `check_custom` runs, for the card kit's bundle.
+_KERNELS = Kernels({"score": by_distance, "visible": in_a_band})
+FORWARD, BACKWARD = _KERNELS.forward, _KERNELS.backward(("table",))
+
+
+def check_custom(length, device):
+    """A learned bias under a block mask."""
+    inputs = randn(*[(1, length, 2, 128)] * 3, dtype=torch.bfloat16, device=device)
+    inputs += randn((2, 32), dtype=torch.float32, device=device)
+    attend = ops.custom_attention(score=by_distance, visible=in_a_band)
+    mask = create_block_mask(in_a_band, None, None, length, length, device=device)
+
+    def plain(q, k, v, table):
+        return plain_by_tokens(q, k, v, lambda s, b, h, q, k: s + table[h, (q - k) % 32], in_a_band)
+
+    check_both_passes(
+        lambda q, k, v, table: attend(q, k, v, table=table, block_mask=mask, return_lse=True), plain, inputs
+    )

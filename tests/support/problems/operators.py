@@ -97,7 +97,7 @@ def padded_attention(x):
     """What a compiled transformers model calls under a mask. Here it hides the first key."""
     q = x.unflatten(2, (2, 16))
     spans = torch.tensor([1, x.shape[1]]).repeat(*x.shape[:2], 1)
-    return over_spans.op(q, q, q, spans, None, None, 0.0, False)[0]
+    return over_spans.op(q, q, q, spans, None, None, 0.0, False, 0.0, None)[0]
 
 
 def hooked_attention(x, w):
