@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
-from dropout_mask import attention_dropout_mask
 from models.pairs import PADDINGS, TOKENS
 from models.tiny import in_dtype
 from oracles import relative_error
 
 from turnout import ops
 from turnout.ops.attention.operators import draw_rng
+from turnout.tools.bench.dropout_mask import attention_dropout_mask
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
