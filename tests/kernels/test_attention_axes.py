@@ -6,10 +6,11 @@ import pytest
 import torch
 from attention_variants import LATENT, PLAIN, covering, existing, name_of
 from listening import variants_that_run
-from oracles import relative_error
-from problems.attention import Problem
+from oracles import exact_attention, relative_error
+from problems.attention import Problem, ints
 
 import turnout as tn
+from turnout import ops
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.kernels.attention import attention
 
@@ -35,10 +36,22 @@ def test_interpreted(monkeypatch, seed):
     Problem(random.Random(seed).choice(existing(Branch.sm90)), seed).check()
 
 
-@pytest.mark.parametrize("target", [Branch.sm90, *(pytest.param(b, marks=pytest.mark.long) for b in (80, 86, 120))])
+@pytest.mark.parametrize("target", [90, *(pytest.param(other, marks=pytest.mark.long) for other in (80, 86, 120))])
 def test_decoding_from_a_paged_latent_cache(monkeypatch, target):
-    monkeypatch.setenv("TURNOUT_ARCH", str(Branch(target).value))
-    Problem(PLAIN | LATENT).check()
+    """DeepSeek-V3's sizes. The first sequence is split and ends inside a page, whose other slots hold NaN."""
+    monkeypatch.setenv("TURNOUT_ARCH", str(target))
+    torch.manual_seed(0)
+    lengths, pages = [200, 64], ints([3, 0, 4, 1, 2, -1, -1, -1]).view(2, 4)
+    queries, cache = torch.randn(2, 1, 16, 576).bfloat16(), torch.randn(5, 64, 1, 576).bfloat16()
+    cache[1, 8:] = torch.nan
+    (qv, q), (v, k) = queries.split([512, 64], -1), cache.split([512, 64], -1)
+    with variants_that_run() as variants:
+        out = ops.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=ints(lengths), page_table=pages, num_splits=2)
+    assert variants == [("attention", PLAIN | LATENT)]
+    for b, length in enumerate(lengths):
+        keys = cache[pages[b]].flatten(0, 1)[None, :length]
+        want, _ = exact_attention(queries[b, None], keys, keys[..., :512])
+        assert relative_error(out[b, None], want) < 4e-3
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def test_the_manual_lists_every_pair_that_cannot_exist():
 
     def held(variants):
         choices = ({"arch": arch, **choice} for arch in Branch for choice in variants(arch))
-        return {frozenset(map("=".join, pair)) for choice in choices for pair in pairs_of(choice)}
+        pairs = set(itertools.chain.from_iterable(map(pairs_of, choices)))
+        return {frozenset(map("=".join, pair)) for pair in pairs}
 
     assert every - held(existing) == listed
     assert held(covering) == held(existing)

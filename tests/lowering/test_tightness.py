@@ -3,7 +3,7 @@
 import runpy
 
 import pytest
-from attention_variants import PLAIN
+from attention_variants import LATENT, PLAIN
 from backward_variants import PLAIN_BACKWARD
 from checkout import ROOT
 from rescheduled import rescheduled
@@ -111,6 +111,20 @@ def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask
     choice = PLAIN | {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
     (launch,) = lower_variant(definition_of(attention).trace(Branch.sm90, choice), choice).compile().variant.launches
     assert (launch.spilled_bytes, launch.notices) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("axes", "tile", "instructions", "matrix"),
+    [
+        ({"head_dim": 192, "v_head_dim": 128, "mask": "causal"}, (128, 128), 485, {hgmma(128): 20}),
+        ({"head_dim": 512, "mask": "causal"}, (64, 64), 397, {hgmma(32): 32, hgmma(256): 4}),
+        (LATENT, (64, 64), 460, {hgmma(32): 36, hgmma(256): 4}),
+    ],
+    ids=["192-with-128", "512", "latent"],
+)
+def test_the_loops_of_wide_heads_do_not_grow(axes, tile, instructions, matrix):
+    main_launch = 1 if axes.get("split") else 0  # The launch that weighs the sequences comes first.
+    assert_tight(attention, Branch.sm90, PLAIN | axes, tile, instructions, 0, matrix, main_launch)
 
 
 def test_a_user_s_own_attention_is_as_tight():
