@@ -77,8 +77,8 @@ class Variant(tn.ArgumentGroup):
 
 Q_SHAPE = "rows", "seq_q", "heads", "d"
 K_SHAPE = "k_rows", "seq_k", "kv_heads", "d"
-V_SHAPE = "k_rows", "seq_k", "kv_heads", "dv"
-OUT_SHAPE = "rows", "seq_q", "heads", "dv"
+V_SHAPE = "k_rows", "seq_k", "kv_heads", "d_v"
+OUT_SHAPE = "rows", "seq_q", "heads", "d_v"
 LikeLse = Annotated[tn.In, tn.f32, "rows", "heads", "seq_q", ANY_STRIDES]
 
 

@@ -13,7 +13,7 @@ def for_backward(
     seq_k: int,
     kv_heads: int,
     d: int,
-    dv: int,
+    d_v: int,
     head_dim: int,
     v_head_dim: int,
     mask: str,
@@ -35,7 +35,7 @@ def for_backward(
     return inputs | {
         "batch": PACKED_SEQUENCES if is_packed else rows,
         "d": min(d, head_dim),
-        "dv": min(dv, v_head_dim or head_dim),
+        "d_v": min(d_v, v_head_dim or head_dim),
         "lse": random.uniform(4, 6, (1 if is_packed else rows, heads, seq_q)),  # Any lower could overflow a weight.
         "planes": PLANES,
         "capacity": capacity,
