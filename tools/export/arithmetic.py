@@ -131,7 +131,9 @@ class Body:
         self.results[name] = value if is_brief and not value.may_overflow else self.variable(value, name)
 
     def _require(self, holds: Expression, refusal: str) -> None:
-        self.add([f"if (!{holds.operand}) {{", f"    {refusal}", "}"], holds)
+        fails = holds.text.removeprefix("!") if holds.operator == "!" else f"!{holds.operand}"
+        if holds.text != "true":
+            self.add([f"if ({fails}) {{", f"    {refusal}", "}"], holds)
 
     def add(self, lines: list[str], *read: Expression) -> None:
         self.statements.append(_Statement(lines, frozenset().union(*(each.reads for each in read))))

@@ -17,6 +17,7 @@ from turnout.tools.export.tables import branch_constant
 from turnout.tools.export.text import Names, comment, folded, indented, integer, literal
 
 Lines = list[str]
+GUARD_WIDTH = 88  # That leaves room for the switches that it lies in.
 
 
 def arguments_of(api: Api) -> dict[str, tuple[str, DType | None]]:
@@ -53,7 +54,7 @@ class _Variables:
         return all(isinstance(value, bool) for value in self.values(axis))
 
     def test(self, axis: str, value: object, equal: bool = True) -> str:
-        if self.is_flag(axis):
+        if self.is_flag(axis) or (value is False and self.written(axis, value) == "false"):
             return self.name(axis) if value == equal else f"!{self.name(axis)}"
         return f"{self.name(axis)} {'==' if equal else '!='} {self.written(axis, value)}"
 
@@ -67,9 +68,9 @@ class _Variables:
 
 def _guarded(tests: list[str], body: Lines) -> Lines:
     """The body, if any of the tests holds."""
-    if len(body) == 1 and len(line := f"if ({' || '.join(tests)}) {body[0]}") <= 100:
+    if len(body) == 1 and len(line := f"if ({' || '.join(tests)}) {body[0]}") <= GUARD_WIDTH:
         return [line]
-    return [*folded("if (", tests, ") {", " || "), *indented(body), "}"]
+    return [*folded("if (", tests, ") {", " || ", width=GUARD_WIDTH), *indented(body), "}"]
 
 
 def pick_function(api: Api, name: str, function: str) -> str:

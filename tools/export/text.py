@@ -101,14 +101,16 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [INDENT + line if line else "" for line in lines]
 
 
-def folded(start: str, items: Iterable[str], end: str, separator: str = ", ", indent: str = "") -> list[str]:
+def folded(
+    start: str, items: Iterable[str], end: str, separator: str = ", ", indent: str = "", width: int = WIDTH
+) -> list[str]:
     """A list on as few lines as fit, with later ones indented, by default as far as its first item."""
     indent = indent or " " * len(start)
     lines, is_first = [start], True
     for item in items:
         if is_first:
             lines[-1] += item
-        elif len(lines[-1] + separator + item + end) <= WIDTH - len(INDENT):
+        elif len(lines[-1] + separator + item + end) <= width - len(INDENT):
             lines[-1] += separator + item
         else:
             lines[-1] += separator.rstrip()

@@ -66,6 +66,14 @@ def test_no_compiler_warns(compiler, odd, released, tmp_path):
     compile_c(*language, "-fsyntax-only", odd / "math_kernel.c", compiler=compiler)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_no_compiler_warns_when_it_unrolls_the_smallest_tables(compiler, tmp_path):
+    exported(named(tmp_path / "bundle", "one"), tmp_path)
+    language = ["-x", "c++" if compiler.endswith("++") else "c"]
+    compile_c(*language, "-O3", "-c", tmp_path / "one.c", "-o", tmp_path / "one.o", compiler=compiler)
+
+
 def test_users_names_and_messages_stay_text(odd):
     header = (odd / "math_kernel.h").read_text()
     assert "turnout_math(const DLTensor *int_, const DLTensor *stream_, float NULL_," in header

@@ -7,7 +7,7 @@ project(turnout_kernels LANGUAGES C)
 if(NOT TARGET CUDA::cuda_driver)
   set(toolkits ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /opt/cuda)
   find_path(CUDA_INCLUDE_DIR cuda.h HINTS ${toolkits} PATH_SUFFIXES include DOC "The folder of cuda.h")
-  find_library(CUDA_DRIVER_LIBRARY NAMES cuda libcuda.so.1 HINTS ${toolkits} PATH_SUFFIXES lib64/stubs lib/stubs
+  find_library(CUDA_DRIVER_LIBRARY NAMES cuda libcuda.so.1 PATHS ${toolkits} PATH_SUFFIXES lib64/stubs lib/stubs
                DOC "libcuda.so, or the toolkit's stub of it")
   if(NOT CUDA_INCLUDE_DIR)
     message(FATAL_ERROR "There is no cuda.h. Give its folder with -DCUDA_INCLUDE_DIR=DIR. It is in the CUDA toolkit, "

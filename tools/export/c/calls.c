@@ -42,6 +42,7 @@ static void tn_read_request(const tn_kernel *kernel, const tn_request *request, 
     int64_t *word = key->words;
     uint64_t hash = 0;
     key->count = 0;
+    key->hash = 0;
     *word++ = (int64_t)request->capability * 2 + request->dependent_launch;
     for (int n = 0; n < kernel->scalar_count; n++) *word++ = request->scalars[n];
     for (int n = 0; n < kernel->axis_count; n++) *word++ = request->axes[n];
@@ -62,7 +63,7 @@ static void tn_read_request(const tn_kernel *kernel, const tn_request *request, 
     }
     addresses[TN_WORKSPACE] = (uint64_t)(uintptr_t)request->workspace;
     key->count = (int)(word - key->words);
-    for (int n = 0; n < key->count; n++) hash = (hash << 7 | hash >> 57) + (uint64_t)key->words[n];
+    for (const int64_t *each = key->words; each != word; each++) hash = (hash << 7 | hash >> 57) + (uint64_t)*each;
     key->hash = hash;
 }
 
@@ -137,7 +138,6 @@ static bool tn_run(tn_call *call, tn_thread *thread, CUstream stream) {
     uint64_t addresses[TN_TENSORS + 1];
     tn_key key;
     bool pushed = false;
-    key.hash = 0;
     tn_read_request(call->kernel, call->request, &key, addresses);
     call->plan = tn_kept_plan(thread, &key);
     if (!call->plan && !tn_make_plan(call, thread, &key)) return false;

@@ -66,7 +66,7 @@ static void tn_join_terms(tn_search *search) {
 static tn_overlap tn_reaches(tn_search *search, int first, int64_t low, int64_t high) {
     int64_t divisor = 0;
     if (high < 0 || low > search->reach[first]) return TN_APART;
-    if (first == search->count) return TN_MEETING;
+    if (first == search->count || first >= 2 * TN_MOST_RANK) return TN_MEETING; /* The bound is for GCC to see. */
     if (++search->work > TN_MOST_WORK) return TN_TOO_IRREGULAR;
     /* The larger terms add up to a multiple of their common divisor, and the others must bridge the gap from there. */
     for (int n = first; n < search->count; n++) {
