@@ -1,12 +1,11 @@
 """Attention with dropout, in both passes, beside torch's FlashAttention-2 and cuDNN."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 
-import turnout as tn
 from turnout.tools.bench.contenders import NO_CPU_PATH, Contender, torch_backends
 from turnout.tools.bench.dropout_mask import attention_dropout_mask
 from turnout.tools.bench.problems import Attention, Entry, at_attention_sizes
@@ -34,21 +33,12 @@ class Dropping(Attention):
         return scores.softmax(-1) * self.kept[:, head] / (1 - DROPOUT_P)
 
     def backends(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[Contender]:
-        return torch_backends(q, k, v, self.causal, DROPOUT_P)
-
-    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
-        return _unchecked(super().peers(kernels, branch), self.work, self.q)
+        peers = torch_backends(q, k, v, self.causal, DROPOUT_P)
+        return [replace(peer, work=self.work, absent=NO_CPU_PATH if q.is_cpu else "") for peer in peers]
 
 
 class DroppingBackward(Backward):
     forward_kind = Dropping
-
-    def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
-        return _unchecked(super().peers(kernels, branch), self.work, self.dout)
-
-
-def _unchecked(peers: list[Contender], work: float, like: torch.Tensor) -> list[Contender]:
-    return [replace(peer, work=work, absent=NO_CPU_PATH if like.is_cpu else "") for peer in peers]
 
 
 def dropouts(scale: Scale, quick: bool) -> Iterator[Entry]:

@@ -74,6 +74,8 @@ class Skinny(Gemm):
 class Attention:
     """The forward pass, on tensors of (batch, length, heads, d)."""
 
+    kernel, backward_kernel = "attention", "attention_backward"
+
     def __init__(self, d: int, causal: bool, length: int, scale: Scale) -> None:
         batch, heads = max(scale.tokens // length, 1), scale.channels // d
         self.d, self.causal, self.softmax_scale = d, causal, d**-0.5
@@ -108,7 +110,7 @@ class Attention:
     def ours(self, kernels: Mapping[str, tn.Kernel], branch: str) -> Contender:
         arguments = (self.q, self.k, self.v, self.out, self.lse, self.softmax_scale)
         return on_branch(
-            branch, partial(kernels["attention"], *arguments, right=0 if self.causal else -1, **self.keywords)
+            branch, partial(kernels[self.kernel], *arguments, right=0 if self.causal else -1, **self.keywords)
         )
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:

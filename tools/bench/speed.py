@@ -19,6 +19,7 @@ from turnout.runtime import cuda
 from turnout.runtime.branches import runnable_branches
 from turnout.runtime.bundle import Bundle
 from turnout.runtime.settings import bundle_folders
+from turnout.tools.bench.biases import biases
 from turnout.tools.bench.contenders import copy_of_memory
 from turnout.tools.bench.custom import customs
 from turnout.tools.bench.custom_backward import custom_backwards
@@ -53,6 +54,7 @@ TABLES = {
     "attention": Table(attentions, "attention"),
     "backward": Table(backwards, "attention_backward"),
     "dropout": Table(dropouts, "attention_dropout_mask", _HOPPER),
+    "biases": Table(biases, "attention_sloped", _HOPPER),
     "gemm": Table(gemms, "gemm"),
     "skinny": Table(skinnies, "gemm"),
     "fp8": Table(fp8_attentions, "attention", _WITH_FP8),

@@ -51,13 +51,14 @@ class Backward:
         arguments = (*self.inputs, *forward.outputs, self.dout, *self.outputs)
         keywords = working_memory(forward.q, forward.k, right=0 if forward.causal else -1)
         keywords |= {"scale": forward.softmax_scale, "mask": forward.mask, **forward.keywords}
-        return on_branch(branch, partial(kernels["attention_backward"], *arguments, **keywords))
+        return on_branch(branch, partial(kernels[forward.backward_kernel], *arguments, **keywords))
 
     def peers(self, kernels: Mapping[str, tn.Kernel], branch: str) -> list[Contender]:
         q, k, v = (x.detach().requires_grad_() for x in self.inputs)
 
         def backward(peer: Contender) -> Contender:
             out = cache(peer.run)  # The forward pass runs once, in the check.
+            peer = replace(peer, work=peer.work and self.work)  # One that cannot be checked states its work.
             return replace(peer, run=lambda: torch.autograd.grad(out(), (q, k, v), self.dout, retain_graph=True)[0])  # type: ignore[arg-type]
 
         return [backward(peer) for peer in self.forward.backends(q, k, v)]

@@ -9,7 +9,10 @@ from turnout._kernel import definition_of
 from turnout.dsl.arch import DEFAULT_BRANCHES, Branch
 from turnout.dsl.selection import Selection, read_sets
 from turnout.kernels.attention import attention
+from turnout.kernels.attention.alibi import attention_backward_sloped, attention_sloped
 from turnout.kernels.attention.backward import attention_backward
+from turnout.kernels.attention.biased import attention_biased
+from turnout.kernels.attention.biased_backward import attention_backward_biased_learned
 from turnout.kernels.attention.combine import attention_combine
 from turnout.kernels.gemm import gemm
 from turnout.kernels.gemm.schedules import EVERYWHERE
@@ -45,6 +48,7 @@ _FEATURES: Sets = [
     *({axis: True} for axis in ("softcap", "split", "pack_gqa", "cluster")),
     {"varlen": True, "pack_gqa": True, "split": (False, True), "paged_kv": (False, "boxes", "rows")},
 ]
+_BIASED = _HOPPER | {"head_dim": 64, "bias_dtype": "bf16"}
 _DROPPING = _HOPPER | {"head_dim": (64, 128), "mask": ("none", "causal"), "dropout": 8}
 _ROW_LENGTHS = (64, 256, 1024, 4096, 5120, 16384, 32768, 65536, 262144)  # those of the table `rows`
 _ROWS: Sets = [picked(tn.sm90, 1024, n) | {"arch": "sm90", "dtype": "bf16", "align": 16} for n in _ROW_LENGTHS]
@@ -60,6 +64,10 @@ MEASURED: dict[tn.Kernel, Sets] = {
     + [_HOPPER | feature for feature in _FEATURES]
     + [_DROPPING],
     attention_backward: [{"dtype": "bf16", "head_dim": (64, 128), "mask": ("none", "causal")}, _DROPPING],
+    attention_sloped: [_HOPPER | {"mask": "causal"}],
+    attention_backward_sloped: [_HOPPER | {"mask": "causal"}],
+    attention_biased: [_BIASED],
+    attention_backward_biased_learned: [_BIASED | {"learns_bias": True}],
     attention_dropout_mask: [{"arch": "sm90", "dropout": 8}],
     hooked.with_alibi: [_HOPPER | {"head_dim": (64, 128), "mask": "causal"}],
     hooked.with_prefix: [_HOPPER | {"head_dim": (64, 128)}],

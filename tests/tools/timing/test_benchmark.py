@@ -185,7 +185,20 @@ def test_with_no_card_it_says_so():
 
 
 @pytest.mark.parametrize(
-    "table", ["attention", "dropout", "gemm", "skinny", "fp8", "custom", "custom-backward", "axes", "decoding", "rows"]
+    "table",
+    [
+        "attention",
+        "dropout",
+        "biases",
+        "gemm",
+        "skinny",
+        "fp8",
+        "custom",
+        "custom-backward",
+        "axes",
+        "decoding",
+        "rows",
+    ],
 )
 @pytest.mark.long
 def test_the_bundle_has_the_very_variants_that_an_h100_picks_at_full_size(table, reference):
