@@ -102,7 +102,9 @@ def _in_one_walk(
     has_room = not is_short_of_memory or (head_dim in (64, 96, 192) and not arch.has("tma"))
     # Past 128 channels, dk and dv fit in registers only if warps share their columns. So it is beside the addresses of
     # a learned tensor, which last from its load to the addition into its gradient.
-    if is_wide or learns:
+    if learns and is_short_of_memory and head_dim == 96:  # Eight warps could not share the columns of dq.
+        tile, warps = (32, 32), (2, 2)
+    elif is_wide or learns:
         tile, warps = ((64, 32 if is_short_of_memory else 64), (4, 2)) if has_room else ((32, 32), (2, 2))
     elif has_room:
         has_spare_registers = not (is_short_of_memory or is_local or is_crowded) and head_dim == 64

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from on_card.inputs import DEVICE
+from problems.attention_backward import Backward
 from problems.gradients import check_attention, check_packed, check_rows
 
 pytestmark = pytest.mark.gpu
@@ -10,6 +11,12 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_attention(d, causal, size):
     check_attention(*size((1100, 1300), (20, 30)), d, size((16, 4), (2, 1)), device=DEVICE, causal=causal)
+
+
+@pytest.mark.parametrize("sizes", [(192, 128), (64, 256), (512, 512)], ids=str)
+def test_wide_heads(sizes, size):
+    problem = Backward(size((1100, 1300), (20, 30)), sizes, heads=size((8, 2), (2, 1)), causal=True, device=DEVICE)
+    problem.check(problem.run())
 
 
 def test_a_deterministic_pass_gives_the_same_bits_twice(size):

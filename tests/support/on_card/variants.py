@@ -115,6 +115,9 @@ def others():
             {"dtype": "bf16", "head_dim": (64, 128, 256), "mask": ("none", "causal")},
             RAGGED | {"mask": "causal"},
             CAUSAL | {"deterministic": "turns"},
+            CAUSAL | {"head_dim": 192, "v_head_dim": 128},
+            CAUSAL | {"head_dim": 64, "v_head_dim": 256},
+            CAUSAL | {"head_dim": 512, "deterministic": True},
             *WITH_DROPOUT,
         ],
         softmax: [

@@ -131,7 +131,8 @@ def test_each_barrier_wait_and_fence_is_missed(name, harmless):
     [
         "attention --only dtype=bf16,head_dim=128,mask=causal,softcap=false,"
         "paged_kv=rows,append_kv=true,split=true,pack_gqa=true",
-        "attention_backward --only dtype=bf16,head_dim=128,mask=causal,softcap=false,varlen=true,deterministic=turns",
+        "attention_backward --only dtype=bf16,head_dim=128,mask=causal,softcap=false,varlen=true,"
+        "deterministic=turns,v_head_dim=false,dropout=false",
         f"mamba_chunk_scan --only {mutants.VARIANTS['scan-sm90'][2].replace('false', 'true')}",
     ],
     ids=["a cache", "backward", "scan"],
