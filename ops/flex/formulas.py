@@ -7,6 +7,8 @@ new value never compiles anything, and is never mistaken for an old one.
 import json
 from typing import NamedTuple
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
 
 class Step(NamedTuple):
     """One operation. Besides those of `operations.py`, there are these:
@@ -41,7 +43,7 @@ class Formula(NamedTuple):
 
     def to_text(self) -> str:
         """An operator takes the formula as text, so a graph that holds it means the same in any process."""
-        return json.dumps(self, separators=(",", ":"))
+        return _ENCODER.encode(self)
 
     @staticmethod
     def from_text(text: str) -> "Formula":

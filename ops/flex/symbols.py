@@ -1,6 +1,6 @@
 """Records a `score_mod` or a `mask_mod`, by running it on symbols in place of torch's scalars.
 
-It runs in every call, which takes about a microsecond for each operation. Only running a Python function shows what it
+It runs in every call, which takes a few microseconds for each operation. Only running a Python function shows what it
 reads, so nothing else could tell for certain that it is the one of the call before.
 
 What a function does to captured tensors alone, as in `slopes.exp()`, torch computes then and there, with its history.
@@ -101,7 +101,8 @@ class Recording:
             symbol.is_weak = True
             return symbol
         if isinstance(item, Tensor) and item.numel() == 1:
-            return self.load(item, [self.constant(0)] * item.dim())
+            tensor = item if item.dim() else item.to(self.captured.device)  # Torch lets the host's scalars mix in.
+            return self.load(tensor, [self.constant(0)] * item.dim())
         if isinstance(item, Tensor | Row):
             self.refuse(f"a whole tensor of shape {tuple(item.shape)}; index it down to one element")
         raise ArgumentTypeError(f"{NAME}: {self.function} computes with {item!r}, which is no number and no tensor")
@@ -141,11 +142,11 @@ class Recording:
 
 def as_number(item: Any) -> Any:
     """NumPy's numbers, and torch's scalars that the host can read without waiting, as Python's. Others stay."""
+    if isinstance(item, (Symbol, int, float)):
+        return item
     if isinstance(item, Tensor):
         is_plain = type(item) is Tensor and item.is_cpu and not item.dim() and not item.requires_grad
         return item.item() if is_plain and not (is_watched() or is_forward_mode()) else item
-    if isinstance(item, bool | int | float | Symbol):
-        return item
     if isinstance(item, numbers.Real):
         return int(item) if isinstance(item, numbers.Integral) else float(item)
     return item
@@ -164,6 +165,8 @@ def _common_dtype(operands: Sequence["Symbol"]) -> torch.dtype:
     dtypes = [each.dtype for each in operands]
     if torch.float32 in dtypes:
         return torch.float32
+    if dtypes[0] is dtypes[-1]:  # No operation has more than two.
+        return dtypes[0]
     strong = [each.dtype for each in operands if not each.is_weak or each.dtype is torch.int64]
     has_integer = any(dtype is not torch.bool for dtype in strong)
     return functools.reduce(torch.promote_types, strong if has_integer else dtypes)
@@ -232,7 +235,19 @@ class Row(_Recorded):
         return self.tensor.shape[len(self.indices) :]
 
     def __getitem__(self, key: Any) -> "Row | Symbol":
-        """Torch takes the integers and slices, as a view. The dimensions that symbols index then move to the front."""
+        given = key if isinstance(key, tuple) else (key,)
+        tensor, items = self.tensor, list(given)
+        if len(items) > len(self.shape) or not all(isinstance(item, Symbol) for item in items):
+            tensor, items = self._with_static_indices(given)
+        indices = self.indices + [self.recording.symbol(item) for item in items]
+        if any(index.dtype not in INTEGERS[1:] for index in indices):  # Torch takes uint8 for a mask.
+            self.recording.refuse("a float or a mask as an index; convert it with .long()")
+        if len(indices) < tensor.dim():
+            return Row(self.recording, tensor, indices)
+        return self.recording.load(tensor, indices)
+
+    def _with_static_indices(self, key: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+        """Torch takes the integers and slices, as a view. The dimensions of the other indices move to the front."""
         items = self._one_for_each_dimension(key)
         static = [item if isinstance(item, int | slice) else slice(None) for item in items]
         tensor, bound = self.tensor, len(self.indices)
@@ -242,15 +257,10 @@ class Row(_Recorded):
         indexed = [n for n, item in enumerate(kept) if not isinstance(item, slice)]
         if indexed != list(range(len(indexed))):
             tensor = tensor.movedim([bound + n for n in indexed], [bound + n for n in range(len(indexed))])
-        indices = self.indices + [self.recording.symbol(kept[n]) for n in indexed]
-        if any(index.dtype not in INTEGERS[1:] for index in indices):  # Torch takes uint8 for a mask.
-            self.recording.refuse("a float or a mask as an index; convert it with .long()")
-        if len(indices) < tensor.dim():
-            return Row(self.recording, tensor, indices)
-        return self.recording.load(tensor, indices)
+        return tensor, [kept[n] for n in indexed]
 
-    def _one_for_each_dimension(self, key: Any) -> list[Any]:
-        items = [as_number(item) for item in (key if isinstance(key, tuple) else (key,))]
+    def _one_for_each_dimension(self, key: Sequence[Any]) -> list[Any]:
+        items = [as_number(item) for item in key]
         if any(item is None or isinstance(item, bool) for item in items):
             self.recording.refuse("None, True or False as an index")
         ends = [end for item in items if isinstance(item, slice) for end in (item.start, item.stop, item.step)]

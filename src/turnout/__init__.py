@@ -3,10 +3,12 @@
 The names in `__all__` are public. Importing this package loads neither the compiler nor torch.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from turnout._kernel import Kernel, kernel, open_bundle
+from turnout.dsl import declarations as _declarations
 from turnout.dsl import dtypes as _dtypes
+from turnout.dsl import signature as _signature
 from turnout.dsl.arch import Arch
 from turnout.dsl.core import (
     Layout,
@@ -27,7 +29,7 @@ from turnout.dsl.core import (
     upcast,
     zipped_product,
 )
-from turnout.dsl.declarations import Strides, absent
+from turnout.dsl.declarations import Strides
 from turnout.dsl.dtypes import DType
 from turnout.dsl.errors import (
     ArgumentError,
@@ -45,7 +47,6 @@ from turnout.dsl.errors import (
 )
 from turnout.dsl.groups import ArgumentGroup
 from turnout.dsl.schedule import Schedule, lag
-from turnout.dsl.signature import Hook
 from turnout.dsl.switches import Flag, Switch
 from turnout.dsl.tracing.accesses import given, load, store
 from turnout.dsl.tracing.algebra import composition, flat_divide, logical_divide, tiled_divide, zipped_divide
@@ -92,26 +93,52 @@ from turnout.dsl.tracing.scans import cumsum, reduce, scan
 from turnout.dsl.tracing.shapes import concatenate, stack
 from turnout.dsl.tracing.sorting import argsort, sort, topk
 from turnout.dsl.tracing.stream_k import StreamK
-from turnout.dsl.tracing.tiles import Index, Tile, Var
+from turnout.dsl.tracing.tiles import Tile, Var
 from turnout.dsl.tracing.views import In, InOut, Out, Tiling, View
+
+# These are named here, and not only imported, so that the API reference finds their docstrings.
+absent: Any = _declarations.absent
+"""As a tensor parameter's default: a caller may leave it out, or pass None. `tn.given` says whether one did."""
+Hook: TypeAlias = _signature.Hook
+"""As a parameter's annotation: a Python function that `Kernel.bind` supplies, for the kernel to call.
+
+The function's annotated keyword-only parameters become arguments of the bound kernel.
+"""
+Index: TypeAlias = int | Tile
+"""A size or a coordinate: a Python integer if it is static, and otherwise a tile of i32."""
 
 # Typed as Any, so that a type checker accepts them as annotations too: `scale: tn.f32`.
 f16: Any = _dtypes.f16
+"""IEEE's 16-bit float, with 10 bits of fraction. Its greatest value is 65,504."""
 bf16: Any = _dtypes.bf16
+"""The 16-bit float that has the range of f32, with 7 bits of fraction."""
 e4m3: Any = _dtypes.e4m3
+"""The 8-bit float with 3 bits of fraction, and values up to 448. It needs sm89, sm90 or sm120."""
 e5m2: Any = _dtypes.e5m2
+"""The 8-bit float with 2 bits of fraction, and values up to 57,344. It needs sm89, sm90 or sm120."""
 f32: Any = _dtypes.f32
+"""IEEE's 32-bit float. Narrower floats are computed in it, and their products are summed in it."""
 i8: Any = _dtypes.i8
+"""A signed integer of 8 bits, which tensor cores can multiply."""
 u8: Any = _dtypes.u8
+"""An unsigned integer of 8 bits, which tensor cores can multiply."""
 i16: Any = _dtypes.i16
+"""A signed integer of 16 bits."""
 i32: Any = _dtypes.i32
+"""A signed integer of 32 bits. Sizes, coordinates and loop indices have this dtype."""
 u32: Any = _dtypes.u32
+"""An unsigned integer of 32 bits."""
 i64: Any = _dtypes.i64
+"""A signed integer of 64 bits."""
 boolean: Any = _dtypes.boolean
+"""True or false, as a comparison gives. In a tensor it takes a byte."""
 
 sm80 = Arch.sm80
+"""The A100."""
 sm86 = Arch.sm86
+"""The cards with 99 KB of shared memory: RTX 30, 40 and 50, A10, L4 and L40S."""
 sm90 = Arch.sm90
+"""The H100 and the H200."""
 
 __all__ = [  # noqa: RUF022
     # Kernels, their signatures, axes and schedules
