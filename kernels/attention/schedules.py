@@ -122,7 +122,8 @@ def schedule(
     # A tile must lie within one of the mask's blocks of 128, so it cannot have 192 queries or 96 keys.
     plan = _for_card(arch, variant, short=True, cluster=False)
     queries, keys = plan.tile
-    return replace(plan, tile=(queries, 64 if keys == 96 else keys))
+    # Its tiles differ in work, as they do under a causal mask.
+    return replace(plan, tile=(queries, 64 if keys == 96 else keys), l2_share=L2_SHARE if plan.balance else 0)
 
 
 def _for_card(arch: tn.Arch, variant: Variant, short: bool, cluster: bool) -> Plan:
