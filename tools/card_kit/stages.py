@@ -85,8 +85,8 @@ STAGES = {
         is_in_quick_kit=False,
     ),
     "dropout": Stage(
-        "attention with dropout beside torch's, for sm90, in the full kit",
-        (Step("dropout", "benchmarks", {"tables": ["dropout"]}),),
+        "attention with dropout, ALiBi or a bias beside torch's, for sm90, in the full kit",
+        (Step("dropout", "benchmarks", {"tables": ["dropout", "biases"]}),),
         is_in_quick_kit=False,
     ),
     "custom-backward": Stage(

@@ -99,8 +99,9 @@ def _sizes(api: Api, built: Built, variants: Sequence[Variant], plans: Plans, bu
 def _message_bytes(built: Built, bundle: str) -> int:
     """Room for the longest of the user's messages and for every argument and axis, twice over for two branches."""
     interface = built.interface
-    programs = [*built.variants, *(case for cases in interface.picks.values() for case in cases)]
-    messages = [step.get("message", "") for program in programs for step in program.steps]
+    programs = [variant.steps for variant in built.variants]
+    programs += [case.steps for cases in interface.picks.values() for case in cases]
+    messages = [step.get("message", "") for steps in programs for step in steps]
     texts = [
         max(["", *messages, *built.ruled_out], key=len),
         bundle,

@@ -82,7 +82,7 @@ def hardware() -> str:
 
 
 def _dtype_row(dtype: DType) -> str:
-    largest = ml_dtypes.finfo(dtype.numpy).max if dtype.kind == "float" else 0
+    largest = ml_dtypes.finfo(dtype.numpy).max if dtype.kind == "float" else 0  # type: ignore[no-untyped-call]
     names = [literal(dtype.name), literal(dtype.long_name)]
     floats = [dtype.fraction_bits, constant(largest, f32), spell(dtype.saturates_at is not None)]
     return braced(

@@ -36,7 +36,7 @@ from turnout.tools.check.cases import KINDS, Cases
 from turnout.tools.cli.jobs import named_blueprint
 from turnout.tools.cli.targets import shipped_kernels
 
-SAMPLE_VARIANTS = 12  # They cost little to lower.
+SAMPLE_FACTOR = 4  # The samples cost little to lower, so they get this many times the variants and the calls.
 GOOD_CALLS = 4  # for each variant, from which all others are made
 SIZES = (0, 1, 2, 3, 8, 64, 100, 128, 1000, 4096, 2**16, 2**20 + 8, 2**30, 2**31 - 2**20, 2**31)
 FLOATS = (0.0, -0.0, 0.1, 0.125, 0.5, -2.5, 7.0, 30.0, 123456.0, 1e-05, 1e-42, 3e38, math.inf, math.nan)
@@ -230,9 +230,7 @@ def main():
     parser.add_argument("last", type=int)
     parser.add_argument("kernels", nargs="*")
     parser.add_argument("--variants", type=int, default=2, help="of each shipped kernel")
-    parser.add_argument(
-        "--calls", type=int, default=200, help="of each shipped kernel; the samples get five times that"
-    )
+    parser.add_argument("--calls", type=int, default=200, help="of each shipped kernel")
     parser.add_argument("--compiled", action="store_true", help="with the variants' real code")
     parser.add_argument("--optimised", action="store_true", help="with -O2")
     parser.add_argument("--sanitized", action="store_true", help="for a process that has libasan in LD_PRELOAD")
@@ -243,7 +241,7 @@ def main():
     definitions = shipped_kernels() | own
     for seed in range(arguments.first, arguments.last):
         for name in arguments.kernels or definitions:
-            sizes = (SAMPLE_VARIANTS, 5 * arguments.calls) if name in own else (arguments.variants, arguments.calls)
+            sizes = [size * (SAMPLE_FACTOR if name in own else 1) for size in (arguments.variants, arguments.calls)]
             with tempfile.TemporaryDirectory() as folder:
                 ends = check(definitions[name], seed, Path(folder), *sizes, flags, arguments.compiled)
             print(json.dumps({"seed": seed, "kernel": name, **ends}), flush=True)

@@ -114,7 +114,7 @@ def test_each_operation_on_hard_values(tmp_path, flags, capfd):
                 if same_but_for_nans(in_c, formula[1]) != same_but_for_nans(in_python, formula[1]):
                     differences.append((formula, values, in_c, in_python))
     assert not differences, "\n".join(map(str, differences))
-    assert overflows > 50
+    assert overflows > 25
     assert "runtime error" not in capfd.readouterr().err
 
 

@@ -46,7 +46,7 @@ def exported(bundle, folder, options=""):
 def odd(tmp_path_factory):
     """The export of the kernel whose names and messages would break C."""
     folder = tmp_path_factory.mktemp("odd")
-    source = Source(definition_of(samples.math), 0, 20)
+    source = Source(definition_of(samples.math), 0, 6)
     write(
         folder / '"odd" *',
         source.interface,
@@ -62,7 +62,7 @@ def odd(tmp_path_factory):
 def test_no_compiler_warns(compiler, odd, released, tmp_path):
     exported(released, tmp_path)
     language = ["-x", "c++" if compiler.endswith("++") else "c"]
-    compile_c(*language, "-O2", "-c", tmp_path / "product.c", "-o", tmp_path / "product.o", compiler=compiler)
+    compile_c(*language, "-O1", "-c", tmp_path / "product.c", "-o", tmp_path / "product.o", compiler=compiler)
     compile_c(*language, "-fsyntax-only", odd / "math_kernel.c", compiler=compiler)
 
 

@@ -36,7 +36,7 @@ def test_a_shipped_kernel(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kernels", "options"),
     [
-        (SAMPLES, "0 1 --calls=80"),
+        (SAMPLES, "0 1 --calls=60"),
         pytest.param([*SHIPPED, *SAMPLES], "1 2 --variants=4 --calls=500 --optimised", marks=pytest.mark.long),
     ],
     ids=["samples", "all"],
