@@ -89,26 +89,32 @@ def head_sizes(monkeypatch):
     return sizes
 
 
-def one_step(model):
+def one_step(model, tokens):
     """The logits and each weight's gradient, on a padded batch."""
     real = PADDINGS["right"]
     torch.manual_seed(1)
-    out = model.train()(TOKENS, attention_mask=real.long(), labels=torch.where(real, TOKENS, -100))
+    model.zero_grad()
+    out = model.train()(tokens, attention_mask=real.long(), labels=torch.where(real, tokens, -100))
     out.loss.backward()
     return {"logits": out.logits} | {name: each.grad for name, each in model.named_parameters()}
 
 
+def on_each(batches, model):
+    steps = [one_step(model, tokens) for tokens in batches]
+    return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+
+
 @pytest.mark.parametrize("kind", cases(MODELS))
 def test_a_step_of_training(kind, head_sizes):
-    exact = one_step(build(kind, "eager", torch.float32))
-    assert head_sizes == MODELS[kind][2]
-    eager, ours = (one_step(build(kind, name, torch.bfloat16)) for name in ("eager", "turnout"))
-    errors = {name: relative_error(eager[name], want.double()) for name, want in exact.items()}
+    # gpt-oss has weights of only two numbers, such as its sinks. On a single batch, their error is a matter of luck.
+    batches = [TOKENS.roll(shift) for shift in range(10 if kind == "gpt_oss" else 1)]
+    exact = on_each(batches, build(kind, "eager", torch.float32))
+    assert head_sizes == MODELS[kind][2] * len(batches)
+    eager, ours = (on_each(batches, build(kind, name, torch.bfloat16)) for name in ("eager", "turnout"))
     for name, want in exact.items():
         if name.endswith("key.bias"):
             continue  # It moves all of a query's scores alike, so its gradient is only rounding.
-        # The error of only two numbers, such as the sinks, is a matter of luck. They are held to eager's worst.
-        allowed = 2 * (errors[name] if want.numel() > 2 else max(errors.values()))
+        allowed = 2 * relative_error(eager[name], want.double())
         assert allowed < 0.3, f"rounding would hide a fault in {name}"
         assert relative_error(ours[name], want.double()) <= allowed, name
 
