@@ -70,7 +70,7 @@ def causal_conv1d_backward(
     """
     run_count, run_length, strip = plan.tile
     batch, channels, time = x.shape
-    width = weight.shape[1]
+    width = int(weight.shape[1])
     past = width - 1
     require_fitting_edges(seq_idx, [initial, dinitial, dfinal], width, packed, stateful)
     spans = parts.shape[1] // tn.maximum(batch, 1)

@@ -12,7 +12,7 @@ class Filter:
     def __init__(self, weight: tn.View, bias: tn.View, i: tn.Index, channels: int) -> None:
         # A weight's rows are too short for wide loads. So neighbouring threads load neighbouring elements, and each
         # then takes its own channels from shared memory.
-        width = weight.shape[1]
+        width = int(weight.shape[1])
         loaded = tn.load(weight.tiled(channels, padded_width(width))[i, 0])
         weights = tn.var(tn.shared(loaded, name="shared_weights"))
         biases = tn.shared(tn.load(bias.tiled(channels)[i]).to(tn.f32), name="biases")

@@ -44,7 +44,7 @@ def causal_conv1d(
     """
     run_count, run_length, strip = plan.tile
     batch, channels, time = x.shape
-    width = weight.shape[1]
+    width = int(weight.shape[1])
     past = width - 1
     require_fitting_edges(seq_idx, [initial, final], width, packed, stateful)
     tiles = tn.cdiv(time, run_count * run_length)

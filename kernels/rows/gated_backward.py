@@ -8,20 +8,24 @@ from turnout.kernels.common.silu import silu, silu_slope
 from turnout.kernels.rows import gated
 from turnout.kernels.rows.axes import ALIGN, WARP
 from turnout.kernels.rows.backward import BIAS, WEIGHT, sum_parts
-from turnout.kernels.rows.backward_schedules import NORM_WARPS, PER_THREAD, in_a_block, loading_ahead
+from turnout.kernels.rows.backward_schedules import LONGEST_PIECE, NORM_WARPS, in_a_block, loading_ahead
 from turnout.kernels.rows.gated import BIASED, GATE, WEIGHT_DTYPE, WIDTH, GatedRows, Grouped, GroupedResult, Vectors
 from turnout.kernels.rows.pieces import Columns, Rows
+
+# With a third tensor and its sigmoid, the 128 registers that the other norms' 16 warps get are a few too few.
+RESIDENT_WARPS = 12
 
 
 def schedule(arch: tn.Arch, width: int, align: int, dtype: tn.DType, gate: str) -> tn.Schedule:
     """A block that holds its rows walks many of them, and loads the next ones while it works."""
-    # Rows that may start anywhere are shifted in registers, so half as many threads each have twice as many of those.
-    warps = NORM_WARPS if align == 16 else NORM_WARPS // 2
-    longest_piece = warps * WARP * PER_THREAD
-    plan = in_a_block(min(width, longest_piece))
-    plan = replace(plan, resident=warps * WARP // plan.threads)
-    if width > longest_piece or align != 16:
+    if align != 16:  # Such rows are shifted in registers, so fewer threads each have more of those.
+        return in_a_block(min(width, LONGEST_PIECE // 2))
+    plan = in_a_block(min(width, LONGEST_PIECE))
+    if width > LONGEST_PIECE:
         return plan
+    if plan.threads == NORM_WARPS * WARP:
+        plan = replace(plan, warps=(1, NORM_WARPS // 2))
+    plan = replace(plan, resident=max(RESIDENT_WARPS * WARP // plan.threads, 1))
     tensors = 2 if gate == "none" else 3
     return loading_ahead(arch, plan, element_bytes=tensors * dtype.bytes)
 

@@ -34,11 +34,11 @@ class _Channels(NamedTuple):
     def of_convolved(self, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x by head, and B and C by group."""
         inner = self.heads * self.p
-        mixers = xBC[..., inner:].unflatten(2, (2, self.groups, -1))
+        mixers = torch.unflatten(xBC[..., inner:], 2, (2, self.groups, -1))
         return self.by_head(xBC[..., :inner]), mixers[:, :, 0], mixers[:, :, 1]
 
     def by_head(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (self.heads, self.p))
+        return torch.unflatten(tensor, 2, (self.heads, self.p))
 
 
 def _run_forward(

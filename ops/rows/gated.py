@@ -107,7 +107,7 @@ def _inputs(
 
 def _in_groups(tensor: Tensor, groups: int) -> Tensor:
     """As (rows, groups, the channels of a group): a view if there is one."""
-    return as_rows(tensor).unflatten(1, (groups, -1))
+    return torch.unflatten(as_rows(tensor), 1, (groups, -1))
 
 
 def _new_dvectors(weight: Tensor, bias: Tensor | None) -> Tensor:

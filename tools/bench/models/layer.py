@@ -17,6 +17,7 @@ from turnout.tools.bench.scale import Scale
 from turnout.tools.bench.streaming import EPS, Streamed
 
 WIDTH = 4  # of every Mamba's convolution
+MODELS = (*shapes.MAMBAS, shapes.Mamba("bamba-9b", 4096, heads=128))  # Its norm has the longest group that is held.
 
 Call = tuple[Callable[..., Any], Callable[..., Any], list[torch.Tensor]]
 """Our function, the same in plain torch, and the tensors that both take. The result is shaped like the first."""
@@ -92,7 +93,7 @@ def _update(model: shapes.Mamba, batch: int, scale: Scale) -> Forward:
 
 
 def layers(scale: Scale) -> Iterator[Entry]:
-    for model in shapes.MAMBAS:
+    for model in MODELS:
         trained = {f"conv {name}": partial(_convolution, model, each, False) for name, each in shapes.TRAINING.items()}
         trained["conv 4x2048 time last"] = partial(_convolution, model, shapes.TRAINING["4x2048"], True)
         trained[f"gated norm {shapes.TRAINING_TOKENS}"] = partial(_gated_norm, model, shapes.TRAINING_TOKENS)
