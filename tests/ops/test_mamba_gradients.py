@@ -7,7 +7,13 @@ import torch
 from oracles import relative_error
 from problems.mamba import Maker, check_chunk_scan_gradients, check_selective_scan_gradients, leaves_of
 
+import turnout as tn
 from turnout import ops
+from turnout._kernel import definition_of
+from turnout.dsl.arch import Branch
+from turnout.kernels.mamba.chunk_backward.kernel import mamba_chunk_scan_backward
+from turnout.lowering.driver.build import lower_variant
+from turnout.lowering.reports.main_loops import main_loops, opcodes
 from turnout.ops.mamba.cuts import count_shares
 from turnout.ops.mamba.gradients import chunk_scan_gradients
 
@@ -156,6 +162,12 @@ def test_with_no_tokens_the_final_state_s_gradient_is_the_initial_one_s(referenc
     assert not any(each.any() for each in got.values())
 
 
+@pytest.mark.long
+def test_an_empty_batch(reference):
+    inputs = make.chunk_scan(0, 9, 1, 8, 1, 16, gated=True)
+    assert not any(each.any() for each in gradients_of(inputs, make.randn(0, 9, 1, 8), chunk_size=64).values())
+
+
 def test_gradients_go_into_tensors_that_are_given(reference):
     x, dt, A, B, C, D, bias, _ = small(time=9).values()
     settings = {"seq_idx": None, "cu_seqlens": None, "softplus": True, "least": 0.0, "most": math.inf}
@@ -172,6 +184,19 @@ def test_gradients_go_into_tensors_that_are_given(reference):
 )
 def test_the_selective_scan(backend, maker, time):
     check_selective_scan_gradients(maker.selective_scan(1, 5, time, 2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [(Branch.sm90, tn.bf16), (Branch.sm90, tn.f16), (Branch.sm80, tn.bf16)], ids=str
+)
+def test_the_chunk_scan_s_main_loop_neither_grows_nor_spills(arch, dtype):
+    choice = dict.fromkeys(("dtype", "dt_dtype", "skip_dtype", "bias_dtype"), dtype)
+    choice |= {"state_dim": 128, "packed": False, "gated": False}
+    compiled = lower_variant(definition_of(mamba_chunk_scan_backward).trace(arch, choice), choice).compile()
+    loops = [opcodes(loop) for files in compiled.files for loop in main_loops(files["cubin"])]
+    assert loops[-1].total() <= (1300 if arch is Branch.sm90 else 1550)
+    assert not any(loop["LDL"] or loop["STL"] for loop in loops)
 
 
 def test_each_form_of_b_and_c(backend):

@@ -92,7 +92,7 @@ def mamba_chunk_scan_backward(
     if inputs.x.dtype is tn.f16:
         tn.require(memory.scales.shape[1] == call.slots, "f16 needs scales")
     for tensor in (gate.z, gate.y, gate.dy, gate.dz):
-        tn.require(tensor.shape[1] == (time if gated else 0), "z, y, dy and dz go together, and need gated=True")
+        tn.require(tn.given(tensor) == (tn.given(inputs.x) & gated), "z, y, dy and dz go together, and need gated=True")
 
     if gated:
         open_gate(gate, given.dout)

@@ -21,13 +21,13 @@ from typing import NamedTuple
 
 import turnout as tn
 from turnout.kernels.mamba.chunk_backward.arguments import ACROSS, CHUNK, DOWN, Call, Chunk, Flow, Weight
+from turnout.kernels.mamba.chunk_backward.schedules import Plan
 from turnout.kernels.mamba.f16_scaling import Scaling, scaling_for_rows, scaling_for_tile
 
 SCORES_EXPONENT = 8  # With f16, a row's largest score is brought to 2 ** 8, which leaves it room to decay or to grow.
-MOST_GROWTH = 127.0  # Where a score is masked, time runs backward. The decay must stay finite there, to multiply a 0.
 
 
-def multiply_chunks(call: Call, plan: tn.Schedule) -> None:
+def multiply_chunks(call: Call, plan: Plan) -> None:
     """Gives dx, and dB and dC or their shares. Fills `flows`."""
     inputs, memory = call.inputs, call.memory
     batch, _, heads, p = inputs.x.shape
@@ -42,7 +42,7 @@ def multiply_chunks(call: Call, plan: tn.Schedule) -> None:
     for share, group, slot, row in tn.tiles(shares, groups, call.slots, batch):
         chunk = call.chunk(row, slot)
         with tn.when(chunk.exists):
-            work = _ChunkWork(call, plan.tile[1], chunk, slot, group)
+            work = _ChunkWork(call, plan, chunk, slot, group)
             first = share * trips_of_share
             for trip in tn.loop(first, tn.minimum(first + trips_of_share, trips_of_group)):
                 work.add_head(group * (heads // groups) + trip // parts, trip % parts)
@@ -75,20 +75,21 @@ class _Head(NamedTuple):
 class _ChunkWork:
     """What a work item keeps from one head to the next."""
 
-    def __init__(self, call: Call, channels: int, chunk: Chunk, slot: tn.Index, group: tn.Index) -> None:
+    def __init__(self, call: Call, plan: Plan, chunk: Chunk, slot: tn.Index, group: tn.Index) -> None:
         self.call = call
-        self.channels = channels
+        self.channels = plan.tile[1]
+        self.frugal = plan.frugal
         self.chunk = chunk
         self.slot = slot
         self.dtype = call.inputs.x.dtype
         self.B = tn.load(chunk.tile(call.inputs.B, group, call.width))
         self.C = tn.load(chunk.tile(call.inputs.C, group, call.width))
 
-        # A token's score with itself never decays, so it is kept apart. The others are masked once, for all the heads.
+        # A token's score with itself crosses no decay, so it is kept apart.
         earlier, later = tn.indices((CHUNK, CHUNK))
         scores = self.B @ self.C.T
         self.own_score = tn.where(earlier == later, scores, 0.0).sum(axis=1)
-        scores = tn.where(self._is_visible() & (earlier < later), scores, 0.0)
+        scores = self._within_sequences(tn.where(earlier < later, scores, 0.0))
         self.score_scaling = scaling_for_rows(scores, self.dtype, SCORES_EXPONENT)
         self.scores = self.score_scaling.apply(scores)
 
@@ -100,52 +101,55 @@ class _ChunkWork:
         """Does the work of tile `part` of a head's channels.
 
         The products go in two batches of three. Each batch is followed by work that does not need it, to hide its time.
+        A frugal plan has no registers for that, and uses each product up before it starts the next.
         """
         memory, dtype = self.call.memory, self.dtype
         place = (self.chunk.segment.row, self.slot, h)
         head = self._load_head(h, part)
 
         dmixing = head.x @ head.dy.T
-        read = self.C @ head.state.T
-        read_back = self.B @ head.dstate.T
+        if not self.frugal:
+            read, read_back = self.C @ head.state.T, self.B @ head.dstate.T
 
         passing = head.state.to(tn.f32) * head.dstate
         tn.store(memory.passing[place].tiled(self.channels)[part], passing.sum(axis=1)[:, 0])
-        decay = tn.exp2(tn.minimum(head.later_log_decay - head.log_decay, MOST_GROWTH))
-        mixing = self.scores * decay
-        weighed_dy = head.state_scale.apply(head.dy * head.from_start)
-        weighed_x = head.dstate_scale.apply(head.x * head.to_end)
+        earlier, later = tn.indices((CHUNK, CHUNK))
+        decay = tn.where(earlier <= later, tn.exp2(head.later_log_decay - head.log_decay), 0.0)
         # Two warps each hold half of every row, so the left operands are put together in shared memory.
-        narrow_mixing = tn.shared(mixing.to(dtype), name="mixing")
-        narrow_dy = tn.shared(weighed_dy.to(dtype), name="weighed_dy")
-        narrow_x = tn.shared((weighed_x * head.step).to(dtype), name="weighed_x")
+        mixing = tn.shared((self.scores * decay).to(dtype), name="mixing")
+        if self.frugal:
+            sent_within, x_dot_dy = self._within_chunk(dmixing, decay, head.step, memory.received[*place, part])
+            read = self.C @ head.state.T
 
+        weighed_dy = head.state_scale.apply(head.dy * head.from_start)
+        narrow_dy = tn.shared(weighed_dy.to(dtype), name="weighed_dy")
         inherited = _half_sums(weighed_dy * read)
+        if self.frugal:
+            read_back = self.B @ head.dstate.T
+
+        weighed_x = head.dstate_scale.apply(head.x * head.to_end)
+        narrow_x = tn.shared((weighed_x * head.step).to(dtype), name="weighed_x")
         sent_past_chunk = _half_sums(weighed_x * read_back)
+
         dx = tn.var(head.dstate_scale.apply(read_back) * self.score_scaling.apply(head.to_end))
-        dx += narrow_mixing @ head.dy
+        dx += mixing @ head.dy
         self.dC += narrow_dy @ head.state
         self.dB += narrow_x @ head.dstate
 
-        self.dscores += dmixing * decay * head.step
-        earlier, later = tn.indices((CHUNK, CHUNK))
-        x_dot_dy = _half_sums(tn.where(earlier == later, dmixing, 0.0))
-        within_chunk = self.score_scaling.undone(mixing * dmixing)
+        if not self.frugal:
+            sent_within, x_dot_dy = self._within_chunk(dmixing, decay, head.step, memory.received[*place, part])
         flows = {
-            Flow.SENT: sent_past_chunk + _half_sums(within_chunk),
+            Flow.SENT: sent_past_chunk + sent_within,
             Flow.KEPT: x_dot_dy * self.own_score,
             Flow.INHERITED: inherited,
             Flow.SKIPPED: x_dot_dy,
         }
         tn.store(memory.flows[*place, part].permute(0, 2, 1), tn.stack([flows[kind] for kind in Flow]))
-        received = (within_chunk * head.step).reshape(DOWN, CHUNK // DOWN, CHUNK).sum(axis=1)
-        tn.store(memory.received[*place, part], received[:, 0])
-
         self.score_scaling.undo(dx)
         self._store_dx(dx, head, h, part)
 
     def apply_dscores(self) -> None:
-        dscores = tn.where(self._is_visible(), self.dscores, 0.0)
+        dscores = self._within_sequences(self.dscores)
         scaling = scaling_for_tile(dscores, self.dtype)
         narrow_dscores = tn.shared(scaling.apply(dscores).to(self.dtype), name="dscores")
         for total, left, right in ((self.dB, narrow_dscores, self.C), (self.dC, narrow_dscores.T, self.B)):
@@ -179,6 +183,25 @@ class _ChunkWork:
             later_log_decay=weight(Weight.LOG_DECAY),
         )
 
+    def _within_chunk(
+        self, dmixing: tn.Tile, decay: tn.Tile, step: tn.Tile, received: tn.View
+    ) -> tuple[tn.Tile, tn.Tile]:
+        """Adds to dscores, and stores what each token `received`. Gives half sums of what it sent, and of x * dy."""
+        decayed = dmixing * decay
+        self.dscores += decayed * step
+        flows = decayed * self.scores
+        as_received = flows * self.score_scaling.undone(step)
+        tn.store(received, as_received.reshape(DOWN, CHUNK // DOWN, CHUNK).sum(axis=1)[:, 0])
+        earlier, later = tn.indices((CHUNK, CHUNK))
+        return self.score_scaling.undone(_half_sums(flows)), _half_sums(tn.where(earlier == later, dmixing, 0.0))
+
+    def _within_sequences(self, pairs: tn.Tile) -> tn.Tile:
+        """With 0 where a sequence starts between the two tokens. Masking the scores spares each head's decays that."""
+        if not self.call.segments.packed:
+            return pairs
+        _, later = tn.indices((CHUNK, CHUNK))
+        return tn.where(later < self.chunk.sequence_ends()[:, None], pairs, 0.0)
+
     def _store_dx(self, dx: tn.Var, head: _Head, h: tn.Index, part: tn.Index) -> None:
         """So far `dx` has what comes through later tokens, without the step."""
         inputs = self.call.inputs
@@ -187,13 +210,6 @@ class _ChunkWork:
             dx += head.dy.to(tn.f32) * tn.load(inputs.D_by_channel[h].tiled(self.channels)[part])
         narrow_dx = tn.shared(dx.to(self.dtype), name="dx")  # From there it is stored in whole rows.
         tn.store(self.chunk.tile(self.call.gradients.dx, h, self.channels, part), narrow_dx)
-
-    def _is_visible(self) -> tn.Tile:
-        """Whether the token of each column sees that of each row."""
-        earlier, later = tn.indices((CHUNK, CHUNK))
-        if not self.call.segments.packed:
-            return earlier <= later
-        return (earlier <= later) & (later < self.chunk.sequence_ends()[:, None])
 
 
 def _half_sums(tile: tn.Tile) -> tn.Tile:

@@ -13,6 +13,8 @@ class Plan(tn.Schedule):
 
     width: int
     """The columns of its tiles of B, C and the states."""
+    frugal: bool
+    """Whether each product comes where it takes the fewest registers, and not where it overlaps other work."""
     fits: bool
     """Whether the card has the shared memory for this state size."""
     for_states: tn.Schedule
@@ -29,7 +31,7 @@ def schedule(arch: tn.Arch, dtype: tn.DType, state_dim: int) -> Plan:
     # The two states' tiles take most of the shared memory.
     channels, depth = {
         tn.sm90: (64, 2) if state_dim <= 128 else (32, 2),
-        tn.sm80: (64, 2) if state_dim <= 64 else (32, 2) if state_dim == 128 else (32, 1),
+        tn.sm80: (64, 2) if state_dim <= 128 else (32, 1),
         tn.sm86: (64, 1) if state_dim <= 64 else (32, 1),
     }[arch]
     return Plan(
@@ -38,6 +40,7 @@ def schedule(arch: tn.Arch, dtype: tn.DType, state_dim: int) -> Plan:
         depth=depth,
         register_layouts={"passing": _by_rows(channels, width)},
         width=width,
+        frugal=not arch.has("wgmma") or state_dim > 128 or (state_dim == 128 and dtype is tn.f16),
         fits=state_dim <= largest_state(arch),
         for_states=_for_states(dtype, state_dim),
     )

@@ -16,7 +16,7 @@ from turnout.kernels.mamba.f16_scaling import scaling_for_rows
 def carry_states(call: Call, plan: tn.Schedule) -> None:
     """Fills `states`, `dstates` and `scales`, and gives dinitial."""
     batch, _, heads, p = call.inputs.x.shape
-    across = tn.cdiv(call.inputs.B.shape[3], plan.tile[1])
+    across = tn.maximum(tn.cdiv(call.inputs.B.shape[3], plan.tile[1]), 1)
     tiles = tn.cdiv(p, plan.tile[0]) * across
     for tile, h, direction, first, row in tn.tiles(tiles, heads, 2, call.segments.in_a_row, batch, schedule=plan):
         carrier = _Carrier(call, plan.tile, row, h, tile // across, tile % across)

@@ -2,7 +2,7 @@
 
 A token's decay multiplies all that the state carries past it. So the gradient of the decay's logarithm is the sum of
 the *flows* that cross it. A flow is what one token's x adds to the loss through a later token's y. `products.py` sums
-a chunk's flows by where they start and end:
+a chunk's flows by where they start and end, into `passing`, `received` and `flows`:
 
                        +------------------------ PASSING ------------------------+
                        |                                                         v

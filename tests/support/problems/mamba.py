@@ -177,8 +177,9 @@ def check_gradients(ours, exact, inputs, tolerance, pull=1):
         error, torch_s = relative_error(got[name], want[name]), relative_error(torchs[name], want[name])
         if leaf.numel() < 8:  # Of so few sums, ours may nearly cancel, or torch's may be nearly exact by luck.
             assert error <= max(4 * torch.finfo(dtype).eps, 2 * torch_s), name
-        else:
-            assert not error > 2 * torch_s and error < tolerance[dtype], name  # Torch's may be NaN from an overflow.
+        else:  # Torch's error may be NaN from an overflow. And the card's exponential is a few units of float32 off.
+            assert error <= max(4 * torch.finfo(torch.float32).eps, 2 * torch_s) or math.isnan(torch_s), name
+            assert error < tolerance[dtype], name
     return got
 
 
