@@ -23,6 +23,7 @@ def test_both_passes(reference, major, width, dtype, activation):
     check_conv((2, 5, 37), width, major, dtype, activation=activation)
 
 
+@pytest.mark.long
 def test_rows_of_several_spans(reference):
     check_conv((1, 3, 270), major="channels")
     check_conv((1, 3, 270), major="time")

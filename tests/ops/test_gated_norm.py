@@ -18,6 +18,7 @@ def test_both_passes(reference, gate, biased, group_size, dtype):
     check_gated_norm((2, 19, 39), gate, biased, dtype, group_size=group_size)
 
 
+@pytest.mark.long
 def test_groups_too_long_for_registers(reference, monkeypatch):
     """On a card of two multiprocessors each group has one worker, which takes all three rows in turn."""
     monkeypatch.setattr("turnout.ops.library.tensors.H100_MULTIPROCESSORS", 2)

@@ -46,10 +46,12 @@ def test_as_a_model_calls_it(backend):
     check_layer(given, headdim=8, norm_before_gate=False, seq_idx=LABELS)
 
 
+@pytest.mark.long
 def test_the_gate_in_the_scan_at_odd_sizes_beside_an_mlp(reference):
     check_layer(tensors("initial_states", p=3, n=5, mlp=7, skips=(3,)), headdim=3, dt_limit=(0.3, 2.0))
 
 
+@pytest.mark.long
 def test_the_result_may_be_changed_in_place_or_left_unused(reference):
     given = tensors()
     zxbcdt = given["zxbcdt"].requires_grad_()

@@ -39,7 +39,7 @@ CONFIGS = {
     | {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 4, "mamba_d_state": 8, "chunk_size": 8},
 }
 MAMBA_1 = ("mamba", "falcon_mamba", "jamba")
-KINDS = [pytest.param(kind, marks=() if kind in ("mamba2", "bamba") else pytest.mark.long) for kind in CONFIGS]
+KINDS = [pytest.param(kind, marks=() if kind == "mamba2" else pytest.mark.long) for kind in CONFIGS]
 
 
 def pair(kind, **changes):
