@@ -165,8 +165,8 @@ def _kernel_for(q: Tensor, k: Tensor, slopes: Tensor | None, bias: Tensor | None
         return attention_backward, {}
     seq_q, seq_k = q.shape[1], k.shape[1]
     shape = (*bias.shape[:3], seq_k) if dbias is None else dbias.shape
-    keywords = {"bias": bias.resolve_neg().expand(shape), "dbias": dbias, "first_query": seq_k - seq_q}
-    return attention_backward_biased_learned, keywords
+    bias = bias.resolve_neg().expand(shape)
+    return attention_backward_biased_learned, {"bias": bias, "dbias": dbias, "first_query": seq_k - seq_q}
 
 
 def gradients_for(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

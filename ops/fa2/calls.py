@@ -78,7 +78,7 @@ def unpacked(function: str, name: str, tensor: Tensor, leading: tuple[str, ...])
     if tensor.dim() != len(leading) + 3 or tensor.shape[-3] != len(name):
         wanted = ", ".join([*leading, str(len(name)), "heads", "d"])
         raise ArgumentError(f"{function}: {name} has shape {tuple(tensor.shape)}, but must be ({wanted})")
-    return tensor.unbind(-3)
+    return tuple(tensor.unbind(-3))
 
 
 def packed(
