@@ -37,7 +37,7 @@ def allow_continuous_batching() -> None:
         if not (_is_ours(config) and _can_read_pages(config)):
             check_pages(config, *args, **keywords)
 
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_ours  # type: ignore[method-assign,assignment]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_ours
     settings.is_flash_attention_requested = needs_no_mask
     settings.ensure_block_table_is_available = keep_pages_if_ours
 

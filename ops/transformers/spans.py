@@ -166,7 +166,7 @@ def _one_pass(q: Tensor, k: Tensor, v: Tensor, runs: Pass, options: Options) -> 
         seqused_k=runs.used_k,
     )
     out, lse = _launch(packed, options, causal=runs.causal, left=runs.left)
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+    return torch.unflatten(out, 0, q.shape[:2]), torch.unflatten(lse, 1, q.shape[:2]).transpose(0, 1)
 
 
 def _flat(x: Tensor) -> Tensor:
