@@ -12,7 +12,7 @@ The backward pass holds keys and walks queries, so it also takes the same lists 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
 import turnout as tn
@@ -170,7 +170,7 @@ class ListedBlocks(Blocks):
 
     @staticmethod
     def of(listed: TileList, blocks: Blocks) -> "ListedBlocks":
-        return ListedBlocks(**vars(blocks) | {"start": 0, "stop": listed.length}, listed=listed)
+        return ListedBlocks(**vars(replace(blocks, start=0, stop=listed.length)), listed=listed)
 
     def or_one_past(self, seq_k: tn.Index) -> Blocks:
         """`last_first` sees to that."""

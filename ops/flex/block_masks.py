@@ -68,7 +68,7 @@ def kinds_of(mask: Any, scores: Scores) -> Tensor:
     """For each of the mask's blocks, whether it is hidden, partial or whole: (batch, heads, queries, keys)."""
     rows, columns = (-(-length // size) for length, size in zip(scores[2:], mask.BLOCK_SIZE))
     leading = _as_table(mask.kv_num_blocks, 3).shape[:2]
-    kinds = mask.kv_indices.new_zeros((*leading, rows, columns + 1), dtype=torch.int8)
+    kinds: Tensor = mask.kv_indices.new_zeros((*leading, rows, columns + 1), dtype=torch.int8)
     lists = [(mask.kv_num_blocks, mask.kv_indices, PARTIAL), (mask.full_kv_num_blocks, mask.full_kv_indices, WHOLE)]
     for counts, indices, kind in lists:
         if counts is None:

@@ -95,7 +95,7 @@ class CustomAttention:
 
     def _arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The hooks' arguments as the operator takes them. The kernel checks their dtypes and shapes."""
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, value in given.items():
             if name in self._axes:
                 if value not in self._axes[name]:

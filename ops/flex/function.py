@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from turnout.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from turnout.ops.attention.options import read_options
@@ -20,7 +21,7 @@ from turnout.ops.library.operators import autocast
 from turnout.ops.library.tensors import HALVES, check_alike
 
 
-@torch._disable_dynamo
+@_disable_dynamo  # Unlike `torch.compiler.disable`, it imports Dynamo only at the first call.
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -47,7 +48,8 @@ def flex_attention(
     if getattr(scale, "requires_grad", False):
         raise ArgumentTypeError(f"{NAME}: scale has no gradient; multiply by it in score_mod, and pass scale=1.0")
     options = read_options(NAME, softmax_scale=scale)
-    tensors = _by_tokens(*autocast(query, key, value), enable_gqa)
+    query, key, value = autocast(query, key, value)
+    tensors = _by_tokens(query, key, value, enable_gqa)
     batch, seq_q, heads, _ = tensors.q.shape
     scores = Scores(batch, heads, seq_q, tensors.k.shape[1])
 

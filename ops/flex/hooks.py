@@ -51,7 +51,7 @@ def _replay(steps: Sequence[Step], named: Mapping[str, Any]) -> tn.Tile:
     for step in steps:
         operands = [tiles[n] for n in step.operands]
         if step.operation == "constant":
-            result = step.detail
+            result: Any = step.detail
         elif step.operation in ("input", "argument"):
             result = named[str(step.detail)]
         elif step.operation == "load":

@@ -87,7 +87,9 @@ def _keywords(kernels: Kernels, names: str, numbers: Sequence[Number], slots: Se
     """The `arguments` of `attend`, gathered again."""
     values = [*numbers, *(tensor.resolve_neg() for tensor in slots if tensor is not None)]
     keywords = dict(zip(names.split(), values))
-    return keywords | {name: axis.values[keywords[name]] for name, axis in kernels.axes.items() if name in keywords}
+    return keywords | {
+        name: axis.values[int(keywords[name])] for name, axis in kernels.axes.items() if name in keywords
+    }
 
 
 def _with_slots(run: Callable[..., Any]) -> Callable[..., Any]:

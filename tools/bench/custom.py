@@ -50,7 +50,10 @@ def block_mask_of(seen: Callable[..., Any], length: int, device: torch.device) -
     lists = []
     for is_listed in (is_partial[None, None], is_whole[None, None]):
         lists += [is_listed.sum(-1).int(), (~is_listed).int().argsort(stable=True).int()]
-    return BlockMask.from_kv_blocks(*lists, mask_mod=seen, seq_lengths=(length, length))
+    counts, indices, whole_counts, whole_indices = lists
+    return BlockMask.from_kv_blocks(
+        counts, indices, whole_counts, whole_indices, mask_mod=seen, seq_lengths=(length, length)
+    )
 
 
 class Custom(Attention):
