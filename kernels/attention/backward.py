@@ -79,6 +79,9 @@ def attention_backward(
     `sums`, `dq_sum`, `is_large`, `turns`, `seers` and the grid's parts are working memory, and need not be cleared.
     With `turns` the pass is deterministic. So it is without `dq_sum`, but slower. Without `is_large`, which marks each
     sequence's heads that have large scores, all take the careful loop. Without `seers`, a user's `span` skips no block.
+
+    Bind the forward pass's `score`, `span` and `visible` here too. The score function is differentiated, and the hook
+    `learned` names the tensors in it that get gradients. Those are summed atomically, in no fixed order.
     """
     rows, seq_q, heads, _ = saved.q.shape
     k_rows, seq_k, kv_heads, _ = saved.k.shape

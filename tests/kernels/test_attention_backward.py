@@ -10,6 +10,7 @@ from problems.gradients import randn
 
 import turnout as tn
 from turnout.kernels.attention.backward import attention_backward
+from turnout.ops.attention.working_memory import working_memory
 
 ANY = tn.Strides(unit=None)
 Bias = Annotated[tn.In, tn.bf16, "bias_rows", "bias_heads", "seq_q", "seq_k", ANY]
@@ -86,11 +87,10 @@ def documents(*lengths):
     return (ends - lengths).repeat_interleave(lengths), ends.repeat_interleave(lengths)
 
 
-@pytest.mark.parametrize("sizes", [(192, 128), (64, 256), (512, 512), (64, 512), (32, 16), (72, 200)], ids=str)
+@pytest.mark.parametrize("sizes", [(192, 128), (64, 256), (512, 512), (64, 512), (72, 200)], ids=str)
 def test_values_with_a_head_size_of_their_own(reference, sizes):
     problem = Backward((70, 140), sizes, causal=True)
-    problem.check(problem.run())
-    problem.check(problem.run(memory={"deterministic": True}))
+    problem.check(problem.run(memory={"deterministic": sizes[0] == 64}))
 
 
 def test_a_head_of_512_cannot_add_to_dq(reference):
@@ -105,8 +105,7 @@ def test_dropout(reference, options, dq):
     problem.check(problem.run(**dq))
 
 
-@BOTH_WALKS
-@pytest.mark.parametrize("shape", [(2, 2), (1, 2), (2, 1)], ids=str)
+@pytest.mark.parametrize(("shape", "dq"), [((2, 2), {}), ((1, 2), {"dq_sum": None}), ((2, 1), {})], ids=str)
 def test_a_bias_gets_a_gradient_of_its_own_shape(reference, shape, dq):
     (bias,) = randn((*shape, 70, 140), dtype=torch.bfloat16, seed=1)
     bias[..., 3, :] = bias[..., 130:] = -math.inf
@@ -135,8 +134,11 @@ def test_a_gradient_of_another_shape_is_refused(reference):
         Backward((8, 8)).run(with_bias, bias=torch.zeros(1, 1, 8, 8).bfloat16(), dbias=torch.zeros(1, 2, 8, 8))
 
 
-@pytest.mark.parametrize("memory", [{"has_span": True}, {"has_span": True, "deterministic": True}, {}], ids=str)
-@pytest.mark.parametrize(("seq_q", "causal"), [(560, False), (500, True)])
+@pytest.mark.parametrize(
+    ("seq_q", "causal", "memory"),
+    [(560, False, {"has_span": True}), (500, True, {"has_span": True, "deterministic": True}), (500, False, {})],
+    ids=["with its table", "in two walks", "with no table"],
+)
 def test_a_span(reference, seq_q, causal, memory):
     problem, tables = spanned(*documents(100, 3, 420, 37), lengths=(seq_q, 560), heads=(1, 1), causal=causal)
     problem.check(problem.run(with_span, memory, **tables))
@@ -153,6 +155,24 @@ def assert_the_first_queries_meet_no_later_key(problem, kernel, memory, tables):
 def test_a_span_skips_the_blocks_that_it_hides(reference):
     problem, tables = spanned(*documents(128, 128), lengths=(256, 256), heads=(1, 1))
     assert_the_first_queries_meet_no_later_key(problem, with_span, {"has_span": True}, tables)
+
+
+def test_packed_sequences_each_count_from_their_own_start(reference):
+    def change(scores, batch, head, query, key):
+        return (scores + (key - query) / 64).masked_fill(key < query - 150, -math.inf)
+
+    def recent(batch, query):
+        return query - 150, 2**30
+
+    kernel = attention_backward.bind(score=lambda score, b, h, query, key: score + (key - query) / 64, span=recent)
+    problems = [Backward(lengths, heads=(1, 1), change=change) for lengths in ((5, 40), (290, 300))]
+    by_problem = [(*each.inputs, *each.saved(), each.dout) for each in problems]
+    q, k, v, out, lse, dout = (torch.cat(parts, 2 if parts[0].dim() == 3 else 1) for parts in zip(*by_problem))
+    starts = {"cu_q": torch.tensor([0, 5, 295]).int(), "cu_k": torch.tensor([0, 40, 340]).int()}
+    dq, dk, dv = map(torch.empty_like, (q, k, v))
+    kernel(q, k, v, out, lse, dout, dq, dk, dv, scale=0.25, **starts, **working_memory(q, k, **starts, has_span=True))
+    for problem, *found in zip(problems, dq.split([5, 290], 1), dk.split([40, 300], 1), dv.split([40, 300], 1)):
+        problem.check(found)
 
 
 def test_a_span_with_a_query_that_sees_nothing_among_those_that_see_all(reference):

@@ -57,16 +57,19 @@ class Backward:
             weights = weights * self.kept / (1 - self.dropout_p)
         return (weights @ v).transpose(1, 2), scores.logsumexp(-1)
 
+    def saved(self):
+        """The forward pass's output and log-sum-exp."""
+        out, lse = self.plain(*(x.double() for x in (*self.inputs, *self.learned)))
+        return out.to(self.dtype).contiguous(), lse.float()
+
     def run(self, kernel=attention_backward, memory=None, **keywords):
         """Gives dq, dk and dv. `memory` has options for the working memory, which starts as junk."""
         q, k, v = self.inputs
-        out, lse = self.plain(*(x.double() for x in (q, k, v, *self.learned)))
         working = working_memory(q, k, right=self.keywords["right"], value_size=v.shape[-1], **memory or {})
         for tensor in filter(torch.is_tensor, working.values()):
             tensor.fill_(-7)
         found = [torch.full_like(x, math.nan) for x in self.inputs]
-        saved = out.to(self.dtype).contiguous(), lse.float()
-        kernel(q, k, v, *saved, self.dout, *found, **working | self.keywords | keywords)
+        kernel(q, k, v, *self.saved(), self.dout, *found, **working | self.keywords | keywords)
         return found
 
     def check(self, found):
