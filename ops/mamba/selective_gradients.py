@@ -69,7 +69,7 @@ def _finished(found: Tensor, like: Tensor) -> Tensor:
     elif found.dim() == 4:
         groups = like.shape[1] if like.dim() == 4 else 1
         if found.shape[1] > groups:
-            found = found.unflatten(1, (groups, -1)).sum(2)
+            found = torch.unflatten(found, 1, (groups, -1)).sum(2)
         found = found[..., : like.shape[-1]].reshape(like.shape)
     return found.to(like.dtype).contiguous()
 

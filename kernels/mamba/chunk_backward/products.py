@@ -52,8 +52,8 @@ def multiply_chunks(call: Call, plan: Plan) -> None:
                 for gradient, total in ((call.gradients.dB, work.dB), (call.gradients.dC, work.dC)):
                     tn.store(chunk.tile(gradient, group, call.width), total.to(gradient.dtype))
             with tn.when(is_shared):
-                for gradient, total in ((memory.dB_shares, work.dB), (memory.dC_shares, work.dC)):
-                    tn.store(chunk.tile(gradient[share], group, call.width), total)
+                for sums, total in ((memory.dB_shares, work.dB), (memory.dC_shares, work.dC)):
+                    tn.store(chunk.tile(sums[share], group, call.width), total)
 
 
 class _Head(NamedTuple):

@@ -73,7 +73,7 @@ def differentiate_steps(call: Call, channels: int) -> None:
     for heads, slot, row in tn.tiles(tn.cdiv(head_count, HEADS), call.slots, batch, schedule=tn.Schedule()):
         chunk = call.chunk(row, slot)
         totals = [memory.chunk_totals[kind, row * call.slots + slot].tiled(HEADS)[heads] for kind in Total]
-        if call.segments.packed:
+        if isinstance(chunk.exists, tn.Tile):  # Only a packed row has slots to spare.
             with tn.when(~chunk.exists):
                 for total in totals:
                     tn.store(total, 0.0)

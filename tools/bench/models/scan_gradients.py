@@ -49,7 +49,7 @@ def _by_chunks(x: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tens
     """Mamba-2's scan of sequences of one length. B and C are (batch, time, n)."""
     state, outputs = x.new_zeros((len(x), *x.shape[2:], B.shape[2])), []
     tensors = (x * step[..., None], step * A, B, C)
-    for drive, own_log_decay, B_chunk, C_chunk in zip(*(each.split(EXACT_CHUNK, 1) for each in tensors)):
+    for drive, own_log_decay, B_chunk, C_chunk in zip(*(torch.split(each, EXACT_CHUNK, 1) for each in tensors)):
         log_decay = own_log_decay.cumsum(1).mT
         decay = (log_decay[..., None] - log_decay[..., None, :]).tril().exp().tril()
         y = torch.einsum("bhts,bshp->bthp", decay * (C_chunk @ B_chunk.mT)[:, None], drive)
