@@ -17,7 +17,9 @@ from turnout.kernels.attention import attention
 BRANCHES = [*DEFAULT_BRANCHES, Branch.sm89, Branch.sm120]  # A case's place in this order is its seed.
 COVERING = [(arch, choice) for arch in BRANCHES for choice in covering(arch)]
 # The other branches share most of their lowering with these two. They, and most of these cases, take the long run.
-EVERY_RUN = [case for case in COVERING if case[0] in (Branch.sm80, Branch.sm90)][::4]
+SAMPLED = [(arch, choice) for arch, choice in COVERING if arch in (Branch.sm80, Branch.sm90)][::4]
+# Parts of 512 channels are slow to merge on the simulator. The test of a latent cache does that at a small size.
+EVERY_RUN = [(arch, c) for arch, c in SAMPLED if not (c["split"] and 512 in (c["head_dim"], c["v_head_dim"]))]
 CASES = [
     pytest.param(*case, id=f"{case[0]}-{name_of(case[1])}", marks=[] if case in EVERY_RUN else [pytest.mark.long])
     for case in COVERING
