@@ -198,14 +198,14 @@ def _with_shared_columns(arch: tn.Arch, variant: Variant, cluster: bool) -> Plan
         queries, keys, room = 16 if variant.is_decoding and variant.has_qv else 32, 32, SHARED_FOR_TILES
     has_producer = arch.has("tma") and queries >= 32  # It serves whole warpgroups.
     two_slots_fit = variant.shared_bytes(queries, keys, slots=2) <= room and variant.head_dim < 512
-    order: tuple[str | tn.Lag, ...] = ("scores", "peak", "rescale", "weights", "narrow", "output")
-    if arch.has("wgmma") and not (variant.has_qv or variant.is_fp8):
-        order = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
+    can_overlap = arch.has("wgmma") and not (variant.has_qv or variant.is_fp8)
+    overlapped = ("scores", tn.lag("output"), "peak", "weights", "narrow", "rescale")
+    in_sequence = ("scores", "peak", "rescale", "weights", "narrow", "output")
     return Plan(
         tile=(queries, keys),
         warps=(queries // 16, 2),
         depth=_depths(variant, 2 if two_slots_fit else 1),
-        order=order,
+        order=overlapped if can_overlap else in_sequence,
         slack=0.0 if variant.is_fp8 else 8.0,
         skip_if_one=() if variant.is_fp8 else ("rescale",),
         skips_empty=not arch.has("wgmma"),
