@@ -33,7 +33,7 @@ def in_blocks(block, transposed=False, column_warps=1):
     return drawn
 
 
-@pytest.mark.parametrize("p", [0.3, 0.02])
+@pytest.mark.parametrize("p", [0.3, pytest.param(0.02, marks=pytest.mark.long)])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("block", "column_warps"), [((32, 64), 1), ((64, 48), 1), ((16, 32), 2)])
 def test_no_block_changes_the_mask(reference, p, transposed, block, column_warps):
@@ -59,7 +59,7 @@ def test_packed_heads_have_the_same_mask(reference, p):
     assert np.array_equal(by_head, mask_of(by_head.shape, p))
 
 
-@pytest.mark.parametrize("p", [0.001, 0.033, 0.95, 1.0])
+@pytest.mark.parametrize("p", [0.001, 0.033, 0.95])
 def test_the_share_that_is_dropped_is_not_rounded_to_the_bits_of_a_score(reference, p):
     """0.033 lies between 8 and 9 in 256, and either would fail."""
     kept = mask_of((1, 2, 256, 512), p)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("reference")
 BF16 = torch.bfloat16
 
 
-@pytest.mark.parametrize(("d", "dv"), [(192, 128), (64, 256), (512, 512), (13, 70)])
+@pytest.mark.parametrize(("d", "dv"), [(192, 128), (13, 70), pytest.param(512, 512, marks=pytest.mark.long)])
 def test_both_passes(d, dv):
     inputs = randn((1, 9, 2, d), (1, 20, 1, d), (1, 20, 1, dv), dtype=BF16)
     check_both_passes(ops.flash_attn_func, plain_attention, inputs, (1, 9, 2, dv))

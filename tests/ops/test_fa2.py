@@ -189,7 +189,7 @@ def test_checkpointing_draws_the_same_mask_again(reentrant):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("recomputes", [pytest.param(False, marks=pytest.mark.long), True])
 def test_compiled_dropout_is_new_each_time_and_the_same_in_both_passes(backend, recomputes):
     def twice(v):
         attend = partial(fa2.flash_attn_func, Q, K, dropout_p=0.3, alibi_slopes=SLOPES)
