@@ -5,12 +5,12 @@ import re
 
 SHIPPED = (
     "attention",
-    "attention_sloped",
     "attention_backward",
-    "attention_backward_sloped",
     "attention_backward_biased_learned",
+    "attention_backward_sloped",
     "attention_biased",
     "attention_combine",
+    "attention_sloped",
     "batched_gemm",
     "causal_conv1d",
     "causal_conv1d_backward",
