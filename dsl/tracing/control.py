@@ -71,7 +71,7 @@ def while_loop(condition: Callable[[], Tile | bool]) -> Iterator[Tile]:
         for _ in tn.while_loop(lambda: n > 1):
             n //= 2
 
-    The condition is a function because it is worked out again before each trip, from the `tn.var`s that it reads.
+    The condition is a function because it is worked out again before each trip, from the variables that it reads.
     """
     if not callable(condition):
         raise error(f"tn.while_loop takes a function, as in tn.while_loop(lambda: n > 0), not {condition!r}")
