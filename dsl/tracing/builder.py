@@ -230,7 +230,8 @@ class Builder:
         if any(value in (scope.retraces or ()) for scope in self.scopes):
             return error(
                 f"{what} is rebound at {source} and read on the next trip, but a Python variable does not carry "
-                "between trips of a run-time loop. Make it a tn.var before the loop, and change it with .set() or +="
+                "between trips of a run-time loop. Make the name that the next trip reads a tn.var before the loop, "
+                "and change it with .set() or +="
             )
         return error(
             f"{what} was made at {source}, inside the block that starts at {region.source}, and does not exist "

@@ -10,6 +10,9 @@ _BY_CAS = (
     "until it gives `old` back"
 )
 _STEP = "Count the trips and multiply, as in `for j in tn.loop(tn.cdiv(n, step))` with `j * step`"
+_LOAD_IT = "a view only says where data lies, and has no {}. Read it with tn.load, as in `tn.load(x.tiled(64)[i])`"
+_A_VIEW = "'(?:View|In|Out|InOut|Tiling)'"
+_TORCH_CASTS = {"float": "f32", "half": "f16", "bfloat16": "bf16", "int": "i32", "long": "i64", "bool": "boolean"}
 
 NAMES = {
     "program_id": _TILES,
@@ -55,6 +58,13 @@ METHODS = {
     "flatten": "Write `t.reshape(-1)`",
     "ravel": "Write `t.reshape(-1)`",
     "abs": NAMES["abs"],
+    "astype": "Write `t.to(tn.f32)`",
+    **{name: f"Write `t.to(tn.{ours})`" for name, ours in _TORCH_CASTS.items()},
+    **{name: f"Write `tn.{name}(t)`" for name in ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid")},
+    "clamp": "Write `tn.clamp(t, low, high)`",
+    "transpose": NAMES["trans"],
+    "unsqueeze": NAMES["expand_dims"],
+    "view": "Write `t.reshape(...)`",
 }
 TOO_MANY_ARGUMENTS = {
     "loop": f"tn.loop takes no step. {_STEP}",
@@ -83,9 +93,15 @@ def our_spelling(fault: Exception, line: str) -> str | None:
     overfed = re.match(r"(\w+)\(\) takes .* positional arguments? but", str(fault))
     if overfed and re.search(rf"\b(tn|turnout)\.{overfed[1]}\(", line):  # A user's helper may have the same name.
         return TOO_MANY_ARGUMENTS.get(overfed[1])
+    if re.match(rf"(unsupported|bad) operand type.*{_A_VIEW}|.* not supported between .*{_A_VIEW}", str(fault)):
+        return _LOAD_IT.format("arithmetic")
+    if re.match("operand '(Tile|Var)' does not support ufuncs", str(fault)):
+        return "NumPy cannot compute with a tile, which is known only at run time. Use tn's function, as in `tn.log(t)`"
     lacking = fault.name if isinstance(fault, AttributeError | NameError) else None
     if lacking in METHODS and re.match("'(Tile|Var)' object", str(fault)):
         return f"a tile has no `.{lacking}`. {METHODS[lacking]}"
+    if lacking in ("to", "sum", "max", "min", *METHODS) and re.match(f"{_A_VIEW} object", str(fault)):
+        return _LOAD_IT.format(f"`.{lacking}`")
     if lacking in NAMES and (isinstance(fault, NameError) or str(fault).startswith("module 'turnout' ")):
         is_ours = isinstance(fault, AttributeError) or lacking in ("program_id", "num_programs", "arange")
         return f"Turnout has no `{lacking}`. {NAMES[lacking]}" if is_ours else None

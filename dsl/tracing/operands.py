@@ -32,6 +32,8 @@ def operand(item: object) -> Expr:
         raise error(f"expected a tile or a number, not {type(item).__name__}; {NO_CAPTURE}")
     if hasattr(item, "tiled"):  # It is a view, whose class is built on top of this module too.
         raise error(f"expected a tile or a number, not {item!r}; index it, and read it with tn.load")
+    if isinstance(item, tuple) and len(item) == 1:
+        raise error(f"expected a tile or a number, not the tuple {item!r}; unpack it, as in `(i,) = tn.indices(n)`")
     raise error(f"expected a tile or a number, not {item!r}")
 
 

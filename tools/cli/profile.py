@@ -27,6 +27,9 @@ def profile(
     full: Annotated[
         list[str] | None, typer.Option(metavar="K[,K]", help="Compute all of these kernels' results, however slow.")
     ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="K[,K]", help="Leave zeros in these kernels' integer outputs, if slow.")
+    ] = None,
 ) -> None:
     """Run a script, and report each launch as it would be on a card. It needs no GPU.
 
@@ -36,7 +39,9 @@ def profile(
     from turnout.tools.profile.cards import card_named
     from turnout.tools.profile.report import report
 
-    chosen, in_full = card_named(card), words(full)
+    chosen, in_full, skipped = card_named(card), words(full), words(skip)
+    if both := sorted(set(in_full) & set(skipped)):
+        raise ArgumentError(f"--full and --skip both name {both[0]}")
     if not script.is_file():
         raise ArgumentError(f"there is no file {script} to run")
     check_outputs("turnout profile", json, plot)
@@ -44,7 +49,7 @@ def profile(
         raise ArgumentError(f"the output would overwrite the script {script}")
 
     json, plot = (path and path.absolute() for path in (json, plot))  # The script may change the folder.
-    with profiling(card, in_full) as launches:
+    with profiling(card, in_full, skipped) as launches:
         status = _run(script.absolute(), arguments or [])
     if launches or not status:
         typer.echo(report(launches, chosen))
@@ -54,7 +59,8 @@ def profile(
             importlib.import_module("turnout.tools.profile.roofline").draw(launches, chosen, plot)
     if not launches and not status:
         typer.echo("warning: the script called no kernel on CPU tensors", err=True)
-    _warn_of_unused(in_full, [launch.kernel for launch in launches])
+    for option, names in (("--full", in_full), ("--skip", skipped)):
+        _warn_of_unused(option, names, [launch.kernel for launch in launches])
     raise typer.Exit(status)
 
 
@@ -77,8 +83,8 @@ def _run(script: Path, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _warn_of_unused(names: Sequence[str], launched: Sequence[str]) -> None:
+def _warn_of_unused(option: str, names: Sequence[str], launched: Sequence[str]) -> None:
     for name in names:
         if name not in map(str.lower, launched):
             guess = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, launched, 1))
-            typer.echo(f"warning: --full names {name}, which the script did not call{guess}", err=True)
+            typer.echo(f"warning: {option} names {name}, which the script did not call{guess}", err=True)

@@ -1,6 +1,7 @@
 """Profiles the launches of one kernel's calls, and computes those results that are needed or quick."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -31,6 +32,7 @@ _MOST_STEERING_BYTES = 1 << 22  # A launch that more than these steer is profile
 class Options:
     card: Card
     in_full: Collection[str]  # kernels' names, in lower case
+    skipped: Collection[str]  # those whose integers steer nothing, by the user's word
     lines: bool
 
 
@@ -51,7 +53,8 @@ class Calls:
         number, tensors = self.prepared.loaded.functions.index(launched.function), call.tensors
         work = Work(self._program, self._launches[number], self.prepared.call)
         is_asked_for = self._program.name.lower() in self._options.in_full
-        is_needed = is_asked_for or outputs.needed(self._launches, tensors, self._results)[number]
+        integers_matter = self._program.name.lower() not in self._options.skipped
+        is_needed = is_asked_for or outputs.needed(self._launches, tensors, self._results, integers_matter)[number]
 
         computed, key = None, self._likeness(number, tensors)
         if key in self._seen:
@@ -72,11 +75,21 @@ class Calls:
             stored = ir.stored_tensors(self._launches[number].body)
             call.add(work, profile, effort, [tensor for tensor in stored if tensor.name in self._results])
         elif computed is None:
+            if effort > outputs.SLOW and not is_asked_for:
+                self._warn_of_wait(number, tensors)
             work.run_in_full(tensors)
         else:
             for name, values in computed.items():
                 tensors[name][...] = values
         return profile
+
+    def _warn_of_wait(self, number: int, tensors: Mapping[str, Array]) -> None:
+        name = self._program.name
+        if outputs.needed(self._launches, tensors, self._results, integers_matter=False)[number]:
+            reason = "it steers a later launch"
+        else:
+            reason = f"its integers may steer a later one. If zeros will do for them, pass --skip {name}"
+        warnings.warn(f"a launch of {name} is being computed in full, which may take minutes: {reason}", stacklevel=1)
 
     def _packed(self, number: int, launched: Launched, call: outputs.PutOff) -> Packed:
         function, blocks, parameters, memory = launched

@@ -16,19 +16,23 @@ from turnout.tools.profile.survey.steering import steering, tensors_read
 from turnout.tools.profile.survey.work import Work
 
 QUICK = 2e8  # an effort: about a second of the reference interpreter
+SLOW = 20 * QUICK  # From here on, the user is told what they are waiting for.
 _MOST_NARROW_INTEGERS = 1 << 24  # A larger tensor of them is a mask of dropout, or quantised weights.
 _MOST_LATE_EFFORT = 30 * QUICK
 _MOST_PUT_OFF = 4  # calls. Each keeps its tensors alive.
 _PERIOD = 1_000_003  # a prime, so that no two rows of a tensor get the same numbers
 
 
-def needed(launches: Sequence[ir.Tiles], tensors: Mapping[str, Array], outputs: Collection[str]) -> list[bool]:
+def needed(
+    launches: Sequence[ir.Tiles], tensors: Mapping[str, Array], outputs: Collection[str], integers_matter: bool
+) -> list[bool]:
     """For each launch of a call: whether it steers a later one, gives integers that may, or feeds one that does."""
     found: list[bool] = []
     wanted: set[str] = set()
     for launch in reversed(launches):
         written = {tensor for tensor in ir.stored_tensors(launch.body) if tensors[tensor.name].size}
-        is_needed = any(each.name in wanted or _may_steer(each, launch, tensors, outputs) for each in written)
+        may_steer = integers_matter and any(_may_steer(each, launch, tensors, outputs) for each in written)
+        is_needed = may_steer or any(each.name in wanted for each in written)
         wanted |= tensors_read(ir.walk(launch.body) if is_needed else steering(launch.body, with_coordinates=True))
         found.insert(0, is_needed)
     return found

@@ -23,9 +23,15 @@ from turnout.tools.profile.outputs import Backlog, PutOff
 
 
 @contextlib.contextmanager
-def profiling(card: str = "h100", in_full: Collection[str] = (), lines: bool = True) -> Iterator[list[LaunchProfile]]:
-    """Gives a list that grows by each launch on CPU tensors. Kernels named by `in_full` compute their results."""
-    session = _Session(Options(card_named(card), {name.lower() for name in in_full}, lines))
+def profiling(
+    card: str = "h100", in_full: Collection[str] = (), skipped: Collection[str] = (), lines: bool = True
+) -> Iterator[list[LaunchProfile]]:
+    """Gives a list that grows by each launch on CPU tensors.
+
+    Kernels named by `in_full` compute their results. Those named by `skipped` do not do so merely for their integers.
+    """
+    in_full, skipped = ({name.lower() for name in names} for names in (in_full, skipped))
+    session = _Session(Options(card_named(card), in_full, skipped, lines))
     outer, settings.profiler = settings.profiler, session
     listening = listener.set(session.run_with_tensors)
     try:

@@ -4,6 +4,7 @@ import inspect
 import re
 from typing import Annotated
 
+import numpy as np
 import pytest
 
 import turnout as tn
@@ -227,6 +228,41 @@ def tritons_combine(x, y):
 @mistake(r"a tile has no `.mean`. Write `t.sum\(axis\) / n`")
 def numpys_mean(x, y):
     tile(x).mean(1)  # here
+
+
+@mistake(r"a tile has no `.float`. Write `t.to\(tn.f32\)`")
+def torchs_float(x, y):
+    tile(x).float()  # here
+
+
+@mistake("NumPy cannot compute with a tile.*tn.log")
+def numpys_function(x, y):
+    np.log(tile(x))  # here
+
+
+@mistake("a view .* has no arithmetic. Read it with tn.load")
+def a_product_with_no_load(x, y):
+    x.tiled(16, 16)[0, 0] @ tile(x)  # here
+
+
+@mistake("a view .* has no arithmetic. Read it with tn.load")
+def a_scaled_tensor(x, y):
+    2 * x  # here
+
+
+@mistake("a view .* has no arithmetic. Read it with tn.load")
+def an_ordered_tensor(x, y):
+    _ = x > 0  # here
+
+
+@mistake("a view .* has no `.sum`. Read it with tn.load")
+def a_sum_with_no_load(x, y):
+    x.tiled(16, 16)[0, 0].sum(1)  # here
+
+
+@mistake(r"not the tuple .*unpack it, as in `\(i,\) = tn.indices")
+def indices_that_are_not_unpacked(x, y):
+    tile(x) + tn.indices(16)  # here
 
 
 @mistake(r"a tile has no `.flatten`. Write `t.reshape\(-1\)`")

@@ -43,6 +43,7 @@ def test_a_card_s_name_as_people_type_it(name):
         ("{}x", "there is no file"),
         ("{0} --json {0}", "would overwrite the script"),
         ("{0} --json {0}/a.json", "there is no folder"),
+        ("{} --full a --skip a", "--full and --skip both name a"),
         ("{} --plot a.txt", "--plot takes a file that ends in"),
     ],
 )

@@ -95,6 +95,16 @@ def test_integers_are_computed_since_they_may_steer(x):
     assert (counts == 3).all()
 
 
+def test_a_long_wait_for_integers_is_announced_and_can_be_skipped(x, monkeypatch):
+    monkeypatch.setattr(outputs, "SLOW", 0)
+    counts = np.full(20, -1, np.int32)
+    with profiling(lines=False), pytest.warns(UserWarning, match="computed in full.*pass --skip count"):
+        count(x, counts)
+    with profiling(skipped=["count"], lines=False) as launches:
+        count(x, counts)
+    assert not launches[0].ran_in_full and (counts == 0).all()
+
+
 def test_a_launch_that_steers_a_later_one_of_its_call_runs_in_full_and_so_does_one_that_feeds_it(x):
     with profiling(lines=False) as launches:
         both(x, np.zeros(20, np.float32), np.zeros(20, np.float32), np.empty_like(x))
