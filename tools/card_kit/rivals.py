@@ -110,7 +110,7 @@ RIVALS: list[Rival] = [
     Schedules("attention_backward", ("frugal=false",), ("backward d=* causal 4096",), ("sm80", "sm86")),
     Schedules("attention_backward", ("tile=64x64,128x32", "warps=4x1,8x1"), ("backward d=* causal 4096",), ("sm86",)),
     # With less, each query head has its own items. With more, groups stay whole, and more of them start together.
-    Constant("turnout.ops.attention.gradients.L2_BYTES", (12 << 20, 192 << 20), ("model-backward llama3-* *",)),
+    Constant("turnout.ops.attention.working_memory.L2_BYTES", (12 << 20, 192 << 20), ("model-backward llama3-* *",)),
     Keyword("interleave", (1, 4, 16), ("backward d=128 * 1024", "backward d=128 * 4096")),
     Keyword("deterministic", (True,), ("model-backward llama3-8b *",)),
     #
