@@ -12,8 +12,16 @@ from cuda.bindings import driver
 from turnout.dsl.arch import own_branch
 from turnout.dsl.dtypes import DTYPES
 from turnout.dsl.errors import DeviceError
-from turnout.runtime.device import TENSOR_MAP_BYTES, Code, Encoder, Span, TensorMap
-from turnout.runtime.tensor_maps import LARGE_TENSOR_BIT, SMALL_TENSOR_BYTES, SWIZZLES
+from turnout.runtime.device import (
+    LARGE_TENSOR_BIT,
+    SMALL_TENSOR_BYTES,
+    SWIZZLES,
+    TENSOR_MAP_BYTES,
+    Code,
+    Encoder,
+    Span,
+    TensorMap,
+)
 
 PORTABLE_CLUSTER = 8
 KEPT_WORKSPACES = 1024  # They are never freed, and a program may make streams without end.

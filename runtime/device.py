@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 TENSOR_MAP_BYTES = 128
+SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}  # the end of each one's `CUtensorMapSwizzle`
+
+# For Blackwell's erratum, which `cuda.Card.encoder_for` describes.
+SMALL_TENSOR_BYTES = 128 * 1024
+LARGE_TENSOR_BIT = 85  # of an encoded tensor map
 
 
 class TensorMap(NamedTuple):

@@ -20,11 +20,6 @@ from turnout.runtime.limits import END_ROWS, MAX_EXTENT, MAX_STRIDE_BYTES
 from turnout.runtime.manifest import Json
 
 EMPTY_ROW = 16  # the bytes that stand for an empty tensor
-SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}  # the end of each one's `CUtensorMapSwizzle`
-
-# For Blackwell's erratum, which `cuda.Card.encoder_for` describes.
-SMALL_TENSOR_BYTES = 128 * 1024
-LARGE_TENSOR_BIT = 85  # of an encoded tensor map
 
 
 def tensor_map(parameter: Json, call: Call) -> TensorMap:

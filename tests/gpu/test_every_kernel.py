@@ -5,10 +5,14 @@ from problems.every_kernel import CASES
 pytestmark = pytest.mark.gpu
 # The quick kit has no time to build these, so they run with the full kit's other tests.
 LATER = {
+    "attention_backward_biased_learned",
+    "attention_backward_sloped",
+    "attention_sloped",
     "batched_gemm",
     "causal_conv1d_backward",
     "causal_conv1d_update",
     "gated_norm_backward",
+    "mamba_chunk_scan_backward",
     "selective_scan_backward",
 }
 

@@ -47,7 +47,8 @@ ATTENTIONS = [
     (Branch.sm86, 128, "causal", (128, 128), 826, 0, {HMMA: 256}),
 ]
 # The same loops, compiled from a source that has no other axes. An axis that is off must cost nothing.
-WITH_NO_OTHER_AXES = [420, 422, 472, 474, 419, 423, 1176, 1176, 942, 944, 860, 860]
+# On sm80, two or three of these test v's own head size, which is a run-time value even with `v_head_dim` off.
+WITH_NO_OTHER_AXES = [420, 422, 472, 474, 419, 423, 1178, 1178, 945, 947, 844, 844]
 
 
 def assert_tight(kernel, arch, choice, tile, instructions, spilled, matrix, number=0):

@@ -7,8 +7,8 @@ from turnout.dsl.errors import BundleError
 from turnout.dsl.labels import label
 from turnout.dsl.switches import spell
 from turnout.runtime.bundle import Compiled, Files
+from turnout.runtime.device import SWIZZLES
 from turnout.runtime.manifest import Json, Launch, Variant
-from turnout.runtime.tensor_maps import SWIZZLES
 from turnout.tools.export.api import Api
 from turnout.tools.export.arithmetic import Body
 from turnout.tools.export.switches import arguments_of

@@ -12,9 +12,10 @@ from turnout.dsl.dtypes import DTYPES, DType, f32
 from turnout.dsl.switches import Switch, spell, spell_all
 from turnout.runtime import limits
 from turnout.runtime.arguments import default_value
+from turnout.runtime.device import LARGE_TENSOR_BIT, SMALL_TENSOR_BYTES
 from turnout.runtime.manifest import Interface
 from turnout.runtime.strides import unit_dimensions
-from turnout.runtime.tensor_maps import EMPTY_ROW, LARGE_TENSOR_BIT, SMALL_TENSOR_BYTES
+from turnout.runtime.tensor_maps import EMPTY_ROW
 from turnout.tools.export.api import Api
 from turnout.tools.export.arithmetic import constant, dtype_constant
 from turnout.tools.export.text import INDENT, braced, folded, indented, literal

@@ -66,11 +66,6 @@ def quick():
         ],
         attention_backward: [CAUSAL],
         attention_biased: [{"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16"}],
-        attention_backward_biased_learned: [
-            {"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16", "learns_bias": True}
-        ],
-        attention_sloped: [DROPPING],
-        attention_backward_sloped: [DROPPING],
         attention_combine: [{"dtype": "f32"}],
         softmax: [ROW | {"warps": 4}],
         rms_norm: [NORM | {"warps": 4}],
@@ -80,7 +75,6 @@ def quick():
         gated_norm: [GATED],
         norm_backward: [NORM],
         mamba_chunk_scan: [MAMBA | {"state_dim": 128}],
-        mamba_chunk_scan_backward: [MAMBA | {"state_dim": 128}],
         selective_scan: [SCAN],
         selective_state_update: [UPDATE | {"state_dtype": "f32", "state_dim": 128}],
         fp8_product: [{"arch": WITH_FP8, "promoted": True}, {"arch": WITH_FP8, "columns": 128}],
@@ -125,6 +119,11 @@ def others():
             VOCABULARY | {"arch": "sm90", "warps": 4},
             VOCABULARY | {"arch": "sm80", "warps": 16, "split": True},
         ],
+        attention_backward_biased_learned: [
+            {"dtype": "bf16", "head_dim": 128, "bias_dtype": "bf16", "learns_bias": True}
+        ],
+        attention_sloped: [DROPPING],
+        attention_backward_sloped: [DROPPING],
         flex.FORWARD: [SPARSE | {"split": (False, True)}],
         flex.BACKWARD: [SPARSE],
         batched_gemm: [{"dtype": "bf16", "a_major": "k", "b_major": "k", "size": ("large", "small")}],
@@ -137,6 +136,7 @@ def others():
         norm_backward: [with_residual | {"centred": True}],
         mamba_chunk_scan: [MAMBA | {"state_dim": (64, 128, 256), "packed": (False, True)}],
         mamba_chunk_scan_backward: [
+            MAMBA | {"state_dim": 128},
             MAMBA | {"state_dim": 64, "packed": True, "gated": True},
             MAMBA | {"arch": ("sm80", "sm90"), "state_dim": 256},
         ],
