@@ -53,6 +53,7 @@ def test_the_kernels_that_a_user_writes_next(name, output, arch, capsys):
     assert capsys.readouterr().out == output
 
 
+@pytest.mark.long
 def test_a_pretrained_model_generates_from_a_bundle(tmp_path):
     output = run("generate.py", tmp_path, "--model", "distilbert/distilgpt2", "--tokens", "2").stdout
     ours, stock = map(float, re.search(r"logits: (\S+) with Turnout, (\S+) in eager", output).groups())

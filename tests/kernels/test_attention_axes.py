@@ -27,12 +27,14 @@ CASES = [
 
 
 @pytest.mark.parametrize(("target", "choice"), CASES)
+@pytest.mark.long(but="^sm90-(?!bf16-64)")
 def test_compiled(monkeypatch, target, choice):
     monkeypatch.setenv("TURNOUT_ARCH", str(target.value))
     Problem(choice, seed=COVERING.index((target, choice))).check()
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.long(but=r"^\d$")
 def test_interpreted(monkeypatch, seed):
     monkeypatch.setenv("TURNOUT_BACKEND", "reference")
     Problem(random.Random(seed).choice(existing(Branch.sm90)), seed).check()

@@ -125,6 +125,7 @@ def tensors(queries, keys, d=128, group=4, dtype=torch.bfloat16):
     return torch.empty(2, queries, 2 * group, d, dtype=dtype), *torch.empty(2, 2, keys, 2, d, dtype=dtype)
 
 
+@pytest.mark.long
 def test_the_default_build_serves_the_usual_calls(tmp_path):
     call, dense, cached = served(tmp_path, only=["dtype=bf16"]), ops.flash_attn_func, ops.flash_attn_with_kvcache
     lengths, table = {"cache_seqlens": 5}, {"page_table": ints(range(128)).view(2, 64)}

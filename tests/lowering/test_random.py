@@ -7,6 +7,7 @@ from random_kernels import check
 
 
 @pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.long(but="^90")
 def test_compiled_code_agrees_with_the_interpreter(capability):
     outcomes = [check(seed, capability) for seed in range(6)]
     assert outcomes.count("right") >= 3, outcomes

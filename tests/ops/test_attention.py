@@ -35,6 +35,7 @@ def check(q, k, v, causal=False, scale=None):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("bucket", [64, 96, 128, 192, 256])
+@pytest.mark.long(but="^90")
 def test_each_bucket_at_ragged_sizes(arch, bucket, causal):
     rows, keys = plan(arch, head_dim=bucket).tile
     dtype = torch.float16 if bucket in (96, 192) else torch.bfloat16

@@ -31,11 +31,13 @@ MASKS = [
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 @pytest.mark.parametrize("lengths", [(150, 270), (300, 140)])
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.long(but="^False")
 def test_attention_under_every_mask(reference, mask, lengths, deterministic):
     check_attention(*lengths, 20, batch=2, heads=(4, 2), deterministic=deterministic, **mask)
 
 
 @pytest.mark.parametrize(("d", "mask"), [(64, 0), (128, 1), (256, 2)])
+@pytest.mark.long(but="-128-")
 def test_attention_on_each_branch(arch, d, mask):
     check_attention(200, 150, d, **MASKS[mask])
 

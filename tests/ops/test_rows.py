@@ -23,6 +23,7 @@ def seeded():
 
 
 @pytest.mark.parametrize(("number", "width"), list(enumerate(POWERS_OF_TWO)))
+@pytest.mark.long(but="^[0-6]-")
 def test_every_width_up_to_its_edge(number, width, monkeypatch):
     """The branches take turns, since they differ only past 32,768. So do the dtypes, and aligned and odd lengths."""
     monkeypatch.setenv("TURNOUT_ARCH", "90" if width > axes.MOST_IN_A_BLOCK else ("80", "86", "90")[number % 3])

@@ -30,6 +30,7 @@ def compare(kind, real=..., trains=True, **inputs):
 
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("kind", list(MODELS)[:-1])
+@pytest.mark.long(but="left")
 def test_padded_batches_windows_chunks_caps_and_sinks(kind, padding):
     mask = PADDINGS[padding]
     trains = padding != "holes" or kind == "gpt_oss"  # Under holes, every model runs the same kernel with a bias.

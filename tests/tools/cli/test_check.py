@@ -137,6 +137,7 @@ def test_each_barrier_wait_and_fence_is_missed(name, harmless):
     ],
     ids=["a cache", "backward", "scan"],
 )
+@pytest.mark.long
 def test_shipped_kernels_supply_their_tables(selection):
     status, out, _ = command(f"check {selection} --arch 90 -j 1")
     assert status == 0 and "1 variant\n" in out, out

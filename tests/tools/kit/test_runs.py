@@ -90,6 +90,7 @@ def run(kit, output, *steps):
     return json.loads((output / "results.json").read_text())
 
 
+@pytest.mark.long
 def test_a_fault_a_crash_or_a_hang_loses_only_its_own_case(kit, tmp_path):
     results = run(kit, tmp_path, Step("all", "tests", case_seconds=2))
     outcomes = results["stages"]["tests"]["steps"]["all"]

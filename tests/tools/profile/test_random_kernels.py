@@ -29,6 +29,7 @@ def touches(survey):
 
 
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 100))])
+@pytest.mark.long(but="^1$")
 def test_a_random_kernel_under_the_profiler(seed, monkeypatch):
     survey_in_step = calls.survey_in_step
 
