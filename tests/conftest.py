@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import pytest
 
@@ -19,7 +20,14 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     """The long tests run only when they are asked for."""
     if "long" not in config.getoption("markexpr"):
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+        items[:] = [item for item in items if not is_long(item)]
+
+
+def is_long(item):
+    """`@pytest.mark.long(but=PATTERN)` spares the cases whose ids match, so that every run has a sample of the test."""
+    case = item.name.partition("[")[2].removesuffix("]")
+    marks = item.iter_markers("long")
+    return any("but" not in mark.kwargs or not re.search(mark.kwargs["but"], case) for mark in marks)
 
 
 def pytest_collection_finish():

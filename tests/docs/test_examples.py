@@ -48,6 +48,7 @@ def test_three_branches(tmp_path):
         ("custom_attention.py", "ALiBi in 3 documents matches NumPy\n"),
     ],
 )
+@pytest.mark.long(but="^90")
 def test_the_kernels_that_a_user_writes_next(name, output, arch, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert capsys.readouterr().out == output

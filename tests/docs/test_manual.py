@@ -30,6 +30,7 @@ def test_the_language_page_s_kernel(tmp_path, backend):
     np.testing.assert_allclose(y, x / np.linalg.norm(x.astype(float), axis=1, keepdims=True), rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.long(but="90")
 def test_the_tutorial_from_top_to_bottom(tmp_path, arch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     assert [block.count("assert ") for block in blocks] == [1] * 5

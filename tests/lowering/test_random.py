@@ -14,6 +14,7 @@ def test_compiled_code_agrees_with_the_interpreter(capability):
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (6, 12, 18))])
+@pytest.mark.long
 def test_graphs_under_random_schedules(first):
     outcomes = [random_programs.check(seed) for seed in range(first, first + 6)]
     assert outcomes.count("right") >= 3, outcomes

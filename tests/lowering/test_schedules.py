@@ -32,6 +32,7 @@ GEMM_SCHEDULES = [
 
 
 @pytest.mark.parametrize(("capability", "orders", "changes"), GEMM_SCHEDULES, ids=str)
+@pytest.mark.long(but="^(?!90-(mk|kn))")
 def test_gemm(monkeypatch, capability, orders, changes):
     monkeypatch.setenv("TURNOUT_ARCH", str(capability))
     kernel, (bm, bn, bk) = rescheduled(gemm, **changes), changes["tile"]
@@ -63,6 +64,7 @@ ATTENTION_SCHEDULES = [
 
 
 @pytest.mark.parametrize(("capability", "changes"), ATTENTION_SCHEDULES, ids=str)
+@pytest.mark.long(but="^90")
 def test_attention(monkeypatch, capability, changes):
     monkeypatch.setenv("TURNOUT_ARCH", str(capability))
     kernel = rescheduled(attention, **changes)

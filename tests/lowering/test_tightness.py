@@ -108,6 +108,7 @@ def test_adding_fp8_sums_into_f32_costs_attention_almost_no_instructions(head_di
 
 @pytest.mark.parametrize("head_dim", [96, 192])
 @pytest.mark.parametrize("mask", ["none", "causal"])
+@pytest.mark.long
 def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask):
     choice = PLAIN | {"dtype": tn.f16, "head_dim": head_dim, "mask": mask}
     (launch,) = lower_variant(definition_of(attention).trace(Branch.sm90, choice), choice).compile().variant.launches
@@ -123,6 +124,7 @@ def test_the_other_head_sizes_neither_spill_nor_serialise_on_sm90(head_dim, mask
     ],
     ids=["192-with-128", "512", "latent"],
 )
+@pytest.mark.long(but="192")
 def test_the_loops_of_wide_heads_do_not_grow(axes, tile, instructions, matrix):
     main_launch = 1 if axes.get("split") else 0  # The launch that weighs the sequences comes first.
     assert_tight(attention, Branch.sm90, PLAIN | axes, tile, instructions, 0, matrix, main_launch)
@@ -174,6 +176,7 @@ QMMA = "QMMA.16832.F32.E4M3.E4M3"
     ],
     ids=["sm89-fp8", "sm120-fp8", "sm120", "sm120-gemm"],
 )
+@pytest.mark.long(but="gemm")
 def test_the_later_cards_loops_do_not_grow(kernel, arch, choice, tile, instructions, spilled, matrix):
     """There is no hand-written loop to hold these against, so the counts are their own."""
     assert_tight(kernel, arch, choice, tile, instructions, spilled, matrix)

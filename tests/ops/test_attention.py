@@ -54,6 +54,7 @@ def test_every_count_of_trips_around_the_ring_s_depth(arch, causal):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.long(but="^(?!80)")
 def test_several_tiles_for_each_block_with_grouped_heads(arch, causal):
     check(*problem(130, 150, 64, batch=2, heads=3 if causal else 4, kv_heads=1 if causal else 2), causal)
 

@@ -41,6 +41,7 @@ def test_merging_empty_parts(backend):
     assert out.dtype is torch.float16 and is_empty(out, lse)
 
 
+@pytest.mark.long(but="reference")
 def test_more_splits_than_keys(backend):
     q, k, v = randn(3, 1, 4, 128), randn(3, 700, 1, 128), randn(3, 700, 1, 128)
     options = {"cache_seqlens": ints([0, 1, 700]), "return_softmax_lse": True}
@@ -51,6 +52,7 @@ def test_more_splits_than_keys(backend):
 
 
 @pytest.mark.parametrize("mirrored", [False, True], ids=["no-queries", "no-keys"])
+@pytest.mark.long(but="reference")
 def test_a_sequence_with_only_one_side(backend, mirrored):
     cu_q, cu_k = [[0, 0, 38, 64, 64], [0, 79, 134, 160, 256]][:: -1 if mirrored else 1]
     q, k, v = randn(cu_q[-1], 4, 256), randn(cu_k[-1], 1, 256), randn(cu_k[-1], 1, 256)
@@ -73,6 +75,7 @@ def test_no_keys_at_all(causal):
 
 
 @pytest.mark.parametrize("page", [0, 16, 128])
+@pytest.mark.long(but="reference|-0$")
 def test_nan_in_unused_slots(backend, page):
     q, lengths = randn(4, 1, 8, 64), ints([32, 64, 96, 48] if not page else [33, 64, 95, 47])
     k, v, unused = randn(4, 128, 8, 64), randn(4, 128, 8, 64), torch.arange(128) >= lengths[:, None]
@@ -85,6 +88,7 @@ def test_nan_in_unused_slots(backend, page):
     assert results[0].isfinite().all() and torch.equal(*map(bits, results))
 
 
+@pytest.mark.long(but="reference")
 def test_automatic_splits_as_a_paged_cache_grows(backend):
     """The steps on each side of a tile's and a page's edge. The GPU tests take all 600."""
     keys, values, table = randn(1, 600, 1, 128), randn(1, 600, 1, 128), ints([2, 0, 1])[None]
@@ -131,6 +135,7 @@ def test_high_page_numbers(backend, pages, page):
 
 
 @pytest.mark.parametrize("d", [64, 96, 128, 192, 256])
+@pytest.mark.long(but="^64")
 def test_fp8_values_with_a_mean_are_summed_in_f32(d):
     """In the tensor cores' own 13 bits, these would fall 5% short."""
     q, k, v = randn(1, 16, 1, d, dtype=FP8), randn(1, 4096, 1, d, dtype=FP8), (torch.randn(1, 4096, 1, d) + 1).to(FP8)

@@ -82,6 +82,7 @@ def test_options_as_callers_spell_them():
         assert torch.equal(ops.flash_attn_func(q, k, v, **off), plain)
 
 
+@pytest.mark.long(but="^(?!80)")
 def test_blocks_outside_the_mask_are_never_loaded(compiled):
     """A weight of 0 times NaN is NaN. Each mask starts and ends on a multiple of every tile's size."""
     q, k, v = qkv(128, 640, 128, heads=1)
@@ -165,6 +166,7 @@ def test_combine(compiled, splits, d):
 
 
 @pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.long(but="^(?!80)")
 def test_a_nan_spoils_its_rows_however_the_keys_are_split(compiled, splits):
     q, k, v = qkv(1, 400, 128, batch=3, heads=4)
     k[0, 5] = q[1, 0, 2] = math.nan

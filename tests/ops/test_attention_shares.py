@@ -50,6 +50,7 @@ class Problem:
 
 
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.long(but="causal")
 def test_every_grid_gives_the_same_gradients(reference, mask):
     problem = Problem(mask, lengths=(200, 270))
     problem.check(problem.run(interleave=3))
@@ -60,6 +61,7 @@ def test_every_grid_gives_the_same_gradients(reference, mask):
 
 
 @pytest.mark.parametrize("d", [128, pytest.param(256, marks=pytest.mark.long)])
+@pytest.mark.long(but="^(?!80)")
 def test_with_no_memory_for_dq_a_second_walk_sums_it(arch, d):
     problem = Problem("causal", batch=1, heads=(2, 1), lengths=(100, 140), d=d)
     problem.check(problem.run(shares=2, dq_sum=None))
@@ -81,6 +83,7 @@ def test_no_wrong_table_leaves_an_item_waiting(reference):
         assert problem.run(takes_turns=True, cu_q=cu_q, cu_k=cu_k)[0].isnan().all() != is_sound
 
 
+@pytest.mark.long
 def test_turns_give_the_same_bits_whichever_item_is_fastest(monkeypatch):
     """With a seed, the simulator looks for races, and every second launch draws its warps at random."""
     monkeypatch.setattr("turnout.sim.Simulator", partial(Simulator, multiprocessors=4, seed=0))

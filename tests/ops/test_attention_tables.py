@@ -76,6 +76,7 @@ def test_a_padded_batch_with_more_tiles_and_sequences_than_are_taken_at_once(ref
     assert relative_error(out, want) < 4e-3
 
 
+@pytest.mark.long(but="reference")
 def test_tokens_in_no_sequence_have_a_gradient_of_zero(backend):
     *inputs, pull = randn((50, 2, 96), (60, 1, 96), (60, 1, 96), (50, 2, 96), dtype=torch.float16)
     torch.use_deterministic_algorithms(backend == "reference")  # Compiled, this reuses a variant.
@@ -185,6 +186,7 @@ def test_only_the_pages_that_a_window_reaches_must_exist(reference):
         assert relative_error(out[:1], exact_attention(q[:1], k[None, 99:, 0], v[None, 99:, 0])[0]) < 4e-3
 
 
+@pytest.mark.long(but="reference")
 def test_appending_what_does_not_fit_or_over_another_sequence(interpreted_and_sm90):
     (q, k, v), (_, new_k, new_v) = qkv((3, 2), (3, 8), 128), qkv((0, 0), (3, 2), 128)
 

@@ -98,6 +98,7 @@ class Sample:
         return self.few(x).square().sum()
 
 
+@pytest.mark.long(but="^(?!.*over_spans)")
 def test_opcheck(name):
     sample = Sample(name)
     sample.x.requires_grad_(name in DIFFERENTIABLE)

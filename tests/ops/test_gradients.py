@@ -43,6 +43,7 @@ def test_attention_on_each_branch(arch, d, mask):
 
 
 @pytest.mark.parametrize(("d", "mask"), [(128, 1), (256, 0)])
+@pytest.mark.long(but="reference|128")
 def test_deterministic_attention(backend, d, mask):
     check_attention(200, 150, d, deterministic=True, **MASKS[mask])
 
@@ -64,6 +65,7 @@ def test_scores_far_below_zero_beside_a_ragged_last_tile_of_keys(reference):
 
 
 @pytest.mark.parametrize(("d", "gap", "mask"), [(96, 0, 1), (184, 3, -1)])
+@pytest.mark.long(but="reference|96")
 def test_packed_sequences_of_which_some_have_no_keys_or_no_queries(backend, d, gap, mask):
     check_packed([(140, 135), (0, 9), (5, 0), (20, 7), (1, 70)], d, gap, torch.float16, **MASKS[mask])
 
@@ -91,6 +93,7 @@ def test_matmul(reference, transposed):
     ("m", "n", "dtypes"),
     [(70, 300, (torch.float32,)), (3, 8200, (torch.bfloat16, torch.float32)), (33, 5, (torch.float16,))],
 )
+@pytest.mark.long(but="reference|70-300")
 def test_softmax_and_the_norms(backend, m, n, dtypes):
     check_rows(m, n, *dtypes)
 

@@ -116,6 +116,7 @@ def test_an_f16_scan_whose_middle_values_are_outside_its_range(backend, sizes):
 
 
 @pytest.mark.parametrize("tables", [["seq_idx"], ["cu_seqlens"]], ids=str)
+@pytest.mark.long(but="reference|cu_seqlens")
 def test_a_sequence_s_infinity_reaches_neither_neighbour(backend, tables):
     packing = make.packed([5, 7, 6])
     others, junks = [*range(5), *range(12, 18)], {"x": math.inf, "B": -math.inf, "C": math.inf, "dt": math.nan}

@@ -82,6 +82,7 @@ def test_inductor_accepts_the_results_strides():
     torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, pull)) for y in (got, want)), atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.long
 def test_one_graph_serves_every_size_forward_and_backward():
     compiled = torch.compile(trainable, fullgraph=True, dynamic=True, backend="aot_eager")
     for number, sizes in enumerate([(3, 5), (4, 9)]):
@@ -91,6 +92,7 @@ def test_one_graph_serves_every_size_forward_and_backward():
         torch.testing.assert_close(*((y, torch.autograd.grad(y.square().sum(), inputs)) for y in (got, want)))
 
 
+@pytest.mark.long
 def test_the_forward_only_functions_compile_with_their_writes():
     compiled = torch.compile(serving, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*problem(3, 5)), serving(*problem(3, 5)), rtol=0, atol=0)

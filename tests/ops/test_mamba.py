@@ -25,6 +25,7 @@ def test_the_chunk_scan_with_groups_a_gate_and_initial_states(arch):
 
 
 @pytest.mark.parametrize("n", [12, 64, 200])
+@pytest.mark.long(but="reference")
 def test_other_head_and_state_sizes(backend, n):
     inputs = Maker(torch.float16).chunk_scan(1, 70, 2, 76, 2, n)
     check_chunk_scan(inputs | {"D": inputs["x"][0, 0], "initial_states": torch.randn(1, 2, 76, n)})
@@ -79,6 +80,7 @@ def test_offsets_past_32_bits(backend):
     assert torch.equal(ops.selective_scan_fn(**inputs | {"u": spread}), ops.selective_scan_fn(**inputs))
 
 
+@pytest.mark.long
 def test_the_chunk_scan_takes_what_real_models_pass(reference):
     inputs = make.chunk_scan(1, 70, 4, 16, 2, 16)
     time_last = {name: inputs[name].movedim(1, 3).contiguous().movedim(3, 1) for name in "xBC"}
@@ -112,6 +114,7 @@ def test_each_form_of_b_and_c(backend):
     check_selective_scan(inputs | {"B": make.randn(2, 2, 33, 40), "C": torch.randn(6, 33)})
 
 
+@pytest.mark.long
 def test_the_selective_scan_takes_mixed_dtypes_and_does_not_clamp(reference):
     inputs = make.selective_scan(1, 5, 9, 256)
     check_selective_scan(inputs | {"delta": torch.randn(1, 9, 5).mT, "D": make.randn(5)})

@@ -55,10 +55,12 @@ def test_decoding_reads_the_pages_where_they_lie():
     assert tables[0] is None and tables[-1] is not None
 
 
+@pytest.mark.long
 def test_windows_and_sinks():
     generate_and_compare("gpt_oss")
 
 
+@pytest.mark.long
 def test_steps_that_are_padded_for_a_graph():
     """transformers pads a step that it compiles, as it does one that it captures."""
     compiled = transformers.CompileConfig(fullgraph=False)

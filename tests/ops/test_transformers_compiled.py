@@ -28,6 +28,7 @@ def compiled(model):
     return torch.compile(model, backend="aot_eager", fullgraph=True)
 
 
+@pytest.mark.long
 def test_one_graph_trains_under_every_mask():
     ours, eager = (model.train() for model in pair("llama", num_hidden_layers=1))
     step = compiled(ours)

@@ -42,6 +42,7 @@ def test_each_statement_of_the_packing(statement, use_cache):
 
 
 @pytest.mark.parametrize("kind", ["mistral", "gpt_oss", "llama4_text", "gpt2", "bert", "modernbert"])
+@pytest.mark.long(but="^bert")
 def test_windows_sinks_chunks_learned_positions_and_encoders(kind):
     check(*pair(kind), position_ids=POSITIONS)
 

@@ -37,6 +37,7 @@ def check_base_model(kind):
 
 
 @pytest.mark.parametrize("kind", OFFENDERS)
+@pytest.mark.long(but="splinter")
 def test_a_type_that_went_wrong_before(kind):
     result = check_base_model(kind)
     assert result.verdict == OFFENDERS[kind], result.detail

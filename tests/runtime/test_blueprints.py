@@ -140,6 +140,7 @@ def test_a_blueprint_serves_only_the_compiler_that_made_it(tmp_path):
     assert run() == "# Upgraded True"
 
 
+@pytest.mark.long
 def test_a_build_of_a_shipped_kernel_follows_its_files_its_tuning_and_a_user_s_code(tmp_path):
     package = shutil.copytree(Path(tn.__file__).parent, tmp_path / "turnout")
     with (package / "dsl/definition.py").open("a") as file:

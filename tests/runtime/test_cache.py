@@ -176,6 +176,7 @@ def test_a_broken_compiler_is_not_blamed_on_the_code(stub, message, source, tmp_
     assert all(worker.process.poll() is not None for worker in toolchain._workers)
 
 
+@pytest.mark.long
 def test_eight_processes_build_one_variant_into_one_bundle(tmp_path):
     line = f"compile {SAMPLES}:affine -o {tmp_path / 'bundle'} --arch 90 {PLAIN}".split()
     environment = child_environment(TURNOUT_CACHE=str(tmp_path / "cache"))
@@ -188,6 +189,7 @@ def test_eight_processes_build_one_variant_into_one_bundle(tmp_path):
     assert affine_of(tn.open_bundle(tmp_path / "bundle")["affine"]) == 7
 
 
+@pytest.mark.long
 def test_another_process_folder_and_cache_give_the_same_bundle(tmp_path):
     built = []
     for seed in "12":

@@ -141,6 +141,7 @@ def test_blocks_have_no_order():
         *((reference.backward, f"backward_{mask}", (1, 1, 200, 150)) for mask in ("full", "causal")),
     ],
 )
+@pytest.mark.long(but="^gemm")
 def test_the_hand_written_kernels_raise_no_alarm(monkeypatch, problem, name, sizes):
     monkeypatch.setattr(
         "simulator.harness._load", lambda device, code: _load(Simulator(device.capability, seed=0), code)

@@ -40,6 +40,7 @@ def test_conversions_round_to_nearest_and_saturate(backend):
 @with_fp8
 @pytest.mark.parametrize("left", ["by rows", "by columns", "registers", "kept", "shared"])
 @pytest.mark.parametrize(("right", "n"), [("by k", 40), ("by n", 96), ("by n", 48)])
+@pytest.mark.long(but="^(?!.*89)")
 def test_products(backend, left, right, n):
     if backend in ("89", "120") and n % 16:  # Only wgmma takes columns in eights.
         n += 8

@@ -77,6 +77,7 @@ def test_a_last_run_of_any_length_is_added(k):
     ],
     ids=str,
 )
+@pytest.mark.long(but="512")
 def test_a_second_accumulator_that_does_not_fit_goes_in_slices(tile, warps, columns):
     kernel = scheduled(plain, tile=tile, warps=warps, depth=2)
     ((launch, _),) = lowered(kernel).launches
@@ -85,6 +86,7 @@ def test_a_second_accumulator_that_does_not_fit_goes_in_slices(tile, warps, colu
 
 
 @pytest.mark.parametrize(("k", "unit"), [(32, 1), (96, 0), (256, 1)])
+@pytest.mark.long(but="^32")
 def test_slices_find_their_columns_in_every_swizzle_and_order(k, unit):
     @tn.kernel(schedule=tn.Schedule(warps=(8, 1), promote_every=64))
     def product(a: Left, b: Annotated[tn.In, tn.e4m3, "n", "k", tn.Strides(unit=unit)], c: Result):
@@ -182,6 +184,7 @@ def test_every_spelling_of_a_sum(how):
 
 @pytest.mark.parametrize("axis", [None, 0, 1], ids=["scalar", "by rows", "by columns"])
 @pytest.mark.parametrize(("n", "period"), [(32, 256), (256, 64)], ids=["whole", "in slices"])
+@pytest.mark.long(but="^(?!in.slices-by)")
 def test_a_scaling_before_the_sum_takes_effect_once_with_the_factor_of_its_time(axis, n, period):
     shape = [(128, 1), (1, n)][axis or 0]
 

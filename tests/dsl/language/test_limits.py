@@ -30,6 +30,7 @@ def nested(loops, branches):
     return deep
 
 
+@pytest.mark.long
 def test_the_deepest_nesting_compiles():
     out = np.zeros((2, 64), np.float32)
     nested(16, 0)(out)

@@ -3,6 +3,7 @@
 import importlib
 from pathlib import Path
 
+import pytest
 from witnesses.claims import claims_of
 from witnesses.forms import MapMode, forms_of
 
@@ -77,6 +78,7 @@ def emitted(target, arch, only):
     return forms
 
 
+@pytest.mark.long
 def test_the_list_has_just_the_forms_that_are_emitted_and_not_witnessed():
     """A new form needs a witness or a place on the list. One that gains a witness or goes out of use must leave."""
     every_form = {form for sample in SAMPLES.values() for form in emitted(*sample)}

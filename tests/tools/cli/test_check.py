@@ -119,6 +119,7 @@ def test_spoiled_code(gemms, arch, old, new, fault):
     ("name", "harmless"),
     [("gemm-sm80", {}), ("gemm-sm90", {"fence.mbarrier_init": 1}), ("softmax-sm80", {}), ("norm-sm90", {})],
 )
+@pytest.mark.long(but="gemm-sm80")
 def test_each_barrier_wait_and_fence_is_missed(name, harmless):
     """A barrier follows the one fence, and is enough. `python tests/support/mutants.py` takes the other kernels too."""
     outcomes = list(mutants.outcomes(name))

@@ -52,6 +52,7 @@ def assert_all_are_right(problem, peers):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.long(but="^(?!model-rows)")
 def test_one_of_each_kind_is_right(name, reference):
     torch.manual_seed(0)
     problem = made(name, SMALL)

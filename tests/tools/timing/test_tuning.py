@@ -107,6 +107,7 @@ def test_a_run_records_the_fastest_and_the_runtime_then_takes_it(built, tmp_path
 
 
 @pytest.mark.parametrize("branch", ["sm89", "sm86"])
+@pytest.mark.long
 def test_a_run_records_under_the_branch_that_it_timed(branch, built, tmp_path, monkeypatch):
     """With a bundle that lacks the card's own branch, it times the default one, though it has the compiler."""
     script, folder, file = built[0] / "mine.py", tmp_path / "bundle", tmp_path / "tuning.json"
