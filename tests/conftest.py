@@ -63,9 +63,9 @@ def arch(request, monkeypatch):
     return int(request.param)
 
 
-@pytest.fixture(params=["reference", "80", "90"])
+@pytest.fixture(params=["reference", pytest.param("80", marks=pytest.mark.long), "90"])
 def backend(request, monkeypatch):
-    """Runs a test in the reference interpreter and on both lowerings. sm86 differs from sm80 only in its limits."""
+    """Runs a test in the reference interpreter, and compiled. sm80 is slow to simulate, but `arch` still takes it."""
     monkeypatch.setenv("TURNOUT_BACKEND" if request.param == "reference" else "TURNOUT_ARCH", request.param)
     return request.param
 

@@ -29,10 +29,12 @@ def test_compile_to_cubins(tmp_path):
     assert output.endswith("compiler loaded: False\n")
 
 
+@pytest.mark.long
 def test_torch_module(tmp_path):
     assert float(re.search(r"relative error (\S+)", run("torch_module.py", tmp_path).stdout)[1]) < 1e-2
 
 
+@pytest.mark.long
 def test_three_branches(tmp_path):
     rows = re.findall(r"(sm\d+) on the \w+: matmul (\S+), attention (\S+)", run("three_branches.py", tmp_path).stdout)
     assert [arch for arch, *_ in rows] == ["sm80", "sm86", "sm90"]

@@ -27,7 +27,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("target", "choice"), CASES)
-@pytest.mark.long(but="^sm90-(?!bf16-64)")
+@pytest.mark.long(but="^sm90-(bf16-192|e4m3-v_colmajor)")
 def test_compiled(monkeypatch, target, choice):
     monkeypatch.setenv("TURNOUT_ARCH", str(target.value))
     Problem(choice, seed=COVERING.index((target, choice))).check()

@@ -11,6 +11,7 @@ def test_each_shipped_kernel_has_a_case():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.long(but="^(?!.*(sloped|learned))")
 def test_inputs_with_a_mean(case):
     """On sm90. The card kit's first stage, which CI rehearses, has every branch."""
     torch.manual_seed(0)

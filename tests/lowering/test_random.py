@@ -21,6 +21,7 @@ def test_graphs_under_random_schedules(first):
 
 
 @pytest.mark.parametrize("first", [2, *(pytest.param(first, marks=pytest.mark.long) for first in (10, 18, 26))])
+@pytest.mark.long
 def test_sources_of_the_whole_language(first):
     outcomes = [random_sources.check(random_sources.sample(seed)) for seed in range(first, first + 8)]
     assert outcomes.count("right") >= 6, outcomes

@@ -132,6 +132,7 @@ def test_counting_keys_in_an_empty_tensor(reference):
 
 
 @pytest.mark.parametrize("junk", [math.inf, math.nan])
+@pytest.mark.long(but="reference")
 def test_a_packed_sequence_s_infinity_stays_in_it(backend, junk):
     torch.use_deterministic_algorithms(False)
     *inputs, pull = randn((50, 2, 96), (50, 1, 96), (50, 1, 96), (50, 2, 96), dtype=torch.float16)

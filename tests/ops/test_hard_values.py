@@ -90,6 +90,7 @@ def test_a_nan_step_in_the_other_two_functions(reference, softplus):
 
 
 @pytest.mark.parametrize(("rate", "dtype"), [(-1e5, F16), (-1e5, BF16), (-1e8, BF16)], ids=str)
+@pytest.mark.long(but="reference")
 def test_steep_decays_among_tiny_steps(backend, rate, dtype):
     inputs = Maker(dtype).chunk_scan(1, 130, 1, 64, 1, 64 if dtype is F16 else 128)
     inputs |= {"A": torch.tensor([rate]), "dt_softplus": False}
@@ -116,7 +117,7 @@ def test_an_f16_scan_whose_middle_values_are_outside_its_range(backend, sizes):
 
 
 @pytest.mark.parametrize("tables", [["seq_idx"], ["cu_seqlens"]], ids=str)
-@pytest.mark.long(but="reference|cu_seqlens")
+@pytest.mark.long(but="reference")
 def test_a_sequence_s_infinity_reaches_neither_neighbour(backend, tables):
     packing = make.packed([5, 7, 6])
     others, junks = [*range(5), *range(12, 18)], {"x": math.inf, "B": -math.inf, "C": math.inf, "dt": math.nan}

@@ -57,6 +57,7 @@ def test_attention(ends, count, many):
     assert_attention(*(x[[0, -1]] for x in (out, lse, q, k, v)), causal=True)
 
 
+@pytest.mark.long(but="^(?!80)")
 def test_attention_s_backward_pass(ends):
     count = 2**22 + 5
     q, k, v, dout, out, *found = (filled(count, 16, 1, 64, seed=seed) for seed in range(8))

@@ -72,6 +72,7 @@ def test_refusals(kernel, options, message):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.long
 def test_inductor_accepts_the_results_strides():
     def model(q, w):
         return ops.rms_norm(ops.matmul(ops.flash_attn_func(q.transpose(1, 2), q.transpose(1, 2), q.transpose(1, 2)), w))
