@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from checkout import ROOT
+from manual import blocks
 from witnesses.card import Card
 
 import turnout as tn
@@ -29,7 +30,7 @@ def card(monkeypatch):
 
 
 def check_example(number, folder):
-    (folder / "example.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[number])
+    (folder / "example.py").write_text(blocks(ROOT / "docs/from-triton.md", "python")[number])
     x, w = (torch.randint(-3, 4, (rows, 72)).half() for rows in (130, 72))
     bias, y = torch.arange(72.0), torch.empty(130, 72, dtype=torch.float16)
     runpy.run_path(str(folder / "example.py"))["linear"](x, w, bias, y)

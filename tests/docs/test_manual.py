@@ -6,13 +6,14 @@ import runpy
 import numpy as np
 import pytest
 from checkout import ROOT
+from manual import blocks
 
 import turnout as tn
 from turnout.tools.cli import main
 
 
 def first_example(page, folder):
-    (folder / "example.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1])
+    (folder / "example.py").write_text(blocks(ROOT / page, "python")[0])
     return runpy.run_path(str(folder / "example.py"))
 
 
@@ -32,9 +33,9 @@ def test_the_language_page_s_kernel(tmp_path, backend):
 
 @pytest.mark.long(but="90")
 def test_the_tutorial_from_top_to_bottom(tmp_path, arch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    assert [block.count("assert ") for block in blocks] == [1] * 5
-    (tmp_path / "tutorial.py").write_text("\n\n".join(blocks))
+    steps = blocks(ROOT / "docs/tutorial.md", "python")
+    assert [block.count("assert ") for block in steps] == [1] * 5
+    (tmp_path / "tutorial.py").write_text("\n\n".join(steps))
     runpy.run_path(str(tmp_path / "tutorial.py"))
 
 

@@ -24,7 +24,7 @@ BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, language):
-    return [block for kind, block in BLOCK.findall(page.read_text()) if kind == language]
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run_page(page):

@@ -17,10 +17,6 @@ from exported.building import SANITIZERS, WARNINGS, compile_c, cuda_headers, run
 from manual import blocks
 
 
-def fenced(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
-
-
 def turnout(*lines):
     for line in lines:
         result = command(line.removeprefix("turnout "))
@@ -36,10 +32,10 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def test_the_first_program_runs_with_no_toolkit_and_no_card():
     (kernel,) = blocks(ROOT / "docs/export.md", "python")
     Path("scale.py").write_text(kernel)
-    Path("main.cpp").write_text(*fenced("export.md", "cpp"))
-    Path("CMakeLists.txt").write_text(*fenced("export.md", "cmake"))
-    turnout(*re.findall(r"^\$ (.*)", *fenced("export.md", "console"), re.MULTILINE))
-    _, installing, running = fenced("export.md", "sh")
+    Path("main.cpp").write_text(*blocks(ROOT / "docs/export.md", "cpp"))
+    Path("CMakeLists.txt").write_text(*blocks(ROOT / "docs/export.md", "cmake"))
+    turnout(*re.findall(r"^\$ (.*)", *blocks(ROOT / "docs/export.md", "console"), re.MULTILINE))
+    _, installing, running = blocks(ROOT / "docs/export.md", "sh")
     script = re.sub(r"pip install .*\n", "", installing) + running
     environment = child_environment(checkout=str(ROOT), CFLAGS="-O0", CMAKE_BUILD_TYPE="Debug")
     done = subprocess.run(["sh", "-ec", script], env=environment, capture_output=True, text=True)
@@ -48,7 +44,7 @@ def test_the_first_program_runs_with_no_toolkit_and_no_card():
 
 def test_paged_attention_and_a_users_kernel_under_the_sanitizers(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    exporting, building = (block.replace("\\\n", "").splitlines() for block in fenced("from-cpp.md", "sh"))
+    exporting, building = (block.replace("\\\n", "").splitlines() for block in blocks(ROOT / "docs/from-cpp.md", "sh"))
     turnout(*exporting)
     configure, build, program = (shlex.split(line.replace("$PWD", str(tmp_path))) for line in building)
     flags = " ".join([*WARNINGS, *SANITIZERS])
@@ -59,12 +55,12 @@ def test_paged_attention_and_a_users_kernel_under_the_sanitizers(tmp_path):
 
     with Path("printed").open("w") as printed:
         status = remote.run(program, Driver([90], [tmp_path / "build/serving"]), stdout=printed)
-    shown, got = fenced("from-cpp.md", "text")[-1], Path("printed").read_text()
+    shown, got = blocks(ROOT / "docs/from-cpp.md", "text")[-1], Path("printed").read_text()
     assert status == 0 and doctest.OutputChecker().check_output(shown, got, doctest.ELLIPSIS), got
 
 
 def test_the_page_quotes_the_example():
-    (quoted,) = fenced("from-cpp.md", "cpp")
+    (quoted,) = blocks(ROOT / "docs/from-cpp.md", "cpp")
     assert "".join(f"    {line}\n" for line in quoted.splitlines()) in (ROOT / "examples/cpp/main.cpp").read_text()
 
 

@@ -1,11 +1,11 @@
 """`turnout profile` as a command."""
 
 import json
-import re
 
 import pytest
 from bundles.building import build, command
 from checkout import ROOT
+from manual import blocks
 
 from turnout.tools.profile.cards import CARDS, card_named
 
@@ -15,7 +15,7 @@ PAGE = (ROOT / "docs/profile.md").read_text()
 @pytest.fixture
 def script(tmp_path):
     path = tmp_path / "add_bias.py"
-    path.write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
+    path.write_text(blocks(ROOT / "docs/profile.md", "python")[0])
     return path
 
 
